@@ -1,0 +1,108 @@
+//! One open connection, and the way that statements are run on it.
+
+use std::time::{Duration, Instant};
+
+use fallible_iterator::FallibleIterator;
+use postgres::types::{FromSql, ToSql, Type};
+use postgres::{Client, GenericClient, Row};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Typed, so that no statement is named: a transaction pooler would lose it.
+pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
+
+pub(crate) struct Connection {
+    pub client: Client,
+    pub encrypted: bool,
+    /// Whether the schema's version was checked on this connection.
+    pub schema_checked: bool,
+    /// How to begin a transaction, if the session's defaults will not do.
+    begin: Option<&'static str>,
+    broken: bool,
+}
+
+impl Connection {
+    /// Refuses a read-only server, and notes which of its defaults must be overridden.
+    pub(super) fn examine(mut client: Client, encrypted: Option<bool>) -> Result<Self> {
+        let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
+                   pg_catalog.current_setting('transaction_isolation'), \
+                   pg_catalog.current_setting('synchronous_commit')";
+        let row = client.query_typed_one(sql, &[]).map_err(Error::from_driver)?;
+        if column::<&str>(&row, 0)? == "on" {
+            return Err(Error::new(ErrorKind::Unavailable, "the server is read-only"));
+        }
+        let begin = match (column(&row, 1)?, column(&row, 2)?) {
+            (_, "off") => Some("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on"),
+            ("read committed", _) => None,
+            _ => Some("BEGIN ISOLATION LEVEL READ COMMITTED"),
+        };
+        let encrypted = encrypted.unwrap_or_else(|| {
+            let sql = "SELECT ssl FROM pg_catalog.pg_stat_ssl WHERE pid = pg_catalog.pg_backend_pid()";
+            client.query_typed_one(sql, &[]).and_then(|row| row.try_get(0)).unwrap_or(false)
+        });
+        Ok(Self { client, encrypted, schema_checked: false, begin, broken: false })
+    }
+
+    /// Runs one statement in a READ COMMITTED transaction of its own, and waits for the flush.
+    pub fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
+        self.transaction(|client| client.query_typed(sql, params))
+    }
+
+    /// The same, for a statement that yields exactly one row.
+    pub fn query_one(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+        let row = self.query(sql, params)?.pop();
+        row.ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no row"))
+    }
+
+    /// Runs `body` as one transaction. It must send a single message, unless the transaction is explicit.
+    pub fn transaction<T>(&mut self, body: impl FnOnce(&mut Client) -> Result<T, postgres::Error>) -> Result<T> {
+        let client = &mut self.client;
+        let result = match self.begin {
+            None => body(client).map_err(Error::from_driver),
+            Some(begin) => match client.batch_execute(begin).and_then(|()| body(client)) {
+                Ok(value) => client.batch_execute("COMMIT").map(|()| value).map_err(Error::from_driver),
+                Err(error) => {
+                    self.broken = client.batch_execute("ROLLBACK").is_err();
+                    Err(Error::from_driver(error).before_sending())
+                }
+            },
+        };
+        // This includes a node that has become read-only: the next connection looks for the primary.
+        self.broken |=
+            result.as_ref().is_err_and(|error| error.is_in_doubt() || error.kind() == ErrorKind::Unavailable);
+        result
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.broken || self.client.is_closed()
+    }
+
+    /// Runs `wait`, then notices whether the server hung up meanwhile, without a round trip. That
+    /// spares the next statement an unknown outcome. It also drops a pooler's stray notifications.
+    pub(super) fn idle<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        /// The driver's timers tick in milliseconds, so a younger one would make us wait.
+        const SURELY_EXPIRED: Duration = Duration::from_millis(2);
+
+        let since = Instant::now();
+        let mut notifications = self.client.notifications();
+        while !notifications.is_empty() && notifications.iter().next().is_ok() {}
+        // Only a wait makes the driver read its socket, and one on an expired timer takes no time.
+        let mut expired = notifications.timeout_iter(Duration::ZERO);
+        let value = wait();
+        self.broken |= since.elapsed() >= SURELY_EXPIRED && expired.next().is_err();
+        value
+    }
+}
+
+/// Runs a statement on the caller's own connection.
+pub(crate) fn query(client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+    client.query_typed_one(sql, params).map_err(Error::from_driver)
+}
+
+pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T> {
+    row.try_get(index).map_err(|error| Error::caused_by(ErrorKind::Database, error))
+}
+
+pub(crate) fn quote_identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}

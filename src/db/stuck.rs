@@ -1,0 +1,66 @@
+//! Starting threads, and accounting for those that are stuck in the driver.
+
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// With this many stuck, new connections are rationed.
+const CAP: usize = 32;
+
+/// The ration. It is never zero, or threads that stay stuck would make an outage last for ever.
+const RATION: Duration = Duration::from_secs(5);
+
+pub(crate) fn spawn<T: Send + 'static>(role: &str, body: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    let started = std::thread::Builder::new().name(format!("pgwake-{role}")).spawn(body);
+    started.map_err(|error| Error::caused_by(ErrorKind::Overloaded, error).context("cannot start a thread"))
+}
+
+/// Threads that were given up on. The driver cannot be interrupted, so each ends only when its link does.
+#[derive(Default)]
+pub(crate) struct StuckThreads(Mutex<Ledger>);
+
+#[derive(Default)]
+struct Ledger {
+    threads: Vec<JoinHandle<()>>,
+    last_admitted: Option<Instant>,
+}
+
+impl StuckThreads {
+    pub fn abandon(&self, thread: JoinHandle<()>) {
+        self.0.lock().threads.push(thread);
+    }
+
+    /// Asks whether another connection may be tried.
+    pub(super) fn admit(&self, now: Instant) -> Result<()> {
+        let mut ledger = self.0.lock();
+        ledger.threads.retain(|thread| !thread.is_finished());
+        let stuck = ledger.threads.len();
+        if stuck >= CAP && ledger.last_admitted.is_some_and(|last| now < last + RATION) {
+            return Err(Error::new(ErrorKind::Unavailable, format!("{stuck} connections are stalled")));
+        }
+        ledger.last_admitted = Some(now);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cap_rations_connections_but_never_ends_them() {
+        let (stuck, now) = (StuckThreads::default(), Instant::now());
+        let (_release, stalled) = crossbeam_channel::bounded::<()>(0);
+        for _ in 0..CAP {
+            stuck.admit(now).unwrap();
+            let stalled = stalled.clone();
+            stuck.abandon(spawn("test", move || stalled.recv().unwrap_or_default()).unwrap());
+        }
+        assert!(stuck.admit(now).unwrap_err().is_transient());
+        stuck.admit(now + RATION).unwrap();
+        stuck.admit(now + RATION).unwrap_err();
+    }
+}

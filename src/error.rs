@@ -1,0 +1,205 @@
+//! The crate's one error type.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// What went wrong, for code that reacts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, option or connection string was refused. Nothing was written.
+    InvalidInput,
+    /// The schema is missing, or too old or too new for this library.
+    Schema,
+    /// The server could not be reached, is restarting, or is read-only. Transient.
+    Unavailable,
+    /// The server is short of connections, memory or disk, or cancelled the statement. Transient.
+    Overloaded,
+    /// Another transaction was in the way. Transient.
+    Conflict,
+    /// The server did not answer in time. Transient.
+    Timeout,
+    /// The reply was lost, so the write may or may not have been committed.
+    OutcomeUnknown,
+    /// The task was settled, cancelled or claimed again, and is no longer the caller's.
+    LeaseLost,
+    /// The broker was closed.
+    Closed,
+    /// The server refused for a reason that waiting will not cure, such as a password or a grant.
+    Database,
+    /// A payload could not be converted to or from its type.
+    Payload,
+    /// The caller's own closure failed. [`source`](StdError::source) is its error.
+    Callback,
+}
+
+/// Any failure of this crate. Its text says what was being done and why that failed.
+#[derive(Clone)]
+pub struct Error(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+    /// The statement was sent and may have been committed.
+    in_doubt: bool,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the same call can safely be made again, and may then succeed.
+    ///
+    /// [`ErrorKind::OutcomeUnknown`] is not transient, because repeating the call may do the work twice.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::{Conflict, Overloaded, Timeout, Unavailable};
+        matches!(self.kind(), Unavailable | Overloaded | Conflict | Timeout)
+    }
+
+    /// The server's five-character code, if the server raised the error.
+    pub fn sqlstate(&self) -> Option<&str> {
+        let driver = self.0.source.as_ref()?.downcast_ref::<postgres::Error>()?;
+        driver.code().map(postgres::error::SqlState::code)
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Inner { kind, message: message.into(), source: None, in_doubt: false }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the broker is closed")
+    }
+
+    pub(crate) fn caused_by(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
+        let source = source.into();
+        let mut error = Self::new(kind, with_causes(&*source));
+        error.0.source = Some(source.into());
+        error
+    }
+
+    /// Classifies an error of the driver by its SQLSTATE. Without one, the link failed.
+    pub(crate) fn from_driver(error: postgres::Error) -> Self {
+        let Some(server) = error.as_db_error() else {
+            return Self::caused_by(ErrorKind::Unavailable, error).in_doubt();
+        };
+        let code = server.code().code();
+        let kind = kind_of(code);
+        // An ERROR rolls the statement back. A session that ends, or a pooler that loses its server,
+        // may do so after the commit.
+        let in_doubt = code.starts_with("08") || server.parsed_severity() != Some(postgres::error::Severity::Error);
+        let message = format!("{} (SQLSTATE {code})", server.message());
+        Self(Box::new(Inner { kind, message, source: Some(Arc::new(error)), in_doubt }))
+    }
+
+    /// Says what was being done.
+    pub(crate) fn context(mut self, doing: impl fmt::Display) -> Self {
+        self.0.message = format!("{doing}: {}", self.0.message);
+        self
+    }
+
+    /// Reclassifies the error, and says what follows from it.
+    pub(crate) fn explained(mut self, kind: ErrorKind, advice: impl fmt::Display) -> Self {
+        self.0.kind = kind;
+        self.0.message = format!("{}; {advice}", self.0.message);
+        self
+    }
+
+    pub(crate) fn in_doubt(mut self) -> Self {
+        self.0.in_doubt = true;
+        self
+    }
+
+    pub(crate) fn before_sending(mut self) -> Self {
+        self.0.in_doubt = false;
+        self
+    }
+
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.0.in_doubt
+    }
+
+    pub(crate) fn outcome_unknown(self) -> Self {
+        self.explained(ErrorKind::OutcomeUnknown, "the outcome is unknown: it may or may not have been committed")
+    }
+}
+
+fn kind_of(sqlstate: &str) -> ErrorKind {
+    match (sqlstate.get(..2).unwrap_or_default(), sqlstate) {
+        (_, "PW001") => ErrorKind::LeaseLost,
+        ("53", _) | (_, "57014") => ErrorKind::Overloaded,
+        (_, "57P04") => ErrorKind::Database,
+        // Connection, operator and I/O failures; a read-only node; idle and transaction timeouts.
+        ("08" | "57" | "58", _) | (_, "25006" | "25P03" | "25P04") => ErrorKind::Unavailable,
+        ("40", _) | (_, "55P03") => ErrorKind::Conflict,
+        _ => ErrorKind::Database,
+    }
+}
+
+/// An error's text followed by that of its causes. The driver's own says only "db error".
+pub(crate) fn with_causes(error: &(dyn StdError + 'static)) -> String {
+    let mut text = error.to_string();
+    let mut cause = error;
+    // Our own text already has its causes.
+    while let Some(next) = cause.source().filter(|_| !cause.is::<Error>()) {
+        text = format!("{text}: {next}");
+        cause = next;
+    }
+    text
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The server's messages can quote stored text, which must not steer a terminal or forge a log line.
+        self.0.message.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
+        })
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sqlstates_that_waiting_can_cure_are_transient() {
+        for code in ["08006", "08P01", "53300", "53100", "57014", "57P01", "57P03", "57P05", "25006", "40001", "55P03"]
+        {
+            assert!(Error::new(kind_of(code), "").is_transient(), "{code}");
+        }
+        for code in ["28P01", "3D000", "42501", "57P04", "23505", "PW001", "", "é"] {
+            assert!(!Error::new(kind_of(code), "").is_transient(), "{code}");
+        }
+    }
+
+    #[test]
+    fn control_characters_are_escaped() {
+        assert_eq!(Error::invalid("a\x1b[2J\nb").to_string(), "a\\u{1b}[2J\\nb");
+    }
+}

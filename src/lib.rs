@@ -1,0 +1,77 @@
+//! A blocking task queue on PostgreSQL. A thread calls [`fetch_blocking`](Queue::fetch_blocking) and
+//! sleeps until a notification brings work. When it cannot listen, it polls with backoff.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! fn main() -> pgwake::Result<()> {
+//!     let broker = pgwake::Broker::connect("postgres://localhost/app")?;
+//!     broker.migrate()?;
+//!     let emails = broker.queue("emails")?;
+//!     emails.enqueue("ann@example.com")?;
+//!     while let Some(task) = emails.fetch_blocking(Duration::from_secs(5))? {
+//!         println!("mailing {}", String::from_utf8_lossy(task.payload()));
+//!         task.ack()?;
+//!     }
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # Where to start
+//!
+//! | To | Use |
+//! |---|---|
+//! | connect, migrate, and manage tasks by id | [`Broker`] |
+//! | enqueue and fetch independent tasks | [`Queue`], [`NewTask`], [`Task`] |
+//! | keep each key's messages in order | [`KeyedQueue`], [`Batch`] |
+//! | run handlers on threads, with renewal, retries and shutdown | [`Worker`] |
+//! | wait on a table of your own | [`Signal`] |
+//! | enqueue periodically | [`Schedule`] |
+//!
+//! # Promises
+//!
+//! - Delivery is at least once. An enqueue or ack that returned `Ok` is committed and flushed.
+//! - A holder whose task was claimed again or cancelled can no longer settle it.
+//! - Every call returns by its timeout plus a [grace](BrokerBuilder::grace), whatever the network does.
+//!   Calls that end in `_in` run on your connection, so their time and their commit are yours.
+//! - A notification is a hint. With every one lost, all work still gets done.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tls` | TLS on rustls, with libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` |
+//! | `json` | typed payloads, through serde |
+//! | `cron` | schedules by cron expression and time zone |
+//! | `cli` | the `pgwake` command |
+
+#![deny(missing_docs, missing_debug_implementations)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod backoff;
+mod broker;
+mod builder;
+mod db;
+mod error;
+mod info;
+mod limits;
+mod queue;
+mod schedule;
+mod store;
+mod task;
+mod wake;
+mod worker;
+
+pub use backoff::Backoff;
+pub use broker::Broker;
+pub use builder::BrokerBuilder;
+pub use error::{Error, ErrorKind, Result};
+pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
+pub use limits::{MAX_BATCH_BYTES, MAX_BATCH_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
+pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
+pub use schedule::{Periodic, Schedule};
+pub use store::{Cursor, Receipt};
+pub use task::{Enqueued, Envelope, Failed, Message, NewTask, State, TaskId};
+pub use wake::{Signal, WakeMode};
+pub use worker::{Ending, Event, Failure, Pollers, Scaler, Snapshot, Worker, WorkerBuilder};
+pub use {crossbeam_channel, postgres};

@@ -1,0 +1,80 @@
+//! The limits on what callers hand over, and the checks that enforce them.
+
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+
+/// The longest queue name, key, dedup key or schedule name, in bytes.
+pub const MAX_NAME_BYTES: usize = 255;
+
+/// The largest payload or result, in bytes: 64 MiB.
+pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
+
+/// The most tasks in one call.
+pub const MAX_BATCH_TASKS: usize = 1_000_000;
+
+/// The most bytes of payloads, keys and queue names in one call: 256 MiB.
+pub const MAX_BATCH_BYTES: usize = 256 << 20;
+
+/// The server's limit on the names of schemas and channels.
+pub(crate) const MAX_IDENTIFIER_BYTES: usize = 63;
+
+/// Longer failure messages are cut, as they are stored with the task.
+pub(crate) const MAX_ERROR_BYTES: usize = 16 << 10;
+
+/// Any longer duration counts as this one, so that no arithmetic on time overflows.
+pub(crate) const CENTURY: Duration = Duration::from_secs(3_155_760_000);
+
+/// The moment `span` after `now`.
+pub(crate) fn after(now: Instant, span: Duration) -> Instant {
+    now + span.min(CENTURY)
+}
+
+/// A duration as the database takes it.
+pub(crate) fn to_seconds(span: Duration) -> f64 {
+    span.min(CENTURY).as_secs_f64()
+}
+
+/// A duration as the database gives it. Negative ones are zero.
+pub(crate) fn from_seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.max(0.0)).map_or(CENTURY, |span| span.min(CENTURY))
+}
+
+pub(crate) fn check_name(field: &str, name: &str, max_bytes: usize) -> Result<()> {
+    if name.is_empty() || name.len() > max_bytes {
+        return Err(Error::invalid(format!("{field} must be 1 to {max_bytes} bytes long, not {}", name.len())));
+    }
+    if name.contains('\0') {
+        return Err(Error::invalid(format!("{field} must not contain NUL, which PostgreSQL cannot store in text")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_size(field: &str, bytes: &[u8]) -> Result<()> {
+    if bytes.len() > MAX_PAYLOAD_BYTES {
+        let size = bytes.len();
+        return Err(Error::invalid(format!("{field} must be at most {MAX_PAYLOAD_BYTES} bytes (64 MiB), not {size}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_span(field: &str, span: Duration) -> Result<()> {
+    if span < Duration::from_millis(1) {
+        return Err(Error::invalid(format!("{field} must be at least 1ms, not {span:?}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_count(field: &str, count: usize, max: usize) -> Result<()> {
+    if !(1..=max).contains(&count) {
+        return Err(Error::invalid(format!("{field} must be between 1 and {max}, not {count}")));
+    }
+    Ok(())
+}
+
+/// A failure message as it is stored: without NUL, and bounded.
+pub(crate) fn storable(mut message: String) -> String {
+    let end = (0..=MAX_ERROR_BYTES.min(message.len())).rfind(|&end| message.is_char_boundary(end));
+    message.truncate(end.unwrap_or(0));
+    message.replace('\0', "\u{FFFD}")
+}

@@ -1,0 +1,110 @@
+//! Looking at a queue and repairing it. These act on its name, so on plain tasks and keyed messages alike.
+
+use std::time::Duration;
+
+use super::handle::Queue;
+use super::kind::Kind;
+use crate::error::{Error, Result};
+use crate::info::{QueueInfo, TaskInfo};
+use crate::limits::check_count;
+use crate::store::Cursor;
+use crate::task::State;
+
+/// One page of a [listing](Queue::list).
+#[derive(Clone, Debug)]
+pub struct Page {
+    tasks: Vec<TaskInfo>,
+    next: Option<Cursor>,
+}
+
+impl Page {
+    /// The tasks on this page.
+    pub fn tasks(&self) -> &[TaskInfo] {
+        &self.tasks
+    }
+
+    /// Where the next page starts, or `None` if this is the last.
+    pub fn next(&self) -> Option<Cursor> {
+        self.next
+    }
+}
+
+impl<K: Kind> Queue<K> {
+    /// The queue's statistics, its counts of tasks, and whether it is paused.
+    pub fn info(&self) -> Result<QueueInfo> {
+        self.store().overview(self.name()).map_err(self.doing("describing"))
+    }
+
+    /// Stops all processes from claiming. Enqueues go on, and tasks that were claimed finish.
+    pub fn pause(&self) -> Result<()> {
+        self.store().set_paused(self.name(), true).map_err(self.doing("pausing"))
+    }
+
+    /// Ends a pause, and wakes the waiters.
+    pub fn resume(&self) -> Result<()> {
+        self.store().set_paused(self.name(), false).map_err(self.doing("resuming"))
+    }
+
+    /// Up to `size` of the tasks in `state`, from the start or from where an earlier page ended.
+    ///
+    /// A task that stays in the state is listed exactly once, whatever happens to the others. Waiting
+    /// tasks come by priority and due time, finished ones by when they finished, and running ones by id.
+    /// A page costs the same however long the queue is, except one of running tasks, which reads all
+    /// unfinished ones.
+    ///
+    /// # Errors
+    ///
+    /// A `size` that is not between 1 and 10,000.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # let emails = pgwake::Broker::connect("")?.queue("emails")?;
+    /// let mut after = None;
+    /// loop {
+    ///     let page = emails.list(pgwake::State::Dead, 100, after)?;
+    ///     for task in page.tasks() {
+    ///         println!("{}: {:?}", task.id(), task.last_error());
+    ///     }
+    ///     after = page.next();
+    ///     if after.is_none() {
+    ///         break;
+    ///     }
+    /// }
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn list(&self, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
+        let listed =
+            check_count("size", size, 10_000).and_then(|()| self.store().list(self.name(), state, size, after));
+        listed.map(|(tasks, next)| Page { tasks, next }).map_err(self.doing("listing"))
+    }
+
+    /// Makes every dead task ready again, with all its attempts. Returns how many.
+    ///
+    /// It goes in steps of 500, each a transaction with a timeout of its own.
+    pub fn retry_dead(&self) -> Result<u64> {
+        self.store().revive_all(self.name()).map_err(self.doing("retrying the dead of"))
+    }
+
+    /// Deletes the tasks that are in `state`, and returns how many.
+    ///
+    /// It goes in steps of 500, and passes over tasks that are added or locked meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// [`State::Running`] is refused: [cancel](crate::Broker::cancel) those.
+    pub fn purge(&self, state: State) -> Result<u64> {
+        let purged = match state {
+            State::Running => Err(Error::invalid("running tasks cannot be purged; cancel them")),
+            _ => self.store().purge(self.name(), state),
+        };
+        purged.map_err(self.doing("purging"))
+    }
+
+    /// Sets, for all processes, how long dead tasks stay. The default, `None`, is until they are purged.
+    ///
+    /// The queue's consumers delete them as they go.
+    pub fn keep_dead(&self, time: Option<Duration>) -> Result<()> {
+        self.store().set_keep_dead(self.name(), time).map_err(self.doing("configuring"))
+    }
+}

@@ -1,0 +1,176 @@
+//! What a fetch returns: a task or a batch, held under a lease.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::handle::Queue;
+use super::kind::{Keyed, Kind, Plain};
+use super::lease::{Lease, Stop};
+use super::poll_info::PollInfo;
+use crate::error::Result;
+use crate::limits::check_size;
+use crate::store::{Claimed, Receipt};
+use crate::task::{Envelope, Message, TaskId};
+
+/// Work that is held under a lease: a [`Task`] or a [`Batch`].
+///
+/// Settle it with [`ack`](Self::ack), [`fail`](Self::fail) or [`release`](Self::release). Dropping it
+/// does no I/O: its lease runs out, and it comes again, having spent an attempt.
+#[must_use = "settle it with ack, fail or release, or it comes again when its lease ends"]
+pub struct Claim<K: Kind> {
+    /// `None` if it is detached.
+    pub(super) queue: Option<Queue<K>>,
+    pub(super) lease: Arc<Lease>,
+    pub(super) key: String,
+    /// Exactly one for a task.
+    pub(super) messages: Vec<Message>,
+    pub(super) info: PollInfo,
+    pub(super) suspect: bool,
+    pub(super) staged: Mutex<Staged>,
+}
+
+/// One task of a [`Queue`], held under a lease. See [`Claim`] for all of its methods.
+pub type Task = Claim<Plain>;
+
+/// One key's due messages, held under the key's lease. See [`Claim`] for all of its methods.
+///
+/// It settles as a whole. When a batch of several fails or its lease runs out, each message has spent
+/// an attempt, and they come again one at a time, so that only the culprit ends up dead. For the same
+/// reason, a message that is allowed just one attempt always comes alone.
+pub type Batch = Claim<Keyed>;
+
+/// What the ack will commit.
+#[derive(Clone, Default)]
+pub(super) struct Staged {
+    pub result: Option<Vec<u8>>,
+    pub follow_ups: Vec<Envelope>,
+}
+
+impl Claim<Plain> {
+    /// The id that its enqueue returned.
+    pub fn id(&self) -> TaskId {
+        self.lease.first
+    }
+
+    /// The bytes that were enqueued.
+    pub fn payload(&self) -> &[u8] {
+        self.messages.first().map_or(&[], Message::payload)
+    }
+}
+
+impl Claim<Keyed> {
+    /// The key, which nobody else holds.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The messages, in order. There is at least one.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+}
+
+impl<K: Kind> Claim<K> {
+    pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
+        let Claimed { receipt, key, first, messages, suspect, .. } = claimed;
+        let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent));
+        Self {
+            queue: Some(queue),
+            lease,
+            key: key.unwrap_or_default(),
+            messages,
+            info,
+            suspect,
+            staged: Mutex::default(),
+        }
+    }
+
+    /// Which attempt this is, from 1. All messages of a batch are on the same one.
+    pub fn attempt(&self) -> u32 {
+        self.messages.first().map_or(1, Message::attempt)
+    }
+
+    /// How it came to be fetched.
+    pub fn poll_info(&self) -> PollInfo {
+        self.info
+    }
+
+    /// The arguments of the SQL function `ack`, for acking through another driver.
+    ///
+    /// Once this has been called, an ack that finds the task gone counts as a success.
+    pub fn receipt(&self) -> Receipt {
+        self.lease.mark_maybe_settled();
+        self.lease.receipt
+    }
+
+    /// Why the holder should stop, if it should. It does no I/O.
+    ///
+    /// A cancellation is noticed only while the lease is [being renewed](Queue::with_renewal).
+    pub fn stop_requested(&self) -> Option<Stop> {
+        self.lease.stop_requested(Instant::now())
+    }
+
+    /// Sleeps for `time`.
+    ///
+    /// # Errors
+    ///
+    /// Ends early with the reason when the holder is [asked to stop](Self::stop_requested).
+    pub fn sleep(&self, time: Duration) -> Result<(), Stop> {
+        self.lease.sleep(time)
+    }
+
+    /// Sets the result that the ack will store, for tasks whose outcome is [kept](crate::NewTask::keep).
+    /// In a batch, each such message gets it.
+    ///
+    /// # Errors
+    ///
+    /// A result over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES).
+    pub fn set_result(&self, result: impl Into<Vec<u8>>) -> Result<()> {
+        let result = result.into();
+        check_size("result", &result)?;
+        self.staged.lock().result = Some(result);
+        Ok(())
+    }
+
+    /// Adds a task that the ack will enqueue, in the same transaction. Any other ending discards it.
+    ///
+    /// This is the hand-off for a [`Worker`](crate::Worker)'s handler.
+    ///
+    /// # Errors
+    ///
+    /// A bad key or option, or an oversized payload.
+    pub fn follow_up(&self, task: Envelope) -> Result<()> {
+        task.check()?;
+        self.staged.lock().follow_ups.push(task);
+        Ok(())
+    }
+
+    pub(crate) fn lease(&self) -> &Arc<Lease> {
+        &self.lease
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.messages.iter().map(|message| message.payload.len()).sum()
+    }
+
+    /// Whether it may be what killed its earlier holders.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.suspect
+    }
+}
+
+/// Leaves out the payloads, which may be large or private.
+impl<K: Kind> fmt::Debug for Claim<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut out = f.debug_struct(if K::KEYED { "Batch" } else { "Task" });
+        if K::KEYED {
+            out.field("key", &self.key).field("messages", &self.messages.len());
+        } else {
+            out.field("id", &self.lease.first);
+        }
+        out.field("attempt", &self.attempt()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,83 @@
+//! Tasks and batches that belong to no database, for testing handlers.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::claim::Claim;
+use super::kind::{Keyed, Kind, Plain};
+use super::lease::{Lease, Stop};
+use crate::store::Receipt;
+use crate::task::{Envelope, Message};
+
+impl Claim<Plain> {
+    /// A task with no database behind it, for testing a handler. Settling it succeeds and does nothing.
+    ///
+    /// For the queues that a handler sends follow-ups to, use
+    /// [`connect_lazy`](crate::BrokerBuilder::connect_lazy).
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use pgwake::{Failure, Task};
+    ///
+    /// fn shout(task: &Task) -> Result<(), Failure> {
+    ///     task.set_result(std::str::from_utf8(task.payload())?.to_uppercase())?;
+    ///     Ok(())
+    /// }
+    ///
+    /// let task = Task::detached("hello");
+    /// shout(&task).unwrap();
+    /// assert_eq!(task.result().unwrap(), b"HELLO");
+    /// assert!(shout(&Task::detached([0xff])).is_err());
+    /// ```
+    pub fn detached(payload: impl AsRef<[u8]>) -> Self {
+        Self::without_queue("", [payload])
+    }
+}
+
+impl Claim<Keyed> {
+    /// A batch with no database behind it, for testing a handler. Settling it succeeds and does nothing.
+    pub fn detached(key: &str, payloads: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        Self::without_queue(key, payloads)
+    }
+}
+
+impl<K: Kind> Claim<K> {
+    fn without_queue(key: &str, payloads: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        let message = |(payload, id): (_, i64)| Message {
+            id: id.into(),
+            attempt: 1,
+            payload: Vec::from(AsRef::as_ref(&payload)),
+        };
+        Self {
+            queue: None,
+            lease: Arc::new(Lease::new(Receipt { id: 0, token: 0 }, 1.into(), Duration::MAX, Instant::now())),
+            key: key.into(),
+            messages: payloads.into_iter().zip(1..).map(message).collect(),
+            info: Default::default(),
+            suspect: false,
+            staged: Default::default(),
+        }
+    }
+
+    /// Sets what [`attempt`](Self::attempt) returns, for testing a handler. The stored count is unaffected.
+    pub fn with_attempt(mut self, attempt: u32) -> Self {
+        self.messages.iter_mut().for_each(|message| message.attempt = attempt);
+        self
+    }
+
+    /// Asks the holder to stop, for testing a handler or from a thread of your own.
+    pub fn request_stop(&self, reason: Stop) {
+        self.lease.request_stop(reason);
+    }
+
+    /// The result that has been [set](Self::set_result).
+    pub fn result(&self) -> Option<Vec<u8>> {
+        self.staged.lock().result.clone()
+    }
+
+    /// The [follow-ups](Self::follow_up) that have been added.
+    pub fn follow_ups(&self) -> Vec<Envelope> {
+        self.staged.lock().follow_ups.clone()
+    }
+}

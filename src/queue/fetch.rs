@@ -1,0 +1,87 @@
+//! Fetching: the looks of one wait, turned into claims.
+
+use std::time::{Duration, Instant};
+
+use super::claim::Claim;
+use super::handle::Queue;
+use super::kind::Kind;
+use super::poll_info::PollInfo;
+use crate::db::Limit;
+use crate::error::Result;
+use crate::limits::after;
+use crate::store::{ClaimRequest, Wish};
+use crate::wake::{Entry, Outlook};
+
+impl<K: Kind> Queue<K> {
+    /// Claims a [`Task`](crate::Task) or a [`Batch`](crate::Batch), sleeping for up to `timeout` until there is one.
+    ///
+    /// A sleeping thread holds no connection, and any number of them put no more load on the server
+    /// than one. A zero timeout looks once, and [`Duration::MAX`] waits for ever. `Ok(None)` means that
+    /// no work was to be found, never that the server could not be reached.
+    ///
+    /// # Errors
+    ///
+    /// A bad option of this handle, a transient error that lasted to the deadline, or
+    /// [`Closed`](crate::ErrorKind::Closed) once the broker is closed.
+    pub fn fetch_blocking(&self, timeout: Duration) -> Result<Option<Claim<K>>> {
+        self.check_options().map_err(self.doing("fetching from"))?;
+        self.context().hub.start();
+        let mut fetch = Fetch::new(self);
+        let (deadline, waiters) = (after(fetch.began, timeout), self.waiters());
+        let limit = Limit { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
+        let entry = if timeout.is_zero() { Entry::Look } else { Entry::Join };
+        let fetched: Result<_> = waiters.wait(deadline, entry, || {
+            let (mut claims, outlook) = fetch.look(limit, Wish { now: 1, ..Wish::default() }, deadline)?;
+            Ok((claims.pop(), outlook))
+        });
+        fetched.map_err(self.doing("fetching from"))
+    }
+}
+
+/// One wait for work, which may look many times.
+pub(crate) struct Fetch<'a, K: Kind> {
+    queue: &'a Queue<K>,
+    began: Instant,
+    saw_empty: bool,
+}
+
+impl<'a, K: Kind> Fetch<'a, K> {
+    pub fn new(queue: &'a Queue<K>) -> Self {
+        Self { queue, began: Instant::now(), saw_empty: false }
+    }
+
+    /// Claims what `wish` asks for. An empty answer is sure to be complete by `deadline`.
+    pub fn look(&mut self, limit: Limit<'_>, wish: Wish, deadline: Instant) -> Result<(Vec<Claim<K>>, Outlook)> {
+        let (queue, source) = (self.queue, self.queue.source());
+        let slept = self.began.elapsed();
+        let haul = loop {
+            let haul = source.claimer.claim(queue.store(), limit, ClaimRequest { wish, deadline })?;
+            // A look can spend itself on bookkeeping, and a lost race is not an empty queue.
+            if !haul.claims.is_empty() || haul.outlook.more == 0 || wish.now == 0 {
+                break haul;
+            }
+            limit.check_interrupt()?;
+        };
+        if let Some(stats) = haul.stats {
+            source.stats.note(stats, haul.sent);
+        }
+
+        let now = Instant::now();
+        let stats = source.stats.recent(now);
+        let claims = Vec::from_iter(haul.claims.into_iter().map(|claimed| {
+            let info = PollInfo {
+                // A task counts as ready from its insert, which may be long before its commit.
+                sync_match: self.saw_empty || claimed.ready_for <= slept,
+                waited: now - self.began,
+                queue_time: claimed.ready_for,
+                stats,
+            };
+            Claim::new(queue.clone(), claimed, haul.sent, info)
+        }));
+        if queue.options().renewal {
+            queue.context().renewer.adopt(claims.iter().map(Claim::lease));
+        }
+        self.saw_empty |= claims.is_empty();
+        Ok((claims, haul.outlook))
+    }
+}

@@ -1,0 +1,186 @@
+//! What a holder knows of its claim, shared with the threads that renew and stop it.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::limits::after;
+use crate::store::{Action, Receipt, Settlement};
+use crate::task::TaskId;
+
+/// Why a handler is asked to stop. With several reasons, it is told the last of these.
+///
+/// It is an error, so that `task.sleep(time)?` ends a handler. On shutdown that gives the task back
+/// without spending an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The worker is shutting down. A task that finishes within the grace period still counts.
+    Shutdown,
+    /// The worker's [timeout](crate::WorkerBuilder::timeout) has passed.
+    Timeout,
+    /// The task was cancelled, or its lease has run out and another may have it.
+    LeaseLost,
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Shutdown => "the worker is shutting down",
+            Self::Timeout => "the handler's timeout has passed",
+            Self::LeaseLost => "the task was cancelled, or its lease was lost",
+        })
+    }
+}
+
+impl std::error::Error for Stop {}
+
+pub(crate) struct Lease {
+    pub receipt: Receipt,
+    /// The task, or the batch's first message.
+    pub first: TaskId,
+    /// The length of the claim and of each renewal.
+    pub term: Duration,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    /// By our clock, and on the safe side: counted from when the statement was sent.
+    valid_until: Instant,
+    timeout_at: Option<Instant>,
+    stop: Option<Stop>,
+    /// The holder acked in a transaction of its own, whose fate we don't learn.
+    maybe_settled: bool,
+}
+
+impl Lease {
+    pub fn new(receipt: Receipt, first: TaskId, term: Duration, sent: Instant) -> Self {
+        let state = State { valid_until: after(sent, term), timeout_at: None, stop: None, maybe_settled: false };
+        Self { receipt, first, term, state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    pub fn settlement(&self, action: Action) -> Settlement {
+        Settlement { receipt: self.receipt, first: self.first, action, in_doubt: self.state.lock().maybe_settled }
+    }
+
+    pub fn mark_maybe_settled(&self) {
+        self.state.lock().maybe_settled = true;
+    }
+
+    pub fn set_timeout(&self, at: Instant) {
+        self.state.lock().timeout_at = Some(at);
+    }
+
+    pub fn request_stop(&self, reason: Stop) {
+        let mut state = self.state.lock();
+        state.stop = state.stop.max(Some(reason));
+        self.changed.notify_all();
+    }
+
+    /// A renewal that was sent at `sent` went through.
+    pub fn extended(&self, sent: Instant, span: Duration) {
+        let mut state = self.state.lock();
+        state.valid_until = state.valid_until.max(after(sent, span));
+    }
+
+    /// Whether a third of the term is used up. A handler past its timeout gets no renewal, so that one
+    /// which hangs cannot keep its task for ever.
+    pub fn needs_renewal(&self, now: Instant) -> bool {
+        let state = self.state.lock();
+        state.timeout_at.is_none_or(|at| now < at) && state.valid_until <= after(now, self.term / 3 * 2)
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.state.lock().stop == Some(Stop::LeaseLost)
+    }
+
+    pub fn stop_requested(&self, now: Instant) -> Option<Stop> {
+        self.state.lock().stop_at(now)
+    }
+
+    pub fn sleep(&self, time: Duration) -> Result<(), Stop> {
+        let end = after(Instant::now(), time);
+        let mut state = self.state.lock();
+        loop {
+            let now = Instant::now();
+            state.stop_at(now).map_or(Ok(()), Err)?;
+            if now >= end {
+                return Ok(());
+            }
+            let wake_at = end.min(state.valid_until).min(state.timeout_at.unwrap_or(end));
+            self.changed.wait_until(&mut state, wake_at);
+        }
+    }
+}
+
+impl State {
+    fn stop_at(&self, now: Instant) -> Option<Stop> {
+        let timed_out = self.timeout_at.filter(|&at| now >= at).map(|_| Stop::Timeout);
+        self.stop.max(timed_out).max((now >= self.valid_until).then_some(Stop::LeaseLost))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn secs(n: u64) -> Duration {
+        Duration::from_secs(n)
+    }
+
+    fn lease(now: Instant) -> Lease {
+        Lease::new(Receipt { id: 1, token: 2 }, 1.into(), secs(30), now)
+    }
+
+    #[test]
+    fn renewal_starts_after_a_third_and_ends_with_the_timeout() {
+        let now = Instant::now();
+        let lease = lease(now);
+        assert_eq!([9, 10].map(|at| lease.needs_renewal(now + secs(at))), [false, true]);
+        lease.set_timeout(now + secs(20));
+        assert_eq!([19, 20].map(|at| lease.needs_renewal(now + secs(at))), [true, false]);
+    }
+
+    #[test]
+    fn an_extension_never_shortens() {
+        let now = Instant::now();
+        let lease = lease(now);
+        lease.extended(now, secs(1));
+        assert_eq!([29, 30].map(|at| lease.stop_requested(now + secs(at))), [None, Some(Stop::LeaseLost)]);
+        lease.extended(now + secs(10), secs(30));
+        assert_eq!(lease.stop_requested(now + secs(39)), None);
+    }
+
+    #[test]
+    fn the_gravest_reason_to_stop_wins() {
+        let now = Instant::now();
+        let lease = lease(now);
+        lease.set_timeout(now + secs(5));
+        lease.request_stop(Stop::Shutdown);
+        assert_eq!([4, 5].map(|at| lease.stop_requested(now + secs(at))), [Some(Stop::Shutdown), Some(Stop::Timeout)]);
+        assert!(!lease.is_lost());
+        lease.request_stop(Stop::LeaseLost);
+        lease.request_stop(Stop::Shutdown);
+        assert!(lease.is_lost());
+        assert_eq!(lease.sleep(Duration::MAX), Err(Stop::LeaseLost));
+    }
+
+    #[test]
+    fn a_sleep_lasts_its_time_or_ends_with_the_lease() {
+        let (start, short) = (Instant::now(), Duration::from_millis(20));
+        assert_eq!(lease(start).sleep(short), Ok(()));
+        assert!(start.elapsed() >= short);
+        let brief = Lease::new(Receipt { id: 1, token: 2 }, 1.into(), short, Instant::now());
+        assert_eq!(brief.sleep(Duration::MAX), Err(Stop::LeaseLost));
+    }
+
+    #[test]
+    fn a_settlement_is_in_doubt_after_an_ack_in_the_holders_transaction() {
+        let lease = lease(Instant::now());
+        assert!(!lease.settlement(Action::Ack { result: None }).in_doubt);
+        lease.mark_maybe_settled();
+        assert!(lease.settlement(Action::Ack { result: None }).in_doubt);
+    }
+}

@@ -1,0 +1,29 @@
+//! The public handles of both kinds of queue. They share one fetch and one lease.
+
+mod admin;
+mod claim;
+mod context;
+mod detached;
+mod enqueue;
+mod fetch;
+mod handle;
+#[cfg(feature = "json")]
+mod json;
+mod kind;
+mod lease;
+mod poll_info;
+mod renewer;
+mod settle;
+mod stats;
+mod watch;
+
+pub use admin::Page;
+pub use claim::{Batch, Claim, Task};
+pub(crate) use context::Context;
+pub(crate) use fetch::Fetch;
+pub use handle::{KeyedQueue, Queue};
+pub use kind::{Keyed, Kind, Plain};
+pub(crate) use lease::Lease;
+pub use lease::Stop;
+pub use poll_info::PollInfo;
+pub use watch::Watch;

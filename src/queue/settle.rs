@@ -1,0 +1,162 @@
+//! Ending and extending a claim.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use postgres::GenericClient;
+
+use super::claim::{Claim, Staged};
+use super::kind::Kind;
+use super::lease::Stop;
+use crate::db::Repeat;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::storable;
+use crate::store::{Action, Settlement, Store, Verdict};
+use crate::task::{Envelope, Failed};
+
+impl<K: Kind> Claim<K> {
+    /// Marks the work as done, with any [result](Self::set_result) and [follow-ups](Self::follow_up).
+    /// `Ok` means that this is committed and flushed.
+    ///
+    /// An ack after the lease has ended is accepted if nobody has claimed the task since. If its reply
+    /// is lost, it is retried safely.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost) if the task was cancelled or claimed again. The same goes
+    /// for every method that settles or extends.
+    pub fn ack(self) -> Result<()> {
+        let (ack, follow_ups) = self.take_ack();
+        self.apply("acking", Verdict::Done, |store| match follow_ups.is_empty() {
+            true => store.settle(ack),
+            false => store.hand_off(ack, follow_ups),
+        })
+        .map(drop)
+    }
+
+    /// Acks and enqueues, to any queues of the same schema, together or not at all. It takes one round trip.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost), or a bad follow-up. Nothing is written in either case.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # let broker = pgwake::Broker::connect("")?;
+    /// # let (payments, orders) = (broker.queue("payments")?, broker.keyed_queue("orders")?);
+    /// if let Some(payment) = payments.fetch_blocking(std::time::Duration::MAX)? {
+    ///     payment.ack_with([orders.envelope("order-17", "paid")])?;
+    /// }
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn ack_with(self, follow_ups: impl IntoIterator<Item = Envelope>) -> Result<()> {
+        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(crate::MAX_BATCH_TASKS + 1));
+        self.ack()
+    }
+
+    /// Acks as part of your transaction, so that your writes, your enqueues and the ack commit together.
+    ///
+    /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
+    /// nobody can take the task over. A worker's handler may do this too, and then return `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost), which also aborts your transaction, so that it commits
+    /// nothing. Under REPEATABLE READ or SERIALIZABLE, [`Conflict`](ErrorKind::Conflict) if the lease was
+    /// renewed, or the key got new messages, since your snapshot: try the transaction again.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # let broker = pgwake::Broker::connect("")?;
+    /// # let (signups, mut client) = (broker.queue("signups")?, broker.open_client()?);
+    /// if let Some(task) = signups.fetch_blocking(std::time::Duration::MAX)? {
+    ///     let mut transaction = client.transaction()?;
+    ///     transaction.execute("UPDATE totals SET signups = signups + 1", &[])?;
+    ///     task.ack_in(&mut transaction)?;
+    ///     transaction.commit()?;
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+        let Staged { result, follow_ups } = self.staged.lock().clone();
+        let ack = self.lease.settlement(Action::Ack { result });
+        self.apply("acking", Verdict::Done, |store| store.ack_in(client, &ack, follow_ups).map(|()| Verdict::Done))?;
+        self.lease.mark_maybe_settled();
+        Ok(())
+    }
+
+    /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
+    /// dead if this was its last attempt. The first 16 KiB of `why` are stored with it.
+    pub fn fail(self, why: impl Display) -> Result<Failed> {
+        self.end_in_failure(self.failure(why.to_string()), Verdict::Retry)
+    }
+
+    /// Records a failure that retrying cannot cure, so the task is dead at once.
+    ///
+    /// A batch of several does not know which message is to blame. They come again at once, one at a time.
+    pub fn fail_permanently(self, why: impl Display) -> Result<Failed> {
+        self.end_in_failure(Action::Bury { error: storable(why.to_string()) }, Verdict::Dead)
+    }
+
+    /// Gives the work back without spending an attempt, to be due after `delay`.
+    ///
+    /// With no delay, a task keeps its place in the queue. Nothing overtakes a batch's messages meanwhile.
+    pub fn release(self, delay: Duration) -> Result<()> {
+        self.apply("releasing", Verdict::Retry, |store| store.settle(self.lease.settlement(Action::Release { delay })))
+            .map(drop)
+    }
+
+    /// Makes the lease last at least `time` from now. It never shortens it.
+    pub fn extend(&self, time: Duration) -> Result<()> {
+        let sent = Instant::now();
+        self.apply("extending", Verdict::Done, |store| {
+            let limit = store.limit();
+            let renew = |_, _| {
+                store.renew(limit, &[(self.lease.receipt, Some(time))])?.pop().unwrap_or(Verdict::Lost).unlocked()
+            };
+            limit.retry(Repeat::Freely, renew)
+        })?;
+        self.lease.extended(sent, time);
+        Ok(())
+    }
+
+    /// The ack, and its follow-ups.
+    pub(crate) fn take_ack(&self) -> (Settlement, Vec<Envelope>) {
+        let Staged { result, follow_ups } = std::mem::take(&mut *self.staged.lock());
+        (self.lease.settlement(Action::Ack { result }), follow_ups)
+    }
+
+    pub(crate) fn failure(&self, why: String) -> Action {
+        let backoff = self.queue.as_ref().map(|queue| queue.options().retry_backoff).unwrap_or_default();
+        Action::Fail { error: storable(why), retry_in: backoff.delay(self.attempt().saturating_sub(1)) }
+    }
+
+    fn end_in_failure(&self, action: Action, if_detached: Verdict) -> Result<Failed> {
+        let verdict = self.apply("failing", if_detached, |store| store.settle(self.lease.settlement(action)))?;
+        Ok(if verdict == Verdict::Dead { Failed::Dead } else { Failed::Retry })
+    }
+
+    /// Runs `change` against the store, and makes a lost lease an error.
+    fn apply(
+        &self,
+        verb: &str,
+        if_detached: Verdict,
+        change: impl FnOnce(&Store) -> Result<Verdict>,
+    ) -> Result<Verdict> {
+        let Some(queue) = &self.queue else { return Ok(if_detached) };
+        let error = match change(queue.store()) {
+            Ok(Verdict::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
+            Ok(verdict) => return Ok(verdict),
+            Err(error) => error,
+        };
+        if error.kind() == ErrorKind::LeaseLost {
+            self.lease.request_stop(Stop::LeaseLost);
+        }
+        Err(match K::KEYED {
+            true => error.context(format_args!("{verb} key {:?} of queue {:?}", self.key, queue.name())),
+            false => error.context(format_args!("{verb} task {} of queue {:?}", self.lease.first, queue.name())),
+        })
+    }
+}

@@ -1,0 +1,7 @@
+//! Periodic tasks.
+
+mod periodic;
+mod rule;
+
+pub use periodic::Periodic;
+pub use rule::Schedule;

@@ -1,0 +1,97 @@
+//! What operators do: cancel, pause, revive and purge.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use postgres::GenericClient;
+use postgres::types::Type;
+
+use super::{Schema, Store, Verdict};
+use crate::db::{Connection, Repeat, column};
+use crate::error::Result;
+use crate::limits::to_seconds;
+use crate::task::{State, TaskId};
+
+/// Tasks in each transaction of a bulk operation. A purge may take an advisory lock for each.
+const STEP: usize = 500;
+
+impl Schema {
+    fn revive(&self, connection: &mut Connection, ids: &[i64]) -> Result<i64> {
+        column(&self.query_one(connection, "SELECT pgwake.revive($1)", &[(&ids, Type::INT8_ARRAY)])?, 0)
+    }
+}
+
+impl Store {
+    pub fn cancel(&self, id: TaskId) -> Result<bool> {
+        let sent_before = AtomicBool::new(false);
+        self.wrote(self.call(self.limit(), Repeat::Safely, move |schema, connection| {
+            let in_doubt = sent_before.swap(true, Relaxed);
+            let row =
+                schema.query_one(connection, "SELECT pgwake.cancel_one($1, false)", &[(&id.get(), Type::INT8)])?;
+            Ok(match Verdict::parse(column(&row, 0)?).unlocked()? {
+                Verdict::Lost if in_doubt => schema.states(connection, &[id])?.get(&id) == Some(&State::Cancelled),
+                verdict => verdict == Verdict::Done,
+            })
+        }))
+    }
+
+    pub fn cancel_in(&self, client: &mut impl GenericClient, id: TaskId) -> Result<bool> {
+        column(&self.wrote(self.schema.query_in(client, "SELECT pgwake.cancel($1)", &[(&id.get(), Type::INT8)]))?, 0)
+    }
+
+    pub fn set_paused(&self, queue: &str, paused: bool) -> Result<()> {
+        let queue = queue.to_owned();
+        self.call(self.limit(), Repeat::Safely, move |schema, connection| {
+            schema
+                .query(connection, "SELECT pgwake.set_paused($1, $2)", &[(&queue, Type::TEXT), (&paused, Type::BOOL)])
+                .map(drop)
+        })
+    }
+
+    pub fn set_keep_dead(&self, queue: &str, time: Option<Duration>) -> Result<()> {
+        let (queue, seconds) = (queue.to_owned(), time.map(to_seconds));
+        self.call(self.limit(), Repeat::Safely, move |schema, connection| {
+            let sql = "SELECT pgwake.set_keep_dead($1, $2)";
+            schema.query(connection, sql, &[(&queue, Type::TEXT), (&seconds, Type::FLOAT8)]).map(drop)
+        })
+    }
+
+    pub fn revive(&self, id: TaskId) -> Result<bool> {
+        self.wrote(self.call(self.limit(), Repeat::Never, move |schema, connection| {
+            Ok(schema.revive(connection, &[id.get()])? > 0)
+        }))
+    }
+
+    pub fn revive_all(&self, queue: &str) -> Result<u64> {
+        self.in_steps(queue, State::Dead, |schema, connection, ids, _| schema.revive(connection, ids))
+    }
+
+    pub fn purge(&self, queue: &str, state: State) -> Result<u64> {
+        self.in_steps(queue, state, |schema, connection, ids, state| {
+            let sql = "SELECT pgwake.purge($1, $2)";
+            column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY), (&state.as_str(), Type::TEXT)])?, 0)
+        })
+    }
+
+    /// Applies `step` to each page of the tasks that were in `state` at the start, and sums its counts.
+    fn in_steps(
+        &self,
+        queue: &str,
+        state: State,
+        step: fn(&Schema, &mut Connection, &[i64], State) -> Result<i64>,
+    ) -> Result<u64> {
+        let (mut total, mut after) = (0, None);
+        loop {
+            let queue = queue.to_owned();
+            let (count, next) = self.wrote(self.call(self.limit(), Repeat::Safely, move |schema, connection| {
+                let (ids, next) = schema.page(connection, &queue, state, STEP, after)?;
+                Ok((step(schema, connection, &ids, state)?, next))
+            }))?;
+            total += count.unsigned_abs();
+            if next.is_none() {
+                return Ok(total);
+            }
+            after = next;
+        }
+    }
+}

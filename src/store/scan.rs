@@ -1,0 +1,167 @@
+//! Where each look starts, and which chores ride on it: a state machine with no I/O and no clock.
+//!
+//! A look that resumes after the last claim need not step over the rows before it, which stay in the
+//! index until they are vacuumed. But it misses what committed late or came back, so only a look from
+//! the start may report a queue empty.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::wake::Outlook;
+
+/// While draining a backlog, how long a task behind the scan may be passed over.
+const RESCAN: Duration = Duration::from_millis(100);
+
+/// A rescan that takes longer is stepping over dead rows, as when an old snapshot holds vacuum back...
+const SLOW_RESCAN: Duration = Duration::from_millis(20);
+
+/// ...and the next then waits this many times as long as it took.
+const REST: u32 = 20;
+
+const STATS_EVERY: Duration = Duration::from_secs(1);
+const TIDY_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Place {
+    pub priority: i16,
+    pub due_at: SystemTime,
+    pub id: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Plan {
+    pub resume: Option<Place>,
+    pub stats: bool,
+    pub tidy: bool,
+}
+
+/// What a look reported.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Seen {
+    /// That of the last claim, if there was one.
+    pub place: Option<Place>,
+    pub outlook: Outlook,
+    pub untidy: bool,
+    pub took: Duration,
+}
+
+pub(super) struct Scan {
+    place: Option<Place>,
+    draining: bool,
+    /// No rescan before this, unless a caller needs its answer.
+    rest_until: Instant,
+    rescan_at: Instant,
+    stats_at: Instant,
+    tidy_at: Instant,
+}
+
+impl Scan {
+    pub fn new(now: Instant) -> Self {
+        Self { place: None, draining: false, rest_until: now, rescan_at: now, stats_at: now, tidy_at: now }
+    }
+
+    /// Plans a look for a caller who waits until `deadline`.
+    pub fn plan(&mut self, now: Instant, deadline: Instant) -> Plan {
+        let resumes = match self.draining {
+            true => now < self.rescan_at,
+            false => now < self.rest_until && self.rest_until < deadline,
+        };
+        let resume = self.place.filter(|_| resumes);
+        if resume.is_none() {
+            // Looks that start before this one ends should not all rescan.
+            self.rescan_at = now + RESCAN;
+        }
+        let tidy = now >= self.tidy_at;
+        if tidy {
+            self.tidy_at = now + TIDY_EVERY;
+        }
+        // Statistics count from the start of the queue, so they cost what a rescan costs.
+        Plan { resume, stats: resume.is_none() && now >= self.stats_at, tidy }
+    }
+
+    /// Takes note of a look, and returns its outlook with the looks that are still owed.
+    pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: Seen) -> Outlook {
+        let mut outlook = seen.outlook;
+        self.place = seen.place.or(self.place);
+        self.draining = seen.place.is_some() && outlook.more > 0;
+        if plan.stats && seen.place.is_some() {
+            self.stats_at = now + STATS_EVERY;
+        }
+        if seen.untidy {
+            (self.tidy_at, outlook.next_in) = (now, Some(Duration::ZERO));
+        }
+
+        if plan.resume.is_none() {
+            self.rest_until = if seen.took > SLOW_RESCAN { now + seen.took * REST } else { now };
+            self.rescan_at = self.rest_until.max(now + RESCAN);
+        } else if now < self.rest_until && self.rest_until < deadline {
+            outlook.next_in = outlook.next_in.into_iter().chain([self.rest_until - now]).min();
+        } else {
+            outlook.more = outlook.more.max(1);
+        }
+        outlook
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLACE: Option<Place> = Some(Place { priority: 0, due_at: SystemTime::UNIX_EPOCH, id: 7 });
+
+    const fn ms(n: u64) -> Duration {
+        Duration::from_millis(n)
+    }
+
+    fn claimed(more: usize) -> Seen {
+        Seen { place: PLACE, outlook: Outlook { more, ..Outlook::default() }, ..Seen::default() }
+    }
+
+    /// Makes a look at `now`, for a caller with a minute to spare.
+    fn look(scan: &mut Scan, now: Instant, seen: Seen) -> (Plan, Outlook) {
+        let plan = scan.plan(now, now + ms(60_000));
+        (plan, scan.record(now, now + ms(60_000), plan, seen))
+    }
+
+    #[test]
+    fn a_drain_resumes_and_rescans_at_intervals() {
+        let start = Instant::now();
+        let mut scan = Scan::new(start);
+        let resumed = [0, 1, 99, 100, 101].map(|at| look(&mut scan, start + ms(at), claimed(5)).0.resume.is_some());
+        assert_eq!(resumed, [false, true, true, false, true]);
+    }
+
+    #[test]
+    fn an_empty_resumed_look_owes_a_rescan() {
+        let now = Instant::now();
+        let mut scan = Scan::new(now);
+        look(&mut scan, now, claimed(5));
+        assert_eq!(look(&mut scan, now, Seen::default()).1.more, 1);
+        let (plan, outlook) = look(&mut scan, now, Seen::default());
+        assert_eq!((plan.resume, outlook.more, outlook.next_in), (None, 0, None));
+    }
+
+    #[test]
+    fn slow_rescans_are_spaced_out_unless_a_caller_needs_one() {
+        let now = Instant::now();
+        let mut scan = Scan::new(now);
+        look(&mut scan, now, Seen { took: ms(50), ..claimed(0) });
+        let (plan, outlook) = look(&mut scan, now + ms(400), Seen::default());
+        assert_eq!((plan.resume, outlook.more, outlook.next_in), (PLACE, 0, Some(ms(600))));
+        assert_eq!(scan.plan(now + ms(400), now + ms(500)).resume, None);
+        assert_eq!(scan.plan(now + ms(1000), now + ms(9000)).resume, None);
+    }
+
+    #[test]
+    fn chores_come_once_a_second_unless_rows_are_left() {
+        let start = Instant::now();
+        let mut scan = Scan::new(start);
+        let chores =
+            [0, 999, 1000].map(|at| look(&mut scan, start + ms(at), claimed(0)).0).map(|plan| (plan.stats, plan.tidy));
+        assert_eq!(chores, [(true, true), (false, false), (true, true)]);
+
+        let (_, outlook) = look(&mut scan, start + ms(2000), Seen { untidy: true, ..Seen::default() });
+        assert_eq!(outlook.next_in, Some(Duration::ZERO));
+        let plan = scan.plan(start + ms(2001), start + ms(9000));
+        assert!(plan.tidy && plan.stats, "an empty look brings no statistics, so they are still due");
+    }
+}

@@ -1,0 +1,111 @@
+//! One schema: its name in statements and notifications, and whether this library can use it.
+
+use std::sync::Arc;
+
+use postgres::{GenericClient, Row};
+
+use super::migrate::FORMAT;
+use crate::db::{self, Connection, Param, column, quote_identifier};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::{MAX_IDENTIFIER_BYTES, check_name};
+use crate::task::TaskId;
+use crate::wake::Topic;
+
+#[derive(Clone)]
+pub(crate) struct Schema {
+    pub name: Arc<str>,
+    prefix: Arc<str>,
+}
+
+impl Schema {
+    pub fn new(name: &str) -> Result<Self> {
+        check_name("schema", name, MAX_IDENTIFIER_BYTES)?;
+        if name.starts_with("pg_") || name == "$user" {
+            return Err(Error::invalid(format!("schema must not be {name:?}, which PostgreSQL reserves")));
+        }
+        Ok(Self { name: name.into(), prefix: format!("{}.", quote_identifier(name)).into() })
+    }
+
+    pub fn work_topic(&self, queue: &str, keyed: bool) -> Topic {
+        self.topic(format!("{}:{queue}", if keyed { "keyed" } else { "plain" }))
+    }
+
+    pub fn outcome_topic(&self, id: TaskId) -> Topic {
+        self.topic(format!("outcome:{id}"))
+    }
+
+    /// Says that some running task was cancelled.
+    pub fn revoked_topic(&self) -> Topic {
+        self.topic("revoked".into())
+    }
+
+    fn topic(&self, payload: String) -> Topic {
+        Topic { channel: self.name.to_string(), payload: Some(payload) }
+    }
+
+    /// Runs a statement, in which `pgwake.` stands for this schema.
+    pub(super) fn query(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
+        self.check_once(connection)?;
+        connection.query(&self.qualify(sql), params).map_err(|error| self.explain(error))
+    }
+
+    pub(super) fn query_one(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+        self.check_once(connection)?;
+        connection.query_one(&self.qualify(sql), params).map_err(|error| self.explain(error))
+    }
+
+    /// The same, on the caller's connection.
+    pub(super) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+        db::query(client, &self.qualify(sql), params).map_err(|error| self.explain(error))
+    }
+
+    /// The stored format, which this library can at least migrate. 0 means that there is none.
+    pub(super) fn version(&self, connection: &mut Connection) -> Result<i32> {
+        let row = match connection.query_one(&self.qualify("SELECT * FROM pgwake.schema_version()"), &[]) {
+            Err(error) if is_missing(&error) => return Ok(0),
+            row => row?,
+        };
+        let (version, oldest_client): (i32, i32) = (column(&row, 0)?, column(&row, 1)?);
+        if oldest_client > FORMAT {
+            let name = &self.name;
+            let problem = format!("schema {name:?} has format {version}, which is newer than this program's {FORMAT}");
+            return Err(Error::new(ErrorKind::Schema, format!("{problem}; upgrade pgwake")));
+        }
+        Ok(version)
+    }
+
+    pub(super) fn check(&self, connection: &mut Connection) -> Result<()> {
+        match self.version(connection)? {
+            FORMAT.. => Ok(()),
+            0 => Err(self.needs_migration(Error::invalid(format!("schema {:?} is not installed", self.name)))),
+            old => {
+                Err(self.needs_migration(Error::invalid(format!("schema {:?} has the older format {old}", self.name))))
+            }
+        }
+    }
+
+    fn check_once(&self, connection: &mut Connection) -> Result<()> {
+        if !connection.schema_checked {
+            self.check(connection).map_err(Error::before_sending)?;
+            connection.schema_checked = true;
+        }
+        Ok(())
+    }
+
+    fn qualify(&self, sql: &str) -> String {
+        sql.replace("pgwake.", &self.prefix)
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        if is_missing(&error) { self.needs_migration(error) } else { error }
+    }
+
+    fn needs_migration(&self, error: Error) -> Error {
+        error.explained(ErrorKind::Schema, "call Broker::migrate, or run `pgwake migrate`")
+    }
+}
+
+/// No such schema, or no such function.
+fn is_missing(error: &Error) -> bool {
+    matches!(error.sqlstate(), Some("3F000" | "42883"))
+}

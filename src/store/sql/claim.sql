@@ -1,0 +1,187 @@
+-- When work of one priority can next be claimed: the end of a lease or a delay. A moment that has
+-- passed means that a due row is locked.
+CREATE OR REPLACE FUNCTION next_moment(
+    _queue text, _keyed boolean, _priority smallint, _after timestamptz, _now timestamptz)
+RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    _row record;
+    _moment timestamptz;
+BEGIN
+    FOR _row IN
+        SELECT due_at, lease_until FROM work
+        WHERE queue = _queue AND keyed = _keyed AND priority = _priority AND due_at >= _after
+        ORDER BY due_at, id
+    LOOP
+        _moment := least(_moment, greatest(_row.due_at, _row.lease_until));
+        EXIT WHEN _row.due_at > _now OR _moment <= _now;
+    END LOOP;
+    RETURN _moment;
+END $$;
+
+-- One look at a queue of either kind: claims what it can, and says when to look again.
+--
+-- With after_*, the scan of that priority resumes there and lower ones are left out; they come back
+-- as the place of the last claim. The arrays have an element for each task or message.
+CREATE OR REPLACE FUNCTION claim(
+    _queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _suspects boolean,
+    _lease float8, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean,
+    INOUT after_priority smallint, INOUT after_due timestamptz, INOUT after_id bigint,
+    OUT claim_token bigint,
+    OUT ids bigint[], OUT attempts integer[], OUT ready_for float8[], OUT payloads bytea[],
+    OUT holders bigint[], OUT keys text[], -- keyed only: the key's row, and the key
+    OUT got_suspect boolean,
+    OUT more integer,      -- rows seen ready beyond those claimed, up to 16
+    OUT next_in float8,    -- seconds to the next moment
+    OUT unsure boolean,    -- something was locked or committing: look again soon
+    OUT untidy boolean,    -- expired rows are left
+    OUT stats float8[],
+    OUT took float8)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _until timestamptz := _now + seconds(_lease);
+    _resumed smallint := after_priority;
+    _resumed_due timestamptz := after_due;
+    _resumed_id bigint := after_id;
+    _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, false, NULL, NULL, NULL)::hunt;
+    _priority integer := 32768;
+    _start timestamptz;
+    _moment timestamptz;
+    _next timestamptz;
+    _ignored text;
+BEGIN
+    more := 0;
+    untidy := _tidy AND tidy(_queue);
+    -- Both locks come before the snapshots that they guard. A pause waits for the first.
+    _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
+    unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
+    IF NOT _keyed THEN
+        -- A crash may forget this claim. Its token is then worthless, and the task runs again.
+        _ignored := set_config('synchronous_commit', 'off', true);
+    END IF;
+
+    -- One priority at a time, or the future tasks of one would hide the due tasks of the next.
+    WHILE _priority IS DISTINCT FROM _resumed LOOP
+        SELECT coalesce((SELECT priority FROM work
+                         WHERE queue = _queue AND keyed = _keyed AND due_at > '-infinity'
+                           AND priority < _priority AND priority > coalesce(_resumed, -32769)
+                         ORDER BY priority DESC, due_at LIMIT 1), _resumed)
+        INTO _priority
+        WHERE NOT EXISTS (SELECT FROM queue WHERE name = _queue AND paused);
+        EXIT WHEN _priority IS NULL;
+        _start := CASE WHEN _priority = _resumed THEN _resumed_due ELSE '-infinity' END;
+        _hunt.due_at := _start;
+        _hunt.id := CASE WHEN _priority = _resumed THEN _resumed_id ELSE 0 END;
+
+        IF _hunt.room > 0 THEN
+            _hunt := CASE WHEN _keyed
+                THEN pick_keys(_queue, _priority::smallint, _now, _hunt, _batch_count, _batch_bytes)
+                ELSE pick_tasks(_queue, _priority::smallint, _now, _hunt) END;
+            IF _hunt.picked IS NOT NULL THEN
+                claim_token := coalesce(claim_token, uuid_hash_extended(gen_random_uuid(), 0));
+                after_priority := _priority;
+                after_due := _hunt.due_at;
+                after_id := _hunt.id;
+                IF _keyed THEN
+                    WITH leased AS (
+                        UPDATE work w SET token = claim_token, lease_until = _until, attempt = w.attempt + 1
+                        FROM unnest(_hunt.picked) WITH ORDINALITY p (place, n) WHERE w.ctid = p.place
+                        RETURNING w.id AS holder, w.members, p.n
+                    ), claimed AS (
+                        UPDATE message m SET attempt = m.attempt + 1
+                        FROM (SELECT holder, l.n, b.id, b.position
+                              FROM leased l, unnest(l.members) WITH ORDINALITY b (id, position) OFFSET 0) c
+                        WHERE m.id = c.id
+                        RETURNING c.n, c.position, c.holder, m.id, m.attempt, m.due_at, m.payload, m.key
+                    )
+                    SELECT ids || array_agg(id), attempts || array_agg(attempt),
+                           ready_for || array_agg(date_part('epoch', _now - due_at)), payloads || array_agg(payload),
+                           holders || array_agg(holder), keys || array_agg(key)
+                    INTO ids, attempts, ready_for, payloads, holders, keys
+                    FROM (SELECT * FROM claimed ORDER BY n, position) c;
+                ELSE
+                    WITH claimed AS (
+                        UPDATE work w SET token = claim_token, lease_until = _until, attempt = w.attempt + 1
+                        FROM unnest(_hunt.picked) p (place) WHERE w.ctid = p.place
+                        RETURNING w.id, w.attempt, w.due_at, w.payload
+                    )
+                    SELECT ids || array_agg(id), attempts || array_agg(attempt),
+                           ready_for || array_agg(date_part('epoch', _now - due_at)), payloads || array_agg(payload)
+                    INTO ids, attempts, ready_for, payloads
+                    FROM claimed;
+                END IF;
+            END IF;
+        END IF;
+
+        IF _hunt.room = 0 THEN
+            SELECT count(*) INTO more FROM (
+                SELECT FROM work
+                WHERE queue = _queue AND keyed = _keyed AND priority = _priority
+                  AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
+                  AND (lease_until IS NULL OR lease_until <= _now)
+                ORDER BY due_at, id LIMIT 16) ready;
+            EXIT WHEN more > 0;
+        END IF;
+
+        _moment := next_moment(_queue, _keyed, _priority::smallint, _start, _now);
+        IF _moment <= _now AND ids IS NULL THEN
+            -- Most likely another claim, about to commit. Waiting for it spares a second look.
+            PERFORM pg_sleep(0.001);
+            _moment := next_moment(_queue, _keyed, _priority::smallint, _start, _now);
+        END IF;
+        IF _moment <= _now THEN
+            unsure := true;
+        ELSE
+            _next := least(_next, _moment);
+        END IF;
+    END LOOP;
+
+    IF ids IS NOT NULL THEN
+        INSERT INTO dispatch AS d (second, queue, keyed, backend, tasks, newest_due)
+        VALUES (floor(date_part('epoch', _now)), _queue, _keyed, pg_backend_pid(), cardinality(ids), after_due)
+        ON CONFLICT (second, queue, keyed, backend) DO UPDATE
+        SET tasks = d.tasks + excluded.tasks, newest_due = greatest(d.newest_due, excluded.newest_due);
+        IF _with_stats THEN
+            stats := describe(_queue, _keyed);
+        END IF;
+    END IF;
+    got_suspect := _hunt.got_suspect;
+    next_in := date_part('epoch', _next - clock_timestamp());
+    took := date_part('epoch', clock_timestamp() - _now);
+END $$;
+
+-- Deletes a bounded number of expired rows. Returns whether more may be left.
+CREATE OR REPLACE FUNCTION tidy(_queue text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    _step constant integer := 1000;
+    _now timestamptz := clock_timestamp();
+    _keep_dead interval := (SELECT keep_dead FROM queue WHERE name = _queue);
+    _deleted integer;
+    _most integer;
+BEGIN
+    DELETE FROM finished WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM finished WHERE expires_at <= _now ORDER BY expires_at LIMIT _step FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS _most = ROW_COUNT;
+
+    DELETE FROM dedup WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dedup WHERE finished AND window_end <= _now
+        ORDER BY window_end LIMIT _step FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS _deleted = ROW_COUNT;
+    _most := greatest(_most, _deleted);
+
+    DELETE FROM dispatch WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40
+        ORDER BY second LIMIT _step FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS _deleted = ROW_COUNT;
+    _most := greatest(_most, _deleted);
+
+    IF _keep_dead IS NOT NULL THEN
+        DELETE FROM finished WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM finished WHERE queue = _queue AND state = 'dead' AND finished_at <= _now - _keep_dead
+            ORDER BY finished_at LIMIT _step FOR UPDATE SKIP LOCKED));
+        GET DIAGNOSTICS _deleted = ROW_COUNT;
+    END IF;
+    RETURN greatest(_most, _deleted) = _step;
+END $$;

@@ -1,0 +1,109 @@
+-- Statistics. Counts are exact up to 10,000 rows; beyond, they come from a sample of the table.
+
+-- The percentage of a table that makes a sample of about 300 pages.
+CREATE OR REPLACE FUNCTION sample_percent(_table regclass) RETURNS float8
+LANGUAGE sql
+RETURN least(100, 100 * 300 * 8192::float8 / greatest(pg_relation_size(_table), 1));
+
+-- Counts a queue's unfinished tasks of one kind that are due after _after and by _until.
+CREATE OR REPLACE FUNCTION tally(
+    _queue text, _keyed boolean, _after timestamptz, _until timestamptz,
+    OUT waiting bigint, OUT running bigint, OUT oldest timestamptz)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _exact constant integer := 10000;
+    _priority smallint := next_priority(_queue, _keyed, 32768);
+    _percent float8;
+    _sampled bigint;
+BEGIN
+    waiting := 0;
+    running := 0;
+    WHILE _priority IS NOT NULL LOOP
+        -- Past the limit, each priority is still asked for its oldest task.
+        SELECT waiting + count(*) FILTER (WHERE state <> 'running'),
+               running + count(*) FILTER (WHERE state = 'running'),
+               least(oldest, min(due_at) FILTER (WHERE state <> 'running'))
+        INTO waiting, running, oldest
+        FROM (SELECT due_at, state FROM span(_queue, _keyed, _priority, _after, 0, _until)
+              LIMIT greatest(_exact + 1 - waiting - running, 10)) s;
+        _priority := next_priority(_queue, _keyed, _priority);
+    END LOOP;
+
+    IF waiting + running > _exact THEN
+        _percent := sample_percent(CASE WHEN _keyed THEN 'message'::regclass ELSE 'work'::regclass END);
+        IF _keyed THEN
+            SELECT count(*) INTO _sampled FROM message TABLESAMPLE SYSTEM (_percent)
+            WHERE queue = _queue AND due_at > _after AND due_at <= _until;
+        ELSE
+            SELECT count(*) INTO _sampled FROM work TABLESAMPLE SYSTEM (_percent)
+            WHERE queue = _queue AND NOT keyed AND due_at > _after AND due_at <= _until;
+        END IF;
+        waiting := greatest(waiting, _sampled * 100 / _percent - running);
+    END IF;
+END $$;
+
+-- Backlog, its age in seconds, the add and dispatch rates, and the running tasks at the head.
+-- Producers count nothing: what became ready in the last 30 s is either still waiting, or was
+-- counted by the claim that took it.
+CREATE OR REPLACE FUNCTION describe(_queue text, _keyed boolean) RETURNS float8[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _since timestamptz := _now - interval '30 seconds';
+    _second bigint := floor(date_part('epoch', _now));
+    _due record := tally(_queue, _keyed, '-infinity', _now);
+    _added bigint := _due.waiting;
+    _dispatched bigint;
+BEGIN
+    IF _due.oldest <= _since THEN
+        _added := (tally(_queue, _keyed, _since, _now)).waiting;
+    END IF;
+    SELECT coalesce(sum(tasks), 0), _added + coalesce(sum(tasks) FILTER (WHERE newest_due > _since), 0)
+    INTO _dispatched, _added
+    FROM dispatch
+    WHERE second = ANY (ARRAY(SELECT generate_series(_second - 29, _second))) AND queue = _queue AND keyed = _keyed;
+    RETURN ARRAY[_due.waiting, coalesce(date_part('epoch', _now - _due.oldest), 0),
+                 _added / 30.0, _dispatched / 30.0, _due.running];
+END $$;
+
+-- Everything about one queue name, both kinds together.
+CREATE OR REPLACE FUNCTION overview(
+    _queue text, OUT stats float8[], OUT running bigint, OUT scheduled bigint, OUT dead bigint, OUT paused boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _plain float8[] := describe(_queue, false);
+    _keyed float8[] := describe(_queue, true);
+    _percent float8 := sample_percent('finished');
+BEGIN
+    stats := ARRAY[_plain[1] + _keyed[1], greatest(_plain[2], _keyed[2]), _plain[3] + _keyed[3], _plain[4] + _keyed[4]];
+    SELECT _plain[5] + _keyed[5] + sum(t.running), sum(t.waiting) INTO running, scheduled
+    FROM unnest(ARRAY[false, true]) kind, tally(_queue, kind, clock_timestamp(), 'infinity') t;
+
+    SELECT count(*) INTO dead
+    FROM (SELECT FROM finished WHERE queue = _queue AND state = 'dead' ORDER BY finished_at LIMIT 10001) d;
+    IF dead > 10000 THEN
+        SELECT greatest(dead, count(*) * 100 / _percent) INTO dead FROM finished TABLESAMPLE SYSTEM (_percent)
+        WHERE queue = _queue AND state = 'dead';
+    END IF;
+    paused := EXISTS (SELECT FROM queue q WHERE q.name = _queue AND q.paused);
+END $$;
+
+-- The names that have tasks or settings, found with one index probe each.
+CREATE OR REPLACE FUNCTION queue_names() RETURNS SETOF text
+LANGUAGE plpgsql AS $$
+DECLARE
+    _name text COLLATE "C" := '';
+BEGIN
+    LOOP
+        _name := least(
+            (SELECT queue FROM work WHERE queue > _name AND due_at > '-infinity' ORDER BY queue LIMIT 1),
+            (SELECT queue FROM finished WHERE queue > _name ORDER BY queue LIMIT 1),
+            (SELECT name FROM queue WHERE name > _name ORDER BY name LIMIT 1));
+        EXIT WHEN _name IS NULL;
+        RETURN NEXT _name;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION is_empty(_queue text, _keyed boolean) RETURNS boolean
+LANGUAGE sql
+RETURN next_priority(_queue, _keyed, 32768) IS NULL;

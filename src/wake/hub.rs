@@ -1,0 +1,88 @@
+//! One broker's waking: hands out waiters, and starts the listener when it is first needed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+
+use super::monitor::Monitor;
+use super::registry::{Registry, Topic};
+use super::waiters::Waiters;
+use crate::backoff::Backoff;
+use crate::db::{Dialer, Pool, spawn};
+
+pub(crate) struct HubOptions {
+    /// Listened on from the start.
+    pub channel: String,
+    /// `None` never listens.
+    pub dialer: Option<Arc<Dialer>>,
+    pub pool: Arc<Pool>,
+    pub check_every: Duration,
+    pub safety_poll: Duration,
+}
+
+/// Dropping it closes it.
+pub(crate) struct Hub {
+    options: HubOptions,
+    registry: Arc<Registry>,
+    phase: Mutex<Phase>,
+}
+
+enum Phase {
+    Unstarted,
+    Running { _stop: Sender<()> },
+    Closed,
+}
+
+impl Hub {
+    pub fn new(options: HubOptions) -> Self {
+        let reason = if options.dialer.is_some() { "the listener is starting" } else { "listening is turned off" };
+        Self { registry: Registry::new(options.channel.clone(), reason), options, phase: Mutex::new(Phase::Unstarted) }
+    }
+
+    /// The waiters that everyone with this topic and backoff joins.
+    pub fn shared(&self, topic: Topic, backoff: Backoff) -> Arc<Waiters> {
+        self.registry.subscribe(topic, backoff, self.options.safety_poll, true)
+    }
+
+    /// Waiters that get every notification of the topic for themselves, and may be closed alone.
+    pub fn private(&self, topic: Topic, backoff: Backoff) -> Arc<Waiters> {
+        self.registry.subscribe(topic, backoff, self.options.safety_poll, false)
+    }
+
+    /// Starts the listener unless it is running. Processes that only produce never call this.
+    pub fn start(&self) {
+        let mut phase = self.phase.lock();
+        let (Phase::Unstarted, Some(dialer)) = (&*phase, &self.options.dialer) else { return };
+        let (sender, stop) = crossbeam_channel::bounded(0);
+        let monitor = Monitor {
+            registry: self.registry.clone(),
+            dialer: dialer.clone(),
+            pool: self.options.pool.clone(),
+            check_every: self.options.check_every,
+            stop,
+        };
+        match spawn("monitor", move || monitor.run()) {
+            Ok(_) => *phase = Phase::Running { _stop: sender },
+            Err(error) => self.registry.set_polling(error.to_string()),
+        }
+    }
+
+    /// `None` while listening.
+    pub fn polling_reason(&self) -> Option<String> {
+        self.start();
+        self.registry.polling_reason()
+    }
+
+    pub fn close(&self) {
+        *self.phase.lock() = Phase::Closed;
+        self.registry.close();
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

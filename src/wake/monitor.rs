@@ -1,0 +1,140 @@
+//! Starts the notification thread, proves that it hears, and replaces it when it does not.
+//!
+//! Every wait here has a deadline, so `Listening` cannot outlive its proof whatever the driver does.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, select};
+use postgres::types::Type;
+
+use super::listener::{Listener, Report};
+use super::registry::Registry;
+use crate::backoff::{Backoff, random_bits};
+use crate::db::{Dialer, Limit, Pool, Repeat, Urgency, spawn};
+use crate::error::Error;
+use crate::limits::CENTURY;
+
+/// How long LISTEN may take to answer, the probe to be sent, and then to arrive.
+const PROOF: Duration = Duration::from_secs(3);
+
+const RECONNECT: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5)).jitter(0.5);
+
+/// A pooler does not mend itself, so asking again is rarely worth a connection.
+const RETRY_DEAF: Backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(60)).jitter(0.5);
+
+pub(super) struct Monitor {
+    pub registry: Arc<Registry>,
+    pub dialer: Arc<Dialer>,
+    pub pool: Arc<Pool>,
+    pub check_every: Duration,
+    /// Disconnects when the broker closes.
+    pub stop: Receiver<()>,
+}
+
+/// Why a session ended.
+enum Cause {
+    Stopped,
+    /// A new listener did not get its first probe.
+    Deaf,
+    Silent,
+    Failed(Error),
+}
+
+impl Monitor {
+    pub fn run(self) {
+        // One channel for all sessions, since each may leave its LISTEN on a pooler's connection.
+        let probe_channel = format!("pgwake_probe_{:016x}", random_bits());
+        let (mut failures, mut warned_of_deafness) = (0_u32, false);
+        loop {
+            let cause = self.session(&probe_channel, || {
+                log::info!("listening for notifications");
+                (failures, warned_of_deafness) = (0, false);
+            });
+            let (reason, backoff) = match &cause {
+                Cause::Stopped => return,
+                Cause::Deaf => (
+                    "notifications do not arrive, as happens behind a transaction pooler or when the listener is \
+                     on another database; set listener_url to a direct connection to the same database"
+                        .into(),
+                    RETRY_DEAF,
+                ),
+                Cause::Silent => ("the listener's connection stopped answering".into(), RECONNECT),
+                Cause::Failed(error) => (format!("the listener failed: {error}"), RECONNECT),
+            };
+            let deaf = matches!(cause, Cause::Deaf);
+            if failures == 0 || (deaf && !warned_of_deafness) {
+                log::warn!("polling for work, because {reason}");
+            }
+            warned_of_deafness |= deaf;
+            self.registry.set_polling(reason);
+            if self.stop.recv_timeout(backoff.delay(failures)).is_err_and(|error| error.is_disconnected()) {
+                return;
+            }
+            failures = failures.saturating_add(1);
+        }
+    }
+
+    fn session(&self, probe_channel: &str, on_listening: impl FnOnce()) -> Cause {
+        let (sender, reports) = crossbeam_channel::bounded(1);
+        let started = self.dialer.dial(" listener").and_then(|connection| {
+            let listener = Listener {
+                client: connection.client,
+                registry: self.registry.clone(),
+                session: self.registry.session(),
+                probe_channel: probe_channel.into(),
+                reports: sender,
+            };
+            spawn("listener", move || listener.run())
+        });
+        let thread = match started {
+            Ok(thread) => thread,
+            Err(error) => return Cause::Failed(error),
+        };
+        let Err(cause) = self.watch(&reports, probe_channel, on_listening);
+        // It ends with its session, unless it is stuck.
+        self.dialer.stuck.abandon(thread);
+        cause
+    }
+
+    fn watch(
+        &self,
+        reports: &Receiver<Report>,
+        probe_channel: &str,
+        on_listening: impl FnOnce(),
+    ) -> Result<std::convert::Infallible, Cause> {
+        self.await_report(reports, PROOF)?.ok_or(Cause::Silent)?;
+        self.send_probe(probe_channel)?;
+        self.await_report(reports, PROOF)?.ok_or(Cause::Deaf)?;
+        on_listening();
+        loop {
+            // A probe that was sent twice is reported twice, and proves nothing about the next.
+            while self.await_report(reports, self.check_every)?.is_some() {}
+            self.send_probe(probe_channel)?;
+            self.await_report(reports, PROOF)?.ok_or(Cause::Silent)?;
+        }
+    }
+
+    fn await_report(&self, reports: &Receiver<Report>, timeout: Duration) -> Result<Option<()>, Cause> {
+        select! {
+            recv(self.stop) -> _ => Err(Cause::Stopped),
+            recv(reports) -> report => match report {
+                Ok(Report::Ready | Report::Heard) => Ok(Some(())),
+                Ok(Report::Failed(error)) => Err(Cause::Failed(error)),
+                Err(_) if self.stop.try_recv().is_err_and(|error| error.is_disconnected()) => Err(Cause::Stopped),
+                Err(_) => Err(Cause::Silent),
+            },
+            default(timeout.min(CENTURY)) => Ok(None),
+        }
+    }
+
+    /// From another connection: a pooler passes on what a connection sends to itself.
+    fn send_probe(&self, channel: &str) -> Result<(), Cause> {
+        let limit = Limit { deadline: Instant::now() + PROOF, grace: Duration::ZERO, interrupt: None };
+        let channel = channel.to_owned();
+        let sent = self.pool.call(limit, Repeat::Freely, Urgency::Urgent, move |connection| {
+            connection.query("SELECT pg_catalog.pg_notify($1, '')", &[(&channel, Type::TEXT)]).map(drop)
+        });
+        sent.map_err(|error| Cause::Failed(error.context("cannot send it a probe")))
+    }
+}

@@ -1,0 +1,160 @@
+//! Every order in which a few waiters, producers, timers, timeouts and failures can act.
+
+use std::collections::HashSet;
+
+use super::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Thread {
+    Outside(Entry),
+    Deciding(Id, Entry),
+    Asleep(Id, Entry, Option<Instant>),
+    /// The look has begun, but has not read the queue.
+    Looking(Id, Entry),
+    Looked {
+        id: Id,
+        entry: Entry,
+        found: bool,
+        more: usize,
+        delayed: bool,
+    },
+    Leaving(Id),
+    Gone,
+}
+
+#[derive(Clone, Debug)]
+struct World {
+    roster: Roster,
+    now: Instant,
+    threads: Vec<Thread>,
+    nudged: BTreeSet<Id>,
+    uncommitted: usize,
+    unnotified: usize,
+    ready: usize,
+    /// One task is stored for this moment.
+    delayed: Option<Instant>,
+}
+
+impl World {
+    fn successors(&self) -> Vec<Self> {
+        let mut worlds = Vec::new();
+        let mut branch = |act: &dyn Fn(&mut Self)| {
+            let mut world = self.clone();
+            act(&mut world);
+            let nudges: Vec<_> = world.roster.nudges().collect();
+            // As in the real loop, only a waiter that is going to sleep has a bell.
+            let sleeps =
+                |id: &Id| world.threads.iter().any(|thread| matches!(thread, Thread::Asleep(i, ..) if i == id));
+            world.nudged = world.nudged.iter().copied().chain(nudges).filter(sleeps).collect();
+            worlds.push(world);
+        };
+        // One commit may hold any number of tasks.
+        for count in 1..=self.uncommitted {
+            branch(&|w| {
+                (w.uncommitted, w.ready, w.unnotified) = (w.uncommitted - count, w.ready + count, w.unnotified + 1)
+            });
+        }
+        if self.unnotified > 0 {
+            branch(&|w| {
+                w.unnotified -= 1;
+                w.roster.notify();
+            });
+        }
+        if let Some(moment) = self.delayed {
+            branch(&|w| (w.now, w.ready, w.delayed) = (moment, w.ready + 1, None));
+        }
+        for (index, &thread) in self.threads.iter().enumerate() {
+            for unlucky in [false, true] {
+                if self.can_act(thread, unlucky) {
+                    branch(&|w| w.threads[index] = w.act(thread, unlucky));
+                }
+            }
+        }
+        worlds
+    }
+
+    /// An unlucky step is a timeout or a failed look. No waiter may depend on another's.
+    fn can_act(&self, thread: Thread, unlucky: bool) -> bool {
+        match thread {
+            Thread::Gone => false,
+            Thread::Outside(_) | Thread::Leaving(_) => !unlucky,
+            Thread::Asleep(id, _, timer) => {
+                unlucky || self.nudged.contains(&id) || timer.is_some_and(|at| at <= self.now)
+            }
+            _ => true,
+        }
+    }
+
+    fn act(&mut self, thread: Thread, unlucky: bool) -> Thread {
+        match thread {
+            Thread::Outside(entry) => Thread::Deciding(self.roster.join(entry), entry),
+            Thread::Deciding(id, entry) | Thread::Asleep(id, entry, _) => {
+                self.nudged.remove(&id);
+                match self.roster.next(id, entry, unlucky, self.now, 0.0) {
+                    Step::Look => Thread::Looking(id, entry),
+                    Step::Sleep(timer) => Thread::Asleep(id, entry, timer),
+                    Step::GiveUp => Thread::Leaving(id),
+                }
+            }
+            Thread::Looking(id, _) if unlucky => Thread::Leaving(id),
+            Thread::Looking(id, entry) => {
+                let found = self.ready > 0;
+                self.ready -= usize::from(found);
+                Thread::Looked { id, entry, found, more: self.ready, delayed: self.delayed.is_some() }
+            }
+            Thread::Looked { id, entry, found, more, delayed } => {
+                let next_in = delayed.then(|| self.delayed.map_or(Duration::ZERO, |moment| moment - self.now));
+                self.roster.looked(id, found, Outlook { more, next_in, unsure: false }, self.now, 0.0);
+                if found || unlucky { Thread::Leaving(id) } else { Thread::Deciding(id, entry) }
+            }
+            Thread::Leaving(id) => {
+                self.roster.leave(id);
+                Thread::Gone
+            }
+            Thread::Gone => Thread::Gone,
+        }
+    }
+
+    fn has_lost_a_wake_up(&self) -> bool {
+        let moving = |&thread: &Thread| !matches!(thread, Thread::Outside(_)) && self.can_act(thread, false);
+        let sleeping = |thread: &Thread| matches!(thread, Thread::Asleep(..));
+        self.ready > 0 && self.unnotified == 0 && self.threads.iter().any(sleeping) && !self.threads.iter().any(moving)
+    }
+}
+
+/// Returns the number of states.
+fn explore(entries: &[Entry], tasks: usize, with_delay: bool) -> usize {
+    let now = Instant::now();
+    let never = Duration::from_secs(1_000_000);
+    let mut roster = Roster::new(Backoff::fixed(never), never, now);
+    roster.set_listening(true);
+    let threads = entries.iter().copied().map(Thread::Outside).collect();
+    let delayed = with_delay.then(|| now + Duration::from_secs(1));
+    let mut open = vec![World {
+        roster,
+        now,
+        threads,
+        nudged: BTreeSet::new(),
+        uncommitted: tasks,
+        unnotified: 0,
+        ready: 0,
+        delayed,
+    }];
+    let mut seen = HashSet::new();
+    while let Some(world) = open.pop() {
+        assert!(!world.has_lost_a_wake_up(), "{world:#?}");
+        open.extend(world.successors().into_iter().filter(|next| seen.insert(format!("{next:?}"))));
+    }
+    seen.len()
+}
+
+#[test]
+fn no_interleaving_loses_a_notification() {
+    assert!(explore(&[Entry::Join, Entry::Join, Entry::Resume], 2, false) > 10_000);
+}
+
+#[test]
+fn no_interleaving_loses_the_timer() {
+    assert!(explore(&[Entry::Join, Entry::Resume], 1, true) > 1_000);
+    assert!(explore(&[Entry::Join, Entry::Join, Entry::Look], 0, true) > 1_000);
+}

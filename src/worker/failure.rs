@@ -1,0 +1,117 @@
+//! How a handler says that its task is not done.
+
+use std::any::Any;
+use std::error::Error as StdError;
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::error::{BoxError, Error, ErrorKind, with_causes};
+use crate::queue::Stop;
+
+/// A handler's error. `?` makes one from any error, and the task is then retried.
+///
+/// Its text is stored with the task. That includes the causes of `anyhow`, boxed and `postgres` errors.
+/// Because everything that displays converts into a `Failure`, it cannot implement `Display` itself.
+///
+/// # Example
+///
+/// ```
+/// use std::time::Duration;
+/// use pgwake::{Failure, Task};
+///
+/// fn resize(task: &Task) -> Result<(), Failure> {
+///     let path = std::str::from_utf8(task.payload()).map_err(Failure::permanent)?;
+///     if std::fs::exists("/run/maintenance")? {
+///         return Err(Failure::snooze(Duration::from_secs(60)));
+///     }
+///     let image = std::fs::read(path)?;
+///     Ok(())
+/// }
+/// # assert!(resize(&Task::detached([0xff])).unwrap_err().is_permanent());
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure(pub(super) Reason);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Reason {
+    Retry(String),
+    Permanent(String),
+    Snooze(Duration),
+}
+
+impl Failure {
+    /// A failure that retrying cannot cure. See [`fail_permanently`](crate::Claim::fail_permanently).
+    pub fn permanent(why: impl Display) -> Self {
+        Self(Reason::Permanent(format!("{why:#}")))
+    }
+
+    /// Not a failure at all: the task comes again after `delay`, without having spent an attempt.
+    pub fn snooze(delay: Duration) -> Self {
+        Self(Reason::Snooze(delay))
+    }
+
+    /// Whether the task will be dead whatever attempts it has left.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self.0, Reason::Permanent(_))
+    }
+
+    /// The delay, if this is a snooze.
+    pub fn snoozed_for(&self) -> Option<Duration> {
+        if let Reason::Snooze(delay) = self.0 { Some(delay) } else { None }
+    }
+
+    /// The text that will be stored, unless this is a snooze.
+    pub fn message(&self) -> Option<&str> {
+        if let Reason::Retry(text) | Reason::Permanent(text) = &self.0 { Some(text) } else { None }
+    }
+
+    pub(super) fn from_panic(panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Self(Reason::Retry(format!("the handler panicked: {}", text.unwrap_or("with no message"))))
+    }
+}
+
+impl<E: Display + 'static> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let Some(known) = as_known_error(&error) else { return Self(Reason::Retry(format!("{error:#}"))) };
+        if known.downcast_ref() == Some(&Stop::Shutdown) {
+            Self::snooze(Duration::ZERO)
+        } else if known.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Payload) {
+            Self::permanent(error)
+        } else {
+            Self(Reason::Retry(with_causes(known)))
+        }
+    }
+}
+
+/// A bound of `Error` would shut out `anyhow` and boxes, so the types that matter are found by name.
+fn as_known_error(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
+    None.or_else(|| error.downcast_ref::<Stop>().map(|error| error as &dyn StdError))
+        .or_else(|| error.downcast_ref::<Error>().map(|error| error as _))
+        .or_else(|| error.downcast_ref::<postgres::Error>().map(|error| error as _))
+        .or_else(|| error.downcast_ref::<BoxError>().map(|error| &**error as _))
+        .or_else(|| error.downcast_ref::<Box<dyn StdError>>().map(|error| &**error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_error_converts_with_its_causes() {
+        let message = |failure: Failure| failure.message().unwrap().to_owned();
+        assert_eq!(message(anyhow::anyhow!("inner").context("outer").into()), "outer: inner");
+        assert_eq!(message(Box::<dyn StdError>::from("boxed").into()), "boxed");
+        assert_eq!(message(std::io::Error::other("disk").into()), "disk");
+        let driver = "port=x".parse::<postgres::Config>().unwrap_err();
+        assert!(message(BoxError::from(driver).into()).contains("`port`"));
+    }
+
+    #[test]
+    fn only_a_shutdown_snoozes_and_only_a_bad_payload_is_permanent() {
+        assert_eq!(Failure::from(Stop::Shutdown).snoozed_for(), Some(Duration::ZERO));
+        assert_eq!(Failure::from(Stop::Timeout).snoozed_for(), None);
+        assert!(Failure::from(Error::new(ErrorKind::Payload, "")).is_permanent());
+        assert!(!Failure::from(Error::closed()).is_permanent());
+    }
+}

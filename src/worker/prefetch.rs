@@ -1,0 +1,170 @@
+//! How much to claim: a state machine with no I/O and no clock.
+
+use std::time::Duration;
+
+use crate::store::Wish;
+
+/// A worker claims ahead what its handlers should start within this time...
+const HORIZON: Duration = Duration::from_millis(50);
+
+/// ...and gives back what they have not started after this.
+pub(super) const STALE: Duration = Duration::from_millis(100);
+
+const MAX_AHEAD: usize = 2000;
+const MAX_AHEAD_BYTES: usize = 8 << 20;
+
+/// Larger claims are no cheaper for each task, and keep handlers waiting longer.
+const MAX_CLAIM: usize = 1000;
+
+/// The weight of each new sample in the running means.
+const WEIGHT: f64 = 1.0 / 32.0;
+
+#[derive(Debug)]
+pub(super) struct Prefetch {
+    threads: usize,
+    /// Claims that are running, buffered, or asked for by a look in flight.
+    committed: usize,
+    /// Of those that are buffered or asked for.
+    committed_bytes: usize,
+    mean_seconds: f64,
+    mean_bytes: f64,
+    /// Handlers finished since the last misjudgement. No more than this is claimed ahead, so trust
+    /// doubles with each round.
+    trust: usize,
+    /// The next tasks cannot be claimed ahead, so asking is useless until a handler is idle.
+    blocked: bool,
+}
+
+impl Prefetch {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, committed: 0, committed_bytes: 0, mean_seconds: 0.0, mean_bytes: 0.0, trust: 0, blocked: false }
+    }
+
+    /// What one of `pollers` should ask for, if asking is worth a statement.
+    pub fn wish(&self, pollers: usize) -> Option<Wish> {
+        let ahead = self.ahead();
+        let share = (self.threads + ahead).div_ceil(pollers).min(MAX_CLAIM);
+        let count = (self.threads + ahead).saturating_sub(self.committed).min(share);
+        let now = self.threads.saturating_sub(self.committed).min(count);
+        if now == 0 && (self.blocked || count == 0 || count < share.min(ahead) / 2) {
+            return None;
+        }
+        let free_bytes = MAX_AHEAD_BYTES.saturating_sub(self.committed_bytes).min(MAX_AHEAD_BYTES / pollers);
+        Some(Wish { now, ahead: count - now, ahead_bytes: if count > now { free_bytes } else { 0 }, ..Wish::default() })
+    }
+
+    fn ahead(&self) -> usize {
+        // A mean of zero gives infinity, which the cast saturates.
+        let by_time = (HORIZON.as_secs_f64() * self.threads as f64 / self.mean_seconds) as usize;
+        let by_bytes = (MAX_AHEAD_BYTES as f64 / self.mean_bytes) as usize;
+        by_time.min(by_bytes).min(self.trust).min(MAX_AHEAD)
+    }
+
+    pub fn asked(&mut self, wish: Wish) {
+        self.committed += wish.now + wish.ahead;
+        self.committed_bytes += wish.ahead_bytes;
+    }
+
+    /// The look that asked for `wish` brought `count` claims. `more` is whether it left work behind.
+    pub fn received(&mut self, wish: Wish, count: usize, bytes: usize, more: bool) {
+        self.committed = self.committed + count - (wish.now + wish.ahead);
+        self.committed_bytes = self.committed_bytes + bytes - wish.ahead_bytes;
+        self.blocked = more && count <= wish.now && wish.ahead > 0;
+        if count > 0 {
+            self.mean_bytes = bytes as f64 / count as f64;
+        }
+    }
+
+    pub fn started(&mut self, bytes: usize) {
+        self.committed_bytes -= bytes;
+    }
+
+    pub fn finished(&mut self, ran_for: Duration) {
+        self.committed -= 1;
+        self.trust = self.trust.saturating_add(1);
+        self.mean_seconds += (ran_for.as_secs_f64() - self.mean_seconds) * WEIGHT.max(1.0 / self.trust as f64);
+    }
+
+    pub fn gave_back(&mut self, bytes: usize) {
+        self.committed -= 1;
+        self.committed_bytes -= bytes;
+        self.trust = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Eight idle handlers that have run `count` tasks of this size and duration.
+    fn after(count: usize, bytes: usize, ran_for: Duration) -> Prefetch {
+        let (mut prefetch, one) = (Prefetch::new(8), Wish { now: 1, ..Wish::default() });
+        for _ in 0..count {
+            prefetch.asked(one);
+            prefetch.received(one, 1, bytes, true);
+            prefetch.started(bytes);
+            prefetch.finished(ran_for);
+        }
+        prefetch
+    }
+
+    fn counts(wish: Option<Wish>) -> Option<(usize, usize)> {
+        wish.map(|wish| (wish.now, wish.ahead))
+    }
+
+    /// Makes one look, which gets all that it asks for.
+    fn fill(prefetch: &mut Prefetch, pollers: usize) -> Option<(usize, usize)> {
+        let wish = prefetch.wish(pollers)?;
+        prefetch.asked(wish);
+        prefetch.received(wish, wish.now + wish.ahead, 0, true);
+        counts(Some(wish))
+    }
+
+    #[test]
+    fn unknown_or_slow_tasks_are_claimed_only_for_idle_handlers() {
+        for mut prefetch in [Prefetch::new(8), after(99, 10, Duration::from_secs(1))] {
+            assert_eq!([fill(&mut prefetch, 1), fill(&mut prefetch, 1)], [Some((8, 0)), None]);
+        }
+    }
+
+    #[test]
+    fn the_amount_ahead_follows_time_trust_count_and_bytes() {
+        assert_eq!(counts(after(999, 10, Duration::from_micros(9999)).wish(1)), Some((8, 40)));
+        assert_eq!(counts(after(5, 10, Duration::ZERO).wish(1)), Some((8, 5)));
+        assert_eq!(counts(after(999, 1 << 20, Duration::ZERO).wish(1)), Some((8, 8)));
+        let mut fast = after(9999, 10, Duration::ZERO);
+        assert_eq!([0; 3].map(|_| fill(&mut fast, 1)), [Some((8, 992)), Some((0, 1000)), None]);
+    }
+
+    #[test]
+    fn pollers_share_the_count_and_the_bytes() {
+        let mut prefetch = after(92, 10, Duration::ZERO);
+        let first = prefetch.wish(2).unwrap();
+        assert_eq!((first.now, first.ahead, first.ahead_bytes), (8, 42, MAX_AHEAD_BYTES / 2));
+        prefetch.asked(first);
+        prefetch.received(first, 50, MAX_AHEAD_BYTES - 7, true);
+        prefetch.mean_bytes = 1.0;
+        assert_eq!(prefetch.wish(2).map(|wish| (wish.ahead, wish.ahead_bytes)), Some((50, 7)));
+    }
+
+    #[test]
+    fn tasks_that_cannot_go_ahead_are_not_asked_for_until_a_handler_is_idle() {
+        let mut prefetch = after(99, 10, Duration::ZERO);
+        let wish = prefetch.wish(1).unwrap();
+        prefetch.asked(wish);
+        prefetch.received(wish, 8, 0, true);
+        assert_eq!(prefetch.wish(1), None);
+        prefetch.finished(Duration::ZERO);
+        assert_eq!(counts(prefetch.wish(1)), Some((1, 100)));
+    }
+
+    #[test]
+    fn giving_back_starts_trust_from_nothing() {
+        let mut prefetch = after(3, 10, Duration::ZERO);
+        assert_eq!(fill(&mut prefetch, 1), Some((8, 3)));
+        (0..3).for_each(|_| prefetch.gave_back(0));
+        assert_eq!(prefetch.wish(1), None);
+        prefetch.finished(Duration::from_secs(9));
+        assert_eq!(counts(prefetch.wish(1)), Some((1, 0)));
+    }
+}
