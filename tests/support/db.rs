@@ -1,0 +1,145 @@
+//! A schema of its own for each test.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use pgwake::postgres::types::FromSqlOwned;
+use pgwake::postgres::{Client, GenericClient};
+use pgwake::{Backoff, Broker, BrokerBuilder, Claim, KeyedQueue, Kind, Queue, WakeMode};
+
+use super::proxy::Proxy;
+use super::server::Server;
+use super::{LONG, NEVER, eventually, ms};
+
+/// A migrated schema, and a broker whose fallback polls are too slow to explain any wake-up.
+pub struct Db<'a> {
+    pub server: &'a Server,
+    pub schema: String,
+    pub broker: Broker,
+}
+
+impl Db<'static> {
+    pub fn new() -> Self {
+        Self::on(Server::shared())
+    }
+}
+
+impl<'a> Db<'a> {
+    pub fn on(server: &'a Server) -> Self {
+        let db = Self::unmigrated(server);
+        db.broker.migrate().unwrap();
+        db
+    }
+
+    pub fn unmigrated(server: &'a Server) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let schema = format!("test_{}", COUNT.fetch_add(1, Relaxed));
+        Self { broker: builder(&server.url(), &schema).connect_lazy().unwrap(), server, schema }
+    }
+
+    /// For another broker like ours, which stands for another process.
+    pub fn builder(&self) -> BrokerBuilder {
+        self.builder_at(&self.server.url())
+    }
+
+    pub fn builder_at(&self, url: &str) -> BrokerBuilder {
+        builder(url, &self.schema)
+    }
+
+    /// A recording proxy, and a broker that is listening through it.
+    pub fn behind_proxy(&self) -> (Proxy, Broker) {
+        let proxy = Proxy::start(self.server.port());
+        let broker = self.builder_at(&proxy.url()).connect().unwrap();
+        await_listening(&broker);
+        proxy.record();
+        (proxy, broker)
+    }
+
+    /// The plain queue `q`, which retries at once.
+    pub fn queue(&self) -> Queue {
+        self.broker.queue("q").unwrap().with_retry_backoff(Backoff::fixed(ms(1)))
+    }
+
+    /// The keyed queue `k`, which retries at once.
+    pub fn keyed(&self) -> KeyedQueue {
+        self.broker.keyed_queue("k").unwrap().with_retry_backoff(Backoff::fixed(ms(1)))
+    }
+
+    pub fn client(&self) -> Client {
+        self.server.client()
+    }
+
+    /// Makes `pgwake.` stand for this schema.
+    pub fn sql(&self, sql: &str) -> String {
+        sql.replace("pgwake.", &format!("{}.", self.schema))
+    }
+
+    pub fn execute(&self, sql: &str) {
+        self.execute_in(&mut self.client(), sql);
+    }
+
+    pub fn execute_in(&self, client: &mut impl GenericClient, sql: &str) {
+        client.batch_execute(&self.sql(sql)).unwrap();
+    }
+
+    pub fn value<T: FromSqlOwned>(&self, sql: &str) -> T {
+        self.client().query_one(&self.sql(sql), &[]).unwrap().get(0)
+    }
+
+    /// The rows of a table or view, perhaps with a WHERE clause.
+    pub fn count(&self, from: &str) -> i64 {
+        self.value(&format!("SELECT count(*) FROM pgwake.{from}"))
+    }
+
+    /// Ends every lease now, as if its time had passed.
+    pub fn expire_leases(&self) {
+        self.execute(
+            "UPDATE pgwake.work SET lease_until = now(), due_at = least(due_at, now()) WHERE lease_until IS NOT NULL",
+        );
+    }
+
+    /// Waits until some session is waiting for a lock that `holder` has.
+    pub fn await_blocked_by(&self, holder: &mut impl GenericClient) {
+        let pid: i32 = holder.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
+        let sql = format!("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE {pid} = ANY (pg_blocking_pids(pid)))");
+        let mut client = self.client();
+        eventually("a session is blocked", || client.query_one(&sql, &[]).unwrap().get(0));
+    }
+}
+
+fn builder(url: &str, schema: &str) -> BrokerBuilder {
+    // The grace is long, so that a busy test machine does not fail a call that has no time to spare.
+    Broker::builder(url).schema(schema).poll_backoff(Backoff::fixed(NEVER)).safety_poll(NEVER).grace(LONG)
+}
+
+pub fn await_listening(broker: &Broker) {
+    eventually("the broker listens", || broker.wake_mode() == WakeMode::Listening);
+}
+
+/// Claims what is there, or is about to be.
+#[track_caller]
+pub fn fetch<K: Kind>(queue: &Queue<K>) -> Claim<K> {
+    let start = std::time::Instant::now();
+    let claim = queue.fetch_blocking(LONG).unwrap().expect("no work came");
+    assert!(start.elapsed() < LONG, "only the last look before the deadline found the work");
+    claim
+}
+
+pub fn is_empty<K: Kind>(queue: &Queue<K>) -> bool {
+    queue.fetch_blocking(Duration::ZERO).unwrap().is_none()
+}
+
+/// Starts a fetch on another thread, and returns once `proxy` has seen it look and go quiet.
+pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>> {
+    sleepers(proxy, queue, 1).remove(0)
+}
+
+pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
+    let before = proxy.count(".claim(");
+    let threads =
+        Vec::from_iter((0..count).map(|_| queue.clone()).map(|queue| std::thread::spawn(move || fetch(&queue))));
+    eventually("a fetch looks", || proxy.count(".claim(") > before);
+    proxy.await_quiet();
+    threads
+}

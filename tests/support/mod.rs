@@ -1,0 +1,29 @@
+//! Throwaway servers and unreliable links, for the tests and the examples.
+
+#![allow(dead_code, reason = "each test or example uses a part")]
+
+pub mod db;
+pub mod proxy;
+pub mod server;
+
+use std::time::{Duration, Instant};
+
+/// Far longer than anything should take, so that only a bug reaches it.
+pub const LONG: Duration = Duration::from_secs(30);
+
+/// As a poll interval, too slow to explain any wake-up.
+pub const NEVER: Duration = Duration::from_secs(3600);
+
+pub const fn ms(n: u64) -> Duration {
+    Duration::from_millis(n)
+}
+
+/// Waits for a condition that gives no signal.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + LONG;
+    while !condition() {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        std::thread::sleep(ms(5));
+    }
+}
