@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::task::{State, TaskId};
+use crate::task::{Payload, State, TaskId};
 
 /// A queue's load, over all processes and SQL producers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -92,10 +92,10 @@ pub struct TaskInfo {
     pub(crate) attempt: u32,
     pub(crate) max_attempts: u32,
     pub(crate) priority: i16,
-    pub(crate) payload: Vec<u8>,
+    pub(crate) payload: Payload,
     pub(crate) payload_size: usize,
     pub(crate) last_error: Option<String>,
-    pub(crate) result: Option<Vec<u8>>,
+    pub(crate) result: Option<Payload>,
     pub(crate) created_at: SystemTime,
     pub(crate) due_at: Option<SystemTime>,
     pub(crate) finished_at: Option<SystemTime>,
@@ -139,7 +139,7 @@ impl TaskInfo {
 
     /// Its payload. In a [listing](crate::Queue::list), only the first 4 KiB.
     pub fn payload(&self) -> &[u8] {
-        &self.payload
+        &self.payload.0
     }
 
     /// The size of the whole payload, in bytes.
@@ -154,7 +154,7 @@ impl TaskInfo {
 
     /// The result that it was acked with. In a listing, only the first 4 KiB.
     pub fn result(&self) -> Option<&[u8]> {
-        self.result.as_deref()
+        self.result.as_ref().map(|result| &*result.0)
     }
 
     /// When it was enqueued.

@@ -67,7 +67,7 @@ pub use broker::Broker;
 pub use builder::BrokerBuilder;
 pub use error::{Error, ErrorKind, Result};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
-pub use limits::{MAX_BATCH_BYTES, MAX_BATCH_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
+pub use limits::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use schedule::{Periodic, Schedule};
 pub use store::{Cursor, Receipt};

@@ -11,10 +11,10 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 
 /// The most tasks in one call.
-pub const MAX_BATCH_TASKS: usize = 1_000_000;
+pub const MAX_ENQUEUE_TASKS: usize = 1_000_000;
 
 /// The most bytes of payloads, keys and queue names in one call: 256 MiB.
-pub const MAX_BATCH_BYTES: usize = 256 << 20;
+pub const MAX_ENQUEUE_BYTES: usize = 256 << 20;
 
 /// The server's limit on the names of schemas and channels.
 pub(crate) const MAX_IDENTIFIER_BYTES: usize = 63;

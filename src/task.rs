@@ -46,6 +46,16 @@ impl FromStr for TaskId {
     }
 }
 
+/// Users' bytes. `Debug` shows only their number, since they may be large or private.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Payload(pub Vec<u8>);
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "<{} bytes>", self.0.len())
+    }
+}
+
 /// A payload and its options, ready to be enqueued. Strings and bytes convert into one.
 ///
 /// Options are checked when the task is enqueued. Durations beyond 100 years count as 100 years.
@@ -61,7 +71,7 @@ impl FromStr for TaskId {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct NewTask {
-    pub(crate) payload: Vec<u8>,
+    pub(crate) payload: Payload,
     pub(crate) delay: Option<Duration>,
     pub(crate) run_at: Option<SystemTime>,
     pub(crate) priority: Option<i16>,
@@ -90,6 +100,7 @@ impl NewTask {
 
     /// Higher runs first. The default is 0.
     ///
+    /// Use a few levels rather than a timestamp: a look may step through every priority that has tasks.
     /// In a keyed queue it ranks the key among other keys, and never reorders the key's messages.
     pub fn priority(self, priority: i16) -> Self {
         Self { priority: Some(priority), ..self }
@@ -127,7 +138,7 @@ impl NewTask {
         /// 9999-12-30, the last day that every time zone can write with four digits.
         const LATEST: Duration = Duration::from_secs(253_402_128_000);
 
-        check_size("payload", &self.payload)?;
+        check_size("payload", &self.payload.0)?;
         self.keep.map_or(Ok(()), |keep| check_span("keep", keep))?;
         if let Some(attempts) = self.max_attempts.filter(|&attempts| attempts == 0) {
             return Err(Error::invalid(format!("max_attempts must be at least 1, not {attempts}")));
@@ -145,7 +156,7 @@ impl NewTask {
 
 impl From<Vec<u8>> for NewTask {
     fn from(payload: Vec<u8>) -> Self {
-        Self { payload, ..Self::default() }
+        Self { payload: Payload(payload), ..Self::default() }
     }
 }
 
@@ -198,7 +209,7 @@ impl Envelope {
 
     /// The task's payload.
     pub fn payload(&self) -> &[u8] {
-        &self.task.payload
+        &self.task.payload.0
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -218,7 +229,7 @@ impl Envelope {
 pub struct Message {
     pub(crate) id: TaskId,
     pub(crate) attempt: u32,
-    pub(crate) payload: Vec<u8>,
+    pub(crate) payload: Payload,
 }
 
 impl Message {
@@ -234,7 +245,7 @@ impl Message {
 
     /// The bytes that were enqueued.
     pub fn payload(&self) -> &[u8] {
-        &self.payload
+        &self.payload.0
     }
 }
 

@@ -20,10 +20,16 @@ const SHARED_BYTES: usize = 4 << 20;
 /// fast server sees few large statements, and a slow link or a stall keeps nobody waiting long.
 const OVERDUE: Duration = CROWDED;
 
+/// How long a crowded lane lets the callers whom it has just answered come back.
+const RETURN: Duration = Duration::from_micros(150);
+
 /// A statement that can serve many requests at once.
 pub(crate) trait Statement: Send + Sync + 'static {
     type Request: Send + Sync + 'static;
     type Reply: Send + 'static;
+
+    /// Whether a caller's next request tends to follow its reply at once.
+    const CALLERS_RETURN: bool = false;
 
     /// Returns one reply for each request.
     fn run(&self, connection: &mut Connection, requests: &[&Self::Request]) -> Result<Vec<Self::Reply>>;
@@ -143,18 +149,31 @@ impl<S: Statement> Lane<S> {
         traffic.waiting.drain(..count).filter(|call| call.mark_sent()).collect()
     }
 
-    fn execute(&self, connection: &mut Connection, calls: &[Arc<Call<S>>]) {
+    /// Returns how many callers there were when the reply came: these, and those who were waiting.
+    fn execute(&self, connection: &mut Connection, calls: &[Arc<Call<S>>]) -> usize {
         let requests: Vec<_> = calls.iter().map(|call| &*call.request).collect();
-        match self.statement.run(connection, &requests) {
+        let replies = self.statement.run(connection, &requests);
+        let crowd = calls.len() + self.traffic.lock().waiting.len();
+        match replies {
             Ok(replies) => {
                 let unwanted = calls.iter().zip(replies).filter_map(|(call, reply)| call.answer(Ok(reply)));
                 unwanted.collect::<Vec<_>>().into_iter().for_each(|reply| self.statement.undo(connection, reply));
             }
             // One request may be to blame, and it must not fail the others.
             Err(error) if calls.len() > 1 && error.kind() == ErrorKind::Database && !error.is_in_doubt() => {
-                calls.chunks(1).for_each(|call| self.execute(connection, call));
+                calls.chunks(1).for_each(|call| _ = self.execute(connection, call));
             }
             Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
+        }
+        crowd
+    }
+
+    /// Threads that call in a loop are back within microseconds. Without this they split into two
+    /// groups that take turns, and each statement serves only half of them.
+    fn let_callers_return(&self, crowd: usize) {
+        let end = Instant::now() + RETURN;
+        while S::CALLERS_RETURN && crowd > 1 && self.traffic.lock().waiting.len() < crowd && Instant::now() < end {
+            std::thread::yield_now();
         }
     }
 }
@@ -165,7 +184,10 @@ impl<S: Statement> Job for Lane<S> {
         let calls = self.take_calls(began);
         match connection {
             _ if calls.is_empty() => {}
-            Ok(connection) => self.execute(connection, &calls),
+            Ok(connection) => {
+                let crowd = self.execute(connection, &calls);
+                self.let_callers_return(crowd);
+            }
             Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
         }
         self.traffic.lock().in_flight.retain(|other| *other != began);

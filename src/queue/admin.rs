@@ -24,7 +24,7 @@ impl Page {
     }
 
     /// Where the next page starts, or `None` if this is the last.
-    pub fn next(&self) -> Option<Cursor> {
+    pub fn next_cursor(&self) -> Option<Cursor> {
         self.next
     }
 }
@@ -66,7 +66,7 @@ impl<K: Kind> Queue<K> {
     ///     for task in page.tasks() {
     ///         println!("{}: {:?}", task.id(), task.last_error());
     ///     }
-    ///     after = page.next();
+    ///     after = page.next_cursor();
     ///     if after.is_none() {
     ///         break;
     ///     }
@@ -104,7 +104,7 @@ impl<K: Kind> Queue<K> {
     /// Sets, for all processes, how long dead tasks stay. The default, `None`, is until they are purged.
     ///
     /// The queue's consumers delete them as they go.
-    pub fn keep_dead(&self, time: Option<Duration>) -> Result<()> {
+    pub fn set_keep_dead(&self, time: Option<Duration>) -> Result<()> {
         self.store().set_keep_dead(self.name(), time).map_err(self.doing("configuring"))
     }
 }

@@ -67,7 +67,7 @@ impl Claim<Keyed> {
         &self.key
     }
 
-    /// The messages, in order. There is at least one.
+    /// The messages, in order. A fetched batch has at least one.
     pub fn messages(&self) -> &[Message] {
         &self.messages
     }
@@ -153,7 +153,7 @@ impl<K: Kind> Claim<K> {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.messages.iter().map(|message| message.payload.len()).sum()
+        self.messages.iter().map(|message| message.payload().len()).sum()
     }
 
     /// Whether it may be what killed its earlier holders.

@@ -7,7 +7,7 @@ use super::claim::Claim;
 use super::kind::{Keyed, Kind, Plain};
 use super::lease::{Lease, Stop};
 use crate::store::Receipt;
-use crate::task::{Envelope, Message};
+use crate::task::{Envelope, Message, Payload};
 
 impl Claim<Plain> {
     /// A task with no database behind it, for testing a handler. Settling it succeeds and does nothing.
@@ -47,7 +47,7 @@ impl<K: Kind> Claim<K> {
         let message = |(payload, id): (_, i64)| Message {
             id: id.into(),
             attempt: 1,
-            payload: Vec::from(AsRef::as_ref(&payload)),
+            payload: Payload(Vec::from(AsRef::as_ref(&payload))),
         };
         Self {
             queue: None,
@@ -60,9 +60,11 @@ impl<K: Kind> Claim<K> {
         }
     }
 
-    /// Sets what [`attempt`](Self::attempt) returns, for testing a handler. The stored count is unaffected.
+    /// Sets the [`attempt`](Self::attempt) of a detached task or batch. A fetched one is left as it is.
     pub fn with_attempt(mut self, attempt: u32) -> Self {
-        self.messages.iter_mut().for_each(|message| message.attempt = attempt);
+        if self.queue.is_none() {
+            self.messages.iter_mut().for_each(|message| message.attempt = attempt);
+        }
         self
     }
 

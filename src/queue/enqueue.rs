@@ -25,8 +25,8 @@ impl Queue<Plain> {
     ///
     /// # Errors
     ///
-    /// As for [`enqueue`](Self::enqueue), and past [`MAX_BATCH_TASKS`](crate::MAX_BATCH_TASKS) or
-    /// [`MAX_BATCH_BYTES`](crate::MAX_BATCH_BYTES).
+    /// As for [`enqueue`](Self::enqueue), and past [`MAX_ENQUEUE_TASKS`](crate::MAX_ENQUEUE_TASKS) or
+    /// [`MAX_ENQUEUE_BYTES`](crate::MAX_ENQUEUE_BYTES).
     pub fn enqueue_many(&self, tasks: impl IntoIterator<Item = impl Into<NewTask>>) -> Result<Vec<Enqueued>> {
         self.send(tasks.into_iter().map(|task| self.envelope(task)))
     }

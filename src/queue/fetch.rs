@@ -12,6 +12,9 @@ use crate::limits::after;
 use crate::store::{ClaimRequest, Wish};
 use crate::wake::{Entry, Outlook};
 
+/// The pauses before a last look is repeated because rows were locked. A lost race is not an empty queue.
+const SECOND_LOOKS: [Duration; 3] = [Duration::from_millis(1), Duration::from_millis(4), Duration::from_millis(16)];
+
 impl<K: Kind> Queue<K> {
     /// Claims a [`Task`](crate::Task) or a [`Batch`](crate::Batch), sleeping for up to `timeout` until there is one.
     ///
@@ -54,11 +57,18 @@ impl<'a, K: Kind> Fetch<'a, K> {
     pub fn look(&mut self, limit: Limit<'_>, wish: Wish, deadline: Instant) -> Result<(Vec<Claim<K>>, Outlook)> {
         let (queue, source) = (self.queue, self.queue.source());
         let slept = self.began.elapsed();
+        let mut second_looks = SECOND_LOOKS.iter();
         let haul = loop {
             let haul = source.claimer.claim(queue.store(), limit, ClaimRequest { wish, deadline })?;
-            // A look can spend itself on bookkeeping, and a lost race is not an empty queue.
-            if !haul.claims.is_empty() || haul.outlook.more == 0 || wish.now == 0 {
+            if !haul.claims.is_empty() || wish.now == 0 {
                 break haul;
+            }
+            // With `more`, the look spent itself on bookkeeping, and the next goes on at once.
+            if haul.outlook.more == 0 {
+                match second_looks.next() {
+                    Some(&pause) if haul.outlook.unsure && Instant::now() >= deadline => std::thread::sleep(pause),
+                    _ => break haul,
+                }
             }
             limit.check_interrupt()?;
         };

@@ -136,7 +136,7 @@ impl<K: Kind> Queue<K> {
     pub(crate) fn check_options(&self) -> Result<()> {
         let Options { terms, poll_backoff, retry_backoff, .. } = self.options();
         check_span("lease", terms.lease)?;
-        check_count("batch_count", terms.batch_count, 100_000)?;
+        check_count("batch_count", terms.batch_count, 1000)?;
         check_count("batch_bytes", terms.batch_bytes, MAX_PAYLOAD_BYTES)?;
         poll_backoff.check("poll_backoff")?;
         retry_backoff.check("retry_backoff")
@@ -184,7 +184,7 @@ impl<K: Kind> Queue<K> {
 }
 
 impl Queue<Keyed> {
-    /// The most messages in a batch, up to 100,000. The default is 100.
+    /// The most messages in a batch, up to 1,000. The default is 100.
     #[must_use]
     pub fn with_batch_count(self, count: usize) -> Self {
         self.with(|options| options.terms.batch_count = count)

@@ -13,7 +13,7 @@ use crate::task::TaskId;
 ///
 /// It is an error, so that `task.sleep(time)?` ends a handler. On shutdown that gives the task back
 /// without spending an attempt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stop {
     /// The worker is shutting down. A task that finishes within the grace period still counts.
@@ -35,6 +35,10 @@ impl fmt::Display for Stop {
 }
 
 impl std::error::Error for Stop {}
+
+fn gravest<const N: usize>(reasons: [Option<Stop>; N]) -> Option<Stop> {
+    reasons.into_iter().flatten().max_by_key(|&reason| reason as u8)
+}
 
 pub(crate) struct Lease {
     pub receipt: Receipt,
@@ -75,7 +79,7 @@ impl Lease {
 
     pub fn request_stop(&self, reason: Stop) {
         let mut state = self.state.lock();
-        state.stop = state.stop.max(Some(reason));
+        state.stop = gravest([state.stop, Some(reason)]);
         self.changed.notify_all();
     }
 
@@ -118,7 +122,7 @@ impl Lease {
 impl State {
     fn stop_at(&self, now: Instant) -> Option<Stop> {
         let timed_out = self.timeout_at.filter(|&at| now >= at).map(|_| Stop::Timeout);
-        self.stop.max(timed_out).max((now >= self.valid_until).then_some(Stop::LeaseLost))
+        gravest([self.stop, timed_out, (now >= self.valid_until).then_some(Stop::LeaseLost)])
     }
 }
 

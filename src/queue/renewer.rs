@@ -9,7 +9,7 @@ use super::lease::{Lease, Stop};
 use crate::backoff::Backoff;
 use crate::db::{Limit, STALL, spawn};
 use crate::error::Result;
-use crate::limits::{CENTURY, after};
+use crate::limits::after;
 use crate::store::{Store, Verdict};
 use crate::wake::{Entry, Hub, Outlook, Waiters};
 
@@ -18,6 +18,13 @@ const CANCEL_POLL: Duration = Duration::from_millis(500);
 
 /// Passes in each term of the shortest lease. Renewal begins after a third, so it gets four chances.
 const PASSES: u32 = 6;
+
+/// The pause between passes, unless a lease needs a shorter one.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// A key that gets many messages is locked much of the time, by the claims that take note of them.
+const LOCKED_TRIES: usize = 20;
+const LOCKED_PAUSE: Backoff = Backoff::fixed(Duration::from_millis(4)).jitter(1.0);
 
 /// Dropping it ends the thread.
 pub(super) struct Renewer(Arc<Shared>);
@@ -40,7 +47,7 @@ struct State {
 impl Renewer {
     pub fn new(store: Arc<Store>, hub: &Hub) -> Self {
         let waiters = hub.private(store.schema.revoked_topic(), Backoff::fixed(CANCEL_POLL));
-        let state = Mutex::new(State { leases: Vec::new(), pause: CENTURY, started: false, dropped: false });
+        let state = Mutex::new(State { leases: Vec::new(), pause: LONGEST_PAUSE, started: false, dropped: false });
         Self(Arc::new(Shared { store, waiters, state }))
     }
 
@@ -77,6 +84,14 @@ impl State {
         self.leases.retain(|lease| lease.strong_count() > 0);
         self.leases.reserve(self.leases.len());
     }
+
+    /// The leases that are still held, and the pause that they need.
+    fn live(&mut self) -> (Vec<Arc<Lease>>, Duration) {
+        self.prune();
+        let leases = Vec::from_iter(self.leases.iter().filter_map(Weak::upgrade));
+        self.pause = leases.iter().map(|lease| lease.term / PASSES).fold(LONGEST_PAUSE, Duration::min);
+        (leases, self.pause)
+    }
 }
 
 impl Shared {
@@ -105,43 +120,44 @@ impl Shared {
 
     /// Renews the leases that need it, and with `check_all`, asks whether the others are still held.
     fn pass(&self, check_all: bool, failing: &mut bool) -> Result<()> {
-        let sent = Instant::now();
-        let (leases, pause) = {
-            let mut state = self.state.lock();
-            state.prune();
-            (Vec::from_iter(state.leases.iter().filter_map(Weak::upgrade)), state.pause)
-        };
-        let (leases, asks): (Vec<_>, Vec<_>) = leases
-            .into_iter()
-            .filter_map(|lease| {
-                let span = lease.needs_renewal(sent).then_some(lease.term);
-                let ask = (lease.receipt, span);
-                (!lease.is_lost() && (check_all || span.is_some())).then_some((lease, ask))
-            })
-            .unzip();
-        if asks.is_empty() {
-            return Ok(());
-        }
-
+        let began = Instant::now();
+        let (mut leases, pause) = self.state.lock().live();
+        leases.retain(|lease| !lease.is_lost() && (check_all || lease.needs_renewal(began)));
         // A stalled statement must leave time for another, on a new connection.
-        let limit = Limit {
-            deadline: sent + pause.min(STALL) / 2,
-            grace: STALL.min(pause * 2).max(CANCEL_POLL),
-            interrupt: None,
-        };
-        let verdicts = self.store.renew(limit, &asks).inspect_err(|error| {
-            if !std::mem::replace(failing, true) {
-                log::warn!("cannot renew leases, and will keep trying: {error}");
+        let grace = STALL.min(pause * 2).max(CANCEL_POLL);
+        let limit = Limit { deadline: began + pause / 2, grace, interrupt: None };
+
+        for _ in 0..LOCKED_TRIES {
+            if leases.is_empty() {
+                break;
             }
-        })?;
-        *failing = false;
-        for (lease, verdict) in leases.iter().zip(verdicts) {
+            leases = self.renew(limit, leases).inspect_err(|error| {
+                if !std::mem::replace(failing, true) {
+                    log::warn!("cannot renew leases, and will keep trying: {error}");
+                }
+            })?;
+            *failing = false;
+            if Instant::now() >= limit.deadline {
+                break;
+            }
+            std::thread::sleep(LOCKED_PAUSE.delay(0));
+        }
+        Ok(())
+    }
+
+    /// Returns the leases that need renewal but were locked.
+    fn renew(&self, limit: Limit<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
+        let sent = Instant::now();
+        let asks =
+            Vec::from_iter(leases.iter().map(|lease| (lease.receipt, lease.needs_renewal(sent).then_some(lease.term))));
+        let mut locked = Vec::new();
+        for (verdict, lease) in self.store.renew(limit, &asks)?.into_iter().zip(leases) {
             match verdict {
                 Verdict::Done => lease.extended(sent, lease.term),
                 Verdict::Lost => lease.request_stop(Stop::LeaseLost),
-                _ => {}
+                _ => locked.extend(lease.needs_renewal(sent).then_some(lease)),
             }
         }
-        Ok(())
+        Ok(locked)
     }
 }

@@ -51,7 +51,7 @@ impl<K: Kind> Claim<K> {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn ack_with(self, follow_ups: impl IntoIterator<Item = Envelope>) -> Result<()> {
-        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(crate::MAX_BATCH_TASKS + 1));
+        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(crate::MAX_ENQUEUE_TASKS + 1));
         self.ack()
     }
 

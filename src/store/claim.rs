@@ -10,11 +10,12 @@ use super::inspect::stats_from;
 use super::scan::{Place, Scan, Seen};
 use super::settle::{Receipt, Settlement, Settler};
 use super::{Schema, Store};
+use crate::backoff::random_bits;
 use crate::db::{Connection, Lane, Limit, Repeat, Statement, Urgency, column};
 use crate::error::Result;
 use crate::info::Stats;
 use crate::limits::{from_seconds, to_seconds};
-use crate::task::{Message, TaskId};
+use crate::task::{Message, Payload, TaskId};
 use crate::wake::Outlook;
 
 /// What all claims of one handle have in common.
@@ -134,6 +135,8 @@ impl Look {
     fn look(&self, connection: &mut Connection, wish: Wish, deadline: Instant) -> Result<Haul> {
         let sent = Instant::now();
         let plan = self.scan.lock().plan(sent, deadline);
+        // Random, so that a claim which a crash undid cannot be mistaken for a later one.
+        let token = random_bits().cast_signed();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
         let suspects = match wish.suspects {
             Suspects::Any => None,
@@ -142,7 +145,7 @@ impl Look {
         };
         let row = self.schema.query_one(
             connection,
-            "SELECT * FROM pgwake.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)",
+            "SELECT * FROM pgwake.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)",
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
@@ -150,6 +153,7 @@ impl Look {
                 (&int(wish.ahead), Type::INT4),
                 (&i64::from(int(wish.ahead_bytes)), Type::INT8),
                 (&suspects, Type::BOOL),
+                (&token, Type::INT8),
                 (&to_seconds(self.terms.lease), Type::FLOAT8),
                 (&int(self.terms.batch_count), Type::INT4),
                 (&i64::from(int(self.terms.batch_bytes)), Type::INT8),
@@ -161,7 +165,7 @@ impl Look {
             ],
         )?;
 
-        let claims = claims_from(&row)?;
+        let claims = claims_from(&row, token)?;
         let place = match claims.is_empty() {
             true => None,
             false => {
@@ -169,30 +173,29 @@ impl Look {
             }
         };
         let outlook = Outlook {
-            more: usize::try_from(column::<i32>(&row, 11)?).unwrap_or(0),
-            next_in: column::<Option<f64>>(&row, 12)?.map(from_seconds),
-            unsure: column(&row, 13)?,
+            more: usize::try_from(column::<i32>(&row, 10)?).unwrap_or(0),
+            next_in: column::<Option<f64>>(&row, 11)?.map(from_seconds),
+            unsure: column(&row, 12)?,
         };
-        let stats = column::<Option<Vec<f64>>>(&row, 15)?.map(stats_from);
-        let seen = Seen { place, outlook, untidy: column(&row, 14)?, took: from_seconds(column(&row, 16)?) };
+        let stats = column::<Option<Vec<f64>>>(&row, 14)?.map(stats_from);
+        let seen = Seen { place, outlook, untidy: column(&row, 13)?, seek: from_seconds(column(&row, 15)?) };
         let outlook = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(Haul { claims, outlook, stats, sent })
     }
 }
 
 /// The arrays have an element for each task or message. A batch's messages are neighbours.
-fn claims_from(row: &postgres::Row) -> Result<Vec<Claimed>> {
+fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
     fn array<'a, T: FromSql<'a>>(row: &'a postgres::Row, index: usize) -> Result<std::vec::IntoIter<T>> {
         Ok(column::<Option<Vec<T>>>(row, index)?.unwrap_or_default().into_iter())
     }
-    let Some(token) = column::<Option<i64>>(row, 3)? else { return Ok(Vec::new()) };
-    let rows = array::<i64>(row, 4)?.zip(array::<i32>(row, 5)?).zip(array::<f64>(row, 6)?).zip(array(row, 7)?);
-    let (mut holders, mut keys) = (array::<i64>(row, 8)?, array::<&str>(row, 9)?);
+    let rows = array::<i64>(row, 3)?.zip(array::<i32>(row, 4)?).zip(array::<f64>(row, 5)?).zip(array(row, 6)?);
+    let (mut holders, mut keys) = (array::<i64>(row, 7)?, array::<&str>(row, 8)?);
 
     let mut claims: Vec<Claimed> = Vec::with_capacity(rows.len());
     for (((id, attempt), ready_for), payload) in rows {
         let (holder, key) = (holders.next().unwrap_or(id), keys.next());
-        let message = Message { id: id.into(), attempt: attempt.unsigned_abs(), payload };
+        let message = Message { id: id.into(), attempt: attempt.unsigned_abs(), payload: Payload(payload) };
         match claims.last_mut() {
             Some(batch) if batch.receipt.id == holder => batch.messages.push(message),
             _ => claims.push(Claimed {
@@ -206,7 +209,7 @@ fn claims_from(row: &postgres::Row) -> Result<Vec<Claimed>> {
         }
     }
     if let Some(last) = claims.last_mut() {
-        last.suspect = column(row, 10)?;
+        last.suspect = column(row, 9)?;
     }
     Ok(claims)
 }

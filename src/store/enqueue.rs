@@ -1,6 +1,5 @@
 //! Adding tasks: shared, apart, in the caller's transaction, and as a schedule's tick.
 
-use std::collections::HashSet;
 use std::time::SystemTime;
 
 use postgres::GenericClient;
@@ -9,7 +8,7 @@ use postgres::types::Type;
 use super::{Schema, Store, deal, sparse};
 use crate::db::{Connection, Lane, Limit, Param, Repeat, Statement, Urgency, column};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_BATCH_BYTES, MAX_BATCH_TASKS, to_seconds};
+use crate::limits::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, to_seconds};
 use crate::task::{Enqueued, Envelope};
 
 /// A call with more tasks than this goes apart, so that single ones need not wait for it.
@@ -32,18 +31,14 @@ pub(super) fn with_params<T>(
     extra: &[Param<'_>],
     run: impl FnOnce(&[Param<'_>]) -> T,
 ) -> T {
-    // One ring is enough for a queue. But a task with a dedup key may not be inserted at all.
-    let mut rung = HashSet::new();
-    let mut last = None;
-    let mut rings = |envelope: &'_ Envelope| {
-        let queue = (envelope.queue.as_ptr(), envelope.key.is_some());
-        let is_first = || last.replace(queue) != Some(queue) && rung.insert(queue);
-        !envelope.task.silent && (envelope.task.dedup_key.is_some() || { is_first }())
-    };
+    let mut queues = Vec::from_iter(tasks.iter().map(|envelope| envelope.queue()));
+    if queues.windows(2).all(|pair| pair[0] == pair[1]) {
+        queues.truncate(1);
+    }
     let attempts = |envelope: &Envelope| envelope.task.max_attempts.map(|n| i32::try_from(n).unwrap_or(i32::MAX));
     run(&[
         &[
-            (&tasks.iter().map(|envelope| envelope.queue()).collect::<Vec<_>>() as _, Type::TEXT_ARRAY),
+            (&queues as _, Type::TEXT_ARRAY),
             (&sparse(tasks, Envelope::key) as _, Type::TEXT_ARRAY),
             (&tasks.iter().map(|envelope| envelope.payload()).collect::<Vec<_>>() as _, Type::BYTEA_ARRAY),
             (&sparse(tasks, |envelope| envelope.task.delay.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
@@ -53,12 +48,27 @@ pub(super) fn with_params<T>(
             (&sparse(tasks, |envelope| envelope.task.dedup_key.as_deref()) as _, Type::TEXT_ARRAY),
             (&sparse(tasks, |envelope| envelope.task.dedup_window.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
             (&sparse(tasks, |envelope| envelope.task.keep.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
-            (&tasks.iter().map(|envelope| rings(envelope)).collect::<Vec<_>>() as _, Type::BOOL_ARRAY),
+            (&rings(tasks) as _, Type::BOOL_ARRAY),
             (&(locks == Locks::Wait) as _, Type::BOOL),
         ],
         extra,
     ]
     .concat())
+}
+
+/// Which inserts ring the doorbell, without the trailing ones that don't. One is enough for a run of
+/// tasks to the same queue, unless it has a dedup key and so may not be inserted.
+fn rings(tasks: &[&Envelope]) -> Vec<bool> {
+    let (mut rings, mut rung) = (Vec::new(), None);
+    for (index, envelope) in tasks.iter().enumerate() {
+        let queue = Some((envelope.queue(), envelope.key.is_some()));
+        if !envelope.task.silent && rung != queue {
+            rings.resize(index, false);
+            rings.push(true);
+            rung = queue.filter(|_| envelope.task.dedup_key.is_none());
+        }
+    }
+    rings
 }
 
 fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
@@ -71,6 +81,8 @@ pub(super) struct Enqueuer(pub Schema);
 impl Statement for Enqueuer {
     type Request = Vec<Envelope>;
     type Reply = Vec<Enqueued>;
+
+    const CALLERS_RETURN: bool = true;
 
     fn run(&self, connection: &mut Connection, requests: &[&Vec<Envelope>]) -> Result<Vec<Vec<Enqueued>>> {
         let tasks: Vec<_> = requests.iter().copied().flatten().collect();
@@ -96,10 +108,10 @@ impl Store {
             bytes += task.bytes();
             let problem = if task.schema != self.schema.name {
                 format!("the queue {:?} is in schema {:?}, not in {:?}", task.queue, task.schema, self.schema.name)
-            } else if batch.len() == MAX_BATCH_TASKS {
-                format!("a batch must have at most {MAX_BATCH_TASKS} tasks")
-            } else if bytes > MAX_BATCH_BYTES {
-                format!("a batch must have at most {MAX_BATCH_BYTES} bytes (256 MiB)")
+            } else if batch.len() == MAX_ENQUEUE_TASKS {
+                format!("a batch must have at most {MAX_ENQUEUE_TASKS} tasks")
+            } else if bytes > MAX_ENQUEUE_BYTES {
+                format!("a batch must have at most {MAX_ENQUEUE_BYTES} bytes (256 MiB)")
             } else {
                 batch.push(task);
                 continue;

@@ -11,7 +11,7 @@ use crate::db::{Connection, Limit, Repeat, column};
 use crate::error::{Error, Result};
 use crate::info::{Outcome, QueueInfo, Stats, TaskInfo};
 use crate::limits::from_seconds;
-use crate::task::{State, TaskId};
+use crate::task::{Payload, State, TaskId};
 
 /// Of each payload and result in a listing.
 const PREVIEW_BYTES: i32 = 4 << 10;
@@ -46,10 +46,10 @@ fn task_from(row: &Row) -> Result<TaskInfo> {
         attempt: count(4)?,
         max_attempts: count(5)?,
         priority: column(row, 6)?,
-        payload: column(row, 7)?,
+        payload: Payload(column(row, 7)?),
         payload_size: count(8)? as usize,
         last_error: column(row, 9)?,
-        result: column(row, 10)?,
+        result: column::<Option<_>>(row, 10)?.map(Payload),
         created_at: column(row, 11)?,
         due_at: column(row, 12)?,
         finished_at: column(row, 13)?,

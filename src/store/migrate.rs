@@ -7,7 +7,8 @@ use crate::db::{Limit, Repeat, column};
 use crate::error::Result;
 use crate::info::Health;
 
-/// What takes the tables from each format to the next. A released entry never changes.
+/// What takes the tables from each format to the next. A released entry never changes, and a
+/// release that changes only functions adds an empty one.
 const FORMATS: &[&str] = &[include_str!("sql/format_1.sql")];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;

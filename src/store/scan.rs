@@ -11,11 +11,13 @@ use crate::wake::Outlook;
 /// While draining a backlog, how long a task behind the scan may be passed over.
 const RESCAN: Duration = Duration::from_millis(100);
 
-/// A rescan that takes longer is stepping over dead rows, as when an old snapshot holds vacuum back...
-const SLOW_RESCAN: Duration = Duration::from_millis(20);
+/// When two rescans in a row take longer to find the first row, they are stepping over dead ones, as
+/// happens while an old snapshot holds vacuum back...
+const SLOW_SEEK: Duration = Duration::from_millis(5);
 
-/// ...and the next then waits this many times as long as it took.
-const REST: u32 = 20;
+/// ...and the next then waits this many times as long as that took, up to a limit.
+const REST: u32 = 50;
+const MAX_REST: Duration = Duration::from_secs(30);
 
 const STATS_EVERY: Duration = Duration::from_secs(1);
 const TIDY_EVERY: Duration = Duration::from_secs(1);
@@ -41,12 +43,13 @@ pub(super) struct Seen {
     pub place: Option<Place>,
     pub outlook: Outlook,
     pub untidy: bool,
-    pub took: Duration,
+    pub seek: Duration,
 }
 
 pub(super) struct Scan {
     place: Option<Place>,
     draining: bool,
+    last_seek: Duration,
     /// No rescan before this, unless a caller needs its answer.
     rest_until: Instant,
     rescan_at: Instant,
@@ -56,7 +59,15 @@ pub(super) struct Scan {
 
 impl Scan {
     pub fn new(now: Instant) -> Self {
-        Self { place: None, draining: false, rest_until: now, rescan_at: now, stats_at: now, tidy_at: now }
+        Self {
+            place: None,
+            draining: false,
+            last_seek: Duration::ZERO,
+            rest_until: now,
+            rescan_at: now,
+            stats_at: now,
+            tidy_at: now,
+        }
     }
 
     /// Plans a look for a caller who waits until `deadline`.
@@ -91,7 +102,8 @@ impl Scan {
         }
 
         if plan.resume.is_none() {
-            self.rest_until = if seen.took > SLOW_RESCAN { now + seen.took * REST } else { now };
+            let seek = seen.seek.min(std::mem::replace(&mut self.last_seek, seen.seek));
+            self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
         } else if now < self.rest_until && self.rest_until < deadline {
             outlook.next_in = outlook.next_in.into_iter().chain([self.rest_until - now]).min();
@@ -144,7 +156,9 @@ mod tests {
     fn slow_rescans_are_spaced_out_unless_a_caller_needs_one() {
         let now = Instant::now();
         let mut scan = Scan::new(now);
-        look(&mut scan, now, Seen { took: ms(50), ..claimed(0) });
+        look(&mut scan, now, Seen { seek: ms(900), ..claimed(0) });
+        let (plan, _) = look(&mut scan, now, Seen { seek: ms(20), ..claimed(0) });
+        assert_eq!(plan.resume, None, "one slow seek may be a hiccup");
         let (plan, outlook) = look(&mut scan, now + ms(400), Seen::default());
         assert_eq!((plan.resume, outlook.more, outlook.next_in), (PLACE, 0, Some(ms(600))));
         assert_eq!(scan.plan(now + ms(400), now + ms(500)).resume, None);

@@ -1,11 +1,12 @@
 //! Ending and extending claims.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use postgres::GenericClient;
 use postgres::types::Type;
+use postgres::{GenericClient, Row};
 
 use super::enqueue::{ENQUEUE_ALL, Locks, with_params};
 use super::{Schema, Store, deal, sparse};
@@ -142,24 +143,41 @@ impl Settlement {
 
 pub(super) struct Settler(pub Schema);
 
+impl Settler {
+    fn send<'a>(
+        &self,
+        connection: &mut Connection,
+        all: &[&'a Settlement],
+        spell: fn(&'a str) -> Cow<'a, str>,
+    ) -> Result<Row> {
+        self.0.query_one(
+            connection,
+            "SELECT pgwake.settle($1, $2, $3, $4, $5, $6)",
+            &[
+                (&all.iter().map(|settlement| settlement.receipt.id).collect::<Vec<_>>(), Type::INT8_ARRAY),
+                (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
+                (&sparse(all, Settlement::verb), Type::TEXT_ARRAY),
+                (&sparse(all, Settlement::delay), Type::FLOAT8_ARRAY),
+                (&sparse(all, |settlement| settlement.error().map(spell)), Type::TEXT_ARRAY),
+                (&sparse(all, Settlement::result), Type::BYTEA_ARRAY),
+            ],
+        )
+    }
+}
+
 impl Statement for Settler {
     type Request = Vec<Settlement>;
     type Reply = Vec<Verdict>;
 
     fn run(&self, connection: &mut Connection, requests: &[&Vec<Settlement>]) -> Result<Vec<Vec<Verdict>>> {
         let all: Vec<_> = requests.iter().copied().flatten().collect();
-        let row = self.0.query_one(
-            connection,
-            "SELECT pgwake.settle($1, $2, $3, $4, $5, $6)",
-            &[
-                (&all.iter().map(|settlement| settlement.receipt.id).collect::<Vec<_>>(), Type::INT8_ARRAY),
-                (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
-                (&sparse(&all, Settlement::verb), Type::TEXT_ARRAY),
-                (&sparse(&all, Settlement::delay), Type::FLOAT8_ARRAY),
-                (&sparse(&all, Settlement::error), Type::TEXT_ARRAY),
-                (&sparse(&all, Settlement::result), Type::BYTEA_ARRAY),
-            ],
-        )?;
+        let row = match self.send(connection, &all, Cow::Borrowed) {
+            // The database's encoding lacks a character of some failure's text.
+            Err(error) if error.sqlstate() == Some("22P05") => {
+                self.send(connection, &all, |text| text.escape_default().collect())
+            }
+            row => row,
+        }?;
         Ok(match column::<Option<Vec<&str>>>(&row, 0)? {
             Some(verdicts) => deal(requests, verdicts.into_iter().map(Verdict::parse)),
             None => deal(requests, std::iter::repeat(Verdict::Done)),

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
+
 use super::event::Event;
 use super::floor::{Floor, Shop};
 use crate::backoff::Backoff;
@@ -15,6 +17,9 @@ use crate::wake::{Entry, Outlook};
 
 /// An empty poll lasts this long. It sends no statement, and only lets surplus pollers retire.
 const POLL: Duration = Duration::from_secs(2);
+
+/// How soon a poller that is waiting for room notices that the broker was closed.
+const CLOSE_CHECK: Duration = Duration::from_millis(250);
 
 /// Claiming pauses while this much is waiting to be settled.
 const MAX_UNSETTLED: usize = 4000;
@@ -93,8 +98,11 @@ impl<K: Kind> Shop<K> {
             }
             floor.scaler.on_handlers_busy();
             floor.pollers_waiting_for_room += 1;
-            self.room.wait(&mut floor);
+            self.room.wait_for(&mut floor, CLOSE_CHECK);
             floor.pollers_waiting_for_room -= 1;
+            if self.queue.store().check_open().is_err() {
+                MutexGuard::unlocked(&mut floor, || self.stop());
+            }
         }
         floor.pollers -= 1;
         self.offer_room(&floor);

@@ -1,7 +1,7 @@
 -- When work of one priority can next be claimed: the end of a lease or a delay. A moment that has
 -- passed means that a due row is locked.
 CREATE OR REPLACE FUNCTION next_moment(
-    _queue text, _keyed boolean, _priority smallint, _after timestamptz, _now timestamptz)
+    _queue text, _lane bigint, _priority smallint, _after timestamptz, _now timestamptz)
 RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -10,7 +10,7 @@ DECLARE
 BEGIN
     FOR _row IN
         SELECT due_at, lease_until FROM work
-        WHERE queue = _queue AND keyed = _keyed AND priority = _priority AND due_at >= _after
+        WHERE lane(queue, keyed) = _lane AND queue = _queue AND priority = _priority AND due_at >= _after
         ORDER BY due_at, id
     LOOP
         _moment := least(_moment, greatest(_row.due_at, _row.lease_until));
@@ -25,9 +25,8 @@ END $$;
 -- as the place of the last claim. The arrays have an element for each task or message.
 CREATE OR REPLACE FUNCTION claim(
     _queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _suspects boolean,
-    _lease float8, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean,
+    _token bigint, _lease float8, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean,
     INOUT after_priority smallint, INOUT after_due timestamptz, INOUT after_id bigint,
-    OUT claim_token bigint,
     OUT ids bigint[], OUT attempts integer[], OUT ready_for float8[], OUT payloads bytea[],
     OUT holders bigint[], OUT keys text[], -- keyed only: the key's row, and the key
     OUT got_suspect boolean,
@@ -36,16 +35,19 @@ CREATE OR REPLACE FUNCTION claim(
     OUT unsure boolean,    -- something was locked or committing: look again soon
     OUT untidy boolean,    -- expired rows are left
     OUT stats float8[],
-    OUT took float8)
+    OUT seek_time float8)  -- seconds that it took to find the first row
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
     _until timestamptz := _now + seconds(_lease);
+    _lane bigint := lane(_queue, _keyed);
     _resumed smallint := after_priority;
     _resumed_due timestamptz := after_due;
     _resumed_id bigint := after_id;
     _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, false, NULL, NULL, NULL)::hunt;
-    _priority integer := 32768;
+    _priority smallint;
+    _lowest smallint;
+    _began timestamptz;
     _start timestamptz;
     _moment timestamptz;
     _next timestamptz;
@@ -56,43 +58,44 @@ BEGIN
     -- Both locks come before the snapshots that they guard. A pause waits for the first.
     _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
     unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
-    IF NOT _keyed THEN
-        -- A crash may forget this claim. Its token is then worthless, and the task runs again.
-        _ignored := set_config('synchronous_commit', 'off', true);
-    END IF;
+
+    -- The first row is found once, since that steps over every dead row which vacuum has not removed.
+    _began := clock_timestamp();
+    SELECT coalesce(top.priority, _resumed), top.due_at,
+           coalesce(_resumed, (SELECT priority FROM work WHERE lane(queue, keyed) = _lane AND top.priority IS NOT NULL
+                               ORDER BY priority LIMIT 1))
+    INTO _priority, _start, _lowest
+    FROM (SELECT) one
+    LEFT JOIN (SELECT priority, due_at FROM work
+               WHERE lane(queue, keyed) = _lane AND priority > coalesce(_resumed, -32769)
+               ORDER BY priority DESC, due_at LIMIT 1) top ON true
+    WHERE NOT EXISTS (SELECT FROM queue WHERE name = _queue AND paused);
+    seek_time := date_part('epoch', clock_timestamp() - _began);
 
     -- One priority at a time, or the future tasks of one would hide the due tasks of the next.
-    WHILE _priority IS DISTINCT FROM _resumed LOOP
-        SELECT coalesce((SELECT priority FROM work
-                         WHERE queue = _queue AND keyed = _keyed AND due_at > '-infinity'
-                           AND priority < _priority AND priority > coalesce(_resumed, -32769)
-                         ORDER BY priority DESC, due_at LIMIT 1), _resumed)
-        INTO _priority
-        WHERE NOT EXISTS (SELECT FROM queue WHERE name = _queue AND paused);
-        EXIT WHEN _priority IS NULL;
-        _start := CASE WHEN _priority = _resumed THEN _resumed_due ELSE '-infinity' END;
+    WHILE _priority >= _lowest LOOP
+        _start := CASE WHEN _priority = _resumed THEN _resumed_due ELSE _start END;
         _hunt.due_at := _start;
         _hunt.id := CASE WHEN _priority = _resumed THEN _resumed_id ELSE 0 END;
 
         IF _hunt.room > 0 THEN
             _hunt := CASE WHEN _keyed
-                THEN pick_keys(_queue, _priority::smallint, _now, _hunt, _batch_count, _batch_bytes)
-                ELSE pick_tasks(_queue, _priority::smallint, _now, _hunt) END;
+                THEN pick_keys(_queue, _priority, _now, _hunt, _batch_count, _batch_bytes)
+                ELSE pick_tasks(_queue, _priority, _now, _hunt) END;
             IF _hunt.picked IS NOT NULL THEN
-                claim_token := coalesce(claim_token, uuid_hash_extended(gen_random_uuid(), 0));
                 after_priority := _priority;
                 after_due := _hunt.due_at;
                 after_id := _hunt.id;
                 IF _keyed THEN
                     WITH leased AS (
-                        UPDATE work w SET token = claim_token, lease_until = _until, attempt = w.attempt + 1
+                        UPDATE work w SET token = _token, lease_until = _until, attempt = w.attempt + 1
                         FROM unnest(_hunt.picked) WITH ORDINALITY p (place, n) WHERE w.ctid = p.place
                         RETURNING w.id AS holder, w.members, p.n
                     ), claimed AS (
                         UPDATE message m SET attempt = m.attempt + 1
-                        FROM (SELECT holder, l.n, b.id, b.position
+                        FROM (SELECT holder, l.n, b.position, (SELECT ctid FROM message WHERE id = b.id) AS place
                               FROM leased l, unnest(l.members) WITH ORDINALITY b (id, position) OFFSET 0) c
-                        WHERE m.id = c.id
+                        WHERE m.ctid = c.place
                         RETURNING c.n, c.position, c.holder, m.id, m.attempt, m.due_at, m.payload, m.key
                     )
                     SELECT ids || array_agg(id), attempts || array_agg(attempt),
@@ -102,7 +105,7 @@ BEGIN
                     FROM (SELECT * FROM claimed ORDER BY n, position) c;
                 ELSE
                     WITH claimed AS (
-                        UPDATE work w SET token = claim_token, lease_until = _until, attempt = w.attempt + 1
+                        UPDATE work w SET token = _token, lease_until = _until, attempt = w.attempt + 1
                         FROM unnest(_hunt.picked) p (place) WHERE w.ctid = p.place
                         RETURNING w.id, w.attempt, w.due_at, w.payload
                     )
@@ -117,24 +120,30 @@ BEGIN
         IF _hunt.room = 0 THEN
             SELECT count(*) INTO more FROM (
                 SELECT FROM work
-                WHERE queue = _queue AND keyed = _keyed AND priority = _priority
+                WHERE lane(queue, keyed) = _lane AND queue = _queue AND priority = _priority
                   AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
                   AND (lease_until IS NULL OR lease_until <= _now)
                 ORDER BY due_at, id LIMIT 16) ready;
             EXIT WHEN more > 0;
         END IF;
 
-        _moment := next_moment(_queue, _keyed, _priority::smallint, _start, _now);
+        _moment := next_moment(_queue, _lane, _priority, _start, _now);
         IF _moment <= _now AND ids IS NULL THEN
             -- Most likely another claim, about to commit. Waiting for it spares a second look.
             PERFORM pg_sleep(0.001);
-            _moment := next_moment(_queue, _keyed, _priority::smallint, _start, _now);
+            _moment := next_moment(_queue, _lane, _priority, _start, _now);
         END IF;
         IF _moment <= _now THEN
             unsure := true;
         ELSE
             _next := least(_next, _moment);
         END IF;
+
+        EXIT WHEN _priority = _lowest;
+        _start := '-infinity';
+        _priority := coalesce((SELECT priority FROM work
+                               WHERE lane(queue, keyed) = _lane AND priority < _priority AND priority > _lowest
+                               ORDER BY priority DESC LIMIT 1), _lowest);
     END LOOP;
 
     IF ids IS NOT NULL THEN
@@ -146,9 +155,13 @@ BEGIN
             stats := describe(_queue, _keyed);
         END IF;
     END IF;
+    -- A crash may forget a plain claim: its token is then worthless, and the task runs again. A key's
+    -- claim must last, or the key could have two holders.
+    IF NOT _keyed OR ids IS NULL THEN
+        _ignored := set_config('synchronous_commit', 'off', true);
+    END IF;
     got_suspect := _hunt.got_suspect;
     next_in := date_part('epoch', _next - clock_timestamp());
-    took := date_part('epoch', clock_timestamp() - _now);
 END $$;
 
 -- Deletes a bounded number of expired rows. Returns whether more may be left.

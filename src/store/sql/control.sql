@@ -5,6 +5,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
 BEGIN
+    PERFORM limit_lock_waits() WHERE NOT _wait;
     SELECT queue, key INTO _task FROM message WHERE id = _id;
     IF FOUND THEN
         IF NOT lock_key(_task.queue, _task.key, _wait) THEN
@@ -61,7 +62,7 @@ DECLARE
     _ticket bigint;
     _count bigint := 0;
 BEGIN
-    FOR _task IN DELETE FROM finished WHERE id = ANY (_ids) AND state || '' = 'dead' RETURNING * LOOP
+    FOR _task IN DELETE FROM finished WHERE id = ANY (_ids) AND state = 'dead' RETURNING * LOOP
         IF _task.key IS NULL THEN
             INSERT INTO work (id, queue, keyed, payload, due_at, created_at, priority, max_attempts,
                               dedup_key, keep, last_error, rings)
@@ -97,7 +98,7 @@ DECLARE
 BEGIN
     IF _state IN ('done', 'dead', 'cancelled') THEN
         DELETE FROM finished WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM finished WHERE id = ANY (_ids) AND state || '' = _state FOR UPDATE SKIP LOCKED));
+            SELECT ctid FROM finished WHERE id = ANY (_ids) AND state = _state FOR UPDATE SKIP LOCKED));
         GET DIAGNOSTICS _count = ROW_COUNT;
         RETURN _count;
     END IF;

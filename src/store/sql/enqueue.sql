@@ -26,8 +26,8 @@ BEGIN
 END $$;
 
 -- Enqueues one task for each element of the arrays, which the caller has checked. An option that no
--- task uses is NULL. Returns the ids, negated where the dedup key was taken. Without _wait, a dedup
--- key that an open transaction holds is a lock timeout.
+-- task uses is NULL, and a queue that all share is given once. Returns the ids, negated where the
+-- dedup key was taken. Without _wait, a dedup key that an open transaction holds is a lock timeout.
 CREATE OR REPLACE FUNCTION enqueue_all(
     _queues text[], _keys text[], _payloads bytea[], _delays float8[], _run_ats timestamptz[],
     _priorities smallint[], _max_attempts integer[], _dedup_keys text[], _dedup_windows float8[],
@@ -36,21 +36,18 @@ RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    _ids bigint[];
+    _ids bigint[] := ARRAY(SELECT nextval('task_id') FROM generate_series(1, cardinality(_payloads)));
+    _queue text := _queues[1];
     _task record;
     _holder bigint;
-    _lock_timeout text;
+    _lock_timeout text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
 BEGIN
-    FOR _n IN 1 .. cardinality(_queues) LOOP
-        _ids[_n] := nextval('task_id');
-    END LOOP;
-
     IF _dedup_keys IS NOT NULL THEN
-        _lock_timeout := current_setting('lock_timeout');
         PERFORM set_config('lock_timeout', '50ms', true) WHERE NOT _wait;
         -- In key order, so that two batches cannot deadlock.
         FOR _task IN
-            SELECT * FROM unnest(_queues, _dedup_keys, _dedup_windows) WITH ORDINALITY t (queue, key, span, n)
+            SELECT coalesce(name, _queue) AS queue, key, span, n
+            FROM unnest(_queues, _dedup_keys, _dedup_windows) WITH ORDINALITY t (name, key, span, n)
             WHERE key IS NOT NULL ORDER BY queue, key, n
         LOOP
             _holder := take_dedup_key(_task.queue, _task.key, _ids[_task.n], _task.span);
@@ -58,13 +55,13 @@ BEGIN
                 _ids[_task.n] := -_holder;
             END IF;
         END LOOP;
-        PERFORM set_config('lock_timeout', _lock_timeout, true);
+        PERFORM set_config('lock_timeout', _lock_timeout, true) WHERE NOT _wait;
     END IF;
 
     IF _keys IS NULL OR array_position(_keys, NULL) IS NOT NULL THEN
         INSERT INTO work (id, queue, keyed, payload, due_at, created_at, priority, max_attempts, dedup_key, keep, rings)
-        SELECT id, queue, false, payload, greatest(_now, _now + seconds(delay), run_at), _now,
-               coalesce(priority, 0), coalesce(max_attempts, 10), dedup_key, seconds(keep), rings
+        SELECT id, coalesce(queue, _queue), false, payload, greatest(_now, _now + seconds(delay), run_at), _now,
+               coalesce(priority, 0), coalesce(max_attempts, 10), dedup_key, seconds(keep), rings IS TRUE
         FROM (SELECT unnest(_ids) id, unnest(_queues) queue, unnest(_keys) AS key, unnest(_payloads) payload,
                      unnest(_delays) delay, unnest(_run_ats) run_at, unnest(_priorities) priority,
                      unnest(_max_attempts) max_attempts, unnest(_dedup_keys) dedup_key,
@@ -74,10 +71,11 @@ BEGIN
 
     IF _keys IS NOT NULL THEN
         WITH new AS (
-            SELECT *, greatest(_now, _now + seconds(delay), run_at) AS due_at, coalesce(rank, 0) AS priority
+            SELECT *, coalesce(name, _queue) AS queue, coalesce(rank, 0) AS priority,
+                   greatest(_now, _now + seconds(delay), run_at) AS due_at
             FROM unnest(_ids, _queues, _keys, _payloads, _delays, _run_ats, _priorities, _max_attempts,
                         _dedup_keys, _keeps, _rings)
-                 t (id, queue, key, payload, delay, run_at, rank, max_attempts, dedup_key, keep, rings)
+                 t (id, name, key, payload, delay, run_at, rank, max_attempts, dedup_key, keep, rings)
             WHERE id > 0 AND key IS NOT NULL
         ), messages AS (
             INSERT INTO message (id, queue, key, payload, due_at, first_due_at, created_at, priority,
@@ -87,7 +85,7 @@ BEGIN
             FROM new
         )
         INSERT INTO work (id, ticket, queue, keyed, key, due_at, created_at, priority, rings)
-        SELECT min(id), min(id), queue, true, key, min(due_at), _now, priority, bool_or(rings)
+        SELECT min(id), min(id), queue, true, key, min(due_at), _now, priority, bool_or(rings IS TRUE)
         FROM new GROUP BY queue, key, priority;
     END IF;
     RETURN _ids;

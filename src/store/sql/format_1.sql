@@ -31,9 +31,15 @@ CREATE TABLE work (
     payload      bytea
 ) WITH (fillfactor = 45);
 
--- The predicate is always true. It hides the index from look-ups by key, for which the planner
--- would otherwise take it while the statistics say that the table is empty.
-CREATE INDEX work_due ON work (queue, keyed, priority DESC, due_at, id) WHERE due_at IS NOT NULL;
+-- Stands for a queue in the index, where a number is much cheaper to compare than a name. Scans check
+-- the name too, so a collision would only cost time.
+CREATE FUNCTION lane(_queue text, _keyed boolean) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN hashtextextended(_queue COLLATE "C", _keyed::integer);
+
+-- Several indexes here have a predicate that is always true. It hides them from look-ups by id or by
+-- key, for which the planner would otherwise scan them whole while it believes the table to be tiny.
+CREATE INDEX work_due ON work (lane(queue, keyed), priority DESC, due_at, id) WHERE lane(queue, keyed) IS NOT NULL;
 CREATE UNIQUE INDEX work_key ON work (queue, key, ticket) WHERE key IS NOT NULL;
 
 -- The messages of keyed queues. Those that were handed back come first in their key.
@@ -54,7 +60,7 @@ CREATE TABLE message (
     payload      bytea NOT NULL
 ) WITH (fillfactor = 70);
 
-CREATE INDEX message_order ON message (queue, key, fresh, first_due_at, id);
+CREATE INDEX message_order ON message (queue, key, fresh, first_due_at, id) WHERE key IS NOT NULL;
 CREATE INDEX message_due ON message (queue, priority DESC, due_at, id) WHERE due_at IS NOT NULL;
 
 -- Dead and cancelled tasks and kept outcomes, out of the claim's way.
@@ -76,7 +82,7 @@ CREATE TABLE finished (
     result       bytea
 );
 
-CREATE INDEX finished_order ON finished (queue, state, finished_at, id);
+CREATE INDEX finished_order ON finished (queue, state, finished_at, id) WHERE queue IS NOT NULL;
 CREATE INDEX finished_expiry ON finished (expires_at) WHERE expires_at IS NOT NULL;
 
 -- A dedup key is taken while its task is unfinished, and until its window ends.

@@ -57,7 +57,8 @@ BEGIN
         -- Leases are not indexed, so this reads all of the queue's unfinished tasks.
         ids := ARRAY(
             SELECT member FROM work, unnest(CASE WHEN keyed THEN members ELSE ARRAY[id] END) member
-            WHERE queue = _queue AND due_at > '-infinity' AND lease_until > _now AND member > after_id
+            WHERE lane(queue, keyed) IN (lane(_queue, false), lane(_queue, true)) AND queue = _queue
+              AND lease_until > _now AND member > after_id
             ORDER BY member LIMIT _limit);
         after_at := as_of;
         after_id := ids[cardinality(ids)];

@@ -12,6 +12,11 @@ CREATE OR REPLACE FUNCTION lock_id(_purpose text, _name text) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN hashtextextended(_name, hashtextextended(_purpose || current_schema()::text, 0));
 
+-- For the library's own transactions, which must not hold a shared connection behind a long lock.
+CREATE OR REPLACE FUNCTION limit_lock_waits() RETURNS text
+LANGUAGE sql
+RETURN set_config('lock_timeout', '2s', true);
+
 -- A commit that notifies holds a server-wide lock through its flush. So, of the enqueues that are
 -- committing together, only one notifies: the ringer. The others hold `committing` until they are
 -- visible, and a consumer that finds that lock taken looks again rather than sleep.

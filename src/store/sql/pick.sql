@@ -17,6 +17,18 @@ CREATE OR REPLACE FUNCTION lapse_error() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN 'the lease ran out: its holder crashed, stalled or dropped it';
 
+-- Makes dead those of the next 500 tasks whose last attempt has run out. A crash leaves many together.
+CREATE OR REPLACE FUNCTION bury_spent(_queue text, _priority smallint, _now timestamptz, _due_at timestamptz, _id bigint)
+RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM finish(ARRAY(
+        SELECT id FROM work
+        WHERE id = ANY (ARRAY(SELECT id FROM span(_queue, false, _priority, _due_at, _id - 1, _now) LIMIT 500))
+          AND lease_until <= _now AND attempt >= max_attempts
+        FOR UPDATE SKIP LOCKED), 'dead', lapse_error(), NULL);
+END $$;
+
 CREATE OR REPLACE FUNCTION pick_tasks(_queue text, _priority smallint, _now timestamptz, _hunt hunt) RETURNS hunt
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -33,7 +45,7 @@ BEGIN
                attempt >= max_attempts AS spent, can_travel(attempt, max_attempts) AS can_travel,
                is_suspect(token, attempt, max_attempts) AS suspect
         FROM work
-        WHERE queue = _queue AND NOT keyed AND priority = _priority
+        WHERE lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
           AND (lease_until IS NULL OR lease_until <= _now)
           AND (_hunt.suspects IS NOT FALSE OR NOT is_suspect(token, attempt, max_attempts))
@@ -49,10 +61,9 @@ BEGIN
         _id := _task.id;
         IF _task.lapsed THEN
             IF _task.spent THEN
-                PERFORM finish(ARRAY[_id], 'dead', lapse_error(), NULL);
-                -- It used up part of the LIMIT, so the end of this scan is not the end of the work.
+                PERFORM bury_spent(_queue, _priority, _now, _due_at, _id);
                 _stop := true;
-                CONTINUE;
+                EXIT;
             END IF;
             UPDATE work SET due_at = lease_until, last_error = lapse_error() WHERE id = _id
             RETURNING ctid INTO _task.place;
@@ -115,7 +126,7 @@ BEGIN
     -- passed over don't count, or enough of them would hide the rest.
     WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 16777216 LOOP
         SELECT id, due_at, key INTO _next FROM work
-        WHERE queue = _queue AND keyed AND priority = _priority
+        WHERE lane(queue, keyed) = lane(_queue, true) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
           AND (lease_until IS NULL OR lease_until <= _now) AND key <> ALL (_passed)
         ORDER BY due_at, id LIMIT 1;
@@ -157,7 +168,10 @@ BEGIN
             END IF;
             _batch := next_batch(_queue, _next.key, _now, _max_count, _max_bytes);
             IF _batch.members IS NULL THEN
-                PERFORM free_key(_queue, _next.key);
+                -- Burying its head can move the key to a priority that this look has passed.
+                IF free_key(_queue, _next.key) AND _row.token IS NOT NULL THEN
+                    PERFORM announce(work_topic(_queue, true));
+                END IF;
                 EXIT this_key;
             ELSIF _hunt.wanted <= 0 AND (NOT can_travel(_batch.attempt, _batch.max_attempts)
                                          OR _hunt.bytes + _batch.bytes > _hunt.ahead_bytes) THEN

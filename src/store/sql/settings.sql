@@ -2,7 +2,7 @@
 --   search_path   makes them independent of the caller's.
 --   enable_*      keep plans on the indexes whatever the statistics say: a queue goes from empty to
 --                 millions of rows between two ANALYZEs. Such plans look dear, hence no JIT.
---   lock_timeout  keeps the library's own statements from holding a connection behind a long lock.
+--   lock_timeout  as in limit_lock_waits, for the functions that never run in a caller's transaction.
 FOR _function IN
     SELECT oid::regprocedure AS signature, proname AS name FROM pg_proc
     WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = _schema)
@@ -19,7 +19,7 @@ LOOP
                         SET enable_bitmapscan = off SET enable_sort = off SET enable_hashjoin = off
                         SET enable_mergejoin = off SET jit = off', _function.signature);
     END IF;
-    IF _function.name IN ('tick', 'last_tick', 'claim', 'settle', 'set_paused', 'revive', 'purge') THEN
-        EXECUTE format('ALTER FUNCTION %s SET lock_timeout = 1000', _function.signature);
+    IF _function.name NOT IN ('ring', 'enqueue', 'enqueue_all', 'ack', 'settle_one', 'cancel', 'cancel_one') THEN
+        EXECUTE format('ALTER FUNCTION %s SET lock_timeout = 2000', _function.signature);
     END IF;
 END LOOP;

@@ -52,6 +52,7 @@ DECLARE
     _due_at timestamptz;
     _refund integer := (_action = 'release')::integer;
     _verdict text := 'retry';
+    _ignored text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
 BEGIN
     IF _wait THEN
         SELECT * INTO _row FROM work WHERE id = _id AND token = _token FOR UPDATE;
@@ -97,22 +98,29 @@ RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _deleted bigint[];
+    _deleted_tokens bigint[];
     _verdicts text[];
     _claim record;
 BEGIN
     -- Most claims are plain tasks that leave nothing behind.
-    WITH simple AS MATERIALIZED (
-        SELECT w.ctid, c.n
-        FROM unnest(_ids, _tokens, _actions) WITH ORDINALITY c (id, token, action, n)
-        CROSS JOIN LATERAL (
-            SELECT ctid FROM work
-            WHERE id = c.id AND token = c.token AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
-            FOR UPDATE SKIP LOCKED) w
-        WHERE c.action IS NULL
-    ), deleted AS (
-        DELETE FROM work WHERE ctid = ANY (ARRAY(SELECT ctid FROM simple))
-    )
-    SELECT array_agg(n) INTO _deleted FROM simple;
+    -- Locking them first would cost a quarter more, so a lock is met with a short timeout instead.
+    DECLARE
+        _ignored text := set_config('lock_timeout', '5ms', true);
+    BEGIN
+        WITH deleted AS (
+            DELETE FROM work
+            WHERE ctid = ANY (ARRAY(
+                SELECT w.ctid FROM unnest(_ids, _tokens, _actions) c (id, token, action)
+                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = c.id AND token = c.token OFFSET 0) w
+                WHERE c.action IS NULL))
+              -- The token is checked again, in case the row was claimed while this waited for it.
+              AND token = ANY (_tokens) AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
+            RETURNING id, token
+        )
+        SELECT array_agg(id), array_agg(token), limit_lock_waits() INTO _deleted, _deleted_tokens FROM deleted;
+    EXCEPTION WHEN lock_not_available THEN
+        NULL;
+    END;
     IF cardinality(_deleted) = cardinality(_ids) THEN
         RETURN NULL;
     END IF;
@@ -121,7 +129,7 @@ BEGIN
     FOR _claim IN
         SELECT * FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
             WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        WHERE n NOT IN (SELECT unnest(_deleted))
+        WHERE (id, token) NOT IN (SELECT * FROM unnest(_deleted, _deleted_tokens))
     LOOP
         _verdicts[_claim.n] := settle_one(
             _claim.id, _claim.token, coalesce(_claim.action, 'ack'), _claim.delay, _claim.error, _claim.result, false);
@@ -150,16 +158,17 @@ DECLARE
     _renewed bigint[];
 BEGIN
     WITH locked AS MATERIALIZED (
-        SELECT c.id, c.n, greatest(w.lease_until, clock_timestamp() + seconds(c.span)) AS until
+        SELECT w.ctid AS place, c.n, greatest(w.lease_until, clock_timestamp() + seconds(c.span)) AS until
         FROM unnest(_ids, _tokens, _seconds) WITH ORDINALITY c (id, token, span, n)
         CROSS JOIN LATERAL (
-            SELECT lease_until FROM work WHERE id = c.id AND token = c.token AND NOT revoked
+            SELECT ctid, lease_until FROM work WHERE id = c.id AND token = c.token AND NOT revoked
             FOR UPDATE SKIP LOCKED) w
         WHERE c.span IS NOT NULL
     ), renewed AS (
-        UPDATE work w SET lease_until = l.until, due_at = l.until FROM locked l WHERE w.id = l.id
+        UPDATE work w SET lease_until = l.until, due_at = l.until FROM locked l WHERE w.ctid = l.place
+        RETURNING l.n
     )
-    SELECT array_agg(n) INTO _renewed FROM locked;
+    SELECT array_agg(n) INTO _renewed FROM renewed;
 
     RETURN ARRAY(
         SELECT CASE WHEN c.n IN (SELECT unnest(_renewed)) THEN 'done'

@@ -91,17 +91,19 @@ END $$;
 -- The names that have tasks or settings, found with one index probe each.
 CREATE OR REPLACE FUNCTION queue_names() RETURNS SETOF text
 LANGUAGE plpgsql AS $$
-DECLARE
-    _name text COLLATE "C" := '';
 BEGIN
-    LOOP
-        _name := least(
-            (SELECT queue FROM work WHERE queue > _name AND due_at > '-infinity' ORDER BY queue LIMIT 1),
-            (SELECT queue FROM finished WHERE queue > _name ORDER BY queue LIMIT 1),
-            (SELECT name FROM queue WHERE name > _name ORDER BY name LIMIT 1));
-        EXIT WHEN _name IS NULL;
-        RETURN NEXT _name;
-    END LOOP;
+    RETURN QUERY
+    WITH RECURSIVE unfinished (lane, name) AS (
+        (SELECT lane(queue, keyed), queue FROM work WHERE lane(queue, keyed) IS NOT NULL ORDER BY 1 LIMIT 1)
+        UNION ALL
+        SELECT n.* FROM unfinished u, LATERAL (
+            SELECT lane(queue, keyed), queue FROM work WHERE lane(queue, keyed) > u.lane ORDER BY 1 LIMIT 1) n
+    ), ended (name) AS (
+        (SELECT queue FROM finished WHERE queue > '' ORDER BY queue LIMIT 1)
+        UNION ALL
+        SELECT n.* FROM ended e, LATERAL (SELECT queue FROM finished WHERE queue > e.name ORDER BY queue LIMIT 1) n
+    )
+    SELECT name FROM unfinished UNION SELECT name FROM ended UNION SELECT name FROM queue ORDER BY 1;
 END $$;
 
 CREATE OR REPLACE FUNCTION is_empty(_queue text, _keyed boolean) RETURNS boolean

@@ -41,7 +41,7 @@ BEGIN
                 ORDER BY priority DESC, due_at LIMIT 1);
     END IF;
     RETURN (SELECT priority FROM work
-            WHERE queue = _queue AND NOT keyed AND priority < _below AND due_at > '-infinity'
+            WHERE lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority < _below
             ORDER BY priority DESC, due_at LIMIT 1);
 END $$;
 
@@ -53,7 +53,7 @@ RETURNS TABLE (id bigint, due_at timestamptz, created_at timestamptz, state text
 LANGUAGE sql STABLE AS $$
     (SELECT id, due_at, created_at, state_of(due_at, lease_until)
      FROM work
-     WHERE NOT _keyed AND queue = _queue AND NOT keyed AND priority = _priority
+     WHERE NOT _keyed AND lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority = _priority
        AND (due_at, id) > (_after, _after_id) AND due_at <= _until
      ORDER BY due_at, id)
     UNION ALL
