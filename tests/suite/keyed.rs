@@ -172,7 +172,7 @@ fn a_key_whose_claim_is_uncommitted_is_not_claimed_again() {
     let mut claim = client.transaction().unwrap();
     db.execute_in(
         &mut claim,
-        "SELECT pgwake.claim('k', true, 1, 0, 0, NULL, 3600, 9, 9, false, false, NULL, NULL, NULL)",
+        "SELECT pgwake.claim('k', true, 1, 0, 0, NULL, 7, 3600, 9, 9, false, false, NULL, NULL, NULL)",
     );
     queue.enqueue_many([("a", "2"), ("b", "3")]).unwrap();
     assert_eq!(take(&queue), "b:3");

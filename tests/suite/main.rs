@@ -3,5 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod control;
+mod examples;
+mod input;
 mod keyed;
+mod model;
+mod periodic;
 mod plain;
+mod repair;
+mod schema;
+mod stats;
+mod waking;
+mod worker;

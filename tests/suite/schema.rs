@@ -1,0 +1,140 @@
+//! Migrations, and the stored format.
+
+use std::thread;
+use std::time::Duration;
+
+use pgwake::{Broker, ErrorKind, NewTask, Outcome, State, Task, Worker};
+
+use crate::support::db::{Db, fetch};
+use crate::support::proxy::Proxy;
+use crate::support::server::Server;
+
+#[test]
+fn many_processes_migrate_an_empty_database_at_once() {
+    let db = Db::unmigrated(Server::shared());
+    let brokers = [0; 8].map(|_| db.builder().connect().unwrap());
+    thread::scope(|scope| brokers.iter().for_each(|broker| drop(scope.spawn(|| broker.migrate().unwrap()))));
+    db.queue().enqueue("x").unwrap();
+}
+
+#[test]
+fn migrating_a_current_schema_runs_no_ddl_and_takes_no_table_lock() {
+    let db = Db::new();
+    let mut client = db.client();
+    let tables = ["work", "message", "finished", "dedup", "queue", "schedule", "dispatch"]
+        .map(|table| format!("pgwake.{table}"));
+    db.execute_in(&mut client, &format!("BEGIN; LOCK {}", tables.join(", ")));
+    let proxy = Proxy::start(db.server.port());
+    proxy.record();
+    db.builder_at(&proxy.url()).connect().unwrap().migrate().unwrap();
+    assert_eq!((proxy.count("schema_version()"), proxy.count("CREATE")), (1, 0));
+}
+
+#[test]
+fn the_printed_migration_works_alone_twice_and_leaves_the_search_path() {
+    let db = Db::unmigrated(Server::shared());
+    let mut client = db.client();
+    client.batch_execute("BEGIN; SET LOCAL search_path = elsewhere").unwrap();
+    for _ in 0..2 {
+        client.batch_execute(&db.broker.migration_sql()).unwrap();
+    }
+    assert_eq!(client.query_one("SHOW search_path", &[]).unwrap().get::<_, &str>(0), "elsewhere");
+    client.batch_execute("COMMIT").unwrap();
+    db.queue().enqueue("x").unwrap();
+    fetch(&db.queue()).ack().unwrap();
+}
+
+#[test]
+fn a_missing_schema_is_an_error_that_says_what_to_do() {
+    let db = Db::unmigrated(Server::shared());
+    let queue = db.queue();
+    let errors = [
+        queue.enqueue("x").unwrap_err(),
+        queue.enqueue_in(&mut db.client(), "x").unwrap_err(),
+        queue.fetch_blocking(Duration::MAX).unwrap_err(),
+        Worker::builder(&queue).start(|_: &Task| Ok(())).unwrap_err(),
+        db.broker.health().unwrap().schema_problem().unwrap().clone(),
+    ];
+    for error in errors {
+        assert!(error.kind() == ErrorKind::Schema && error.to_string().contains("migrate"), "{error}");
+    }
+    db.broker.migrate().unwrap();
+    assert!(db.broker.health().unwrap().schema_problem().is_none());
+}
+
+#[test]
+fn a_newer_schema_works_while_it_says_that_it_is_compatible() {
+    let db = Db::new();
+    let claim_format = |versions: &str| {
+        db.execute(&format!(
+            "CREATE OR REPLACE FUNCTION pgwake.schema_version(OUT version integer, OUT oldest_client integer)
+             LANGUAGE sql AS 'SELECT {versions}'"
+        ));
+        let broker = db.builder().connect().unwrap();
+        [broker.migrate(), broker.queue("q").unwrap().enqueue("x").map(drop)]
+    };
+    claim_format("99, 1").into_iter().for_each(Result::unwrap);
+    for error in claim_format("99, 99").map(Result::unwrap_err) {
+        assert!(error.kind() == ErrorKind::Schema && error.to_string().contains("upgrade pgwake"), "{error}");
+    }
+}
+
+#[test]
+fn a_schema_may_have_any_name() {
+    let name = r#"a"b'c\ $pgwake$ {version} pgwake.é"#;
+    let broker = Db::unmigrated(Server::shared()).builder().schema(name).connect().unwrap();
+    broker.migrate().unwrap();
+    crate::support::db::await_listening(&broker);
+    let queue = broker.queue("q").unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| fetch(&queue).ack().unwrap());
+        queue.enqueue(NewTask::new("x").delay(crate::support::ms(50))).unwrap();
+    });
+}
+
+#[test]
+fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
+    let server = Server::shared();
+    server.client().batch_execute("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0").unwrap();
+    let broker = Broker::connect(&format!("{}?dbname=latin", server.url())).unwrap();
+    broker.migrate().unwrap();
+    let queue = broker.queue("q").unwrap();
+    let id = queue.enqueue("x").unwrap().id();
+    fetch(&queue).fail("“no”").unwrap();
+    assert_eq!(broker.task(id).unwrap().unwrap().last_error(), Some(r"\u{201c}no\u{201d}"));
+}
+
+/// The dump is of a released format. It must never be edited or made anew.
+#[test]
+fn a_dump_of_format_1_opens_and_its_tasks_finish() {
+    let server = Server::shared();
+    server.client().batch_execute("CREATE DATABASE format_1").unwrap();
+    let broker = Broker::connect(&format!("{}?dbname=format_1", server.url())).unwrap();
+    let mut client = broker.open_client().unwrap();
+    client.batch_execute(include_str!("../formats/format_1.sql")).unwrap();
+    broker.migrate().unwrap();
+    let (plain, keyed) = (broker.queue("plain").unwrap(), broker.keyed_queue("keyed").unwrap());
+
+    // Each payload is the name of its task's state. The times are far off, so the states hold.
+    for state in State::ALL {
+        let pages = [plain.list(*state, 9, None).unwrap(), keyed.list(*state, 9, None).unwrap()];
+        for page in pages {
+            assert_eq!(Vec::from_iter(page.tasks().iter().map(|task| task.payload())), [state.as_str().as_bytes()]);
+        }
+    }
+    let done = plain.list(State::Done, 1, None).unwrap().tasks()[0].id();
+    assert_eq!(broker.wait(done, Duration::ZERO).unwrap(), Some(Outcome::Done(b"result".into())));
+    assert!(!plain.enqueue(NewTask::new("again").dedup_key("done")).unwrap().is_new());
+    assert!(plain.info().unwrap().is_paused());
+
+    plain.resume().unwrap();
+    assert_eq!((plain.retry_dead().unwrap(), keyed.retry_dead().unwrap()), (1, 1));
+    let time_passes =
+        "UPDATE pgwake.work SET due_at = now(), lease_until = now(); UPDATE pgwake.message SET due_at = now()";
+    client.batch_execute(time_passes).unwrap();
+    let last = [
+        Worker::builder(&plain).run_until_empty(|_| Ok(())).unwrap(),
+        Worker::builder(&keyed).run_until_empty(|_| Ok(())).unwrap(),
+    ];
+    assert_eq!(last.map(|snapshot| snapshot.count(pgwake::Ending::Done)), [4, 4]);
+}

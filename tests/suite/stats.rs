@@ -1,0 +1,144 @@
+//! Poll data and statistics, and what looks cost.
+
+use std::thread;
+
+use pgwake::NewTask;
+use pgwake::postgres::Client;
+
+use crate::support::db::{Db, fetch, sleeper};
+use crate::support::{NEVER, ms};
+
+#[test]
+fn poll_data_tells_a_sync_match_from_the_backlog() {
+    let db = Db::new();
+    let (proxy, broker) = db.behind_proxy();
+    let queue = broker.keyed_queue("k").unwrap();
+    db.keyed().enqueue("a", "x").unwrap();
+    thread::sleep(ms(100));
+    let backlog = fetch(&queue).poll_info();
+    assert!(!backlog.sync_match() && backlog.queue_time() >= ms(100));
+
+    // Inserted before the fetch began, but not ready until its commit.
+    let mut client = db.client();
+    let mut transaction = client.transaction().unwrap();
+    db.keyed().enqueue_in(&mut transaction, "b", "x").unwrap();
+    let waiter = sleeper(&proxy, &queue);
+    transaction.commit().unwrap();
+    let matched = waiter.join().unwrap().poll_info();
+    assert!(matched.sync_match() && matched.waited() >= ms(30));
+}
+
+#[test]
+fn statistics_cover_other_processes_and_sql_producers() {
+    let db = Db::new();
+    db.execute(
+        "SELECT pgwake.enqueue('q', 'x'), pgwake.enqueue('k', 'x', key => (n / 2)::text) FROM generate_series(0, 89) n",
+    );
+    db.queue().enqueue(NewTask::new("x").delay(NEVER)).unwrap();
+    (0..15).for_each(|_| fetch(&db.keyed()).ack().unwrap());
+    (0..29).for_each(|_| fetch(&db.queue()).ack().unwrap());
+    let _running = fetch(&db.queue());
+
+    let other = db.builder().connect().unwrap();
+    for stats in [other.queue("q").unwrap().describe().unwrap(), other.keyed_queue("k").unwrap().describe().unwrap()] {
+        assert_eq!((stats.backlog(), stats.add_rate(), stats.dispatch_rate()), (60, 3.0, 1.0));
+        assert!(stats.backlog_age() > ms(1));
+    }
+
+    db.execute(
+        "UPDATE pgwake.work SET due_at = due_at - '40 s'::interval; UPDATE pgwake.dispatch SET second = second - 40",
+    );
+    let later = db.queue().describe().unwrap();
+    assert_eq!((later.backlog(), later.add_rate(), later.dispatch_rate()), (60, 0.0, 0.0));
+    assert!(later.backlog_age() > ms(40_000));
+}
+
+#[test]
+fn statistics_ride_on_a_claim_and_describe_is_shared() {
+    let db = Db::new();
+    let (proxy, broker) = db.behind_proxy();
+    let queue = broker.queue("q").unwrap();
+    queue.enqueue_many(["x"; 5]).unwrap();
+    assert_eq!(fetch(&queue).poll_info().stats().unwrap().backlog(), 4);
+    assert_eq!((queue.recent_stats().unwrap().backlog(), proxy.count(".describe(")), (4, 0));
+
+    let start = std::time::Instant::now();
+    thread::scope(|scope| {
+        (0..16).for_each(|_| drop(scope.spawn(|| (0..50).for_each(|_| _ = queue.describe().unwrap()))))
+    });
+    assert!(proxy.count(".describe(") as u128 <= 1 + start.elapsed().as_millis() / 100);
+    queue.enqueue("x").unwrap();
+    assert_eq!(queue.describe().unwrap().backlog(), 5, "the broker's own writes always show");
+}
+
+/// The pages that a statement reads, which unlike its time is the same on every machine.
+fn pages(db: &Db, client: &mut Client, call: &str) -> u64 {
+    let plan = client.query(&db.sql(&format!("EXPLAIN (ANALYZE, BUFFERS) SELECT * FROM pgwake.{call}")), &[]).unwrap();
+    let buffers = plan.iter().map(|line| line.get::<_, &str>(0)).find(|line| line.contains("Buffers:")).unwrap();
+    let read = buffers.split([' ', ',']).filter_map(|word| word.strip_prefix("hit=").or(word.strip_prefix("read=")));
+    read.map(|count| count.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
+    let db = Db::new();
+    let mut client = db.client();
+    let mut round = || {
+        let mut costs = Vec::new();
+        for (queue, keyed, key) in [("q", false, "NULL"), ("k", true, "'a'")] {
+            let enqueue =
+                db.sql(&format!("SELECT pgwake.enqueue('{queue}', 'x', key => {key}, keep => '1h', dedup_key => 'd')"));
+            let id: i64 = client.query_one(&enqueue, &[]).unwrap().get(0);
+            let claim = format!("claim('{queue}', {keyed}, 1, 0, 0, NULL, 7, 60, 9, 9, false, true, NULL, NULL, NULL)");
+            costs.push(pages(&db, &mut client, &claim));
+            let held: i64 = db.value("SELECT id FROM pgwake.work WHERE token = 7");
+            for call in [
+                format!("renew('{{{held}}}', '{{7}}', '{{60}}')"),
+                format!("settle('{{{held}}}', '{{7}}', NULL, NULL, NULL, NULL)"),
+                format!("outcome({id})"),
+                format!("cancel({id})"),
+                format!("revive('{{{id}}}')"),
+                format!("page('{queue}', 'scheduled', 10, NULL, NULL, NULL, NULL, NULL)"),
+                format!("page('{queue}', 'dead', 10, NULL, NULL, NULL, NULL, NULL)"),
+                "queue_names()".into(),
+            ] {
+                costs.push(pages(&db, &mut client, &call));
+            }
+        }
+        costs
+    };
+    let later = |_| NewTask::new("x").delay(NEVER);
+    db.queue().enqueue(later(0)).unwrap();
+    db.keyed().enqueue("b", later(0)).unwrap();
+    round();
+    db.execute("VACUUM ANALYZE pgwake.work, pgwake.message, pgwake.finished");
+    for table in ["work", "message", "finished"] {
+        db.execute(&format!("ALTER TABLE pgwake.{table} SET (autovacuum_enabled = off)"));
+    }
+    round();
+
+    db.queue().enqueue_many((0..40_000).map(later)).unwrap();
+    db.keyed().enqueue_many((0..40_000).map(|n| (n.to_string(), later(n)))).unwrap();
+    db.execute(
+        "INSERT INTO pgwake.finished (id, created_at, finished_at, attempt, max_attempts, priority, state, queue, payload)
+         SELECT -n, now(), now(), 1, 1, 0, 'dead', 'q', '' FROM generate_series(1, 40000) n",
+    );
+    // Other tests' DDL can make a round reload its catalogs. A whole index would be 200 pages or more.
+    let rounds = [round(), round(), round()];
+    let costs = Vec::from_iter((0..rounds[0].len()).map(|call| rounds.iter().map(|costs| costs[call]).min().unwrap()));
+    assert!(costs.iter().all(|&pages| pages < 150), "{costs:?}");
+}
+
+#[test]
+fn a_large_backlog_is_estimated_at_a_bounded_cost() {
+    let db = Db::new();
+    let mut client = db.client();
+    let mut cost_after_adding = |count| {
+        db.queue().enqueue_many(vec![""; count]).unwrap();
+        (0..2).map(|_| pages(&db, &mut client, "describe('q', false)")).min().unwrap()
+    };
+    let (small, large) = (cost_after_adding(20_000), cost_after_adding(130_000));
+    assert!(large < small * 3 / 2, "{small} pages, then {large}");
+    let backlog = db.queue().describe().unwrap().backlog();
+    assert!((100_000..200_000).contains(&backlog), "{backlog}");
+}
