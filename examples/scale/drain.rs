@@ -1,0 +1,79 @@
+//! A worker's time and memory for each task. It runs in a process of its own, so that the memory is its own.
+
+use std::process::Command;
+
+use pgwake::{Ending, NewTask, Queue, Worker};
+
+use crate::common::support::server::Server;
+use crate::common::support::{NEVER, ms};
+use crate::common::{self, broker};
+use crate::report;
+
+/// Prints the microseconds for each task, and the peak memory.
+pub fn child(url: &str, schema: &str, count: u64) {
+    let queue = broker(url, schema).queue("q").unwrap();
+    let seconds = common::seconds(|| {
+        let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
+        while worker.snapshot().count(Ending::Done) < count {
+            std::thread::sleep(ms(5));
+        }
+    });
+    println!("{} {}", seconds * 1e6 / count as f64, common::peak_mib());
+}
+
+pub fn fill(queue: &Queue, count: usize, task: impl Fn(usize) -> NewTask) {
+    (0..count)
+        .step_by(50_000)
+        .for_each(|first| _ = queue.enqueue_many((first..count.min(first + 50_000)).map(&task)).unwrap());
+}
+
+fn drain(server: &Server, schema: &str, count: usize) -> (f64, f64) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.args(["--drain", &server.url(), schema, &count.to_string()]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let (micros, mib) = text.trim().split_once(' ').expect("the worker failed");
+    (micros.parse().unwrap(), mib.parse().unwrap())
+}
+
+pub fn backlog(server: &Server) {
+    let cases = [
+        ("a backlog of 50,000", 50_000),
+        ("a backlog of 500,000", 500_000),
+        ("50,000, and a million scheduled for later", 50_000),
+        ("50,000, and a million dead", 50_000),
+        ("50,000, and 1,000 other queues of 100", 50_000),
+    ];
+    let brokers = std::array::from_fn::<_, 5, _>(|index| broker(&server.url(), &format!("s{index}")));
+    let queues = brokers.each_ref().map(|broker| broker.queue("q").unwrap());
+    fill(&queues[2], 1_000_000, |_| NewTask::new("later").delay(NEVER));
+    let dead =
+        "INSERT INTO s3.finished (id, created_at, finished_at, attempt, max_attempts, priority, state, queue, payload)
+                SELECT nextval('s3.task_id'), now(), now(), 1, 1, 0, 'dead', 'q', 'x' FROM generate_series(1, 1000000)";
+    server.client().batch_execute(dead).unwrap();
+    (0..1000).for_each(|n| fill(&brokers[4].queue(&n.to_string()).unwrap(), 100, |_| "x".into()));
+
+    let mut memory = [0.0_f64; 5];
+    let times: [f64; 5] = common::medians(3, |index| {
+        fill(&queues[index], cases[index].1, |n| format!(r#"{{"id":{n}}}"#).into());
+        // Or the writing of one case's rows would fall into the time of another's.
+        server.client().batch_execute("CHECKPOINT").unwrap();
+        let (micros, mib) = drain(server, &format!("s{index}"), cases[index].1);
+        memory[index] = memory[index].max(mib);
+        micros
+    });
+    for (figures, unit) in [(times, "µs a task"), (memory, "MiB")] {
+        cases.iter().zip(figures).for_each(|((what, _), figure)| report(what, figure, figures[0], unit));
+    }
+}
+
+pub fn payloads(server: &Server) {
+    let mut payload = vec![0; 1 << 20];
+    fastrand::fill(&mut payload);
+    let queue = broker(&server.url(), "s").queue("q").unwrap();
+    let memory = [200, 1000].map(|count| {
+        (0..count / 100).for_each(|_| fill(&queue, 100, |_| NewTask::new(&payload)));
+        drain(server, "s", count).1
+    });
+    report("24 threads, 200 tasks of 1 MiB", memory[0], memory[0], "MiB");
+    report("24 threads, 1,000 tasks of 1 MiB", memory[1], memory[0], "MiB");
+}

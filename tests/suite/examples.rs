@@ -1,0 +1,107 @@
+//! The example programs, run as processes. `cargo test` builds them; with `--test`, add `--examples`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use pgwake::postgres::{Client, NoTls};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::server::Server;
+use crate::support::{eventually, ms};
+
+/// A database of its own, since the examples use the default schema.
+struct Site {
+    url: String,
+    client: Client,
+}
+
+impl Site {
+    fn new(name: &str) -> Self {
+        Server::shared().client().batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
+        let url = format!("{}?dbname={name}", Server::shared().url());
+        Self { client: Client::connect(&url, NoTls).unwrap(), url }
+    }
+
+    fn command(&self, example: &str) -> Command {
+        let mut command =
+            Command::new(std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example));
+        command.env("DATABASE_URL", &self.url);
+        command
+    }
+
+    fn count(&mut self, from: &str) -> i64 {
+        self.client.query_one(&format!("SELECT count(*) FROM {from}"), &[]).unwrap().get(0)
+    }
+}
+
+fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().expect("the example is not built");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn kill(mut child: Child) {
+    child.kill().and_then(|()| child.wait()).unwrap();
+}
+
+#[test]
+fn every_order_completes_and_every_step_happens_once_although_workers_are_killed() {
+    let mut site = Site::new("workflow");
+    stdout_of(site.command("workflow").args(["start", "200"]));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut workers = [0; 3].map(|_| site.command("workflow").arg("work").spawn().unwrap());
+    // The kills follow the progress, so they land in mid-work on a machine of any speed.
+    for steps in (50..1100).step_by(100) {
+        eventually("the orders advance", || site.count("example_step") >= steps);
+        std::thread::sleep(ms(rng.u64(..10)));
+        kill(std::mem::replace(&mut workers[rng.usize(..3)], site.command("workflow").arg("work").spawn().unwrap()));
+    }
+    assert!(workers.iter_mut().all(|worker| worker.wait().unwrap().success()));
+    assert_eq!([site.count("example_step"), site.count("(SELECT DISTINCT * FROM example_step) s")], [200 * 6; 2]);
+    assert_eq!([site.count("example_event"), site.count("pgwake.tasks"), site.count("pgwake.work")], [200 * 8, 0, 0]);
+}
+
+#[test]
+fn the_service_handles_both_queues_and_stops_cleanly_on_sigterm() {
+    let mut site = Site::new("service");
+    let mut service = site.command("service").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    service.stdin.as_mut().unwrap().write_all(b"ann@example.com\r\nann@example.com\n").unwrap();
+    let mut lines = BufReader::new(service.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut handled = Vec::from_iter(lines.by_ref().take(2));
+    handled.sort();
+    assert_eq!(handled, [r#"told "example.com" of "ann@example.com""#, r#"welcomed "ann@example.com""#]);
+
+    kill_process(Pid::from_child(&service), Signal::TERM).unwrap();
+    assert_eq!(Vec::from_iter(lines), ["emails: 1 done, 0 still running", "webhooks: 1 done, 0 still running"]);
+    assert!(service.wait().unwrap().success());
+    assert_eq!(site.count("pgwake.tasks"), 0);
+}
+
+#[test]
+fn a_diesel_transaction_enqueues_and_acks() {
+    let mut site = Site::new("diesel");
+    assert_eq!(
+        stdout_of(&mut site.command("diesel")),
+        "bob@example.invalid was rolled back\nann@example.com was welcomed\n"
+    );
+    assert_eq!(site.count("pgwake.tasks"), 0);
+}
+
+#[test]
+fn the_demo_counts_as_wc_does_and_leaves_no_schema() {
+    let (mut site, directory) = (Site::new("demo"), tempfile::tempdir().unwrap());
+    let write = |name: &str, text: &str| {
+        let path = directory.path().join(name);
+        std::fs::create_dir_all(path.parent().map(Path::to_owned).unwrap())
+            .and_then(|()| std::fs::write(path, text))
+            .unwrap();
+    };
+    (0..210).for_each(|n| write(&format!("many/{n}"), "one\r\ntwo\r\n"));
+    [("odd \n name", "a\nno last newline"), ("empty", ""), (".git/ignored", "x\n")]
+        .into_iter()
+        .for_each(|(name, text)| write(name, text));
+    let output = stdout_of(site.command("demo").arg(directory.path()));
+    assert!(output.contains("421 lines in 212 files") && output.contains("median"), "{output}");
+    assert_eq!(site.count("pg_namespace WHERE nspname LIKE 'pgwake%'"), 0);
+}
