@@ -1,0 +1,132 @@
+//! The commands, and the parsers that several of them share.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Parser, Subcommand};
+use pgwake::{MAX_NAME_BYTES, State, TaskId};
+
+use crate::database::Database;
+use crate::exit::Exit;
+use crate::{admin, enqueue, inspect, stats, text, wait, work};
+
+const EXAMPLE: &str = "\
+Example:
+  pgwake migrate
+  find logs -name '*.log' | pgwake enqueue compress --file -
+  pgwake work compress -j 4 --until-empty -- gzip -f -- {}
+
+Exit status: 0 success, 1 error, 2 wrong usage, 3 dead, 4 cancelled, 5 unfinished.";
+
+/// A durable job runner on PostgreSQL
+#[derive(Parser)]
+#[command(name = "pgwake", version, after_help = EXAMPLE, max_term_width = 100)]
+pub struct Cli {
+    /// Print JSON, one object a line
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub json: bool,
+    #[command(flatten)]
+    pub database: Database,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Install or upgrade the schema
+    Migrate {
+        /// Print the SQL instead, without connecting
+        #[arg(long)]
+        print: bool,
+    },
+    /// Add tasks, all or none, and print their ids
+    Enqueue(enqueue::Args),
+    /// Run a command once for each task
+    Work(work::Args),
+    /// Wait for a task that was enqueued with --keep, and print its result
+    Wait(wait::Args),
+    /// Show each queue's backlog, rates and counts
+    Stats(stats::Args),
+    /// List a queue's tasks
+    List(inspect::ListArgs),
+    /// Show one task in full
+    Show {
+        /// The id that enqueue printed
+        id: TaskId,
+    },
+    /// Make dead tasks ready again, with all their attempts
+    Retry {
+        /// The tasks
+        #[arg(value_name = "ID", required_unless_present = "queue")]
+        ids: Vec<TaskId>,
+        /// Retry every dead task of this queue
+        #[arg(long, conflicts_with = "ids", value_parser = name)]
+        queue: Option<String>,
+    },
+    /// Cancel waiting or running tasks
+    Cancel {
+        /// The tasks
+        #[arg(value_name = "ID", required = true)]
+        ids: Vec<TaskId>,
+    },
+    /// Stop all workers from starting a queue's tasks
+    Pause {
+        /// The queue's name
+        #[arg(value_parser = name)]
+        queue: String,
+    },
+    /// End a pause
+    Resume {
+        /// The queue's name
+        #[arg(value_parser = name)]
+        queue: String,
+    },
+    /// Delete a queue's tasks, except running ones
+    Purge(admin::PurgeArgs),
+    /// Check the server, TLS, the schema and notifications
+    Doctor,
+    /// Print a completion script
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Cli {
+    /// Parses this process's arguments. On an error, the help or the complaint has been printed.
+    pub fn from_arguments() -> Result<Self, Exit> {
+        Self::try_parse().map_err(|mut error| {
+            conceal(&mut error);
+            drop(error.print());
+            if error.use_stderr() { Exit::Usage } else { Exit::Success }
+        })
+    }
+}
+
+/// A complaint quotes the argument at fault, which may be a connection string in the wrong place.
+fn conceal(error: &mut clap::Error) {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+        if let Some(ContextValue::String(quoted)) = error.get(kind)
+            && may_hold_password(quoted)
+        {
+            let advice = "that looks like a connection string; give it with --database-url or DATABASE_URL\n";
+            *error = clap::Error::raw(error.kind(), advice);
+        }
+    }
+}
+
+fn may_hold_password(argument: &str) -> bool {
+    argument.contains("://") || (argument.contains('=') && argument.to_ascii_lowercase().contains("password"))
+}
+
+/// A queue's name or a key.
+pub fn name(name: &str) -> Result<String, String> {
+    match name.len() {
+        1..=MAX_NAME_BYTES => Ok(name.into()),
+        length => Err(format!("it must be 1 to {MAX_NAME_BYTES} bytes long, not {}", text::count(length as u64))),
+    }
+}
+
+/// One of `states`, by name.
+pub fn state(states: impl IntoIterator<Item = State>) -> impl TypedValueParser<Value = State> {
+    PossibleValuesParser::new(states.into_iter().map(State::as_str)).try_map(|name| name.parse::<State>())
+}

@@ -1,0 +1,160 @@
+//! `pgwake doctor`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use console::style;
+use pgwake::postgres::types::Type;
+use pgwake::{Broker, ErrorKind, Health, WakeMode};
+use serde_json::json;
+
+use crate::database::Database;
+use crate::exit::{self, Exit};
+use crate::output::{self, Format};
+use crate::text;
+
+/// Longer than the listener takes to prove itself, or to fail to.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Notifications to time. The median is reported.
+const SAMPLES: usize = 7;
+
+const TLS_CURE: &str = "unless the server is on this machine, set ssl = on in postgresql.conf, and add \
+                        sslmode=verify-full to the connection string";
+
+const NOTIFICATIONS_CURE: &str = "set --listener-url or PGWAKE_LISTENER_URL to a direct connection to the same \
+                                  database; until then workers poll, and tasks start up to 2 s late";
+
+/// The finding of one check.
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+    time: Option<Duration>,
+}
+
+/// A warning or a failure comes with its cure.
+#[derive(Clone, Copy)]
+enum Status {
+    Ok,
+    Warning(&'static str),
+    Failed(&'static str),
+}
+
+pub fn run(database: &Database, format: Format) -> Result<Exit> {
+    let mut exit = Exit::Success;
+    let mut report = |check: Check| {
+        if matches!(check.status, Status::Failed(_)) {
+            exit = Exit::Error;
+        }
+        check.print(format)
+    };
+    match database.one_shot().connect_lazy().and_then(|broker| Ok((broker.health()?, broker))) {
+        Err(error) => report(Check::new("server", Status::Failed(server_cure(&error)), error))?,
+        Ok((health, broker)) => {
+            let answer = format!("PostgreSQL {} answers", health.server_version());
+            report(Check { time: Some(health.round_trip()), ..Check::new("server", Status::Ok, answer) })?;
+            report(tls(&health))?;
+            report(schema(&health, &database.schema))?;
+            report(match await_listener(&broker).and_then(|()| time_notifications(&broker)) {
+                Ok(time) => Check { time: Some(time), ..Check::new("notifications", Status::Ok, "they arrive") },
+                Err(error) => Check::new("notifications", Status::Failed(NOTIFICATIONS_CURE), exit::describe(&error)),
+            })?;
+        }
+    }
+    Ok(exit)
+}
+
+fn server_cure(error: &pgwake::Error) -> &'static str {
+    match (error.kind(), error.sqlstate()) {
+        (ErrorKind::InvalidInput, _) => "correct --database-url, DATABASE_URL or the PG* variables",
+        (_, Some("28P01")) => "correct the password in the connection string, PGPASSWORD or ~/.pgpass",
+        (_, Some("28000")) => "check the user's name, and that pg_hba.conf admits it from this machine",
+        (_, Some("3D000")) => "correct the database's name, or create it with createdb",
+        (ErrorKind::Overloaded, _) => "free some of the server's connections, or raise max_connections",
+        (ErrorKind::Database, _) => "check the password, sslmode and sslrootcert of the connection string",
+        _ => "start the server, or correct the host and port in --database-url, DATABASE_URL or the PG* variables",
+    }
+}
+
+fn tls(health: &Health) -> Check {
+    match health.is_encrypted() {
+        true => Check::new("tls", Status::Ok, "the connection is encrypted"),
+        false => Check::new("tls", Status::Warning(TLS_CURE), "the connection is not encrypted"),
+    }
+}
+
+fn schema(health: &Health, name: &str) -> Check {
+    let Some(problem) = health.schema_problem() else {
+        return Check::new("schema", Status::Ok, format_args!("{name:?} is current"));
+    };
+    let cure = match problem.kind() {
+        ErrorKind::Schema => "run `pgwake migrate` with the newest pgwake that you use, or correct --schema",
+        _ => "have the schema's owner grant this user access to it",
+    };
+    Check::new("schema", Status::Failed(cure), problem)
+}
+
+/// The reason for polling changes when the listener has its verdict.
+fn await_listener(broker: &Broker) -> Result<()> {
+    let (starting, deadline) = (broker.polling_reason(), Instant::now() + PATIENCE);
+    while broker.wake_mode() != WakeMode::Listening {
+        if let Some(reason) = broker.polling_reason()
+            && (starting.as_ref() != Some(&reason) || Instant::now() >= deadline)
+        {
+            bail!(reason);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+/// From sending a notification to the waking of a thread that waits for it.
+fn time_notifications(broker: &Broker) -> Result<Duration> {
+    let signal = broker.signal(&format!("pgwake_doctor_{}", std::process::id()))?;
+    let mut client = broker.open_client()?;
+    let mut times = Vec::new();
+    for _ in 0..SAMPLES {
+        let mut sent: Option<Instant> = None;
+        let time = signal.wait_for(PATIENCE, || match sent {
+            Some(sent) => Ok(Some(sent.elapsed())),
+            None => {
+                sent = Some(Instant::now());
+                client
+                    .query_typed("SELECT pg_catalog.pg_notify($1, '')", &[(&signal.channel(), Type::TEXT)])
+                    .map(|_| None)
+            }
+        })?;
+        match time {
+            Some(time) if broker.wake_mode() == WakeMode::Listening && time < PATIENCE / 2 => times.push(time),
+            _ => bail!("a notification did not arrive"),
+        }
+        // The start of listening also ends a wait. Its notification must not end the next one early.
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    times.sort();
+    Ok(times[SAMPLES / 2])
+}
+
+impl Check {
+    fn new(name: &'static str, status: Status, detail: impl ToString) -> Self {
+        Self { name, status, detail: detail.to_string(), time: None }
+    }
+
+    fn print(&self, format: Format) -> Result<()> {
+        let Self { name, detail, .. } = self;
+        let (status, colour, cure) = match self.status {
+            Status::Ok => ("ok", console::Color::Green, None),
+            Status::Warning(cure) => ("warning", console::Color::Yellow, Some(cure)),
+            Status::Failed(cure) => ("failed", console::Color::Red, Some(cure)),
+        };
+        let seconds = self.time.map(|time| time.as_secs_f64());
+        if format == Format::Json {
+            let object = json!({ "check": name, "status": status, "detail": detail, "cure": cure, "seconds": seconds });
+            return output::json(&object);
+        }
+        let time = seconds.map(|seconds| format!(" in {:.2} ms", seconds * 1e3)).unwrap_or_default();
+        let cure = cure.map(|cure| format!("{:24}cure: {cure}\n", "")).unwrap_or_default();
+        output::write(format!("{:9}{name:15}{}{time}\n{cure}", style(status).fg(colour), text::line(detail)))
+    }
+}

@@ -1,0 +1,62 @@
+//! The `pgwake` command: a durable `xargs -P` across machines, and the operator's view of the queues.
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+// The printing macros panic on a closed pipe.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+#[cfg(not(unix))]
+compile_error!("the pgwake command needs Unix process groups; build without the \"cli\" feature");
+
+mod admin;
+mod args;
+mod database;
+mod doctor;
+mod enqueue;
+mod exit;
+mod inspect;
+mod output;
+mod records;
+mod stats;
+mod table;
+mod text;
+mod time;
+mod wait;
+mod work;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::args::{Cli, Command};
+use crate::exit::Exit;
+
+fn main() -> ExitCode {
+    Cli::from_arguments().map_or_else(|exit| exit, |cli| run(cli).unwrap_or_else(|error| exit::report(&error))).into()
+}
+
+fn run(Cli { database, json, command }: Cli) -> Result<Exit> {
+    let format = if json { output::Format::Json } else { output::Format::Text };
+    match command {
+        Command::Migrate { print } if print => admin::print_migration(&database, format),
+        Command::Migrate { .. } => admin::migrate(&database, format),
+        Command::Enqueue(args) => enqueue::run(&args, &database, format),
+        Command::Work(args) => work::run(args, &database, format),
+        Command::Wait(args) => wait::run(&args, &database, format),
+        Command::Stats(args) => stats::run(&args, &database, format),
+        Command::List(args) => inspect::list(&args, &database, format),
+        Command::Show { id } => inspect::show(id, &database, format),
+        Command::Retry { queue: Some(queue), .. } => admin::retry_queue(&queue, &database, format),
+        Command::Retry { ids, .. } => admin::RETRY.apply(&ids, &database, format),
+        Command::Cancel { ids } => admin::CANCEL.apply(&ids, &database, format),
+        Command::Pause { queue } => admin::pause(&queue, &database, format),
+        Command::Resume { queue } => admin::resume(&queue, &database, format),
+        Command::Purge(args) => admin::purge(&args, &database, format),
+        Command::Doctor => doctor::run(&database, format),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pgwake", &mut script);
+            output::write(&script).map(|()| Exit::Success)
+        }
+    }
+}

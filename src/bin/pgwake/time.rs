@@ -1,0 +1,84 @@
+//! Durations and moments, as people type and read them.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow, ensure};
+use jiff::tz::TimeZone;
+use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime, civil};
+
+/// As in the library, anything longer counts as this, so that no arithmetic on time overflows.
+const CENTURY: Duration = Duration::from_secs(3_155_760_000);
+
+/// A duration such as `90s`, `1h30m` or `2d`. A bare number is seconds, as for `sleep`.
+pub fn duration(text: &str) -> Result<Duration> {
+    let with_units = || {
+        let span: Span = text.trim().parse().ok()?;
+        Duration::try_from(span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?).ok()
+    };
+    let parsed = text.trim().parse().map_or_else(|_| with_units(), |secs| Duration::try_from_secs_f64(secs).ok());
+    Ok(parsed.ok_or_else(|| anyhow!("write a duration such as 500ms, 90s, 5m, 1h30m or 2d"))?.min(CENTURY))
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration> {
+    let parsed = duration(text)?;
+    ensure!(parsed >= Duration::from_millis(1), "it must be at least 1ms");
+    Ok(parsed)
+}
+
+/// A date and time in ISO 8601. Without an offset or a zone's name, it is local.
+pub fn moment(text: &str) -> Result<SystemTime> {
+    let text = text.trim();
+    let timestamp = if text.contains('[') {
+        text.parse::<ZonedDateTime>()?.timestamp()
+    } else if let Ok(timestamp) = text.parse() {
+        timestamp
+    } else {
+        let local: civil::DateTime =
+            text.parse().map_err(|_| anyhow!("write a time such as 2031-05-17T09:00:00Z or '2031-05-17 09:00'"))?;
+        let timestamp = TimeZone::system().to_ambiguous_timestamp(local).unambiguous();
+        timestamp.map_err(|_| anyhow!("the local clock skips or repeats that time; add an offset such as +01:00"))?
+    };
+    Ok(timestamp.max(Timestamp::UNIX_EPOCH).try_into()?)
+}
+
+/// RFC 3339 in UTC, for programs.
+pub fn utc(time: SystemTime) -> Option<String> {
+    Some(format!("{:.6}", Timestamp::try_from(time).ok()?))
+}
+
+/// In the local zone, for people.
+pub fn local(time: SystemTime) -> String {
+    ZonedDateTime::try_from(time).map_or_else(|_| "-".into(), |time| time.strftime("%F %T%:z").to_string())
+}
+
+/// In at most two units.
+pub fn brief(span: Duration) -> String {
+    match span.as_secs() {
+        0..60 => format!("{:.1}s", span.as_secs_f64()),
+        secs @ 60..3600 => format!("{}m{:02}s", secs / 60, secs % 60),
+        secs @ 3600..86_400 => format!("{}h{:02}m", secs / 3600, secs / 60 % 60),
+        secs => format!("{}d{:02}h", secs / 86_400, secs / 3600 % 24),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_units_or_are_seconds() {
+        for (text, millis) in [("0", 0), ("1.5", 1500), ("250ms", 250), ("1h 30m", 5_400_000), ("2d", 172_800_000)] {
+            assert_eq!(duration(text).unwrap(), Duration::from_millis(millis), "{text}");
+        }
+        assert_eq!(duration("1e15").unwrap(), CENTURY);
+        for text in ["", "-1", "-5m", "5m ago", "1 month", "nan", "inf", "soon"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_brief_duration_has_its_two_largest_units() {
+        let briefs = [5, 61, 3720, 93_600].map(|secs| brief(Duration::from_secs(secs)));
+        assert_eq!(briefs, ["5.0s", "1m01s", "1h02m", "1d02h"]);
+    }
+}
