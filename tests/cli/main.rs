@@ -1,0 +1,16 @@
+//! The real binary against a real server. Processes are observed through `/proc`, so these need Linux.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod admin;
+mod children;
+mod doctor;
+mod enqueue;
+mod harness;
+mod signals;
+mod usage;
+mod walk_through;
+mod work;

@@ -1,0 +1,146 @@
+//! What `work` gives a job and makes of its ending, and what `wait` then says.
+
+use pgwake::{NewTask, State};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Cli, GATE, Terminal, run, start};
+use crate::support::proxy::Proxy;
+
+#[test]
+fn a_job_gets_the_payload_as_input_and_as_one_argument() {
+    let cli = Cli::new();
+    let payload = "a b; $(touch owned) '\"*{}\n-x";
+    let id = cli.db.queue().enqueue(payload).unwrap().id();
+    let script = r#"cat; echo "|$#|$1|$2|$PGWAKE_TASK_ID $PGWAKE_ATTEMPT $PGWAKE_QUEUE [${PGWAKE_KEY?}]""#;
+    let ended = run(cli.worker("--until-empty", script).arg("<{}{}>")).exits(0).says("1 done");
+    assert_eq!(ended.stdout, format!("{payload}|2|{payload}|<{payload}{payload}>|{id} 1 q []\n"));
+    assert!(!cli.path("owned").exists());
+    assert_eq!(cli.db.count("tasks"), 0);
+}
+
+#[test]
+fn jobs_run_side_by_side() {
+    let cli = Cli::new();
+    cli.ok("enqueue q a b c");
+    let worker = start(&mut cli.worker("-j 3 --until-empty", &format!("touch $1; {GATE}")));
+    ["a", "b", "c"].into_iter().for_each(|name| _ = cli.await_file(name));
+    cli.write("go", "");
+    worker.finish().exits(0).says("3 done");
+}
+
+#[test]
+fn a_keys_messages_run_one_at_a_time_in_order() {
+    let cli = Cli::new();
+    for key in ["a", "b"] {
+        cli.ok(&format!("enqueue q 1 2 3 4 5 --key {key}"));
+    }
+    cli.run("work q --until-empty -- false").exits(0).says("10 tasks left").says("with --keyed");
+    let script = r#"echo "<$1" >> $PGWAKE_KEY; [ $1$PGWAKE_ATTEMPT != 31 ] && sleep 0.01 && echo ">" >> $PGWAKE_KEY"#;
+    run(&mut cli.worker("--keyed -j 4 --until-empty", script)).exits(0).says("10 done, 2 failed");
+    assert_eq!(["a", "b"].map(|key| cli.await_file(key).replace('\n', "")), ["<1><2><3<3><4><5>"; 2]);
+}
+
+#[test]
+fn standard_output_is_the_result_that_wait_prints() {
+    let cli = Cli::new();
+    let ids = [3, 200_000].map(|size| (size, cli.enqueue(&format!("{size} --keep 1h"))));
+    let waits = ids.map(|(size, id)| (size, start(&mut cli.command(&format!("wait {id}")))));
+    run(&mut cli.worker("--until-empty", "echo noise >&2; yes | head -c $1")).exits(0).says("noise");
+    for (size, wait) in waits {
+        assert_eq!(wait.finish().exits(0).stdout, "y\n".repeat(size)[..size]);
+    }
+    let id = ids[0].1;
+    let object = json!({"id": id, "outcome": "done", "result": "y\ny", "result_hex": null, "error": null});
+    assert_eq!(cli.run(&format!("wait {id} --json")).exits(0).json(), [object]);
+}
+
+#[test]
+fn the_exit_status_of_wait_tells_the_outcome() {
+    let cli = Cli::new();
+    let wait = |id: i64| cli.run(&format!("wait {id} --timeout 10ms"));
+    let (dead, cancelled) = (cli.enqueue("x --keep 1h"), cli.enqueue("x --keep 1h"));
+    wait(dead).exits(5).says("unfinished");
+    crate::support::db::fetch(&cli.db.queue()).fail_permanently("broken").unwrap();
+    wait(dead).exits(3).says("is dead: broken");
+    cli.ok(&format!("cancel {cancelled}"));
+    wait(cancelled).exits(4);
+    wait(cli.enqueue("x")).exits(1).says("--keep");
+    wait(999).exits(1).says("there is no task 999");
+}
+
+#[test]
+fn a_failure_stores_the_status_and_the_tail_of_standard_error() {
+    let cli = Cli::new();
+    let [exits, dies] = ["exits", "dies"].map(|payload| cli.enqueue(&format!("{payload} --max-attempts 1")));
+    let script = "[ $1 = exits ] || kill -KILL $$; seq 20000 >&2; exit 7";
+    run(&mut cli.worker("--until-empty", script)).exits(3).says("0 done, 2 dead");
+    let error = cli.task(exits).last_error().unwrap().to_owned();
+    assert!(
+        error.starts_with("exit status 7: ...") && error.ends_with("19999\n20000") && error.len() < 2100,
+        "{error}"
+    );
+    assert_eq!(cli.task(dies).last_error(), Some("killed by SIGKILL"));
+    cli.run("work q --until-empty -- true").exits(3).says("2 tasks dead");
+}
+
+#[test]
+fn a_command_that_cannot_run_stops_the_worker_and_spends_no_attempts() {
+    let cli = Cli::new();
+    cli.ok("enqueue q a b c --max-attempts 1");
+    cli.write("not-executable", "");
+    for program in ["no-such-program", "./not-executable"] {
+        cli.run(&format!("work q -j 2 -- {program}")).exits(1).says(&format!("cannot run {program:?}"));
+        assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND attempt = 0"), 3);
+    }
+}
+
+#[test]
+fn a_payload_that_no_argument_can_hold_is_dead_and_the_worker_goes_on() {
+    let cli = Cli::new();
+    let payloads = [b"a\0b".to_vec(), vec![b'x'; 3 << 20], b"fine".to_vec()];
+    let sent = cli.db.queue().enqueue_many(payloads.map(NewTask::from)).unwrap();
+    assert_eq!(cli.run("work q --until-empty -- echo {}").exits(3).says("holds NUL").says("too long").stdout, "fine\n");
+    assert_eq!([0, 1].map(|index| cli.task(sent[index].id().get()).state()), [State::Dead; 2]);
+}
+
+#[test]
+fn with_json_the_endings_take_the_place_of_the_jobs_output() {
+    let cli = Cli::new();
+    let (good, bad) = (cli.enqueue("0"), cli.enqueue("1 --max-attempts 1"));
+    let events = run(&mut cli.worker("--until-empty --json", "echo said; exit $1")).exits(3).says("said\n").json();
+    let events = events.into_iter().map(|mut event| {
+        assert!(event.as_object_mut().unwrap().remove("seconds").unwrap().is_f64());
+        event
+    });
+    let expected = [
+        json!({"event": "task", "id": good, "outcome": "done", "error": null}),
+        json!({"event": "task", "id": bad, "outcome": "dead", "error": "exit status 1"}),
+        json!({"event": "summary", "done": 1, "failed": 0, "dead": 1, "returned": 0, "lost": 0}),
+    ];
+    assert_eq!(Vec::from_iter(events), expected);
+}
+
+#[test]
+fn until_empty_shows_progress_on_a_terminal() {
+    let cli = Cli::new();
+    cli.ok("enqueue q quick slow slow");
+    let terminal = Terminal::start(cli.worker("--until-empty", &format!("[ $1 = quick ] || {GATE}")));
+    terminal.await_text("1 done, 0 dead, 1 running, 2 left");
+    cli.write("go", "");
+    assert!(terminal.finish(0).contains("pgwake: 3 done in "));
+}
+
+#[test]
+fn a_worker_waits_for_a_server_that_is_down() {
+    let cli = Cli::new();
+    let proxy = Proxy::start(cli.db.server.port());
+    proxy.refuse();
+    let worker = start(cli.command("work q -- cat").env("DATABASE_URL", proxy.url()));
+    worker.await_message("waiting for the database");
+    cli.enqueue("back");
+    proxy.resume();
+    worker.await_output("back\n");
+    worker.signal(Signal::TERM);
+    worker.finish().exits(0).says("1 done");
+}
