@@ -65,12 +65,12 @@ fn a_dedup_key_names_one_task_unless_it_holds_the_payload() {
 #[test]
 fn files_as_editors_save_them_give_the_same_tasks() {
     let cli = Cli::new();
-    let windows = "\u{feff}naïve 🦀\r\n two \r\n";
+    let windows = "\u{feff}naïve 🦀\r\n two\r\n";
     for file in [
-        "naïve 🦀\n two \n".into(),
-        "naïve 🦀\n two ".into(),
-        "\n\nnaïve 🦀\r\n\r\n \t\n two \n\n".into(),
-        "\u{feff}naïve 🦀\n\u{feff} two \n".into(),
+        "naïve 🦀\n two\n".into(),
+        "naïve 🦀\n two".into(),
+        "\n\nnaïve 🦀\r\n\r\n \t\n two\n\n".into(),
+        "\u{feff}naïve 🦀\n\u{feff} two\n".into(),
         windows.into(),
         utf16(windows, u16::to_le_bytes),
         utf16(windows, u16::to_be_bytes),
@@ -78,9 +78,17 @@ fn files_as_editors_save_them_give_the_same_tasks() {
         cli.write("file", &file);
         let printed = run(cli.command("enqueue q --file -").stdin(std::fs::File::open(cli.path("file")).unwrap()));
         assert_eq!((printed.stdout.lines().count(), &*printed.stderr), (2, ""), "{file:?}");
-        assert_eq!(cli.payloads(), ["naïve 🦀".as_bytes(), b" two "], "{file:?}");
+        assert_eq!(cli.payloads(), ["naïve 🦀".as_bytes(), b" two"], "{file:?}");
         cli.db.queue().purge(State::Ready).unwrap();
     }
+}
+
+#[test]
+fn trailing_spaces_are_kept_and_pointed_out() {
+    let cli = Cli::new();
+    cli.write("file", "a\n  \nb \r\nc \n");
+    cli.run("enqueue q --file file").exits(0).says("first on line 3");
+    assert_eq!(cli.payloads(), [&b"a"[..], b"b ", b"c "]);
 }
 
 #[test]

@@ -96,6 +96,18 @@ fn a_command_that_cannot_run_stops_the_worker_and_spends_no_attempts() {
 }
 
 #[test]
+fn a_program_that_is_being_written_is_tried_again_at_no_cost() {
+    let cli = Cli::new();
+    cli.enqueue("x --max-attempts 1");
+    run(cli.program("sh").args(["-c", "cp /bin/sh job"])).exits(0);
+    let writer = std::fs::File::options().append(true).open(cli.path("job")).unwrap();
+    let worker = start(&mut cli.command("work q --until-empty -- ./job -c true"));
+    worker.await_message("just now");
+    drop(writer);
+    worker.finish().exits(0).says("1 done");
+}
+
+#[test]
 fn a_payload_that_no_argument_can_hold_is_dead_and_the_worker_goes_on() {
     let cli = Cli::new();
     let payloads = [b"a\0b".to_vec(), vec![b'x'; 3 << 20], b"fine".to_vec()];

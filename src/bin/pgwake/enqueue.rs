@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -110,7 +110,7 @@ impl Args {
     }
 
     fn send_file(&self, path: &Path, broker: &Broker, receipts: &mut Receipts) -> Result<()> {
-        let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+        let name = if path.as_os_str() == "-" { "standard input".into() } else { path.display().to_string() };
         let (mut records, bar) = self.open(path).with_context(|| format!("cannot read {name}"))?;
         database::check(broker)?;
         let mut client = broker.open_client()?;
@@ -127,13 +127,19 @@ impl Args {
         };
         stream().context("nothing was enqueued")?;
         bar.set_message(format!("committing {}", text::tasks(receipts.total)));
-        transaction.commit().context("the commit was not confirmed, so either all of the tasks were enqueued or none")
+        transaction.commit().context("the commit was not confirmed, so all of the tasks were enqueued or none")?;
+        bar.finish_and_clear();
+        if let Some(line) = records.first_padded() {
+            output::say(format_args!("{name}: spaces at the ends of lines were kept, first on line {line}"));
+        }
+        Ok(())
     }
 
     fn open(&self, path: &Path) -> Result<(Records, ProgressBar)> {
-        let file = if path == "-" { io::stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(path)? };
+        let file =
+            if path.as_os_str() == "-" { io::stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(path)? };
         let metadata = file.metadata()?;
-        let bar = if io::IsTerminal::is_terminal(&file) {
+        let bar = if file.is_terminal() {
             ProgressBar::hidden()
         } else if metadata.is_file() {
             output::progress_bar("[{bar:30}] {percent}% {wide_msg}")?

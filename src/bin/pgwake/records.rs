@@ -14,6 +14,7 @@ pub struct Records {
     form: Form,
     /// Of the last record that was read, blank ones included.
     number: u64,
+    first_padded: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,17 +31,22 @@ impl Records {
         let mut input = BufReader::new(input);
         let form = if matches!(input.fill_buf()?, [0xfe | 0xff, ..]) { Form::Utf16Lines } else { Form::Utf8Lines };
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input);
-        Ok(Self { reader: Box::new(BufReader::new(decoded)), form, number: 0 })
+        Ok(Self { reader: Box::new(BufReader::new(decoded)), form, number: 0, first_padded: None })
     }
 
     /// Any bytes, as `find -print0` writes them.
     pub fn nul_separated(input: impl Read + 'static) -> Self {
-        Self { reader: Box::new(BufReader::new(input)), form: Form::NulSeparated, number: 0 }
+        Self { reader: Box::new(BufReader::new(input)), form: Form::NulSeparated, number: 0, first_padded: None }
     }
 
     /// Names the last record that was read.
     pub fn place(&self) -> String {
         format!("{} {}", if self.form == Form::NulSeparated { "record" } else { "line" }, self.number)
+    }
+
+    /// The first line that ended in a space, which nobody sees in an editor.
+    pub fn first_padded(&self) -> Option<u64> {
+        self.first_padded
     }
 
     /// The next payload that is not blank.
@@ -55,6 +61,9 @@ impl Records {
             self.number += 1;
             record.pop_if(|last| *last == separator);
             let payload = self.payload(record).with_context(|| self.place())?;
+            if self.form != Form::NulSeparated && payload.ends_with(b" ") {
+                self.first_padded.get_or_insert(self.number);
+            }
             if !payload.is_empty() {
                 return Ok(Some(payload));
             }

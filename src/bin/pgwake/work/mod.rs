@@ -110,10 +110,8 @@ fn supervise(worker: &Worker, runner: &Runner) -> Result<(Snapshot, bool)> {
             drop(worker.shutdown(Duration::ZERO));
         });
         // An error that ends the worker comes again from the last shutdown.
-        let emptied = stopper.map(|_| match args.until_empty {
-            true => worker.wait_until_empty(Duration::MAX).unwrap_or(false),
-            false => worker.wait(Duration::MAX).is_ok_and(|_| false),
-        });
+        let wait = if args.until_empty { Worker::wait_until_empty } else { Worker::wait };
+        let emptied = stopper.map(|_| wait(worker, Duration::MAX).unwrap_or(false) && args.until_empty);
         control.drain();
         emptied
     });

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use pgwake::crossbeam_channel::{Receiver, Sender, bounded};
+use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use super::control::{Control, Phase};
 use crate::{output, text};
 
-/// Each job has at most one piece waiting, so only messages can fill this.
+/// Each job has at most one piece waiting, so only messages and events can pile up to this many.
 const BACKLOG: usize = 20_000;
 
 /// How long a worker that must stop waits for its last messages to be read.
@@ -40,7 +40,7 @@ pub struct Printer(Sender<Piece>);
 impl Printer {
     /// Once standard output fails, the worker halts, so that no task is acked whose output went nowhere.
     pub fn start(bar: ProgressBar, control: Arc<Control>) -> Result<Self> {
-        let (sender, pieces) = bounded::<Piece>(BACKLOG);
+        let (sender, pieces) = unbounded::<Piece>();
         let (out_is_terminal, error_is_terminal) = (io::stdout().is_terminal(), io::stderr().is_terminal());
         let print = move || {
             for Piece { stream, bytes, reply } in pieces {
@@ -67,8 +67,15 @@ impl Printer {
         written
     }
 
+    /// Never blocks, and so drops the message if the reader is far behind.
     pub fn say(&self, message: impl Display) {
-        self.print(Stream::Error, output::message_line(message).into());
+        if !self.is_clogged() {
+            self.print(Stream::Error, output::message_line(message).into());
+        }
+    }
+
+    pub fn is_clogged(&self) -> bool {
+        self.0.len() > BACKLOG
     }
 
     /// Waits for all that is queued; after the grace period, only briefly.

@@ -64,7 +64,11 @@ impl Runner {
         self.emit(&json!({ "event": "task", "id": id.get(), "outcome": outcome, "seconds": seconds, "error": error }));
     }
 
+    /// No event is dropped: a reader that is far behind holds up the worker.
     fn emit(&self, object: &Value) {
+        if self.printer.is_clogged() {
+            self.printer.flush(&self.control);
+        }
         self.printer.print(Stream::Out, text::json_line(object).into());
     }
 
