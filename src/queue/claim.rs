@@ -76,7 +76,8 @@ impl Claim<Keyed> {
 impl<K: Kind> Claim<K> {
     pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
         let Claimed { receipt, key, first, messages, suspect, .. } = claimed;
-        let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent));
+        let last = messages.last().map_or(first, Message::id);
+        let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent).through(last));
         Self {
             queue: Some(queue),
             lease,

@@ -40,6 +40,7 @@ pub(crate) struct Lease {
     pub receipt: Receipt,
     /// The task, or the batch's first message.
     pub first: TaskId,
+    last: TaskId,
     /// The length of the claim and of each renewal.
     pub term: Duration,
     state: Mutex<State>,
@@ -58,11 +59,16 @@ struct State {
 impl Lease {
     pub fn new(receipt: Receipt, first: TaskId, term: Duration, sent: Instant) -> Self {
         let state = State { valid_until: after(sent, term), timeout_at: None, stop: None, maybe_settled: false };
-        Self { receipt, first, term, state: Mutex::new(state), changed: Condvar::new() }
+        Self { receipt, first, last: first, term, state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    /// Names a batch's last message.
+    pub fn through(self, last: TaskId) -> Self {
+        Self { last, ..self }
     }
 
     pub fn settlement(&self, action: Action) -> Settlement {
-        Settlement { receipt: self.receipt, first: self.first, action, in_doubt: self.state.lock().maybe_settled }
+        Settlement { receipt: self.receipt, last: self.last, action, in_doubt: self.state.lock().maybe_settled }
     }
 
     pub fn mark_maybe_settled(&self) {

@@ -56,8 +56,8 @@ pub(crate) enum Action {
 #[derive(Clone)]
 pub(crate) struct Settlement {
     pub receipt: Receipt,
-    /// The task, or the batch's first message.
-    pub first: TaskId,
+    /// The task, or the batch's last message: another holder may have finished only the earlier ones.
+    pub last: TaskId,
     pub action: Action,
     /// Whether the holder may already have settled it, so that finding it gone is no loss.
     pub in_doubt: bool,
@@ -95,8 +95,8 @@ impl Verdict {
 
 impl Settlement {
     /// Gives a claim back unspent.
-    pub fn give_back(receipt: Receipt, first: TaskId) -> Self {
-        Self { receipt, first, action: Action::Release { delay: Duration::ZERO }, in_doubt: false }
+    pub fn give_back(receipt: Receipt, last: TaskId) -> Self {
+        Self { receipt, last, action: Action::Release { delay: Duration::ZERO }, in_doubt: false }
     }
 
     fn verb(&self) -> Option<&'static str> {
@@ -204,14 +204,14 @@ impl Store {
             .filter(|(verdict, settlement)| **verdict == Verdict::Lost && (in_doubt || settlement.in_doubt))
             .collect();
         if !doubtful.is_empty() {
-            let (schema, ids) = (self.schema.clone(), Vec::from_iter(doubtful.iter().map(|(_, s)| s.first)));
+            let (schema, ids) = (self.schema.clone(), Vec::from_iter(doubtful.iter().map(|(_, s)| s.last)));
             // The others are settled by now, so a failure here puts them in doubt.
             let states = self
                 .pool
                 .call(limit, Repeat::Freely, Urgency::Normal, move |connection| schema.states(connection, &ids));
             let states = states.map_err(Error::in_doubt)?;
             for (verdict, settlement) in doubtful {
-                *verdict = settlement.verdict_from(states.get(&settlement.first).copied());
+                *verdict = settlement.verdict_from(states.get(&settlement.last).copied());
             }
         }
         Ok(verdicts)
@@ -235,7 +235,7 @@ impl Store {
             })?;
             match verdict {
                 Verdict::Lost if in_doubt => {
-                    Ok(ack.verdict_from(schema.states(connection, &[ack.first])?.remove(&ack.first)))
+                    Ok(ack.verdict_from(schema.states(connection, &[ack.last])?.remove(&ack.last)))
                 }
                 verdict => Ok(verdict),
             }
