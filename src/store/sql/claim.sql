@@ -51,6 +51,10 @@ DECLARE
     _next timestamptz;
     _ignored text;
 BEGIN
+    -- A look that finds nothing writes nothing, and would take a demoted node for an empty queue.
+    IF current_setting('transaction_read_only') = 'on' THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
+    END IF;
     more := 0;
     untidy := _tidy AND tidy(_queue);
     -- Both locks come before the snapshots that they guard. A pause waits for the first.
