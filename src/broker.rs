@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use postgres::GenericClient;
 
-use crate::db::{Limit, Repeat};
+use crate::db::Limit;
 use crate::error::Result;
 use crate::info::{Health, Outcome, QueueInfo, TaskInfo};
 use crate::limits::{MAX_IDENTIFIER_BYTES, after, check_name};
@@ -129,12 +129,10 @@ impl Broker {
 
     /// Opens a connection for your own transactions, with the broker's connection string and TLS.
     ///
-    /// It is yours alone, and does not count towards the broker's maximum. Each host has its
-    /// `connect_timeout` to answer, so this may overrun the broker's timeout by that much.
+    /// It is yours alone, and does not count towards the broker's maximum.
     pub fn open_client(&self) -> Result<postgres::Client> {
         self.store().check_open()?;
-        let dial = |_, _| self.store().pool.dialer().dial(" client");
-        Ok(self.store().limit().retry(Repeat::Freely, dial)?.client)
+        Ok(self.store().pool.dialer().dial_within(" client", self.store().limit())?.client)
     }
 
     /// Blocks until a task is done, dead or cancelled, or returns `None` after `timeout`.

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
 use postgres::config::SslMode as DriverSslMode;
 use postgres::{Client, Config};
 
 use super::connection::Connection;
+use super::patience::{Limit, Repeat};
 use super::stuck::{StuckThreads, spawn};
 use super::target::{Host, SslMode, Target};
 use crate::error::{BoxError, Error, ErrorKind, Result};
+use crate::limits::{CENTURY, after};
 
 pub(crate) type Connector = Arc<dyn Fn(&Config) -> Result<Client, BoxError> + Send + Sync>;
 
@@ -35,11 +38,26 @@ impl Dialer {
 
     /// Tries each host for at most `connect_timeout`. `role` is added to the application name.
     pub fn dial(self: &Arc<Self>, role: &'static str) -> Result<Connection> {
+        self.dial_until(role, after(Instant::now(), CENTURY))
+    }
+
+    /// The same, with retries, within a call's limit.
+    pub fn dial_within(self: &Arc<Self>, role: &'static str, limit: Limit<'_>) -> Result<Connection> {
+        limit.retry(Repeat::Freely, |_, _| self.dial_until(role, after(limit.deadline, limit.grace)))
+    }
+
+    fn dial_until(self: &Arc<Self>, role: &'static str, end: Instant) -> Result<Connection> {
         let hosts = &self.target.hosts;
         let first = self.favourite.load(Relaxed);
         let mut failure: Option<Error> = None;
         for index in (first..hosts.len()).chain(0..first) {
-            match self.dial_in_time(hosts[index].clone(), role) {
+            let timeout = self.target.connect_timeout.min(end.saturating_duration_since(Instant::now()));
+            if timeout.is_zero() && failure.is_some() {
+                // This host's turn comes first next time, or short calls would never get past a stalled one.
+                self.favourite.store(index, Relaxed);
+                break;
+            }
+            match self.dial_in_time(hosts[index].clone(), role, timeout) {
                 Ok(connection) => {
                     self.favourite.store(index, Relaxed);
                     return Ok(connection);
@@ -60,8 +78,8 @@ impl Dialer {
     }
 
     /// The driver's own timeout covers only the socket, so the handshake gets a thread that can be abandoned.
-    fn dial_in_time(self: &Arc<Self>, mut host: Host, role: &'static str) -> Result<Connection> {
-        self.stuck.admit(std::time::Instant::now())?;
+    fn dial_in_time(self: &Arc<Self>, mut host: Host, role: &'static str, timeout: Duration) -> Result<Connection> {
+        self.stuck.admit(Instant::now())?;
         let name = format!("{}{role}", host.config.get_application_name().unwrap_or_default());
         host.config.application_name(&name);
         let (sender, receiver) = crossbeam_channel::bounded(0);
@@ -69,11 +87,10 @@ impl Dialer {
         let thread = spawn("connect", move || {
             drop(sender.send(dialer.open(host).and_then(|(client, encrypted)| Connection::examine(client, encrypted))));
         })?;
-        let timeout = self.target.connect_timeout;
         receiver.recv_timeout(timeout).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => {
                 self.stuck.abandon(thread);
-                Err(Error::new(ErrorKind::Timeout, format!("no answer within {timeout:?}")))
+                Err(Error::new(ErrorKind::Timeout, format!("no answer within {timeout:.1?}")))
             }
             // The driver panics when it cannot build its runtime, for want of descriptors.
             RecvTimeoutError::Disconnected => Err(Error::new(ErrorKind::Overloaded, "connecting panicked")),
