@@ -7,6 +7,7 @@ use postgres::types::{FromSql, ToSql, Type};
 use postgres::{Client, GenericClient, Row};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits::{CENTURY, from_seconds};
 
 /// Typed, so that no statement is named: a transaction pooler would lose it.
 pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
@@ -16,6 +17,9 @@ pub(crate) struct Connection {
     pub encrypted: bool,
     /// Whether the schema's version was checked on this connection.
     pub schema_checked: bool,
+    /// Well short of the server's `idle_session_timeout`. A statement that crossed that on the wire
+    /// would have an unknown outcome.
+    pub(super) max_idle: Duration,
     /// How to begin a transaction, if the session's defaults will not do.
     begin: Option<&'static str>,
     broken: bool,
@@ -26,21 +30,24 @@ impl Connection {
     pub(super) fn examine(mut client: Client, encrypted: Option<bool>) -> Result<Self> {
         let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
                    pg_catalog.current_setting('transaction_isolation'), \
-                   pg_catalog.current_setting('synchronous_commit')";
+                   pg_catalog.current_setting('synchronous_commit'), \
+                   pg_catalog.date_part('epoch', pg_catalog.current_setting('idle_session_timeout', true)::interval)";
         let row = client.query_typed_one(sql, &[]).map_err(Error::from_driver)?;
         if column::<&str>(&row, 0)? == "on" {
-            return Err(Error::new(ErrorKind::Unavailable, "the server is read-only"));
+            return Err(read_only());
         }
         let begin = match (column(&row, 1)?, column(&row, 2)?) {
             (_, "off") => Some("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on"),
             ("read committed", _) => None,
             _ => Some("BEGIN ISOLATION LEVEL READ COMMITTED"),
         };
+        let idle_limit = column::<Option<f64>>(&row, 3)?.filter(|&seconds| seconds > 0.0);
+        let max_idle = idle_limit.map_or(CENTURY, |seconds| from_seconds(seconds) / 2);
         let encrypted = encrypted.unwrap_or_else(|| {
             let sql = "SELECT ssl FROM pg_catalog.pg_stat_ssl WHERE pid = pg_catalog.pg_backend_pid()";
             client.query_typed_one(sql, &[]).and_then(|row| row.try_get(0)).unwrap_or(false)
         });
-        Ok(Self { client, encrypted, schema_checked: false, begin, broken: false })
+        Ok(Self { client, encrypted, schema_checked: false, max_idle, begin, broken: false })
     }
 
     /// Runs one statement in a READ COMMITTED transaction of its own, and waits for the flush.
@@ -52,6 +59,19 @@ impl Connection {
     pub fn query_one(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Row> {
         let row = self.query(sql, params)?.pop();
         row.ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no row"))
+    }
+
+    /// Sends an empty notification. A read-only node would pass it on, but no work arrives there, so
+    /// that is an error, and the next connection looks for the primary.
+    pub fn notify(&mut self, channel: &str) -> Result<()> {
+        let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
+                   CASE WHEN NOT pg_catalog.current_setting('transaction_read_only')::boolean \
+                   THEN pg_catalog.pg_notify($1, '') END";
+        if column::<&str>(&self.query_one(sql, &[(&channel, Type::TEXT)])?, 0)? == "on" {
+            self.broken = true;
+            return Err(read_only());
+        }
+        Ok(())
     }
 
     /// Runs `body` as one transaction. It must send a single message, unless the transaction is explicit.
@@ -92,6 +112,10 @@ impl Connection {
         self.broken |= since.elapsed() >= SURELY_EXPIRED && expired.next().is_err();
         value
     }
+}
+
+fn read_only() -> Error {
+    Error::new(ErrorKind::Unavailable, "the server is read-only")
 }
 
 /// Runs a statement on the caller's own connection.

@@ -25,6 +25,10 @@ pub(super) const CROWDED: Duration = Duration::from_millis(2);
 /// ...unless this many jobs in a row found none free.
 const CROWDED_JOBS: u32 = 8;
 
+/// Links tend to go silent together, as when a firewall forgets them. So when a statement has taken this
+/// long, the connections that are idle are replaced, rather than each costing a caller its own stall.
+const SUSPECT: Duration = Duration::from_secs(2);
+
 const REDIAL: Backoff = Backoff::exponential(Duration::from_millis(20), Duration::from_secs(1)).jitter(0.5);
 
 /// Where a job joins the queue.
@@ -65,6 +69,8 @@ struct State {
     /// Why the last connection failed, and when the next may be tried.
     outage: Option<(Error, Instant)>,
     failures: u32,
+    /// When the latest statement that was given up on began.
+    last_abandoned: Option<Instant>,
     winding_down: bool,
 }
 
@@ -112,7 +118,9 @@ impl Pool {
         }
         let is_stalled = |slot: &Slot| slot.busy_since.is_some_and(|since| now >= since + STALL);
         let stalled: Vec<u64> = state.threads.iter().filter(|(_, slot)| is_stalled(slot)).map(|(&id, _)| id).collect();
-        for slot in stalled.iter().filter_map(|id| state.threads.remove(id)) {
+        for id in stalled {
+            let Some(slot) = state.threads.remove(&id) else { continue };
+            state.last_abandoned = state.last_abandoned.max(slot.busy_since);
             self.0.dialer.stuck.abandon(slot.handle);
         }
         drop(state);
@@ -210,20 +218,21 @@ impl Shared {
             let state = &mut *guard;
             state.idle.retain(|(idler, _)| *idler != id);
             let is_first = state.threads.len() == 1;
-            let slot = state.threads.get_mut(&id)?;
-            slot.busy_since = None;
+            state.threads.get_mut(&id)?.busy_since = None;
 
             let now = Instant::now();
-            let close_at =
-                after(idle_since, if is_first { self.idle_timeout } else { self.idle_timeout.min(SURPLUS_IDLE) });
-            if connection.is_broken() || (state.jobs.is_empty() && (state.winding_down || now >= close_at)) {
+            let mut busy = state.threads.values().filter_map(|slot| slot.busy_since).chain(state.last_abandoned);
+            let unfit = connection.is_broken() || busy.any(|since| (idle_since..=now).contains(&(since + SUSPECT)));
+            let idle_timeout = if is_first { self.idle_timeout } else { self.idle_timeout.min(SURPLUS_IDLE) };
+            let close_at = after(idle_since, idle_timeout.min(connection.max_idle));
+            if unfit || (state.jobs.is_empty() && (state.winding_down || now >= close_at)) {
                 state.threads.remove(&id);
                 // The wake-up that this thread took may have been for a job.
                 state.idle.pop().inspect(|(_, thread)| thread.unpark());
                 return None;
             }
             if let Some((job, _)) = state.jobs.pop_front() {
-                slot.busy_since = Some(now);
+                state.threads.entry(id).and_modify(|slot| slot.busy_since = Some(now));
                 if !state.jobs.is_empty() {
                     state.idle.pop().inspect(|(_, thread)| thread.unpark());
                 }

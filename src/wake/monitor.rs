@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, select};
-use postgres::types::Type;
 
 use super::listener::{Listener, Report};
 use super::registry::Registry;
@@ -132,9 +131,8 @@ impl Monitor {
     fn send_probe(&self, channel: &str) -> Result<(), Cause> {
         let limit = Limit { deadline: Instant::now() + PROOF, grace: Duration::ZERO, interrupt: None };
         let channel = channel.to_owned();
-        let sent = self.pool.call(limit, Repeat::Freely, Urgency::Urgent, move |connection| {
-            connection.query("SELECT pg_catalog.pg_notify($1, '')", &[(&channel, Type::TEXT)]).map(drop)
-        });
+        let sent =
+            self.pool.call(limit, Repeat::Freely, Urgency::Urgent, move |connection| connection.notify(&channel));
         sent.map_err(|error| Cause::Failed(error.context("cannot send it a probe")))
     }
 }
