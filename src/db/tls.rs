@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -65,6 +65,22 @@ fn read_all<T: PemObject>(parameter: &str, path: &Path) -> Result<Vec<T>> {
         Ok(items) if items.is_empty() => Err(bad_file(parameter, path, "it holds nothing of that kind in PEM form")),
         items => items.map_err(|error| bad_file(parameter, path, error)),
     }
+}
+
+/// A certificate's key. It is read as a root's would be, since only then does webpki take X.509 version 1,
+/// which `openssl x509 -req` long made by default, and which the modes that check nothing must accept.
+fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
+    const SEQUENCE: u8 = 0x30;
+
+    let mut store = RootCertStore::empty();
+    store.add(certificate.clone())?;
+    let contents = &*store.roots.first().ok_or(CertificateError::BadEncoding)?.subject_public_key_info;
+    let header = match u16::try_from(contents.len()).map_err(|_| CertificateError::BadEncoding)?.to_be_bytes() {
+        [0, short @ ..0x80] => vec![SEQUENCE, short],
+        [0, low] => vec![SEQUENCE, 0x81, low],
+        [high, low] => vec![SEQUENCE, 0x82, high, low],
+    };
+    Ok([&header, contents].concat().into())
 }
 
 /// Checks as much as the mode asks: nothing, the chain, or the chain and the host name.
@@ -151,7 +167,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+        let algorithms = &self.provider.signature_verification_algorithms;
+        verify_tls13_signature_with_raw_key(message, &public_key(certificate)?, signature, algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
