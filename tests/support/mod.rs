@@ -2,9 +2,12 @@
 
 #![allow(dead_code, reason = "each test or example uses a part")]
 
+pub mod alone;
 pub mod db;
+pub mod pgbouncer;
 pub mod proxy;
 pub mod server;
+pub mod tour;
 
 use std::time::{Duration, Instant};
 

@@ -67,6 +67,17 @@ impl Server {
             .unwrap();
     }
 
+    /// Puts rules ahead of those that trust everyone. They take effect at the next `boot` or `reload`.
+    pub fn authenticate(&self, rules: &[&str]) {
+        let path = self.directory.join("data/pg_hba.conf");
+        std::fs::write(&path, format!("{}\n{}", rules.join("\n"), std::fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
+    pub fn restart(&self) {
+        self.stop();
+        self.boot();
+    }
+
     pub fn boot(&self) {
         // The port may be in use for a moment, as the source of someone's connection.
         super::eventually("the server starts", || self.try_boot());

@@ -1,0 +1,15 @@
+//! The library on the connections and databases that production has.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod connections;
+mod failover;
+mod grants;
+mod listener;
+mod lost_replies;
+mod settings;
+mod stalls;
+mod strings;
+#[cfg(feature = "tls")]
+mod tls;
