@@ -1,0 +1,164 @@
+//! Holds the ledgers against the promises.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::faults::History;
+use crate::ledger::{self, Entry, Fact, nanos};
+use crate::plan::{GRACE, Job, LEASE, Number, OPERATOR, TIMEOUT};
+use crate::process::{SEATS, SLACK};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Violation {
+    /// A confirmed task, a follow-up or a committed tick never ran.
+    Lost,
+    /// One enqueue, follow-up or tick made two tasks.
+    Doubled,
+    /// A task ran although its enqueue was refused.
+    RanThoughRefused,
+    RanAfterAck,
+    EffectNotOnce,
+    OutOfOrder,
+    AckedThoughCancelled,
+    RanWhilePaused,
+    WrongOutcome,
+    Overran,
+    /// Tasks were left in the queue.
+    Stuck,
+    Leak,
+}
+
+/// Each broken promise, with a line for each time.
+pub type Violations = BTreeMap<Violation, Vec<String>>;
+
+pub struct Evidence<'a> {
+    pub ledgers: &'a Path,
+    pub history: &'a History,
+    pub effects: Vec<Number>,
+    pub ticks: Vec<Number>,
+}
+
+/// All that is known of one task.
+#[derive(Debug, Default)]
+struct Story {
+    id: Option<u64>,
+    has_second_id: bool,
+    must_run: bool,
+    refused: bool,
+    cancelled: bool,
+    maybe_cancelled: bool,
+    held_until: Option<u64>,
+    runs: u32,
+    first_run: Option<u64>,
+    last_run_under_lease: Option<u64>,
+    first_ack: Option<u64>,
+    effects: u32,
+}
+
+impl Story {
+    fn learn(&mut self, Entry { fact, detail, at, .. }: Entry) {
+        let earliest = |known: Option<u64>| Some(known.map_or(at, |known| known.min(at)));
+        if matches!(fact, Fact::Confirmed | Fact::Ran | Fact::RanLate) {
+            self.has_second_id |= self.id.replace(detail).is_some_and(|id| id != detail);
+        }
+        match fact {
+            Fact::Confirmed => self.must_run = true,
+            Fact::Refused => self.refused = true,
+            Fact::Cancelled => self.cancelled = true,
+            Fact::MaybeCancelled => self.maybe_cancelled = true,
+            Fact::HeldUntilNow => self.held_until = Some(at),
+            Fact::Acked => self.first_ack = earliest(self.first_ack),
+            Fact::Ran | Fact::RanLate => {
+                (self.runs, self.first_run) = (self.runs + 1, earliest(self.first_run));
+                self.last_run_under_lease = self.last_run_under_lease.max((fact == Fact::Ran).then_some(at));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Evidence<'_> {
+    pub fn check(&self) -> Result<Violations> {
+        let mut violations = Violations::new();
+        let mut report = |violation, what: String| violations.entry(violation).or_default().push(what);
+        let mut stories = BTreeMap::<Number, Story>::new();
+        let (mut confirmed, mut awaited, mut revived) = (0, 0, 0);
+        for seat in 0..SEATS.len() {
+            for entry in ledger::read(self.ledgers, seat)? {
+                confirmed += u64::from(entry.fact == Fact::Confirmed && entry.number.source() != OPERATOR);
+                match entry.fact {
+                    Fact::Overran if self.time_awake(seat, entry) > nanos(TIMEOUT + GRACE + SLACK) => {
+                        report(
+                            Violation::Overran,
+                            format!("seat {seat}: {} ms", (entry.at - entry.detail) / 1_000_000),
+                        );
+                    }
+                    Fact::Awaited if entry.detail == 0 => {
+                        report(Violation::WrongOutcome, format!("{:?}", entry.number))
+                    }
+                    Fact::Awaited => awaited += 1,
+                    Fact::Revived => revived += entry.detail,
+                    Fact::Overran | Fact::Offered => {}
+                    _ => stories.entry(entry.number).or_default().learn(entry),
+                }
+            }
+        }
+        let hand_offs = stories.iter().filter(|(number, story)| number.job() == Job::HandOff && story.runs > 0);
+        let follow_ups = Vec::from_iter(hand_offs.map(|(number, _)| number.follow_up()));
+        follow_ups.iter().chain(&self.ticks).for_each(|&number| stories.entry(number).or_default().must_run = true);
+        self.effects.iter().for_each(|&number| stories.entry(number).or_default().effects += 1);
+
+        // A key has one producer, so its confirmed messages were committed in the order of their numbers.
+        let mut key_reached = HashMap::new();
+        for (&number, story) in &stories {
+            let key = number.key().filter(|_| story.must_run);
+            let overtook = key.zip(story.first_run).is_some_and(|(key, at)| key_reached.insert(key, at) > Some(at));
+            let ran = story.runs > 0;
+            let findings = [
+                (Violation::Lost, story.must_run && !ran && !story.cancelled && !story.maybe_cancelled),
+                (Violation::Doubled, story.has_second_id),
+                (Violation::RanThoughRefused, story.refused && ran),
+                (Violation::RanAfterAck, self.ran_after_ack(story)),
+                (Violation::EffectNotOnce, number.job() == Job::Transact && story.must_run && story.effects == 0),
+                (Violation::EffectNotOnce, story.effects > 1),
+                (Violation::OutOfOrder, overtook),
+                (Violation::AckedThoughCancelled, story.cancelled && story.first_ack.is_some()),
+                (Violation::RanWhilePaused, ran && story.first_run < story.held_until),
+            ];
+            for (violation, _) in findings.into_iter().filter(|&(_, found)| found) {
+                report(violation, format!("source {}, serial {}: {story:?}", number.source(), number.serial()));
+            }
+        }
+
+        let count = |test: fn(&Story) -> bool| stories.values().filter(|story| test(story)).count();
+        println!(
+            "{confirmed} tasks confirmed, {} refused; {} ran more than once\n\
+             {} transactional effects, {} hand-offs, {} ticks, {} cancellations, {} pauses, {awaited} outcomes awaited, \
+             {revived} dead tasks retried under faults",
+            count(|story| story.refused),
+            count(|story| story.runs > 1),
+            self.effects.len(),
+            follow_ups.len(),
+            self.ticks.len(),
+            count(|story| story.cancelled),
+            count(|story| story.held_until.is_some()),
+        );
+        Ok(violations)
+    }
+
+    /// A crash may forget a plain claim, whose holder then believes in its lease while another runs the
+    /// task and acks it. That claim came before the ack, so it breaks no promise.
+    fn ran_after_ack(&self, story: &Story) -> bool {
+        let Some((ack, run)) = story.first_ack.zip(story.last_run_under_lease) else { return false };
+        run > ack && !self.history.crashes.iter().any(|crash| crash.start < ack && run < crash.end + nanos(LEASE))
+    }
+
+    /// How long a call took, less the time for which its process was frozen.
+    fn time_awake(&self, seat: usize, Entry { detail: began, at: ended, .. }: Entry) -> u64 {
+        let freezes = self.history.freezes.iter().filter(|(frozen, _)| *frozen == seat);
+        let frozen: u64 = freezes.map(|(_, span)| span.end.min(ended).saturating_sub(span.start.max(began))).sum();
+        ended - began - frozen
+    }
+}

@@ -1,0 +1,146 @@
+//! What the processes of a run have in common.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use pgwake::{Backoff, Broker, ErrorKind, KeyedQueue, Queue};
+
+use crate::ledger::{Fact, Ledger, nanos, now};
+use crate::plan::{GRACE, LEASE, Number, Plan, TIMEOUT};
+use crate::support::ms;
+use crate::support::server::url_at;
+use crate::{operator, producer, worker};
+
+/// What the scheduler of a busy machine may add to a deadline. A stalled link lasts longer than a
+/// call's timeout, its grace and this together.
+pub const SLACK: Duration = Duration::from_secs(2);
+
+const VARIABLE: &str = "CHAOS_BRIEF";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Producer,
+    /// Uses `Worker`.
+    Worker,
+    /// Calls `fetch_blocking` and `ack` itself.
+    Fetcher,
+    Operator,
+}
+
+/// Each seat's role, and whether its process may be killed. A producer's seat is its source.
+pub const SEATS: [(Role, bool); 7] = [
+    (Role::Producer, false),
+    (Role::Producer, true),
+    (Role::Worker, false),
+    (Role::Worker, true),
+    (Role::Worker, true),
+    (Role::Fetcher, true),
+    (Role::Operator, false),
+];
+
+/// What a process is told.
+#[derive(Clone)]
+pub struct Brief {
+    pub plan: Plan,
+    pub seat: usize,
+    pub began: u64,
+    pub proxy_port: u16,
+    pub server_port: u16,
+    pub directory: PathBuf,
+}
+
+impl Brief {
+    pub fn hand_to(&self, command: &mut Command) {
+        let Self { plan: Plan { seed, tasks, faults, plant_bugs }, seat, began, proxy_port, server_port, .. } = self;
+        let (bugs, directory) = (u8::from(*plant_bugs), self.directory.display());
+        command.env(
+            VARIABLE,
+            format!("{seed} {tasks} {faults} {bugs} {seat} {began} {proxy_port} {server_port}|{directory}"),
+        );
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let (numbers, directory) = text.split_once('|').context("the brief has no directory")?;
+        let numbers: Vec<u64> = numbers.split(' ').map(str::parse).collect::<Result<_, _>>()?;
+        let [seed, tasks, faults, bugs, seat, began, proxy, server] = numbers[..] else {
+            bail!("the brief is malformed")
+        };
+        Ok(Self {
+            plan: Plan { seed, tasks, faults, plant_bugs: bugs == 1 },
+            seat: seat.try_into()?,
+            began,
+            proxy_port: proxy.try_into()?,
+            server_port: server.try_into()?,
+            directory: directory.into(),
+        })
+    }
+
+    /// A file that exists once this seat has no more to enqueue.
+    pub fn done_marker(&self) -> PathBuf {
+        self.directory.join(format!("{}.done", self.seat))
+    }
+}
+
+pub struct Process {
+    pub brief: Brief,
+    pub ledger: Ledger,
+    pub broker: Broker,
+    pub plain: Queue,
+    pub keyed: KeyedQueue,
+}
+
+/// In a process that a run started, this plays its role until the run ends, and never returns.
+pub fn play_role_if_given() {
+    let Ok(brief) = std::env::var(VARIABLE) else { return };
+    // A panic on any thread, the library's included, must fail the run.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::exit(1);
+    }));
+    std::thread::spawn(move || play(&brief).unwrap());
+    drop(std::io::read_to_string(std::io::stdin()));
+    std::process::exit(0);
+}
+
+fn play(brief: &str) -> Result<()> {
+    let brief = Brief::parse(brief)?;
+    let builder = Broker::builder(&url_at(brief.proxy_port)).timeout(TIMEOUT).grace(GRACE).max_connections(4);
+    let broker = builder.listener_check(ms(1000)).connect()?;
+    let retry = Backoff::fixed(ms(20));
+    let process = Arc::new(Process {
+        ledger: Ledger::open(&brief.directory, brief.seat)?,
+        plain: broker.queue("plain")?.with_lease(LEASE).with_retry_backoff(retry),
+        keyed: broker.keyed_queue("keyed")?.with_lease(LEASE).with_retry_backoff(retry),
+        broker,
+        brief,
+    });
+    match SEATS[process.brief.seat].0 {
+        Role::Producer => producer::produce(&process)?,
+        Role::Operator => operator::operate(&process),
+        Role::Worker => worker::work(&process)?,
+        Role::Fetcher => worker::fetch(&process),
+    }
+    std::fs::write(process.brief.done_marker(), "")?;
+    loop {
+        std::thread::park();
+    }
+}
+
+impl Process {
+    /// Makes a call whose timeout is [`TIMEOUT`]. It notes an overrun, and panics on an error that no fault explains.
+    pub fn call<T>(&self, call: impl FnOnce() -> pgwake::Result<T>) -> pgwake::Result<T> {
+        let began = now();
+        let result = call();
+        if now() - began > nanos(TIMEOUT + GRACE + SLACK) {
+            self.ledger.note(Fact::Overran, Number(0), began);
+        }
+        if let Err(error) = &result {
+            let is_explained = matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::LeaseLost);
+            assert!(is_explained || error.is_transient(), "{error:?}");
+        }
+        result
+    }
+}

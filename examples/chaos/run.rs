@@ -1,0 +1,97 @@
+//! One run: start, inject, drain, check.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use pgwake::Broker;
+use pgwake::postgres::Client;
+
+use crate::check::{Evidence, Violation, Violations};
+use crate::faults::Saboteur;
+use crate::fleet::{self, Seat};
+use crate::plan::{FAULT_EVERY, Number, Plan, TABLES, TICK};
+use crate::support::ms;
+use crate::support::server::Server;
+use crate::usage::Usage;
+
+/// With the faults over, a backlog that has not shrunk for this long never will.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Prints a report, and returns the promises that were broken. The processes get `arguments`.
+pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
+    println!("{plan:?}");
+    // A stalled proxy keeps the connections of a killed process open.
+    let server = Server::start(&["max_connections = 300"]);
+    let broker = Broker::connect(&server.url())?;
+    broker.migrate()?;
+    server.client().batch_execute(TABLES)?;
+    let directory = tempfile::tempdir()?;
+    let mut seats = fleet::start(plan, server.port(), directory.path(), arguments)?;
+
+    let (began, mut saboteur, mut usage) = (Instant::now(), Saboteur::new(plan.seed), Usage::default());
+    let (mut next_fault, mut next_sample) = (began + FAULT_EVERY, began);
+    while saboteur.injected() < plan.faults || !saboteur.is_healed() || seats.iter().any(Seat::is_still_enqueueing) {
+        seats.iter_mut().try_for_each(Seat::check_alive)?;
+        saboteur.heal(&seats)?;
+        if saboteur.injected() < plan.faults && Instant::now() >= next_fault {
+            saboteur.inject(&server, &mut seats)?;
+            next_fault = (next_fault + FAULT_EVERY).max(Instant::now() + FAULT_EVERY / 2);
+        }
+        if Instant::now() >= next_sample {
+            usage.sample(began.elapsed(), &seats)?;
+            next_sample = Instant::now() + ms(250);
+        }
+        anyhow::ensure!(
+            began.elapsed() < (plan.span() + PATIENCE) * 5 + ms(plan.tasks),
+            "the producers never finished"
+        );
+        std::thread::sleep(ms(10));
+    }
+    println!("{} faults in {:.0?}: {:?}", saboteur.injected(), began.elapsed(), saboteur.history.counts);
+
+    let mut client = server.client();
+    let ticks = column(&mut client, "SELECT millis FROM ticks")?.map(|millis| Number::new(TICK, millis)).collect();
+    let left = drain(&broker, &mut client, &mut seats)?;
+    println!("drained after {:.0?}", began.elapsed());
+    drop(seats);
+
+    let effects = column(&mut client, "SELECT number FROM effects")?.map(Number).collect();
+    let mut violations = Evidence { ledgers: directory.path(), history: &saboteur.history, effects, ticks }.check()?;
+    for (violation, examples) in [(Violation::Stuck, left), (Violation::Leak, usage.report())] {
+        if !examples.is_empty() {
+            violations.insert(violation, examples);
+        }
+    }
+    for (violation, examples) in &violations {
+        println!("BROKEN: {violation:?}, {} times, such as {:#?}", examples.len(), &examples[..examples.len().min(3)]);
+    }
+    if violations.is_empty() {
+        println!("every promise was kept");
+    }
+    Ok(violations)
+}
+
+/// Waits until no task is unfinished or dead. Returns those that stay so.
+fn drain(broker: &Broker, client: &mut Client, seats: &mut [Seat]) -> Result<Vec<String>> {
+    const LEFT: &str = "FROM pgwake.tasks WHERE state NOT IN ('done', 'cancelled')";
+    let plain = broker.queue("plain")?;
+    let (mut fewest, mut since) = (i64::MAX, Instant::now());
+    while since.elapsed() < PATIENCE {
+        seats.iter_mut().try_for_each(Seat::check_alive)?;
+        // A pause that a stalled link held back may have come after the operator's last resume.
+        plain.resume()?;
+        plain.retry_dead()?;
+        match client.query_one(&format!("SELECT count(*) {LEFT}"), &[])?.get(0) {
+            0 => return Ok(Vec::new()),
+            count if count < fewest => (fewest, since) = (count, Instant::now()),
+            _ => {}
+        }
+        std::thread::sleep(ms(if fewest > 10_000 { 1000 } else { 130 }));
+    }
+    let sql = format!("SELECT concat_ws(' ', id, queue, key, state, attempt, last_error) {LEFT}");
+    Ok(client.query(&sql, &[])?.iter().map(|row| row.get(0)).collect())
+}
+
+fn column(client: &mut Client, sql: &str) -> Result<impl Iterator<Item = u64> + use<>> {
+    Ok(client.query(sql, &[])?.into_iter().map(|row| row.get::<_, i64>(0) as u64))
+}
