@@ -48,6 +48,8 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
         std::thread::sleep(ms(10));
     }
     println!("{} faults in {:.0?}: {:?}", saboteur.injected(), began.elapsed(), saboteur.history.counts);
+    let downtime = Duration::from_nanos(saboteur.history.crashes.iter().map(|crash| crash.end - crash.start).sum());
+    println!("crashes kept the server down for {downtime:.1?} in all");
 
     let mut client = server.client();
     let ticks = column(&mut client, "SELECT millis FROM ticks")?.map(|millis| Number::new(TICK, millis)).collect();

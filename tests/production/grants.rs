@@ -1,4 +1,4 @@
-//! The grants in the manual are enough, and no more than enough.
+//! The grants in the manual let each role do its job, and not the next role's.
 
 use pgwake::{Backoff, Broker, Failed, NewTask, Outcome, Schedule, State};
 
