@@ -12,8 +12,8 @@ pub const GRACE: Duration = Duration::from_millis(500);
 /// The time from one fault to the next. Most last longer, so they overlap.
 pub const FAULT_EVERY: Duration = Duration::from_millis(400);
 
-/// Tasks in one enqueue.
-pub const BATCH: u64 = 50;
+/// Tasks in one enqueue: enough for a producer to catch up after a fault.
+pub const BATCH: u64 = 100;
 
 /// The effects that handlers commit, and the ticks that the schedule has committed.
 pub const TABLES: &str = "
@@ -33,7 +33,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub const SHORT: Self = Self { seed: 1, tasks: 5000, faults: 20, plant_bugs: false };
+    pub const SHORT: Self = Self { seed: 1, tasks: 10_000, faults: 20, plant_bugs: false };
 
     /// The producers spread their tasks over this long, so that every fault meets traffic.
     pub fn span(&self) -> Duration {
@@ -88,7 +88,7 @@ impl Number {
         NewTask::new(self.0.to_be_bytes()).max_attempts(1000)
     }
 
-    /// A quarter of a producer's batches are keyed, each over five of its keys.
+    /// A quarter of a producer's batches are keyed, each over ten of its keys.
     pub fn key(self) -> Option<u64> {
         let is_keyed = self.source() < PRODUCERS && self.serial() / BATCH % 4 == 1;
         is_keyed.then(|| self.source() * 100 + self.serial() / 10 % 35)
