@@ -71,7 +71,7 @@ fn a_worker_can_settle_in_every_way_and_cannot_pause() {
     let worker = log_in(&db, "worker");
     let queue = worker.queue("q").unwrap().with_retry_backoff(Backoff::fixed(ms(1)));
     let keyed = worker.keyed_queue("k").unwrap().with_retry_backoff(Backoff::fixed(ms(1)));
-    db.queue().keep_dead(Some(NEVER)).unwrap();
+    db.queue().set_keep_dead(Some(NEVER)).unwrap();
     let id = db.queue().enqueue(NewTask::new("a").keep(NEVER).dedup_key("a").dedup_window(NEVER)).unwrap().id();
     assert_eq!(queue.describe().unwrap().backlog(), 1);
     assert_eq!(fetch(&queue).fail("once").unwrap(), Failed::Retry);
@@ -92,7 +92,7 @@ fn an_operator_can_do_all_but_change_the_schema() {
     let operator = log_in(&db, "operator");
     tour(&operator);
     let keyed = operator.keyed_queue("k").unwrap();
-    keyed.keep_dead(Some(NEVER)).unwrap();
+    keyed.set_keep_dead(Some(NEVER)).unwrap();
     keyed.enqueue("key", "a").unwrap();
     assert_eq!(keyed.purge(State::Ready).unwrap(), 1);
     let error = operator.open_client().unwrap().batch_execute(&db.sql("DROP VIEW pgwake.tasks")).unwrap_err();

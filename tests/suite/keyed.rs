@@ -230,7 +230,11 @@ fn producers_wait_neither_for_the_holder_nor_for_each_other() {
         queue.enqueue_in(&mut one, first, "1").unwrap();
         queue.enqueue_many_in(&mut other, [(second, "2")]).unwrap();
     }
-    [one, other, holder].into_iter().for_each(|transaction| transaction.commit().unwrap());
+    for mut transaction in [one, other, holder] {
+        // A commit that notifies may briefly wait for another's, anywhere on the server.
+        transaction.batch_execute("SET LOCAL lock_timeout = 0").unwrap();
+        transaction.commit().unwrap();
+    }
     assert_eq!([0; 2].map(|_| take(&queue)), ["a:1,2", "b:2,1"]);
 }
 
