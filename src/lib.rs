@@ -75,3 +75,10 @@ pub use task::{Enqueued, Envelope, Failed, Message, NewTask, State, TaskId};
 pub use wake::{Signal, WakeMode};
 pub use worker::{Ending, Event, Failure, Pollers, Scaler, Snapshot, Worker, WorkerBuilder};
 pub use {crossbeam_channel, postgres};
+
+/// The manual's snippets, as doctests.
+#[cfg(all(doctest, feature = "cron", feature = "json"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/operations.md")]
+struct Manual;
