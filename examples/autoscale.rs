@@ -76,7 +76,10 @@ fn main() {
                 thread::sleep(ms(150));
             }
         });
-        let during = |name, work: &dyn Fn()| (*phase.lock() = name, work()).1;
+        let during = |name, work: &dyn Fn()| {
+            *phase.lock() = name;
+            work();
+        };
         during("silence", &|| thread::sleep(ms(1000)));
         during("burst", &|| _ = tuned.burst());
         during("steady", &|| _ = tuned.stream(50, 200, ms(10)));

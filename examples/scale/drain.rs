@@ -52,6 +52,9 @@ pub fn backlog(server: &Server) {
     server.client().batch_execute(dead).unwrap();
     (0..1000).for_each(|n| fill(&brokers[4].queue(&n.to_string()).unwrap(), 100, |_| "x".into()));
 
+    // Or autovacuum's first pass over these rows would fall into the measurements.
+    server.client().batch_execute("VACUUM ANALYZE").unwrap();
+
     let mut memory = [0.0_f64; 5];
     let times: [f64; 5] = common::medians(3, |index| {
         fill(&queues[index], cases[index].1, |n| format!(r#"{{"id":{n}}}"#).into());

@@ -105,10 +105,11 @@ pub fn processes(server: &Server) {
     let done = |workers: &[Worker]| workers.iter().map(|worker| worker.snapshot().count(Ending::Done)).sum::<u64>();
 
     let idle = start(50, Duration::ZERO);
-    thread::sleep(ms(500));
     let one_by_one = || (0..40).for_each(|_| queue.enqueue("x").map(|_| thread::sleep(ms(100))).unwrap());
+    // A new connection is slow in its first claims, so this round is not counted.
+    one_by_one();
     report("50 idle workers, one task", claims_during(&one_by_one) / 40.0, 50.0, "claims");
-    assert_eq!(done(&idle), 40);
+    assert_eq!(done(&idle), 80);
     drop(idle);
 
     fill(&queue, 100_000, |_| "x".into());

@@ -13,7 +13,7 @@ use crate::store::{ClaimRequest, Wish};
 use crate::wake::{Entry, Outlook};
 
 /// The pauses before a last look is repeated because rows were locked. A lost race is not an empty queue.
-const SECOND_LOOKS: [Duration; 3] = [Duration::from_millis(1), Duration::from_millis(4), Duration::from_millis(16)];
+const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
 
 impl<K: Kind> Queue<K> {
     /// Claims a [`Task`](crate::Task) or a [`Batch`](crate::Batch), sleeping for up to `timeout` until there is one.

@@ -134,7 +134,7 @@ impl Statement for Look {
 impl Look {
     fn look(&self, connection: &mut Connection, wish: Wish, deadline: Instant) -> Result<Haul> {
         let sent = Instant::now();
-        let plan = self.scan.lock().plan(sent, deadline);
+        let plan = self.scan.lock().plan(sent);
         // Random, so that a claim which a crash undid cannot be mistaken for a later one.
         let token = random_bits().cast_signed();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);

@@ -11,9 +11,9 @@ use crate::wake::Outlook;
 /// While draining a backlog, how long a task behind the scan may be passed over.
 const RESCAN: Duration = Duration::from_millis(100);
 
-/// When two rescans in a row take longer to find the first row, they are stepping over dead ones, as
+/// When three rescans in a row take longer to find the first row, they are stepping over dead ones, as
 /// happens while an old snapshot holds vacuum back...
-const SLOW_SEEK: Duration = Duration::from_millis(5);
+const SLOW_SEEK: Duration = Duration::from_micros(500);
 
 /// ...and the next then waits this many times as long as that took, up to a limit.
 const REST: u32 = 50;
@@ -49,7 +49,9 @@ pub(super) struct Seen {
 pub(super) struct Scan {
     place: Option<Place>,
     draining: bool,
-    last_seek: Duration,
+    /// A caller cannot report the queue empty without a rescan.
+    rescan_owed: bool,
+    last_seeks: [Duration; 3],
     /// No rescan before this, unless a caller needs its answer.
     rest_until: Instant,
     rescan_at: Instant,
@@ -62,7 +64,8 @@ impl Scan {
         Self {
             place: None,
             draining: false,
-            last_seek: Duration::ZERO,
+            rescan_owed: false,
+            last_seeks: [Duration::ZERO; 3],
             rest_until: now,
             rescan_at: now,
             stats_at: now,
@@ -70,13 +73,10 @@ impl Scan {
         }
     }
 
-    /// Plans a look for a caller who waits until `deadline`.
-    pub fn plan(&mut self, now: Instant, deadline: Instant) -> Plan {
-        let resumes = match self.draining {
-            true => now < self.rescan_at,
-            false => now < self.rest_until && self.rest_until < deadline,
-        };
-        let resume = self.place.filter(|_| resumes);
+    pub fn plan(&mut self, now: Instant) -> Plan {
+        let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
+        let owed = std::mem::take(&mut self.rescan_owed);
+        let resume = self.place.filter(|_| resumes && !owed);
         if resume.is_none() {
             // Looks that start before this one ends should not all rescan.
             self.rescan_at = now + RESCAN;
@@ -89,7 +89,8 @@ impl Scan {
         Plan { resume, stats: resume.is_none() && now >= self.stats_at, tidy }
     }
 
-    /// Takes note of a look, and returns its outlook with the looks that are still owed.
+    /// Takes note of a look for a caller who waits until `deadline`, and returns its outlook with the
+    /// looks that are still owed.
     pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: Seen) -> Outlook {
         let mut outlook = seen.outlook;
         self.place = seen.place.or(self.place);
@@ -102,12 +103,14 @@ impl Scan {
         }
 
         if plan.resume.is_none() {
-            let seek = seen.seek.min(std::mem::replace(&mut self.last_seek, seen.seek));
+            self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seen.seek];
+            let seek = self.last_seeks.into_iter().fold(seen.seek, Duration::min);
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
         } else if now < self.rest_until && self.rest_until < deadline {
             outlook.next_in = outlook.next_in.into_iter().chain([self.rest_until - now]).min();
         } else {
+            self.rescan_owed |= seen.place.is_none();
             outlook.more = outlook.more.max(1);
         }
         outlook
@@ -130,7 +133,7 @@ mod tests {
 
     /// Makes a look at `now`, for a caller with a minute to spare.
     fn look(scan: &mut Scan, now: Instant, seen: Seen) -> (Plan, Outlook) {
-        let plan = scan.plan(now, now + ms(60_000));
+        let plan = scan.plan(now);
         (plan, scan.record(now, now + ms(60_000), plan, seen))
     }
 
@@ -157,12 +160,21 @@ mod tests {
         let now = Instant::now();
         let mut scan = Scan::new(now);
         look(&mut scan, now, Seen { seek: ms(900), ..claimed(0) });
+        look(&mut scan, now, Seen { seek: ms(900), ..claimed(0) });
         let (plan, _) = look(&mut scan, now, Seen { seek: ms(20), ..claimed(0) });
-        assert_eq!(plan.resume, None, "one slow seek may be a hiccup");
+        assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
         let (plan, outlook) = look(&mut scan, now + ms(400), Seen::default());
         assert_eq!((plan.resume, outlook.more, outlook.next_in), (PLACE, 0, Some(ms(600))));
-        assert_eq!(scan.plan(now + ms(400), now + ms(500)).resume, None);
-        assert_eq!(scan.plan(now + ms(1000), now + ms(9000)).resume, None);
+        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [PLACE, None]);
+
+        let mut hurried = |seen| {
+            let plan = scan.plan(now + ms(400));
+            (plan.resume, scan.record(now + ms(400), now + ms(1000), plan, seen).more)
+        };
+        assert_eq!(
+            [claimed(0), Seen::default(), Seen::default()].map(&mut hurried),
+            [(PLACE, 1), (PLACE, 1), (None, 0)]
+        );
     }
 
     #[test]
@@ -175,7 +187,7 @@ mod tests {
 
         let (_, outlook) = look(&mut scan, start + ms(2000), Seen { untidy: true, ..Seen::default() });
         assert_eq!(outlook.next_in, Some(Duration::ZERO));
-        let plan = scan.plan(start + ms(2001), start + ms(9000));
+        let plan = scan.plan(start + ms(2001));
         assert!(plan.tidy && plan.stats, "an empty look brings no statistics, so they are still due");
     }
 }

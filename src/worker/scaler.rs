@@ -107,6 +107,8 @@ struct Window {
     began: Instant,
     tasks: usize,
     handlers_busy: bool,
+    /// New pollers are opening their connections, so this window says nothing of them.
+    warming_up: bool,
 }
 
 impl Scaler {
@@ -182,13 +184,16 @@ impl Scaler {
     }
 
     fn measure(&mut self, now: Instant, count: usize) {
-        let fresh = Window { began: now, tasks: 0, handlers_busy: false };
+        let fresh = Window { began: now, tasks: 0, handlers_busy: false, warming_up: false };
         let Some(window) = &mut self.window else { return self.window = Some(fresh) };
         window.tasks = window.tasks.saturating_add(count);
         let length = now.saturating_duration_since(window.began);
         if length >= WINDOW.max(self.min_latency.unwrap_or_default().saturating_mul(WINDOW_POLLS)) {
-            let Window { tasks, handlers_busy, .. } = std::mem::replace(window, fresh);
-            self.decide(now, tasks as f64 / length.as_secs_f64(), handlers_busy);
+            let Window { tasks, handlers_busy, warming_up, .. } = *window;
+            if !warming_up {
+                self.decide(now, tasks as f64 / length.as_secs_f64(), handlers_busy);
+            }
+            self.window = Some(Window { warming_up: !warming_up && self.trial.is_some(), ..fresh });
         }
     }
 

@@ -51,6 +51,7 @@ DECLARE
     _start timestamptz;
     _moment timestamptz;
     _next timestamptz;
+    _nap float8 := 0.001;
     _ignored text;
 BEGIN
     -- A look that finds nothing writes nothing, and would take a demoted node for an empty queue.
@@ -62,6 +63,10 @@ BEGIN
     -- Both locks come before the snapshots that they guard. A pause waits for the first.
     _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
     unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
+    IF unsure THEN
+        -- It may have been another claim, asking the same.
+        unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
+    END IF;
 
     -- The first row is found once, since that steps over every dead row which vacuum has not removed.
     _began := clock_timestamp();
@@ -132,11 +137,12 @@ BEGIN
         END IF;
 
         _moment := next_moment(_queue, _lane, _priority, _start, _now);
-        IF _moment <= _now AND ids IS NULL THEN
-            -- Most likely another claim, about to commit. Waiting for it spares a second look.
-            PERFORM pg_sleep(0.001);
+        -- A locked row is most likely another claim's, about to commit. A short wait spares a second look.
+        WHILE _moment <= _now AND ids IS NULL AND _nap < 0.02 LOOP
+            PERFORM pg_sleep(_nap);
+            _nap := _nap * 2;
             _moment := next_moment(_queue, _lane, _priority, _start, _now);
-        END IF;
+        END LOOP;
         IF _moment <= _now THEN
             unsure := true;
         ELSE

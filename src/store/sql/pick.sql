@@ -51,8 +51,8 @@ BEGIN
           AND (_hunt.suspects IS NOT FALSE OR NOT is_suspect(token, attempt, max_attempts))
         ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED
     LOOP
-        -- One claim carries 16 MiB, or a single larger task.
-        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 16777216
+        -- One claim carries 4 MiB, or a single larger task.
+        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 4194304
                  ELSE NOT _task.can_travel OR _bytes + _task.bytes > _hunt.ahead_bytes END) THEN
             _stop := true;
             EXIT;
@@ -124,7 +124,7 @@ BEGIN
     _hunt.picked := NULL;
     -- Bounded, since each turn takes an advisory lock and may drop thousands of tickets. Keys that are
     -- passed over don't count, or enough of them would hide the rest.
-    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 16777216 LOOP
+    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 4194304 LOOP
         SELECT id, due_at, key INTO _next FROM work
         WHERE lane(queue, keyed) = lane(_queue, true) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
@@ -142,11 +142,11 @@ BEGIN
             END IF;
             SELECT * INTO _row FROM work WHERE queue = _queue AND key = _next.key AND ticket = 0;
             IF _row.lease_until > _now THEN
-                -- The holder will find the new messages. The update makes sure of it: an ack whose
-                -- snapshot is too old to see them now fails to serialize.
+                -- The holder will find the new messages. The update makes sure of it, as an ack whose
+                -- snapshot is too old to see them now fails to serialize, and moves the row out of the way.
                 _turns := _turns + 1;
                 _dropped := _dropped + drop_tickets(_queue, _next.key);
-                UPDATE work SET token = token WHERE id = _row.id;
+                UPDATE work SET due_at = lease_until WHERE id = _row.id;
                 EXIT this_key;
             END IF;
             _suspect := _row.members IS NOT NULL AND is_suspect(_row.token, _row.attempt, _row.max_attempts);

@@ -40,8 +40,8 @@ impl Bench {
 }
 
 #[test]
-fn an_ageing_backlog_adds_one_poller_a_window() {
-    assert_eq!(Bench::new(Pollers::between(1, 8)).drain(16, 99, SMALL), [1, 2, 3, 4]);
+fn an_ageing_backlog_adds_one_poller_every_second_window() {
+    assert_eq!(Bench::new(Pollers::between(1, 8)).drain(26, 99, SMALL), [1, 2, 3, 4]);
 }
 
 #[test]
