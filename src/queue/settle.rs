@@ -10,7 +10,7 @@ use super::kind::Kind;
 use super::lease::Stop;
 use crate::db::Repeat;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::storable;
+use crate::limits::{MAX_ENQUEUE_TASKS, storable};
 use crate::store::{Action, Settlement, Store, Verdict};
 use crate::task::{Envelope, Failed};
 
@@ -51,7 +51,7 @@ impl<K: Kind> Claim<K> {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn ack_with(self, follow_ups: impl IntoIterator<Item = Envelope>) -> Result<()> {
-        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(crate::MAX_ENQUEUE_TASKS + 1));
+        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(MAX_ENQUEUE_TASKS + 1));
         self.ack()
     }
 

@@ -36,7 +36,7 @@ impl<K: Kind> Queue<K> {
     /// queues and on channels of its own.
     ///
     /// A message is a hint: follow it with `fetch_blocking(Duration::ZERO)`, which may find that another
-    /// consumer was quicker. Errors and the broker's closing also send a hint, and that fetch reports them.
+    /// consumer was quicker. An error also sends a hint, and that fetch reports it.
     ///
     /// # Errors
     ///
