@@ -27,7 +27,7 @@ pub(crate) struct Outlook {
 }
 
 /// How a waiter arrives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Entry {
     /// It looks at once.
     Look,

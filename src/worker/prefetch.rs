@@ -70,6 +70,10 @@ impl Prefetch {
         self.committed = self.committed + count - (wish.now + wish.ahead);
         self.committed_bytes = self.committed_bytes + bytes - wish.ahead_bytes;
         self.blocked = more && count <= wish.now && wish.ahead > 0;
+        if self.blocked {
+            // A look locks all that it asks for, so it should not keep asking for much in vain.
+            self.trust = self.trust.min(self.threads);
+        }
         if count > 0 {
             self.mean_bytes = bytes as f64 / count as f64;
         }
@@ -155,7 +159,7 @@ mod tests {
         prefetch.received(wish, 8, 0, true);
         assert_eq!(prefetch.wish(1), None);
         prefetch.finished(Duration::ZERO);
-        assert_eq!(counts(prefetch.wish(1)), Some((1, 100)));
+        assert_eq!(counts(prefetch.wish(1)), Some((1, 9)));
     }
 
     #[test]

@@ -34,12 +34,31 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
     _picked tid[];
-    _count integer := 0;
-    _bytes bigint := _hunt.bytes;
-    _due_at timestamptz := _hunt.due_at;
-    _id bigint := _hunt.id;
+    _count integer;
+    _bytes bigint;
+    _due_at timestamptz;
+    _id bigint;
     _stop boolean := false;
+    _usual boolean;
 BEGIN
+    -- Usually all that a claim has room for can be taken as it is, which needs no loop.
+    SELECT array_agg(ctid), count(*), _hunt.bytes + coalesce(sum(bytes), 0), max(due_at), (array_agg(id))[count(*)],
+           bool_and(usual)
+    INTO _picked, _count, _bytes, _due_at, _id, _usual
+    FROM (SELECT ctid, id, due_at, octet_length(payload) AS bytes,
+                 token IS NULL AND (_hunt.room <= _hunt.wanted OR can_travel(attempt, max_attempts)) AS usual
+          FROM work
+          WHERE lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority = _priority
+            AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
+            AND (lease_until IS NULL OR lease_until <= _now)
+          ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED) t;
+    IF _count = 0 OR (_usual AND _bytes <= CASE WHEN _count <= _hunt.wanted THEN 4194304
+                                                ELSE least(4194304, _hunt.ahead_bytes) END) THEN
+        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, false,
+                coalesce(_due_at, _hunt.due_at), coalesce(_id, _hunt.id), _picked)::hunt;
+    END IF;
+
+    SELECT NULL, 0, _hunt.bytes, _hunt.due_at, _hunt.id INTO _picked, _count, _bytes, _due_at, _id;
     FOR _task IN
         SELECT ctid AS place, id, due_at, octet_length(payload) AS bytes, token IS NOT NULL AS lapsed,
                attempt >= max_attempts AS spent, can_travel(attempt, max_attempts) AS can_travel,

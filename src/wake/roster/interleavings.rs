@@ -1,10 +1,11 @@
 //! Every order in which a few waiters, producers, timers, timeouts and failures can act.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::*;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Thread {
     Outside(Entry),
     Deciding(Id, Entry),
@@ -115,6 +116,15 @@ impl World {
         }
     }
 
+    /// Of everything that can change.
+    fn fingerprint(&self) -> u64 {
+        let Self { roster: r, now, threads, nudged, uncommitted, unnotified, ready, delayed } = self;
+        let waiters = (&r.asleep, &r.woken, &r.looking, r.newest, r.newest_at_look, r.stale, r.promising);
+        let timer = (r.due, r.poll_at, r.poll_step, r.soon_step, r.armed);
+        let world = (now, threads, nudged, uncommitted, unnotified, ready, delayed);
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((waiters, timer, world))
+    }
+
     fn has_lost_a_wake_up(&self) -> bool {
         let moving = |&thread: &Thread| !matches!(thread, Thread::Outside(_)) && self.can_act(thread, false);
         let sleeping = |thread: &Thread| matches!(thread, Thread::Asleep(..));
@@ -143,7 +153,7 @@ fn explore(entries: &[Entry], tasks: usize, with_delay: bool) -> usize {
     let mut seen = HashSet::new();
     while let Some(world) = open.pop() {
         assert!(!world.has_lost_a_wake_up(), "{world:#?}");
-        open.extend(world.successors().into_iter().filter(|next| seen.insert(format!("{next:?}"))));
+        open.extend(world.successors().into_iter().filter(|next| seen.insert(next.fingerprint())));
     }
     seen.len()
 }
