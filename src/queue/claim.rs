@@ -10,7 +10,7 @@ use super::handle::Queue;
 use super::kind::{Keyed, Kind, Plain};
 use super::lease::{Lease, Stop};
 use super::poll_info::PollInfo;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::limits::check_size;
 use crate::store::{Claimed, Receipt};
 use crate::task::{Envelope, Message, TaskId};
@@ -128,10 +128,10 @@ impl<K: Kind> Claim<K> {
     ///
     /// # Errors
     ///
-    /// A result over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES).
+    /// A result over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES), or a call after `ack_in` or `receipt`.
     pub fn set_result(&self, result: impl Into<Vec<u8>>) -> Result<()> {
         let result = result.into();
-        check_size("result", &result)?;
+        check_size("result", &result).and_then(|()| self.check_unacked())?;
         self.staged.lock().result = Some(result);
         Ok(())
     }
@@ -142,11 +142,18 @@ impl<K: Kind> Claim<K> {
     ///
     /// # Errors
     ///
-    /// A bad key or option, or an oversized payload.
+    /// A bad key or option, an oversized payload, or a call after `ack_in` or `receipt`.
     pub fn follow_up(&self, task: Envelope) -> Result<()> {
-        task.check()?;
+        task.check().and_then(|()| self.check_unacked())?;
         self.staged.lock().follow_ups.push(task);
         Ok(())
+    }
+
+    fn check_unacked(&self) -> Result<()> {
+        match self.lease.is_maybe_settled() {
+            true => Err(Error::invalid("the task may already be acked; set its result and follow-ups before that")),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn lease(&self) -> &Arc<Lease> {

@@ -58,11 +58,19 @@ struct State {
     stop: Option<Stop>,
     /// The holder acked in a transaction of its own, whose fate we don't learn.
     maybe_settled: bool,
+    /// A shutdown ended a sleep.
+    interrupted: bool,
 }
 
 impl Lease {
     pub fn new(receipt: Receipt, first: TaskId, term: Duration, sent: Instant) -> Self {
-        let state = State { valid_until: after(sent, term), timeout_at: None, stop: None, maybe_settled: false };
+        let state = State {
+            valid_until: after(sent, term),
+            timeout_at: None,
+            stop: None,
+            maybe_settled: false,
+            interrupted: false,
+        };
         Self { receipt, first, last: first, term, state: Mutex::new(state), changed: Condvar::new() }
     }
 
@@ -72,11 +80,19 @@ impl Lease {
     }
 
     pub fn settlement(&self, action: Action) -> Settlement {
-        Settlement { receipt: self.receipt, last: self.last, action, in_doubt: self.state.lock().maybe_settled }
+        Settlement { receipt: self.receipt, last: self.last, action, in_doubt: self.is_maybe_settled() }
     }
 
     pub fn mark_maybe_settled(&self) {
         self.state.lock().maybe_settled = true;
+    }
+
+    pub fn is_maybe_settled(&self) -> bool {
+        self.state.lock().maybe_settled
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        self.state.lock().interrupted
     }
 
     pub fn set_timeout(&self, at: Instant) {
@@ -115,7 +131,10 @@ impl Lease {
         let mut state = self.state.lock();
         loop {
             let now = Instant::now();
-            state.stop_at(now).map_or(Ok(()), Err)?;
+            if let Some(reason) = state.stop_at(now) {
+                state.interrupted = reason == Stop::Shutdown;
+                return Err(reason);
+            }
             if now >= end {
                 return Ok(());
             }
@@ -171,6 +190,8 @@ mod tests {
         lease.request_stop(Stop::Shutdown);
         assert_eq!([4, 5].map(|at| lease.stop_requested(now + secs(at))), [Some(Stop::Shutdown), Some(Stop::Timeout)]);
         assert!(!lease.is_lost());
+        assert!(!lease.was_interrupted());
+        assert_eq!((lease.sleep(Duration::MAX), lease.was_interrupted()), (Err(Stop::Shutdown), true));
         lease.request_stop(Stop::LeaseLost);
         lease.request_stop(Stop::Shutdown);
         assert!(lease.is_lost());

@@ -58,7 +58,8 @@ impl<K: Kind> Claim<K> {
     /// Acks as part of your transaction, so that your writes, your enqueues and the ack commit together.
     ///
     /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
-    /// nobody can take the task over. A worker's handler may do this too, and then return `Ok`.
+    /// nobody can take the task over. A worker's handler may do this too. It must commit before it
+    /// returns `Ok`, which acks in any case.
     ///
     /// # Errors
     ///

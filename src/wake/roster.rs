@@ -33,6 +33,9 @@ pub(crate) enum Entry {
     Look,
     /// It looks, unless others are asleep. If it finds nothing, it vouches that there was nothing.
     Join,
+    /// The same, but it never gives up unless a look has begun since it came. For work that can become
+    /// ready with neither a notification nor a known moment.
+    Verify,
     /// It carries on an earlier wait, so it looks only when there is cause.
     Resume,
 }
@@ -99,7 +102,7 @@ impl Roster {
 
     pub fn join(&mut self, entry: Entry) -> Id {
         self.newest += 1;
-        let alone = entry == Entry::Join && self.asleep.is_empty();
+        let alone = entry != Entry::Resume && self.asleep.is_empty();
         let must_look = entry == Entry::Look || alone || self.promising;
         if must_look { &mut self.woken } else { &mut self.asleep }.insert(self.newest);
         self.restore();
@@ -131,7 +134,8 @@ impl Roster {
             self.stale = true;
             self.restore();
         }
-        let cannot_vouch = self.stale || !self.looking.is_empty() || (!self.listening && id > self.newest_at_look);
+        let unchecked = id > self.newest_at_look && (!self.listening || entry == Entry::Verify);
+        let cannot_vouch = self.stale || !self.looking.is_empty() || unchecked;
         if self.woken.remove(&id) || (expired && entry != Entry::Resume && cannot_vouch) {
             self.asleep.remove(&id);
             self.looking.insert(id);

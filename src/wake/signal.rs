@@ -60,8 +60,9 @@ impl Signal {
     /// Calls `look` whenever there may be work, until it returns `Some` or `timeout` passes.
     ///
     /// A notification wakes one waiting thread, and each that finds work wakes another, so all threads
-    /// that wait on a channel must be looking for the same work. A zero timeout looks once. `look` runs
-    /// on this thread, and its time is yours: the timeout does not interrupt it.
+    /// that wait on a channel must be looking for the same work. A zero timeout looks once, and no
+    /// call returns `None` unless some thread has looked since it began. `look` runs on this thread, and
+    /// its time is yours: the timeout does not interrupt it.
     ///
     /// # Errors
     ///
@@ -73,7 +74,7 @@ impl Signal {
     {
         self.backoff.check("poll_backoff")?;
         self.hub.start();
-        let entry = if timeout.is_zero() { Entry::Look } else { Entry::Join };
+        let entry = if timeout.is_zero() { Entry::Look } else { Entry::Verify };
         self.waiters.wait(after(Instant::now(), timeout), entry, || {
             let found = look().map_err(|error| {
                 Error::caused_by(ErrorKind::Callback, error).context(format_args!("looking for {:?}", self.channel()))

@@ -60,12 +60,19 @@ pub enum Event<'a> {
 }
 
 /// How many claims have had each [`Ending`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Counts([u64; Ending::Lost as usize + 1]);
 
 impl Counts {
     pub fn add(&mut self, ending: Ending) {
         self.0[ending as usize] += 1;
+    }
+}
+
+impl std::fmt::Debug for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        use Ending::{Dead, Done, GivenBack, Lost, Retry, Snoozed};
+        f.debug_map().entries([Done, Retry, Dead, Snoozed, GivenBack, Lost].into_iter().zip(self.0)).finish()
     }
 }
 

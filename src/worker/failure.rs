@@ -11,8 +11,8 @@ use crate::queue::Stop;
 /// A handler's error. `?` makes one from any error, and the task is then retried.
 ///
 /// Its text is stored with the task. That includes the causes of `anyhow`, boxed and `postgres` errors.
-/// A [`Stop::Shutdown`] snoozes and a [`Payload`](ErrorKind::Payload) error is permanent, unless they
-/// were first wrapped in another error.
+/// A [`Stop::Shutdown`] snoozes. A [`Payload`](ErrorKind::Payload) error is permanent, unless it was first
+/// wrapped in another error.
 ///
 /// Because everything that displays converts into a `Failure`, it cannot implement `Display` itself.
 ///

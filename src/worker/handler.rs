@@ -81,6 +81,10 @@ impl<K: Kind> Shop<K> {
                     Err(why) => claim.failure(why),
                 },
             },
+            // The shutdown comes back wrapped in the handler's own error type.
+            Err(Failure(Reason::Retry(_))) if claim.lease().was_interrupted() => {
+                Action::Release { delay: Duration::ZERO }
+            }
             Err(Failure(Reason::Retry(why))) => claim.failure(why),
             Err(Failure(Reason::Permanent(why))) => Action::Bury { error: storable(why) },
             Err(Failure(Reason::Snooze(delay))) => Action::Release { delay },

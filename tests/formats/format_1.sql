@@ -127,13 +127,22 @@ DECLARE
     _start timestamptz;
     _moment timestamptz;
     _next timestamptz;
+    _nap float8 := 0.001;
     _ignored text;
 BEGIN
+    -- A look that finds nothing writes nothing, and would take a demoted node for an empty queue.
+    IF current_setting('transaction_read_only') = 'on' THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
+    END IF;
     more := 0;
     untidy := _tidy AND tidy(_queue);
     -- Both locks come before the snapshots that they guard. A pause waits for the first.
     _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
     unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
+    IF unsure THEN
+        -- It may have been another claim, asking the same.
+        unsure := is_committing(lock_id('committing', work_topic(_queue, _keyed)));
+    END IF;
 
     -- The first row is found once, since that steps over every dead row which vacuum has not removed.
     _began := clock_timestamp();
@@ -204,11 +213,12 @@ BEGIN
         END IF;
 
         _moment := next_moment(_queue, _lane, _priority, _start, _now);
-        IF _moment <= _now AND ids IS NULL THEN
-            -- Most likely another claim, about to commit. Waiting for it spares a second look.
-            PERFORM pg_sleep(0.001);
+        -- A locked row is most likely another claim's, about to commit. A short wait spares a second look.
+        WHILE _moment <= _now AND ids IS NULL AND _nap < 0.02 LOOP
+            PERFORM pg_sleep(_nap);
+            _nap := _nap * 2;
             _moment := next_moment(_queue, _lane, _priority, _start, _now);
-        END IF;
+        END LOOP;
         IF _moment <= _now THEN
             unsure := true;
         ELSE
@@ -771,7 +781,7 @@ BEGIN
     _hunt.picked := NULL;
     -- Bounded, since each turn takes an advisory lock and may drop thousands of tickets. Keys that are
     -- passed over don't count, or enough of them would hide the rest.
-    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 16777216 LOOP
+    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 4194304 LOOP
         SELECT id, due_at, key INTO _next FROM work
         WHERE lane(queue, keyed) = lane(_queue, true) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
@@ -789,11 +799,11 @@ BEGIN
             END IF;
             SELECT * INTO _row FROM work WHERE queue = _queue AND key = _next.key AND ticket = 0;
             IF _row.lease_until > _now THEN
-                -- The holder will find the new messages. The update makes sure of it: an ack whose
-                -- snapshot is too old to see them now fails to serialize.
+                -- The holder will find the new messages. The update makes sure of it, as an ack whose
+                -- snapshot is too old to see them now fails to serialize, and moves the row out of the way.
                 _turns := _turns + 1;
                 _dropped := _dropped + drop_tickets(_queue, _next.key);
-                UPDATE work SET token = token WHERE id = _row.id;
+                UPDATE work SET due_at = lease_until WHERE id = _row.id;
                 EXIT this_key;
             END IF;
             _suspect := _row.members IS NOT NULL AND is_suspect(_row.token, _row.attempt, _row.max_attempts);
@@ -854,12 +864,31 @@ CREATE FUNCTION pgwake.pick_tasks(_queue text, _priority smallint, _now timestam
 DECLARE
     _task record;
     _picked tid[];
-    _count integer := 0;
-    _bytes bigint := _hunt.bytes;
-    _due_at timestamptz := _hunt.due_at;
-    _id bigint := _hunt.id;
+    _count integer;
+    _bytes bigint;
+    _due_at timestamptz;
+    _id bigint;
     _stop boolean := false;
+    _usual boolean;
 BEGIN
+    -- Usually all that a claim has room for can be taken as it is, which needs no loop.
+    SELECT array_agg(ctid), count(*), _hunt.bytes + coalesce(sum(bytes), 0), max(due_at), (array_agg(id))[count(*)],
+           bool_and(usual)
+    INTO _picked, _count, _bytes, _due_at, _id, _usual
+    FROM (SELECT ctid, id, due_at, octet_length(payload) AS bytes,
+                 token IS NULL AND (_hunt.room <= _hunt.wanted OR can_travel(attempt, max_attempts)) AS usual
+          FROM work
+          WHERE lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority = _priority
+            AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
+            AND (lease_until IS NULL OR lease_until <= _now)
+          ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED) t;
+    IF _count = 0 OR (_usual AND _bytes <= CASE WHEN _count <= _hunt.wanted THEN 4194304
+                                                ELSE least(4194304, _hunt.ahead_bytes) END) THEN
+        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, false,
+                coalesce(_due_at, _hunt.due_at), coalesce(_id, _hunt.id), _picked)::hunt;
+    END IF;
+
+    SELECT NULL, 0, _hunt.bytes, _hunt.due_at, _hunt.id INTO _picked, _count, _bytes, _due_at, _id;
     FOR _task IN
         SELECT ctid AS place, id, due_at, octet_length(payload) AS bytes, token IS NOT NULL AS lapsed,
                attempt >= max_attempts AS spent, can_travel(attempt, max_attempts) AS can_travel,
@@ -871,8 +900,8 @@ BEGIN
           AND (_hunt.suspects IS NOT FALSE OR NOT is_suspect(token, attempt, max_attempts))
         ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED
     LOOP
-        -- One claim carries 16 MiB, or a single larger task.
-        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 16777216
+        -- One claim carries 4 MiB, or a single larger task.
+        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 4194304
                  ELSE NOT _task.can_travel OR _bytes + _task.bytes > _hunt.ahead_bytes END) THEN
             _stop := true;
             EXIT;
@@ -1508,43 +1537,43 @@ UNION ALL
    FROM pgwake.finished
   WHERE ((finished.expires_at IS NULL) OR (finished.expires_at > statement_timestamp()));
 
-INSERT INTO pgwake.dedup VALUES (1, '2126-12-26 10:15:27.154907+00', true, 'plain', 'done');
-INSERT INTO pgwake.dedup VALUES (2, '2126-12-26 10:15:27.166152+00', true, 'plain', 'dead');
-INSERT INTO pgwake.dedup VALUES (3, '2126-12-26 10:15:27.167246+00', true, 'plain', 'cancelled');
-INSERT INTO pgwake.dedup VALUES (4, '2126-12-26 10:15:27.168266+00', false, 'plain', 'running');
-INSERT INTO pgwake.dedup VALUES (5, '2126-12-26 10:15:27.168766+00', false, 'plain', 'scheduled');
-INSERT INTO pgwake.dedup VALUES (6, '2126-12-26 10:15:27.168894+00', false, 'plain', 'ready');
-INSERT INTO pgwake.dedup VALUES (7, '2126-12-26 10:15:27.21721+00', true, 'keyed', 'done');
-INSERT INTO pgwake.dedup VALUES (9, '2126-12-26 10:15:27.229854+00', true, 'keyed', 'dead');
-INSERT INTO pgwake.dedup VALUES (11, '2126-12-26 10:15:27.231342+00', true, 'keyed', 'cancelled');
-INSERT INTO pgwake.dedup VALUES (12, '2126-12-26 10:15:27.233809+00', false, 'keyed', 'running');
-INSERT INTO pgwake.dedup VALUES (14, '2126-12-26 10:15:27.234692+00', false, 'keyed', 'scheduled');
-INSERT INTO pgwake.dedup VALUES (15, '2126-12-26 10:15:27.234909+00', false, 'keyed', 'ready');
+INSERT INTO pgwake.dedup VALUES (1, '2126-12-26 11:04:25.103094+00', true, 'plain', 'done');
+INSERT INTO pgwake.dedup VALUES (2, '2126-12-26 11:04:25.11367+00', true, 'plain', 'dead');
+INSERT INTO pgwake.dedup VALUES (3, '2126-12-26 11:04:25.114615+00', true, 'plain', 'cancelled');
+INSERT INTO pgwake.dedup VALUES (4, '2126-12-26 11:04:25.115502+00', false, 'plain', 'running');
+INSERT INTO pgwake.dedup VALUES (5, '2126-12-26 11:04:25.116038+00', false, 'plain', 'scheduled');
+INSERT INTO pgwake.dedup VALUES (6, '2126-12-26 11:04:25.116159+00', false, 'plain', 'ready');
+INSERT INTO pgwake.dedup VALUES (7, '2126-12-26 11:04:25.159594+00', true, 'keyed', 'done');
+INSERT INTO pgwake.dedup VALUES (9, '2126-12-26 11:04:25.172188+00', true, 'keyed', 'dead');
+INSERT INTO pgwake.dedup VALUES (11, '2126-12-26 11:04:25.173487+00', true, 'keyed', 'cancelled');
+INSERT INTO pgwake.dedup VALUES (12, '2126-12-26 11:04:25.175746+00', false, 'keyed', 'running');
+INSERT INTO pgwake.dedup VALUES (14, '2126-12-26 11:04:25.176607+00', false, 'keyed', 'scheduled');
+INSERT INTO pgwake.dedup VALUES (15, '2126-12-26 11:04:25.176842+00', false, 'keyed', 'ready');
 
-INSERT INTO pgwake.dispatch VALUES (1798193727, 3, '2026-12-25 10:15:27.168223+00', 5055, false, 'plain');
-INSERT INTO pgwake.dispatch VALUES (1798193727, 3, '2026-12-25 10:15:27.233751+00', 5057, true, 'keyed');
+INSERT INTO pgwake.dispatch VALUES (1798196665, 3, '2026-12-25 11:04:25.115458+00', 4896, false, 'plain');
+INSERT INTO pgwake.dispatch VALUES (1798196665, 3, '2026-12-25 11:04:25.175693+00', 4898, true, 'keyed');
 
-INSERT INTO pgwake.finished VALUES (1, '2026-12-25 10:15:27.153407+00', '2026-12-25 10:15:27.164006+00', '2126-12-26 10:15:27.164006+00', 1, 10, 2, 'done', 'plain', NULL, '876600:00:00', 'done', NULL, '\x646f6e65', '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (2, '2026-12-25 10:15:27.166043+00', '2026-12-25 10:15:27.16692+00', NULL, 1, 10, 2, 'dead', 'plain', NULL, '876600:00:00', 'dead', 'why', '\x64656164', NULL);
-INSERT INTO pgwake.finished VALUES (3, '2026-12-25 10:15:27.167196+00', '2026-12-25 10:15:27.167802+00', '2126-12-26 10:15:27.167802+00', 0, 10, 2, 'cancelled', 'plain', NULL, '876600:00:00', 'cancelled', NULL, '\x63616e63656c6c6564', NULL);
-INSERT INTO pgwake.finished VALUES (7, '2026-12-25 10:15:27.215655+00', '2026-12-25 10:15:27.227961+00', '2126-12-26 10:15:27.227961+00', 1, 10, 2, 'done', 'keyed', 'done', '876600:00:00', 'done', NULL, '\x646f6e65', '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (9, '2026-12-25 10:15:27.229772+00', '2026-12-25 10:15:27.230928+00', NULL, 1, 10, 2, 'dead', 'keyed', 'dead', '876600:00:00', 'dead', 'why', '\x64656164', NULL);
-INSERT INTO pgwake.finished VALUES (11, '2026-12-25 10:15:27.231288+00', '2026-12-25 10:15:27.232404+00', '2126-12-26 10:15:27.232404+00', 0, 10, 2, 'cancelled', 'keyed', 'cancelled', '876600:00:00', 'cancelled', NULL, '\x63616e63656c6c6564', NULL);
+INSERT INTO pgwake.finished VALUES (1, '2026-12-25 11:04:25.101665+00', '2026-12-25 11:04:25.111512+00', '2126-12-26 11:04:25.111512+00', 1, 10, 2, 'done', 'plain', NULL, '876600:00:00', 'done', NULL, '\x646f6e65', '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (2, '2026-12-25 11:04:25.113578+00', '2026-12-25 11:04:25.114338+00', NULL, 1, 10, 2, 'dead', 'plain', NULL, '876600:00:00', 'dead', 'why', '\x64656164', NULL);
+INSERT INTO pgwake.finished VALUES (3, '2026-12-25 11:04:25.114573+00', '2026-12-25 11:04:25.115193+00', '2126-12-26 11:04:25.115193+00', 0, 10, 2, 'cancelled', 'plain', NULL, '876600:00:00', 'cancelled', NULL, '\x63616e63656c6c6564', NULL);
+INSERT INTO pgwake.finished VALUES (7, '2026-12-25 11:04:25.158249+00', '2026-12-25 11:04:25.170345+00', '2126-12-26 11:04:25.170345+00', 1, 10, 2, 'done', 'keyed', 'done', '876600:00:00', 'done', NULL, '\x646f6e65', '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (9, '2026-12-25 11:04:25.172112+00', '2026-12-25 11:04:25.173201+00', NULL, 1, 10, 2, 'dead', 'keyed', 'dead', '876600:00:00', 'dead', 'why', '\x64656164', NULL);
+INSERT INTO pgwake.finished VALUES (11, '2026-12-25 11:04:25.173446+00', '2026-12-25 11:04:25.174386+00', '2126-12-26 11:04:25.174386+00', 0, 10, 2, 'cancelled', 'keyed', 'cancelled', '876600:00:00', 'cancelled', NULL, '\x63616e63656c6c6564', NULL);
 
-INSERT INTO pgwake.message VALUES (12, '2026-12-25 10:15:27.233751+00', '2026-12-25 10:15:27.233751+00', '2026-12-25 10:15:27.233751+00', 1, 10, 2, true, 'keyed', 'running', '876600:00:00', 'running', NULL, '\x72756e6e696e67');
-INSERT INTO pgwake.message VALUES (14, '2126-12-26 10:15:27.234652+00', '2126-12-26 10:15:27.234652+00', '2026-12-25 10:15:27.234652+00', 0, 10, 2, true, 'keyed', 'scheduled', '876600:00:00', 'scheduled', NULL, '\x7363686564756c6564');
-INSERT INTO pgwake.message VALUES (15, '2026-12-25 10:15:27.234874+00', '2026-12-25 10:15:27.234874+00', '2026-12-25 10:15:27.234874+00', 0, 10, 2, true, 'keyed', 'ready', '876600:00:00', 'ready', NULL, '\x7265616479');
+INSERT INTO pgwake.message VALUES (12, '2026-12-25 11:04:25.175693+00', '2026-12-25 11:04:25.175693+00', '2026-12-25 11:04:25.175693+00', 1, 10, 2, true, 'keyed', 'running', '876600:00:00', 'running', NULL, '\x72756e6e696e67');
+INSERT INTO pgwake.message VALUES (14, '2126-12-26 11:04:25.176568+00', '2126-12-26 11:04:25.176568+00', '2026-12-25 11:04:25.176568+00', 0, 10, 2, true, 'keyed', 'scheduled', '876600:00:00', 'scheduled', NULL, '\x7363686564756c6564');
+INSERT INTO pgwake.message VALUES (15, '2026-12-25 11:04:25.176806+00', '2026-12-25 11:04:25.176806+00', '2026-12-25 11:04:25.176806+00', 0, 10, 2, true, 'keyed', 'ready', '876600:00:00', 'ready', NULL, '\x7265616479');
 
 INSERT INTO pgwake.queue VALUES ('plain', true, NULL);
 
-INSERT INTO pgwake.schedule VALUES ('hourly', '2026-12-25 10:15:27.280511+00');
+INSERT INTO pgwake.schedule VALUES ('hourly', '2026-12-25 11:04:25.219691+00');
 
-INSERT INTO pgwake.work VALUES (4, '2026-12-25 10:15:27.168223+00', '2026-12-25 10:15:27.168223+00', 1, 10, 2, false, true, false, 'plain', 4, '2126-12-26 10:15:27.168377+00', NULL, '876600:00:00', NULL, NULL, 'running', NULL, '\x72756e6e696e67');
-INSERT INTO pgwake.work VALUES (5, '2126-12-26 10:15:27.168727+00', '2026-12-25 10:15:27.168727+00', 0, 10, 2, false, true, false, 'plain', NULL, NULL, NULL, '876600:00:00', NULL, NULL, 'scheduled', NULL, '\x7363686564756c6564');
-INSERT INTO pgwake.work VALUES (6, '2026-12-25 10:15:27.168861+00', '2026-12-25 10:15:27.168861+00', 0, 10, 2, false, true, false, 'plain', NULL, NULL, NULL, '876600:00:00', NULL, NULL, 'ready', NULL, '\x7265616479');
-INSERT INTO pgwake.work VALUES (13, '2026-12-25 10:15:27.233751+00', '2026-12-25 10:15:27.234058+00', 1, 10, 2, true, false, false, 'keyed', 12, '2126-12-26 10:15:27.234058+00', 0, NULL, 'running', '{12}', NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (14, '2126-12-26 10:15:27.234652+00', '2026-12-25 10:15:27.234652+00', 0, 0, 2, true, true, false, 'keyed', NULL, NULL, 14, NULL, 'scheduled', NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (15, '2026-12-25 10:15:27.234874+00', '2026-12-25 10:15:27.234874+00', 0, 0, 2, true, true, false, 'keyed', NULL, NULL, 15, NULL, 'ready', NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (4, '2026-12-25 11:04:25.115458+00', '2026-12-25 11:04:25.115458+00', 1, 10, 2, false, true, false, 'plain', 4, '2126-12-26 11:04:25.11561+00', NULL, '876600:00:00', NULL, NULL, 'running', NULL, '\x72756e6e696e67');
+INSERT INTO pgwake.work VALUES (5, '2126-12-26 11:04:25.115992+00', '2026-12-25 11:04:25.115992+00', 0, 10, 2, false, true, false, 'plain', NULL, NULL, NULL, '876600:00:00', NULL, NULL, 'scheduled', NULL, '\x7363686564756c6564');
+INSERT INTO pgwake.work VALUES (6, '2026-12-25 11:04:25.116127+00', '2026-12-25 11:04:25.116127+00', 0, 10, 2, false, true, false, 'plain', NULL, NULL, NULL, '876600:00:00', NULL, NULL, 'ready', NULL, '\x7265616479');
+INSERT INTO pgwake.work VALUES (13, '2026-12-25 11:04:25.175693+00', '2026-12-25 11:04:25.176031+00', 1, 10, 2, true, false, false, 'keyed', 12, '2126-12-26 11:04:25.176031+00', 0, NULL, 'running', '{12}', NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (14, '2126-12-26 11:04:25.176568+00', '2026-12-25 11:04:25.176568+00', 0, 0, 2, true, true, false, 'keyed', NULL, NULL, 14, NULL, 'scheduled', NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (15, '2026-12-25 11:04:25.176806+00', '2026-12-25 11:04:25.176806+00', 0, 0, 2, true, true, false, 'keyed', NULL, NULL, 15, NULL, 'ready', NULL, NULL, NULL, NULL);
 
 SELECT pg_catalog.setval('pgwake.task_id', 15, true);
 

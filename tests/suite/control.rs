@@ -18,7 +18,8 @@ fn kept(payload: &str) -> NewTask {
 fn a_waiter_is_woken_with_each_outcome_and_gets_it_again_after_the_fact() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
-    let endings: [(fn(&Db, Task), Outcome); 3] = [
+    type End = fn(&Db, Task);
+    let endings: [(End, Outcome); 3] = [
         (|_, task| task.set_result("reply").and(task.ack()).unwrap(), Outcome::Done(b"reply".into())),
         (|_, task| _ = task.fail_permanently("why").unwrap(), Outcome::Dead("why".into())),
         (|db, task| assert!(db.broker.cancel(task.id()).unwrap()), Outcome::Cancelled),
@@ -233,7 +234,7 @@ fn a_json_payload_that_does_not_parse_is_dead_at_once_and_says_why() {
     let db = Db::new();
     db.queue().enqueue_many([NewTask::json(&Email { to: "ann".into() }).unwrap(), NewTask::new("{}")]).unwrap();
     Worker::builder(&db.queue())
-        .run_until_empty(|task: &Task| Ok(assert_eq!(task.json::<Email>()?.to, "ann")))
+        .run_until_empty(|task: &Task| if task.json::<Email>()?.to == "ann" { Ok(()) } else { Err("garbled".into()) })
         .unwrap();
     assert_eq!(
         (db.count("tasks"), db.count("tasks WHERE attempt = 1 AND last_error LIKE '%missing field `to`%'")),

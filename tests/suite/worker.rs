@@ -73,7 +73,9 @@ fn a_handler_may_ack_in_its_own_transaction() {
     let (broker, keyed) = (db.broker.clone(), db.keyed());
     let last = Worker::builder(&db.queue()).run_until_empty(move |task: &Task| {
         task.follow_up(keyed.envelope("a", "once"))?;
-        Ok(task.ack_in(&mut broker.open_client()?)?)
+        task.ack_in(&mut broker.open_client()?)?;
+        assert!(task.follow_up(keyed.envelope("a", "too late")).is_err());
+        Ok(())
     });
     assert_eq!((last.unwrap().count(Ending::Done), db.count("tasks")), (1, 1));
 }
@@ -140,7 +142,7 @@ fn a_shutdown_stops_claiming_refunds_those_who_stop_and_reports_those_who_do_not
     let (hold, held) = gate();
     let worker = Worker::builder(&queue).threads(2).start(move |task: &Task| match task.payload() {
         b"stubborn" => held.recv().or(Ok(())),
-        _ => Ok(task.sleep(NEVER)?),
+        _ => Ok(task.sleep(NEVER).map_err(anyhow::Error::from)?),
     });
     let worker = worker.unwrap();
     eventually("both handlers run", || worker.snapshot().busy() == 2);

@@ -163,6 +163,8 @@ fn a_change_of_mode_looks_again() {
 #[test]
 fn a_waiter_gives_up_only_if_it_can_vouch_for_an_empty_queue() {
     assert_eq!(Bench::new(true, 2).expire(2, Entry::Join), Step::GiveUp);
+    assert_eq!(Bench::new(true, 2).expire(1, Entry::Verify), Step::GiveUp);
+    assert_eq!(Bench::new(true, 2).expire(2, Entry::Verify), Step::Look);
     // While polling, nobody has looked since the second joined.
     assert_eq!(Bench::new(false, 2).expire(1, Entry::Join), Step::GiveUp);
     assert_eq!(Bench::new(false, 2).expire(2, Entry::Join), Step::Look);
