@@ -6,6 +6,7 @@ use pgwake::NewTask;
 use pgwake::postgres::Client;
 
 use crate::support::db::{Db, fetch, sleeper};
+use crate::support::server::Server;
 use crate::support::{NEVER, ms};
 
 #[test]
@@ -71,6 +72,11 @@ fn statistics_ride_on_a_claim_and_describe_is_shared() {
     assert_eq!(queue.describe().unwrap().backlog(), 5, "the broker's own writes always show");
 }
 
+/// Other tests' DDL, or autovacuum, would make a statement plan anew, which reads pages too.
+fn undisturbed() -> Server {
+    Server::start(&["autovacuum = off"])
+}
+
 /// The pages that a statement reads, which unlike its time is the same on every machine.
 fn pages(db: &Db, client: &mut Client, call: &str) -> u64 {
     let plan = client.query(&db.sql(&format!("EXPLAIN (ANALYZE, BUFFERS) SELECT * FROM pgwake.{call}")), &[]).unwrap();
@@ -81,7 +87,8 @@ fn pages(db: &Db, client: &mut Client, call: &str) -> u64 {
 
 #[test]
 fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
-    let db = Db::new();
+    let server = undisturbed();
+    let db = Db::on(&server);
     let mut client = db.client();
     let mut round = || {
         let mut costs = Vec::new();
@@ -112,9 +119,6 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
     db.keyed().enqueue("b", later(0)).unwrap();
     round();
     db.execute("VACUUM ANALYZE pgwake.work, pgwake.message, pgwake.finished");
-    for table in ["work", "message", "finished"] {
-        db.execute(&format!("ALTER TABLE pgwake.{table} SET (autovacuum_enabled = off)"));
-    }
     round();
 
     db.queue().enqueue_many((0..40_000).map(later)).unwrap();
@@ -123,15 +127,15 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
         "INSERT INTO pgwake.finished (id, created_at, finished_at, attempt, max_attempts, priority, state, queue, payload)
          SELECT -n, now(), now(), 1, 1, 0, 'dead', 'q', '' FROM generate_series(1, 40000) n",
     );
-    // Other tests' DDL can make a round reload its catalogs. A whole index would be 200 pages or more.
-    let rounds = [round(), round(), round()];
-    let costs = Vec::from_iter((0..rounds[0].len()).map(|call| rounds.iter().map(|costs| costs[call]).min().unwrap()));
+    // A scan of a whole index would read 200 pages or more.
+    let costs = round();
     assert!(costs.iter().all(|&pages| pages < 150), "{costs:?}");
 }
 
 #[test]
 fn a_large_backlog_is_estimated_at_a_bounded_cost() {
-    let db = Db::new();
+    let server = undisturbed();
+    let db = Db::on(&server);
     let mut client = db.client();
     let mut cost_after_adding = |count| {
         db.queue().enqueue_many(vec![""; count]).unwrap();
