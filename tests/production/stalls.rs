@@ -132,10 +132,10 @@ fn closing_ends_a_fetch_whose_query_is_stalled() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
-    proxy.stall();
-    let sent = proxy.count("");
+    proxy.trap(".claim(", Fault::StallReply);
     let fetcher = thread::spawn(move || queue.fetch_blocking(Duration::MAX).map(drop));
-    eventually("its query is sent", || proxy.count("") > sent);
+    eventually("its query is sent", || proxy.traps_sprung());
+    proxy.stall();
     on_time(|| {
         broker.close();
         assert_eq!(fetcher.join().unwrap().unwrap_err().kind(), ErrorKind::Closed);

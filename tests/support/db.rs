@@ -53,6 +53,8 @@ impl<'a> Db<'a> {
         let broker = self.builder_at(&proxy.url()).connect().unwrap();
         await_listening(&broker);
         proxy.record();
+        // The probe is heard before its sender has had the reply.
+        proxy.await_quiet();
         (proxy, broker)
     }
 
