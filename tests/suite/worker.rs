@@ -191,7 +191,14 @@ fn a_task_on_its_last_attempt_is_never_claimed_ahead() {
     let queue = db.queue();
     queue.enqueue_many(["fast"; 1000]).unwrap();
     queue.enqueue_many((0..100).map(|_| NewTask::new("once").max_attempts(1))).unwrap();
-    let handler = |task: &Task| if task.payload() == b"once" { Ok(task.sleep(NEVER)?) } else { Ok(()) };
+    let (started, starts) = unbounded();
+    let handler = move |task: &Task| {
+        if task.payload() == b"once" {
+            started.send(())?;
+            task.sleep(NEVER)?;
+        }
+        Ok(())
+    };
     let (claims, claimed) = unbounded();
     let builder = Worker::builder(&queue).threads(2).on_event(move |event| {
         if let Event::Claimed { count, .. } = event {
@@ -199,7 +206,7 @@ fn a_task_on_its_last_attempt_is_never_claimed_ahead() {
         }
     });
     let worker = builder.start(handler).unwrap();
-    eventually("two are running", || db.count("tasks WHERE state = 'running' AND payload = 'once'") >= 2);
+    (0..2).for_each(|_| starts.recv_timeout(LONG).unwrap());
     let last = worker.shutdown(LONG).unwrap();
     let given_back = last.count(Ending::GivenBack) as usize;
     assert_eq!(claimed.try_iter().sum::<usize>(), last.count(Ending::Done) as usize + 2 + given_back);
