@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use common::support::db::await_listening;
 use common::support::ms;
 use common::support::proxy::Proxy;
 use common::support::server::Server;
@@ -30,7 +31,7 @@ impl Rig {
         let producer = common::broker(&server.url(), schema).queue("q").unwrap();
         proxy.delay(ms(5));
         let (broker, latest) = (common::broker(&proxy.url(), schema), latency.clone());
-        common::await_listening(&broker);
+        await_listening(&broker);
         let worker =
             Worker::builder(&broker.queue("q").unwrap()).threads(64).pollers(pollers).start(move |task: &Task| {
                 *latest.lock() = task.poll_info().queue_time();

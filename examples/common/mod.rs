@@ -7,8 +7,8 @@ pub mod support;
 
 use std::time::{Duration, Instant};
 
+use pgwake::Broker;
 use pgwake::postgres::Client;
-use pgwake::{Broker, WakeMode};
 use support::server::Server;
 
 /// A throwaway server with default durability and autovacuum.
@@ -23,10 +23,6 @@ pub fn broker(url: &str, schema: &str) -> Broker {
     let broker = Broker::builder(url).schema(schema).connect().unwrap();
     broker.migrate().unwrap();
     broker
-}
-
-pub fn await_listening(broker: &Broker) {
-    support::eventually("the broker listens", || broker.wake_mode() == WakeMode::Listening);
 }
 
 /// How many statements that contain `text` the server has run in `database`.

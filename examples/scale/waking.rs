@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use pgwake::crossbeam_channel::unbounded;
 use pgwake::{Backoff, Batch, Broker, Ending, NewTask, Task, Worker};
 
+use crate::common::support::db::await_listening;
 use crate::common::support::server::Server;
 use crate::common::support::{LONG, eventually, ms};
-use crate::common::{self, await_listening, broker};
+use crate::common::{self, broker};
 use crate::drain::fill;
 use crate::report;
 

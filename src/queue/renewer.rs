@@ -123,21 +123,21 @@ impl Shared {
         let began = Instant::now();
         let (mut leases, pause) = self.state.lock().live();
         leases.retain(|lease| !lease.is_lost() && (check_all || lease.needs_renewal(began)));
+        if leases.is_empty() {
+            return Ok(());
+        }
         // A stalled statement must leave time for another, on a new connection.
         let grace = STALL.min(pause * 2).max(CANCEL_POLL);
         let limit = Limit { deadline: began + pause / 2, grace, interrupt: None };
 
         for _ in 0..LOCKED_TRIES {
-            if leases.is_empty() {
-                break;
-            }
             leases = self.renew(limit, leases).inspect_err(|error| {
                 if !std::mem::replace(failing, true) {
                     log::warn!("cannot renew leases, and will keep trying: {error}");
                 }
             })?;
             *failing = false;
-            if Instant::now() >= limit.deadline {
+            if leases.is_empty() || Instant::now() >= limit.deadline {
                 break;
             }
             std::thread::sleep(LOCKED_PAUSE.delay(0));

@@ -103,7 +103,7 @@ DECLARE
     _claim record;
 BEGIN
     -- Most claims are plain tasks that leave nothing behind.
-    -- Locking them first would cost a quarter more, so a lock is met with a short timeout instead.
+    -- Locking them first would write each row twice, so a lock is met with a short timeout instead.
     DECLARE
         _ignored text := set_config('lock_timeout', '5ms', true);
     BEGIN
