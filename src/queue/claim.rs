@@ -75,8 +75,7 @@ impl Claim<Keyed> {
 
 impl<K: Kind> Claim<K> {
     pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
-        let Claimed { receipt, key, first, messages, suspect, .. } = claimed;
-        let last = messages.last().map_or(first, Message::id);
+        let Claimed { receipt, key, first, last, messages, suspect, .. } = claimed;
         let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent).through(last));
         Self {
             queue: Some(queue),

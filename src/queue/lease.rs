@@ -44,7 +44,7 @@ pub(crate) struct Lease {
     pub receipt: Receipt,
     /// The task, or the batch's first message.
     pub first: TaskId,
-    last: TaskId,
+    pub last: TaskId,
     /// The length of the claim and of each renewal.
     pub term: Duration,
     state: Mutex<State>,

@@ -57,6 +57,7 @@ pub(crate) struct Claimed {
     pub receipt: Receipt,
     pub key: Option<String>,
     pub first: TaskId,
+    pub last: TaskId,
     /// One for a task.
     pub messages: Vec<Message>,
     pub ready_for: Duration,
@@ -124,7 +125,7 @@ impl Statement for Look {
 
     /// If this fails too, the leases run out.
     fn undo(&self, connection: &mut Connection, haul: Haul) {
-        let unspent = Vec::from_iter(haul.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.first)));
+        let unspent = Vec::from_iter(haul.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.last)));
         if !unspent.is_empty() {
             drop(Settler(self.schema.clone()).run(connection, &[&unspent]));
         }
@@ -191,25 +192,27 @@ fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
     }
     let rows = array::<i64>(row, 3)?.zip(array::<i32>(row, 4)?).zip(array::<f64>(row, 5)?).zip(array(row, 6)?);
     let (mut holders, mut keys) = (array::<i64>(row, 7)?, array::<&str>(row, 8)?);
+    let suspect: Option<i64> = column(row, 9)?;
 
     let mut claims: Vec<Claimed> = Vec::with_capacity(rows.len());
     for (((id, attempt), ready_for), payload) in rows {
         let (holder, key) = (holders.next().unwrap_or(id), keys.next());
         let message = Message { id: id.into(), attempt: attempt.unsigned_abs(), payload: Payload(payload) };
         match claims.last_mut() {
-            Some(batch) if batch.receipt.id == holder => batch.messages.push(message),
+            Some(batch) if batch.receipt.id == holder => {
+                batch.last = message.id;
+                batch.messages.push(message);
+            }
             _ => claims.push(Claimed {
                 receipt: Receipt { id: holder, token },
                 key: key.map(String::from),
                 first: message.id,
+ last: message.id,
                 messages: vec![message],
                 ready_for: from_seconds(ready_for),
-                suspect: false,
+                suspect: suspect == Some(holder),
             }),
         }
-    }
-    if let Some(last) = claims.last_mut() {
-        last.suspect = column(row, 9)?;
     }
     Ok(claims)
 }

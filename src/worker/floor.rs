@@ -99,7 +99,7 @@ impl<K: Kind> Floor<K> {
 
     pub fn give_back(&mut self, claim: &Claim<K>) {
         self.prefetch.gave_back(claim.bytes());
-        self.post(Settlement::give_back(claim.lease().receipt, claim.lease().first), Docket::of(claim, None));
+        self.post(Settlement::give_back(claim.lease().receipt, claim.lease().last), Docket::of(claim, None));
     }
 
     /// Gives back the buffer, except for its first `keep` claims.

@@ -16,7 +16,7 @@ const EMPTY_CHECK: Backoff = Backoff::exponential(Duration::from_millis(5), Dura
 
 /// Threads that run a handler on a queue's tasks, with renewal, retries, prefetch and scaling built in.
 ///
-/// It claims ahead only what its handlers should start within 50 ms, and at most 1,500 tasks and 8 MiB.
+/// It claims ahead only what its handlers should start within 50 ms, and at most 2,000 tasks and 8 MiB.
 /// What has not started after 100 ms is given back. A newly arrived high priority can be overtaken by
 /// that much. Only tasks on a first attempt that is not their last are claimed ahead.
 ///

@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_secs(2);
 const CLOSE_CHECK: Duration = Duration::from_millis(250);
 
 /// Claiming pauses while this much is waiting to be settled.
-const MAX_UNSETTLED: usize = 1500;
+const MAX_UNSETTLED: usize = 2000;
 const MAX_UNSETTLED_BYTES: usize = 16 << 20;
 
 const AFTER_ERROR: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(2)).jitter(0.5);

@@ -10,11 +10,11 @@ const HORIZON: Duration = Duration::from_millis(50);
 /// ...and gives back what they have not started after this.
 pub(super) const STALE: Duration = Duration::from_millis(100);
 
-const MAX_AHEAD: usize = 1500;
+const MAX_AHEAD: usize = 2000;
 const MAX_AHEAD_BYTES: usize = 8 << 20;
 
 /// Larger claims are hardly cheaper for each task, and keep handlers waiting longer.
-const MAX_CLAIM: usize = 500;
+const MAX_CLAIM: usize = 1000;
 
 /// The weight of each new sample in the running means.
 const WEIGHT: f64 = 1.0 / 32.0;
@@ -137,7 +137,7 @@ mod tests {
         assert_eq!(counts(after(5, 10, Duration::ZERO).wish(1)), Some((8, 5)));
         assert_eq!(counts(after(999, 1 << 20, Duration::ZERO).wish(1)), Some((8, 8)));
         let mut fast = after(9999, 10, Duration::ZERO);
-        assert_eq!([0; 4].map(|_| fill(&mut fast, 1)), [Some((8, 492)), Some((0, 500)), Some((0, 500)), None]);
+        assert_eq!([0; 3].map(|_| fill(&mut fast, 1)), [Some((8, 992)), Some((0, 1000)), None]);
     }
 
     #[test]

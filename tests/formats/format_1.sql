@@ -19,7 +19,7 @@ CREATE TYPE pgwake.hunt AS (
 	bytes bigint,
 	ahead_bytes bigint,
 	suspects boolean,
-	got_suspect boolean,
+	suspect bigint,
 	due_at timestamp with time zone,
 	id bigint,
 	picked tid[]
@@ -101,7 +101,7 @@ CREATE FUNCTION pgwake.cancel(id bigint) RETURNS boolean
     SET search_path TO 'pgwake', 'pg_temp'
     RETURN (pgwake.cancel_one(id, true) = 'done'::text);
 
-CREATE FUNCTION pgwake.claim(_queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _suspects boolean, _token bigint, _lease double precision, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean, INOUT after_priority smallint, INOUT after_due timestamp with time zone, INOUT after_id bigint, OUT ids bigint[], OUT attempts integer[], OUT ready_for double precision[], OUT payloads bytea[], OUT holders bigint[], OUT keys text[], OUT got_suspect boolean, OUT more integer, OUT next_in double precision, OUT unsure boolean, OUT untidy boolean, OUT stats double precision[], OUT seek_time double precision) RETURNS record
+CREATE FUNCTION pgwake.claim(_queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _suspects boolean, _token bigint, _lease double precision, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean, INOUT after_priority smallint, INOUT after_due timestamp with time zone, INOUT after_id bigint, OUT ids bigint[], OUT attempts integer[], OUT ready_for double precision[], OUT payloads bytea[], OUT holders bigint[], OUT keys text[], OUT suspect bigint, OUT more integer, OUT next_in double precision, OUT unsure boolean, OUT untidy boolean, OUT stats double precision[], OUT seek_time double precision) RETURNS record
     LANGUAGE plpgsql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
@@ -120,7 +120,7 @@ DECLARE
     _resumed smallint := after_priority;
     _resumed_due timestamptz := after_due;
     _resumed_id bigint := after_id;
-    _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, false, NULL, NULL, NULL)::hunt;
+    _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, NULL, NULL, NULL, NULL)::hunt;
     _priority smallint;
     _lowest smallint;
     _began timestamptz;
@@ -191,13 +191,14 @@ BEGIN
                 ELSE
                     WITH claimed AS (
                         UPDATE work w SET token = _token, lease_until = _until, attempt = w.attempt + 1
-                        FROM unnest(_hunt.picked) p (place) WHERE w.ctid = p.place
+                        WHERE w.ctid = ANY (_hunt.picked)
                         RETURNING w.id, w.attempt, w.due_at, w.payload
                     )
                     SELECT ids || array_agg(id), attempts || array_agg(attempt),
                            ready_for || array_agg(date_part('epoch', _now - due_at)), payloads || array_agg(payload)
                     INTO ids, attempts, ready_for, payloads
-                    FROM claimed;
+                    -- Retries first: they were picked for handlers that are idle now.
+                    FROM (SELECT * FROM claimed ORDER BY attempt = 1, due_at, id) c;
                 END IF;
             END IF;
         END IF;
@@ -246,9 +247,13 @@ BEGIN
     IF NOT _keyed OR ids IS NULL THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;
-    got_suspect := _hunt.got_suspect;
+    suspect := _hunt.suspect;
     next_in := date_part('epoch', _next - clock_timestamp());
 END $$;
+
+CREATE FUNCTION pgwake.claim_bytes() RETURNS bigint
+    LANGUAGE sql IMMUTABLE
+    RETURN 4194304;
 
 CREATE FUNCTION pgwake.describe(_queue text, _keyed boolean) RETURNS double precision[]
     LANGUAGE plpgsql
@@ -781,7 +786,7 @@ BEGIN
     _hunt.picked := NULL;
     -- Bounded, since each turn takes an advisory lock and may drop thousands of tickets. Keys that are
     -- passed over don't count, or enough of them would hide the rest.
-    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 4194304 LOOP
+    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < claim_bytes() LOOP
         SELECT id, due_at, key INTO _next FROM work
         WHERE lane(queue, keyed) = lane(_queue, true) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
@@ -844,12 +849,11 @@ BEGIN
             ON CONFLICT (queue, key, ticket) WHERE key IS NOT NULL DO UPDATE
             SET members = excluded.members, attempt = excluded.attempt, max_attempts = excluded.max_attempts,
                 due_at = excluded.due_at, priority = excluded.priority, revoked = false
-            RETURNING ctid INTO _place;
+            RETURNING ctid, CASE WHEN _suspect AND _hunt.suspects THEN id END INTO _place, _hunt.suspect;
             _hunt.picked := _hunt.picked || _place;
             _hunt.bytes := _hunt.bytes + _batch.bytes;
             _hunt.wanted := _hunt.wanted - 1;
-            _hunt.got_suspect := _suspect AND _hunt.suspects IS TRUE;
-            _hunt.room := CASE WHEN _hunt.got_suspect THEN 0 ELSE _hunt.room - 1 END;
+            _hunt.room := CASE WHEN _hunt.suspect IS NULL THEN _hunt.room - 1 ELSE 0 END;
         END;
         _hunt.due_at := _next.due_at;
         _hunt.id := _next.id;
@@ -882,9 +886,8 @@ BEGIN
             AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
             AND (lease_until IS NULL OR lease_until <= _now)
           ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED) t;
-    IF _count = 0 OR (_usual AND _bytes <= CASE WHEN _count <= _hunt.wanted THEN 4194304
-                                                ELSE least(4194304, _hunt.ahead_bytes) END) THEN
-        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, false,
+    IF _count = 0 OR (_usual AND _bytes <= claim_bytes() AND (_count <= _hunt.wanted OR _bytes <= _hunt.ahead_bytes)) THEN
+        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, NULL,
                 coalesce(_due_at, _hunt.due_at), coalesce(_id, _hunt.id), _picked)::hunt;
     END IF;
 
@@ -900,8 +903,7 @@ BEGIN
           AND (_hunt.suspects IS NOT FALSE OR NOT is_suspect(token, attempt, max_attempts))
         ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED
     LOOP
-        -- One claim carries 4 MiB, or a single larger task.
-        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 4194304
+        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > claim_bytes()
                  ELSE NOT _task.can_travel OR _bytes + _task.bytes > _hunt.ahead_bytes END) THEN
             _stop := true;
             EXIT;
@@ -916,16 +918,17 @@ BEGIN
             END IF;
             UPDATE work SET due_at = lease_until, last_error = lapse_error() WHERE id = _id
             RETURNING ctid INTO _task.place;
-            _hunt.got_suspect := _task.suspect AND _hunt.suspects IS TRUE;
+            _hunt.suspect := CASE WHEN _task.suspect AND _hunt.suspects THEN _id END;
         END IF;
         _count := _count + 1;
         _picked[_count] := _task.place;
         _bytes := _bytes + _task.bytes;
-        EXIT WHEN _hunt.got_suspect;
+        _stop := _hunt.suspect IS NOT NULL;
+        EXIT WHEN _stop;
     END LOOP;
 
-    RETURN (_hunt.wanted - _count, CASE WHEN _stop OR _hunt.got_suspect THEN 0 ELSE _hunt.room - _count END,
-            _bytes, _hunt.ahead_bytes, _hunt.suspects, _hunt.got_suspect, _due_at, _id, _picked)::hunt;
+    RETURN (_hunt.wanted - _count, CASE WHEN _stop THEN 0 ELSE _hunt.room - _count END,
+            _bytes, _hunt.ahead_bytes, _hunt.suspects, _hunt.suspect, _due_at, _id, _picked)::hunt;
 END $$;
 
 CREATE FUNCTION pgwake.purge(_ids bigint[], _state text) RETURNS bigint
@@ -1166,18 +1169,21 @@ DECLARE
     _claim record;
 BEGIN
     -- Most claims are plain tasks that leave nothing behind.
-    -- Locking them first would cost a quarter more, so a lock is met with a short timeout instead.
+    -- Locking them first would write each row twice, so a lock is met with a short timeout instead.
     DECLARE
         _ignored text := set_config('lock_timeout', '5ms', true);
     BEGIN
         WITH deleted AS (
             DELETE FROM work
             WHERE ctid = ANY (ARRAY(
-                SELECT w.ctid FROM unnest(_ids, _tokens, _actions) c (id, token, action)
-                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = c.id AND token = c.token OFFSET 0) w
-                WHERE c.action IS NULL))
+                SELECT w.ctid
+                FROM (SELECT token, array_agg(id) AS ids
+                      FROM (SELECT unnest(_ids) id, unnest(_tokens) token, unnest(_actions) AS action) c
+                      WHERE action IS NULL GROUP BY token) c
+                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
               -- The token is checked again, in case the row was claimed while this waited for it.
-              AND token = ANY (_tokens) AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
+              AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens)))
+              AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
             RETURNING id, token
         )
         SELECT array_agg(id), array_agg(token), limit_lock_waits() INTO _deleted, _deleted_tokens FROM deleted;
@@ -1613,4 +1619,3 @@ CREATE INDEX work_due ON pgwake.work USING btree (pgwake.lane(queue, keyed), pri
 CREATE UNIQUE INDEX work_key ON pgwake.work USING btree (queue, key, ticket) WHERE (key IS NOT NULL);
 
 CREATE CONSTRAINT TRIGGER doorbell AFTER INSERT ON pgwake.work DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN (new.rings) EXECUTE FUNCTION pgwake.ring();
-

@@ -29,7 +29,7 @@ CREATE OR REPLACE FUNCTION claim(
     INOUT after_priority smallint, INOUT after_due timestamptz, INOUT after_id bigint,
     OUT ids bigint[], OUT attempts integer[], OUT ready_for float8[], OUT payloads bytea[],
     OUT holders bigint[], OUT keys text[], -- keyed only: the key's row, and the key
-    OUT got_suspect boolean,
+    OUT suspect bigint,    -- the id or holder that is one
     OUT more integer,      -- rows seen ready beyond those claimed, up to 16
     OUT next_in float8,    -- seconds to the next moment
     OUT unsure boolean,    -- something was locked or committing: look again soon
@@ -44,7 +44,7 @@ DECLARE
     _resumed smallint := after_priority;
     _resumed_due timestamptz := after_due;
     _resumed_id bigint := after_id;
-    _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, false, NULL, NULL, NULL)::hunt;
+    _hunt hunt := (_wanted, _wanted + _ahead, 0, _ahead_bytes, _suspects, NULL, NULL, NULL, NULL)::hunt;
     _priority smallint;
     _lowest smallint;
     _began timestamptz;
@@ -115,13 +115,14 @@ BEGIN
                 ELSE
                     WITH claimed AS (
                         UPDATE work w SET token = _token, lease_until = _until, attempt = w.attempt + 1
-                        FROM unnest(_hunt.picked) p (place) WHERE w.ctid = p.place
+                        WHERE w.ctid = ANY (_hunt.picked)
                         RETURNING w.id, w.attempt, w.due_at, w.payload
                     )
                     SELECT ids || array_agg(id), attempts || array_agg(attempt),
                            ready_for || array_agg(date_part('epoch', _now - due_at)), payloads || array_agg(payload)
                     INTO ids, attempts, ready_for, payloads
-                    FROM claimed;
+                    -- Retries first: they were picked for handlers that are idle now.
+                    FROM (SELECT * FROM claimed ORDER BY attempt = 1, due_at, id) c;
                 END IF;
             END IF;
         END IF;
@@ -170,7 +171,7 @@ BEGIN
     IF NOT _keyed OR ids IS NULL THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;
-    got_suspect := _hunt.got_suspect;
+    suspect := _hunt.suspect;
     next_in := date_part('epoch', _next - clock_timestamp());
 END $$;
 

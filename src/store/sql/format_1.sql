@@ -128,7 +128,7 @@ CREATE TYPE hunt AS (
     bytes       bigint,      -- of the payloads picked
     ahead_bytes bigint,      -- nothing is claimed ahead past this
     suspects    boolean,     -- false passes over suspects, true takes one, NULL takes any
-    got_suspect boolean,     -- the last claim is that one
+    suspect     bigint,      -- the row of that one
     due_at      timestamptz, -- how far the scan of this priority has come
     id          bigint,
     picked      tid[]        -- locked by this transaction, so they cannot move

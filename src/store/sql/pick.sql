@@ -13,6 +13,11 @@ CREATE OR REPLACE FUNCTION is_suspect(_token bigint, _attempt integer, _max_atte
 LANGUAGE sql IMMUTABLE
 RETURN _token IS NOT NULL AND _attempt < _max_attempts AND _attempt >= least(2, _max_attempts - 1);
 
+-- What one claim carries, unless a single task or batch is larger: 4 MiB.
+CREATE OR REPLACE FUNCTION claim_bytes() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 4194304;
+
 CREATE OR REPLACE FUNCTION lapse_error() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN 'the lease ran out: its holder crashed, stalled or dropped it';
@@ -52,9 +57,8 @@ BEGIN
             AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
             AND (lease_until IS NULL OR lease_until <= _now)
           ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED) t;
-    IF _count = 0 OR (_usual AND _bytes <= CASE WHEN _count <= _hunt.wanted THEN 4194304
-                                                ELSE least(4194304, _hunt.ahead_bytes) END) THEN
-        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, false,
+    IF _count = 0 OR (_usual AND _bytes <= claim_bytes() AND (_count <= _hunt.wanted OR _bytes <= _hunt.ahead_bytes)) THEN
+        RETURN (_hunt.wanted - _count, _hunt.room - _count, _bytes, _hunt.ahead_bytes, _hunt.suspects, NULL,
                 coalesce(_due_at, _hunt.due_at), coalesce(_id, _hunt.id), _picked)::hunt;
     END IF;
 
@@ -70,8 +74,7 @@ BEGIN
           AND (_hunt.suspects IS NOT FALSE OR NOT is_suspect(token, attempt, max_attempts))
         ORDER BY due_at, id LIMIT _hunt.room FOR UPDATE SKIP LOCKED
     LOOP
-        -- One claim carries 4 MiB, or a single larger task.
-        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > 4194304
+        IF (CASE WHEN _count < _hunt.wanted THEN _bytes > 0 AND _bytes + _task.bytes > claim_bytes()
                  ELSE NOT _task.can_travel OR _bytes + _task.bytes > _hunt.ahead_bytes END) THEN
             _stop := true;
             EXIT;
@@ -86,16 +89,17 @@ BEGIN
             END IF;
             UPDATE work SET due_at = lease_until, last_error = lapse_error() WHERE id = _id
             RETURNING ctid INTO _task.place;
-            _hunt.got_suspect := _task.suspect AND _hunt.suspects IS TRUE;
+            _hunt.suspect := CASE WHEN _task.suspect AND _hunt.suspects THEN _id END;
         END IF;
         _count := _count + 1;
         _picked[_count] := _task.place;
         _bytes := _bytes + _task.bytes;
-        EXIT WHEN _hunt.got_suspect;
+        _stop := _hunt.suspect IS NOT NULL;
+        EXIT WHEN _stop;
     END LOOP;
 
-    RETURN (_hunt.wanted - _count, CASE WHEN _stop OR _hunt.got_suspect THEN 0 ELSE _hunt.room - _count END,
-            _bytes, _hunt.ahead_bytes, _hunt.suspects, _hunt.got_suspect, _due_at, _id, _picked)::hunt;
+    RETURN (_hunt.wanted - _count, CASE WHEN _stop THEN 0 ELSE _hunt.room - _count END,
+            _bytes, _hunt.ahead_bytes, _hunt.suspects, _hunt.suspect, _due_at, _id, _picked)::hunt;
 END $$;
 
 -- The next batch of a locked key: its due messages from the front, within the limits.
@@ -143,7 +147,7 @@ BEGIN
     _hunt.picked := NULL;
     -- Bounded, since each turn takes an advisory lock and may drop thousands of tickets. Keys that are
     -- passed over don't count, or enough of them would hide the rest.
-    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < 4194304 LOOP
+    WHILE _hunt.room > 0 AND _turns < 64 AND _dropped < 10000 AND _hunt.bytes < claim_bytes() LOOP
         SELECT id, due_at, key INTO _next FROM work
         WHERE lane(queue, keyed) = lane(_queue, true) AND queue = _queue AND priority = _priority
           AND (due_at, id) > (_hunt.due_at, _hunt.id) AND due_at <= _now
@@ -206,12 +210,11 @@ BEGIN
             ON CONFLICT (queue, key, ticket) WHERE key IS NOT NULL DO UPDATE
             SET members = excluded.members, attempt = excluded.attempt, max_attempts = excluded.max_attempts,
                 due_at = excluded.due_at, priority = excluded.priority, revoked = false
-            RETURNING ctid INTO _place;
+            RETURNING ctid, CASE WHEN _suspect AND _hunt.suspects THEN id END INTO _place, _hunt.suspect;
             _hunt.picked := _hunt.picked || _place;
             _hunt.bytes := _hunt.bytes + _batch.bytes;
             _hunt.wanted := _hunt.wanted - 1;
-            _hunt.got_suspect := _suspect AND _hunt.suspects IS TRUE;
-            _hunt.room := CASE WHEN _hunt.got_suspect THEN 0 ELSE _hunt.room - 1 END;
+            _hunt.room := CASE WHEN _hunt.suspect IS NULL THEN _hunt.room - 1 ELSE 0 END;
         END;
         _hunt.due_at := _next.due_at;
         _hunt.id := _next.id;

@@ -110,11 +110,14 @@ BEGIN
         WITH deleted AS (
             DELETE FROM work
             WHERE ctid = ANY (ARRAY(
-                SELECT w.ctid FROM unnest(_ids, _tokens, _actions) c (id, token, action)
-                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = c.id AND token = c.token OFFSET 0) w
-                WHERE c.action IS NULL))
+                SELECT w.ctid
+                FROM (SELECT token, array_agg(id) AS ids
+                      FROM (SELECT unnest(_ids) id, unnest(_tokens) token, unnest(_actions) AS action) c
+                      WHERE action IS NULL GROUP BY token) c
+                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
               -- The token is checked again, in case the row was claimed while this waited for it.
-              AND token = ANY (_tokens) AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
+              AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens)))
+              AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
             RETURNING id, token
         )
         SELECT array_agg(id), array_agg(token), limit_lock_waits() INTO _deleted, _deleted_tokens FROM deleted;
