@@ -101,10 +101,10 @@ impl Broker {
     ///
     /// # Errors
     ///
-    /// A bad name or interval, or a missing schema. Later errors are logged and retried.
+    /// A bad name or interval, or a missing schema. Later errors, those of `make` too, are logged and retried.
     pub fn schedule<F>(&self, name: &str, schedule: Schedule, make: F) -> Result<Periodic>
     where
-        F: Fn(SystemTime) -> Envelope + Send + 'static,
+        F: Fn(SystemTime) -> Result<Envelope, Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
     {
         Periodic::start(self.0.store.clone(), name, schedule, make)
     }

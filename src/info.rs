@@ -162,7 +162,7 @@ impl TaskInfo {
         self.created_at
     }
 
-    /// When it became due or will, if it is unfinished.
+    /// When it became due or will, if it is unfinished. Unspecified while it is running.
     pub fn due_at(&self) -> Option<SystemTime> {
         self.due_at
     }

@@ -186,10 +186,11 @@ impl<T: AsRef<[u8]> + ?Sized> From<&T> for NewTask {
 
 /// A task addressed to a queue: a follow-up, or the tick of a schedule.
 ///
-/// Made by [`Queue::envelope`](crate::Queue::envelope) on either kind of queue.
+/// Made by [`Queue::envelope`](crate::Queue::envelope) on either kind of queue. Only that queue's broker takes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Envelope {
+    /// Its address tells the broker: two databases may have schemas of one name.
     pub(crate) schema: Arc<str>,
     pub(crate) queue: Arc<str>,
     pub(crate) key: Option<String>,

@@ -30,7 +30,7 @@ fn of_batch(batch: &Batch) -> Items {
 pub fn work(process: &Arc<Process>) -> Result<()> {
     let queue = process.plain.clone();
     let _periodic = process.broker.schedule("ticks", Schedule::every(ms(100)), move |tick| {
-        queue.envelope(Number::new(TICK, tick.duration_since(UNIX_EPOCH).unwrap().as_millis() as u64).task())
+        Ok(queue.envelope(Number::new(TICK, tick.duration_since(UNIX_EPOCH)?.as_millis() as u64).task()))
     })?;
     let workers = [start(process, &process.plain, of_task)?, start(process, &process.keyed, of_batch)?];
     loop {

@@ -37,10 +37,10 @@ pub fn listing(server: &Server) {
         fill(&queue, count, |_| "x".into());
         queue
     });
-    let mut cursors = [None; 2];
+    let mut cursors = [None, None];
     let times: [f64; 2] = common::medians(90, |index| {
         common::seconds(|| {
-            cursors[index] = queues[index].list(State::Ready, 100, cursors[index]).unwrap().next_cursor()
+            cursors[index] = queues[index].list(State::Ready, 100, cursors[index].take()).unwrap().next_cursor()
         }) * 1e3
     });
     report("a page of 100 out of 10,000", times[0], times[0], "ms");

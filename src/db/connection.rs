@@ -12,6 +12,9 @@ use crate::limits::{CENTURY, from_seconds};
 /// Typed, so that no statement is named: a transaction pooler would lose it.
 pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
 
+/// The timeout frees the locks of a client that vanishes before its commit.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'";
+
 pub(crate) struct Connection {
     pub client: Client,
     pub encrypted: bool,
@@ -21,7 +24,7 @@ pub(crate) struct Connection {
     /// would have an unknown outcome.
     pub(super) max_idle: Duration,
     /// How to begin a transaction, if the session's defaults will not do.
-    begin: Option<&'static str>,
+    begin: Option<String>,
     broken: bool,
 }
 
@@ -37,9 +40,9 @@ impl Connection {
             return Err(read_only());
         }
         let begin = match (column(&row, 1)?, column(&row, 2)?) {
-            (_, "off") => Some("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on"),
+            (_, "off") => Some(format!("{BEGIN}; SET LOCAL synchronous_commit = on")),
             ("read committed", _) => None,
-            _ => Some("BEGIN ISOLATION LEVEL READ COMMITTED"),
+            _ => Some(BEGIN.into()),
         };
         let idle_limit = column::<Option<f64>>(&row, 3)?.filter(|&seconds| seconds > 0.0);
         let max_idle = idle_limit.map_or(CENTURY, |seconds| from_seconds(seconds) / 2);
@@ -77,7 +80,7 @@ impl Connection {
     /// Runs `body` as one transaction. It must send a single message, unless the transaction is explicit.
     pub fn transaction<T>(&mut self, body: impl FnOnce(&mut Client) -> Result<T, postgres::Error>) -> Result<T> {
         let client = &mut self.client;
-        let result = match self.begin {
+        let result = match &self.begin {
             None => body(client).map_err(Error::from_driver),
             Some(begin) => match client.batch_execute(begin).and_then(|()| body(client)) {
                 Ok(value) => client.batch_execute("COMMIT").map(|()| value).map_err(Error::from_driver),
@@ -118,9 +121,10 @@ fn read_only() -> Error {
     Error::new(ErrorKind::Unavailable, "the server is read-only")
 }
 
-/// Runs a statement on the caller's own connection.
+/// Runs a write on the caller's own connection. Outside a transaction, a lost reply may follow its commit.
 pub(crate) fn query(client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
-    client.query_typed_one(sql, params).map_err(Error::from_driver)
+    let row = client.query_typed_one(sql, params).map_err(Error::from_driver);
+    row.map_err(|error| if error.is_in_doubt() { error.outcome_unknown() } else { error })
 }
 
 pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T> {

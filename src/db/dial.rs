@@ -1,7 +1,7 @@
 //! Opens a connection to whichever host is writable, within a deadline.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
@@ -22,6 +22,7 @@ pub(crate) struct Dialer {
     connector: Option<Connector>,
     /// The host that worked last, which is tried first.
     favourite: AtomicUsize,
+    has_connected: AtomicBool,
     pub stuck: Arc<StuckThreads>,
 }
 
@@ -33,7 +34,7 @@ impl Dialer {
                 "its sslmode demands TLS; enable pgwake's \"tls\" feature, or give the broker a connector",
             ));
         }
-        Ok(Arc::new(Self { target, connector, favourite: AtomicUsize::new(0), stuck }))
+        Ok(Arc::new(Self { target, connector, favourite: 0.into(), has_connected: false.into(), stuck }))
     }
 
     /// Tries each host for at most `connect_timeout`. `role` is added to the application name.
@@ -60,11 +61,11 @@ impl Dialer {
             match self.dial_in_time(hosts[index].clone(), role, timeout) {
                 Ok(connection) => {
                     self.favourite.store(index, Relaxed);
+                    self.has_connected.store(true, Relaxed);
                     return Ok(connection);
                 }
                 Err(error) => {
-                    let error =
-                        error.before_sending().context(format_args!("cannot connect to {}", hosts[index].label));
+                    let error = self.judge(error).context(format_args!("cannot connect to {}", hosts[index].label));
                     // While any host may yet recover, the failure is transient.
                     failure = Some(match failure {
                         Some(earlier) if earlier.is_transient() => earlier.context(error),
@@ -75,6 +76,21 @@ impl Dialer {
             }
         }
         Err(failure.unwrap_or_else(|| Error::invalid("the connection string has no host")))
+    }
+
+    /// A handshake that fails with no SQLSTATE is not misconfigured if it has worked before. To the driver,
+    /// a server that cannot fork looks like one that has no TLS.
+    fn judge(&self, error: Error) -> Error {
+        match error.before_sending() {
+            error
+                if error.kind() == ErrorKind::Database
+                    && error.sqlstate().is_none()
+                    && self.has_connected.load(Relaxed) =>
+            {
+                error.explained(ErrorKind::Unavailable, "it worked before")
+            }
+            error => error,
+        }
     }
 
     /// The driver's own timeout covers only the socket, so the handshake gets a thread that can be abandoned.
@@ -119,7 +135,7 @@ impl Dialer {
         let tls = || super::tls::connect(config, mode, &self.target.ssl_files);
         // As in libpq, the two lenient modes try the other way when the first is refused.
         let or_else = |first: Error, second: &dyn Fn() -> Result<(Client, bool)>| match first.kind() {
-            ErrorKind::Database => second().map_err(|_| first),
+            ErrorKind::Database => second().map_err(|second| if second.is_transient() { second } else { first }),
             _ => Err(first),
         };
         match mode {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use postgres::Config;
+use postgres::config::SslNegotiation;
 
 use super::conninfo::{self, Parameters};
 use super::passfile;
@@ -32,6 +33,13 @@ const VARIABLES: &[(&str, &str)] = &[
     ("sslkey", "PGSSLKEY"),
     ("sslcrl", "PGSSLCRL"),
     ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    // Checks that we cannot make. They are read so that they are refused, rather than left out unseen.
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslcrldir", "PGSSLCRLDIR"),
 ];
 
 /// Parameters that the driver understands, with our defaults. These notice a dead peer in about 20 s.
@@ -63,6 +71,9 @@ const IGNORED: &[&str] = &[
     "sslsni",
     "supa",
 ];
+
+/// Where libpq's usual builds look for the local server. The password file calls these `localhost`.
+const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum SslMode {
@@ -124,14 +135,21 @@ impl Target {
         }
 
         refuse_unsupported(&mut given)?;
-        let config = driver_config(&mut given)?;
+        let mut config = driver_config(&mut given)?;
+        let connect_timeout = config.get_connect_timeout().map_or(CENTURY, |&timeout| timeout.min(CENTURY));
+        // The driver's is for the socket to one address, and must leave time for the name's next address.
+        config.connect_timeout(connect_timeout / 2);
         let (ssl_mode, ssl_files) = ssl(&mut given, home)?;
+        if config.get_ssl_negotiation() == SslNegotiation::Direct && ssl_mode < SslMode::Require {
+            return Err(Error::invalid("sslnegotiation=direct needs sslmode=require, verify-ca or verify-full"));
+        }
         let passfile = given.remove("passfile").map(PathBuf::from).or_else(|| Some(home?.join(".pgpass")));
         let hosts = hosts(&mut given, &config, passfile.as_deref())?;
         if let Some(key) = given.keys().find(|key| !IGNORED.contains(&key.as_str())) {
-            return Err(Error::invalid(format!("the parameter {key:?} is unknown or not supported")));
+            let name =
+                VARIABLES.iter().find(|pair| pair.0 == key).map_or(String::new(), |pair| format!(" ({})", pair.1));
+            return Err(Error::invalid(format!("the parameter {key:?}{name} is unknown or not supported")));
         }
-        let connect_timeout = config.get_connect_timeout().map_or(CENTURY, |&timeout| timeout.min(CENTURY));
         Ok(Self { hosts, ssl_mode, ssl_files, connect_timeout })
     }
 }
@@ -223,7 +241,7 @@ fn hosts(given: &mut Parameters, base: &Config, passfile: Option<&Path>) -> Resu
         if let (None, Some(passfile)) = (base.get_password(), passfile) {
             let login = std::env::var("USER").unwrap_or_default();
             let user = base.get_user().unwrap_or(&login);
-            let name = if is_socket { "localhost" } else { &name };
+            let name = if SOCKET_DIRECTORIES.contains(&name.as_str()) { "localhost" } else { &name };
             let wanted = [name, &port.to_string(), base.get_dbname().unwrap_or(user), user];
             if let Some(password) = passfile::look_up(passfile, wanted) {
                 config.password(password);
@@ -234,10 +252,10 @@ fn hosts(given: &mut Parameters, base: &Config, passfile: Option<&Path>) -> Resu
     (0..count).map(host).collect()
 }
 
-/// The local server's socket, where libpq's usual builds put it.
+/// The local server's socket, or else `localhost`.
 fn default_host(port: u16) -> String {
     let has_socket = |directory: &&str| Path::new(directory).join(format!(".s.PGSQL.{port}")).exists();
-    ["/var/run/postgresql", "/tmp"].into_iter().find(has_socket).unwrap_or("localhost").into()
+    SOCKET_DIRECTORIES.into_iter().find(has_socket).unwrap_or("localhost").into()
 }
 
 #[cfg(test)]
@@ -256,6 +274,18 @@ mod tests {
         assert_eq!((label.as_str(), config.get_user()), ("env:6000", Some("ann")));
         assert_eq!(config.get_password(), Some(&br"it's \ ok"[..]));
         assert_eq!(config.get_application_name(), Some("pgwake"));
+    }
+
+    #[test]
+    fn a_variable_that_asks_for_a_check_we_lack_is_refused_by_name() {
+        assert!(resolve("", &[("PGREQUIREPEER", "postgres")]).err().unwrap().to_string().contains("PGREQUIREPEER"));
+    }
+
+    #[test]
+    fn a_silent_address_leaves_time_for_the_next() {
+        let target = resolve("host=a connect_timeout=8", &[]).unwrap();
+        assert_eq!(target.hosts[0].config.get_connect_timeout(), Some(&(target.connect_timeout / 2)));
+        assert_eq!(target.connect_timeout, Duration::from_secs(8));
     }
 
     #[test]
@@ -290,6 +320,7 @@ mod tests {
             ("target_session_attrs=standby", "target_session_attrs"),
             ("gssencmode=require", "gssencmode"),
             ("service=main", "service"),
+            ("sslnegotiation=direct", "sslmode=require"),
         ] {
             assert!(resolve(text, &[]).err().unwrap().to_string().contains(word), "{text}");
         }

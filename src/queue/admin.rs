@@ -25,7 +25,7 @@ impl Page {
 
     /// Where the next page starts, or `None` if this is the last.
     pub fn next_cursor(&self) -> Option<Cursor> {
-        self.next
+        self.next.clone()
     }
 }
 

@@ -101,9 +101,18 @@ impl<K: Kind> Claim<K> {
     /// The arguments of the SQL function `ack`, for acking through another driver.
     ///
     /// Once this has been called, an ack that finds the task gone counts as a success.
-    pub fn receipt(&self) -> Receipt {
+    ///
+    /// # Errors
+    ///
+    /// A [result](Self::set_result) or a [follow-up](Self::follow_up) has been set, which that ack would
+    /// leave out. Send those through SQL too.
+    pub fn receipt(&self) -> Result<Receipt> {
+        let staged = self.staged.lock();
+        if staged.result.is_some() || !staged.follow_ups.is_empty() {
+            return Err(Error::invalid("an ack through SQL would leave out the result or follow-ups that were set"));
+        }
         self.lease.mark_maybe_settled();
-        self.lease.receipt
+        Ok(self.lease.receipt)
     }
 
     /// Why the holder should stop, if it should. It does no I/O.
@@ -148,9 +157,9 @@ impl<K: Kind> Claim<K> {
         Ok(())
     }
 
-    fn check_unacked(&self) -> Result<()> {
+    pub(super) fn check_unacked(&self) -> Result<()> {
         match self.lease.is_maybe_settled() {
-            true => Err(Error::invalid("the task may already be acked; set its result and follow-ups before that")),
+            true => Err(Error::invalid("the task may already be acked, so it takes no result or follow-up")),
             false => Ok(()),
         }
     }

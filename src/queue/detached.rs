@@ -68,9 +68,11 @@ impl<K: Kind> Claim<K> {
         self
     }
 
-    /// Asks the holder to stop, for testing a handler or from a thread of your own.
+    /// [Asks](Self::stop_requested) the holder of a detached task or batch to stop. A fetched one is left as it is.
     pub fn request_stop(&self, reason: Stop) {
-        self.lease.request_stop(reason);
+        if self.queue.is_none() {
+            self.lease.request_stop(reason);
+        }
     }
 
     /// The result that has been [set](Self::set_result).

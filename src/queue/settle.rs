@@ -34,11 +34,12 @@ impl<K: Kind> Claim<K> {
         .map(drop)
     }
 
-    /// Acks and enqueues, to any queues of the same schema, together or not at all. It takes one round trip.
+    /// Acks and enqueues, to any queues of the same broker, together or not at all. It takes one round trip.
     ///
     /// # Errors
     ///
-    /// [`LeaseLost`](ErrorKind::LeaseLost), or a bad follow-up. Nothing is written in either case.
+    /// [`LeaseLost`](ErrorKind::LeaseLost), a bad follow-up, or a call after `ack_in` or `receipt`. Nothing is
+    /// written in any of these cases.
     ///
     /// # Example
     ///
@@ -51,6 +52,7 @@ impl<K: Kind> Claim<K> {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn ack_with(self, follow_ups: impl IntoIterator<Item = Envelope>) -> Result<()> {
+        self.check_unacked()?;
         self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(MAX_ENQUEUE_TASKS + 1));
         self.ack()
     }
@@ -91,19 +93,20 @@ impl<K: Kind> Claim<K> {
     /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
     /// dead if this was its last attempt. The first 16 KiB of `why` are stored with it.
     pub fn fail(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(self.failure(why.to_string()), Verdict::Retry)
+        self.end_in_failure(self.failure(format!("{why:#}")), Verdict::Retry)
     }
 
     /// Records a failure that retrying cannot cure, so the task is dead at once.
     ///
     /// A batch of several does not know which message is to blame. They come again at once, one at a time.
     pub fn fail_permanently(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(Action::Bury { error: storable(why.to_string()) }, Verdict::Dead)
+        self.end_in_failure(Action::Bury { error: storable(format!("{why:#}")) }, Verdict::Dead)
     }
 
     /// Gives the work back without spending an attempt, to be due after `delay`.
     ///
-    /// With no delay, a task keeps its place in the queue. Nothing overtakes a batch's messages meanwhile.
+    /// With no delay, a task keeps its place in the queue, unless its lease was renewed or extended.
+    /// Nothing overtakes a batch's messages meanwhile.
     pub fn release(self, delay: Duration) -> Result<()> {
         self.apply("releasing", Verdict::Retry, |store| store.settle(self.lease.settlement(Action::Release { delay })))
             .map(drop)

@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use super::rule::{Next, Schedule};
 use crate::backoff::Backoff;
 use crate::db::spawn;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::limits::{MAX_NAME_BYTES, check_name};
 use crate::store::Store;
 use crate::task::Envelope;
@@ -40,7 +40,7 @@ struct Ticker<F> {
 impl Periodic {
     pub(crate) fn start<F>(store: Arc<Store>, name: &str, schedule: Schedule, make: F) -> Result<Self>
     where
-        F: Fn(SystemTime) -> Envelope + Send + 'static,
+        F: Fn(SystemTime) -> Result<Envelope, BoxError> + Send + 'static,
     {
         check_name("the schedule's name", name, MAX_NAME_BYTES)?;
         schedule.check()?;
@@ -62,7 +62,7 @@ impl Periodic {
     }
 }
 
-impl<F: Fn(SystemTime) -> Envelope> Ticker<F> {
+impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
     fn run(&self, stop: &Receiver<()>) {
         let mut failures = 0_u32;
         loop {
@@ -93,7 +93,8 @@ impl<F: Fn(SystemTime) -> Envelope> Ticker<F> {
             Next::Sleep(time) => Ok(time),
             Next::Enqueue(tick) => {
                 let task = catch_unwind(AssertUnwindSafe(|| (self.make)(tick)));
-                let task = task.map_err(|_| Error::new(ErrorKind::Callback, "its closure panicked"))?;
+                let task = task.unwrap_or_else(|_| Err("its closure panicked".into()));
+                let task = task.map_err(|error| Error::caused_by(ErrorKind::Callback, error))?;
                 self.store.tick(self.store.limit(), &self.name, tick, task).map(|()| Duration::ZERO)
             }
         }

@@ -21,7 +21,7 @@ const CATCH_UP: Duration = Duration::from_secs(60);
 /// # let broker = pgwake::Broker::connect("")?;
 /// let reports = broker.queue("reports")?;
 /// let hourly = Schedule::every(Duration::from_secs(3600));
-/// let ticking = broker.schedule("usage report", hourly, move |_tick| reports.envelope("usage"))?;
+/// let ticking = broker.schedule("usage report", hourly, move |_tick| Ok(reports.envelope("usage")))?;
 /// # Ok::<(), pgwake::Error>(())
 /// ```
 #[derive(Clone, Debug)]

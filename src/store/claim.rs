@@ -207,7 +207,7 @@ fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
                 receipt: Receipt { id: holder, token },
                 key: key.map(String::from),
                 first: message.id,
- last: message.id,
+                last: message.id,
                 messages: vec![message],
                 ready_for: from_seconds(ready_for),
                 suspect: suspect == Some(holder),

@@ -84,7 +84,7 @@ impl Store {
         loop {
             let queue = queue.to_owned();
             let (count, next) = self.wrote(self.call(self.limit(), Repeat::Safely, move |schema, connection| {
-                let (ids, next) = schema.page(connection, &queue, state, STEP, after)?;
+                let (ids, next) = schema.page(connection, &queue, state, STEP, after.as_ref())?;
                 Ok((step(schema, connection, &ids, state)?, next))
             }))?;
             total += count.unsigned_abs();

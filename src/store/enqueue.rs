@@ -1,5 +1,6 @@
 //! Adding tasks: shared, apart, in the caller's transaction, and as a schedule's tick.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use postgres::GenericClient;
@@ -106,8 +107,8 @@ impl Store {
                 index => error.context(format_args!("at index {index}")),
             })?;
             bytes += task.bytes();
-            let problem = if task.schema != self.schema.name {
-                format!("the queue {:?} is in schema {:?}, not in {:?}", task.queue, task.schema, self.schema.name)
+            let problem = if !Arc::ptr_eq(&task.schema, &self.schema.name) {
+                format!("the queue {:?} belongs to another broker", task.queue)
             } else if batch.len() == MAX_ENQUEUE_TASKS {
                 format!("a batch must have at most {MAX_ENQUEUE_TASKS} tasks")
             } else if bytes > MAX_ENQUEUE_BYTES {

@@ -17,7 +17,7 @@ use crate::task::{Payload, State, TaskId};
 const PREVIEW_BYTES: i32 = 4 << 10;
 
 /// A place in a [listing](crate::Queue::list).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor {
     as_of: SystemTime,
     keyed: bool,
@@ -75,7 +75,7 @@ impl Schema {
         queue: &str,
         state: State,
         size: usize,
-        after: Option<Cursor>,
+        after: Option<&Cursor>,
     ) -> Result<(Vec<i64>, Option<Cursor>)> {
         let row = self.query_one(
             connection,
@@ -159,7 +159,7 @@ impl Store {
     ) -> Result<(Vec<TaskInfo>, Option<Cursor>)> {
         let queue = queue.to_owned();
         self.call(self.limit(), Repeat::Freely, move |schema, connection| {
-            let (ids, next) = schema.page(connection, &queue, state, size, after)?;
+            let (ids, next) = schema.page(connection, &queue, state, size, after.as_ref())?;
             let mut tasks = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
             tasks.retain(|task| task.state == state);
             Ok((tasks, next))

@@ -72,6 +72,8 @@ pub(crate) enum Verdict {
     Lost,
     /// Another transaction has the row, and nothing was done.
     Locked,
+    /// The server could not be asked.
+    Unknown,
 }
 
 impl Verdict {

@@ -12,7 +12,7 @@ use super::handle::Worker;
 use super::handler::Handler;
 use super::scaler::{Pollers, Scaler};
 use crate::db::spawn;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::limits::{check_count, check_span};
 use crate::queue::{Claim, Kind, Plain, Queue};
 
@@ -77,13 +77,19 @@ impl<K: Kind> WorkerBuilder<K> {
 
     /// Starts the worker, [waits until the queue is empty](Worker::wait_until_empty), and shuts it down.
     /// For batch jobs and tests.
+    ///
+    /// # Errors
+    ///
+    /// As for [`start`](Self::start) and [`Worker::wait`], or [`Closed`](crate::ErrorKind::Closed) if the
+    /// broker was closed before the queue was empty.
     pub fn run_until_empty(
         self,
         handler: impl Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync + 'static,
     ) -> Result<Snapshot> {
         let worker = self.start(handler)?;
-        worker.wait_until_empty(Duration::MAX)?;
-        worker.shutdown(Duration::ZERO)
+        let emptied = worker.wait_until_empty(Duration::MAX)?;
+        let last = worker.shutdown(Duration::ZERO)?;
+        if emptied { Ok(last) } else { Err(Error::closed()) }
     }
 
     fn open(self, handler: Arc<Handler<K>>) -> Result<Worker> {

@@ -65,7 +65,7 @@ impl<K: Kind> Shop<K> {
             in_doubt = error.kind() == ErrorKind::OutcomeUnknown;
             self.trouble(&error);
             // A worker that is stopping leaves the rest to the leases.
-            vec![if self.floor.lock().stopping { Verdict::Lost } else { Verdict::Locked }; settlements.len()]
+            vec![if self.floor.lock().stopping { Verdict::Unknown } else { Verdict::Locked }; settlements.len()]
         });
 
         let (mut held_over, mut ended) = (Mail::new(), Vec::with_capacity(dockets.len()));
@@ -92,7 +92,8 @@ impl<K: Kind> Shop<K> {
     /// Tells the log and the hook what became of a claim.
     pub fn report(&self, settlement: &Settlement, docket: &Docket, verdict: Verdict) -> Ending {
         let ending = match (verdict, &settlement.action, docket.ran_for) {
-            (Verdict::Lost | Verdict::Locked, ..) => Ending::Lost,
+            (Verdict::Lost, ..) => Ending::Lost,
+            (Verdict::Locked | Verdict::Unknown, ..) => Ending::Unconfirmed,
             (Verdict::Done, ..) => Ending::Done,
             (Verdict::Dead, ..) => Ending::Dead,
             (Verdict::Retry, _, None) => Ending::GivenBack,
@@ -104,6 +105,9 @@ impl<K: Kind> Shop<K> {
             (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),
             (Ending::Retry, why) => log::warn!("task {id} of queue {queue:?} failed, and will be retried: {why:?}"),
             (Ending::Lost, _) => log::warn!("task {id} of queue {queue:?} was cancelled, or its lease was lost"),
+            (Ending::Unconfirmed, _) => {
+                log::warn!("task {id} of queue {queue:?} could not be settled, and may run again")
+            }
             _ => {}
         }
         self.emit(Event::Ended { id, ending, ran_for: docket.ran_for.unwrap_or_default(), error });

@@ -21,8 +21,10 @@ pub enum Ending {
     Snoozed,
     /// It was given back before it started.
     GivenBack,
-    /// It was cancelled or claimed again, or the server could not be told before the worker ended.
+    /// It was cancelled or claimed again.
     Lost,
+    /// The server could not be told before the worker ended, so it may run again.
+    Unconfirmed,
 }
 
 /// Something that happened in a worker, for [`on_event`](crate::WorkerBuilder::on_event).
@@ -61,7 +63,7 @@ pub enum Event<'a> {
 
 /// How many claims have had each [`Ending`].
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Counts([u64; Ending::Lost as usize + 1]);
+pub(super) struct Counts([u64; Ending::Unconfirmed as usize + 1]);
 
 impl Counts {
     pub fn add(&mut self, ending: Ending) {
@@ -71,8 +73,10 @@ impl Counts {
 
 impl std::fmt::Debug for Counts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        use Ending::{Dead, Done, GivenBack, Lost, Retry, Snoozed};
-        f.debug_map().entries([Done, Retry, Dead, Snoozed, GivenBack, Lost].into_iter().zip(self.0)).finish()
+        use Ending::{Dead, Done, GivenBack, Lost, Retry, Snoozed, Unconfirmed};
+        f.debug_map()
+            .entries([Done, Retry, Dead, Snoozed, GivenBack, Lost, Unconfirmed].into_iter().zip(self.0))
+            .finish()
     }
 }
 

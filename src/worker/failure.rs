@@ -44,8 +44,8 @@ pub(super) enum Reason {
 
 impl Failure {
     /// A failure that retrying cannot cure. See [`fail_permanently`](crate::Claim::fail_permanently).
-    pub fn permanent(why: impl Display) -> Self {
-        Self(Reason::Permanent(format!("{why:#}")))
+    pub fn permanent(why: impl Display + 'static) -> Self {
+        Self(Reason::Permanent(text_of(&why)))
     }
 
     /// Not a failure at all: the task comes again after `delay`, without having spent an attempt.
@@ -76,15 +76,19 @@ impl Failure {
 
 impl<E: Display + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
-        let Some(known) = as_known_error(&error) else { return Self(Reason::Retry(format!("{error:#}"))) };
-        if known.downcast_ref() == Some(&Stop::Shutdown) {
+        let known = as_known_error(&error);
+        if known.and_then(|known| known.downcast_ref()) == Some(&Stop::Shutdown) {
             Self::snooze(Duration::ZERO)
-        } else if known.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Payload) {
+        } else if known.and_then(|known| known.downcast_ref()).map(Error::kind) == Some(ErrorKind::Payload) {
             Self::permanent(error)
         } else {
-            Self(Reason::Retry(with_causes(known)))
+            Self(Reason::Retry(text_of(&error)))
         }
     }
+}
+
+fn text_of(error: &(impl Display + 'static)) -> String {
+    as_known_error(error).map_or_else(|| format!("{error:#}"), with_causes)
 }
 
 /// A bound of `Error` would shut out `anyhow` and boxes, so the types that matter are found by name.
@@ -106,8 +110,9 @@ mod tests {
         assert_eq!(message(anyhow::anyhow!("inner").context("outer").into()), "outer: inner");
         assert_eq!(message(Box::<dyn StdError>::from("boxed").into()), "boxed");
         assert_eq!(message(std::io::Error::other("disk").into()), "disk");
-        let driver = "port=x".parse::<postgres::Config>().unwrap_err();
-        assert!(message(BoxError::from(driver).into()).contains("`port`"));
+        let driver = || "port=x".parse::<postgres::Config>().unwrap_err();
+        assert!(message(BoxError::from(driver()).into()).contains("`port`"));
+        assert!(message(Failure::permanent(driver())).contains("`port`"));
     }
 
     #[test]

@@ -102,7 +102,7 @@ impl<K: Kind> Shop<K> {
                     ack.in_doubt |= !error.is_transient();
                     self.trouble(&error);
                     if self.floor.lock().stopping {
-                        break Verdict::Lost;
+                        break Verdict::Unknown;
                     }
                 }
                 Err(error) => return Err(format!("enqueueing its follow-ups: {error}")),

@@ -96,7 +96,7 @@ impl<K: Kind> Shop<K> {
             if floor.wish().is_some() {
                 return true;
             }
-            floor.scaler.on_handlers_busy();
+            floor.scaler.on_handlers_busy(Instant::now());
             floor.pollers_waiting_for_room += 1;
             self.room.wait_for(&mut floor, CLOSE_CHECK);
             floor.pollers_waiting_for_room -= 1;
@@ -170,14 +170,14 @@ impl<K: Kind> Shop<K> {
         let mut floor = self.floor.lock();
         let (scaler, now) = (&mut floor.scaler, Instant::now());
         let before = scaler.target();
-        asked.into_iter().for_each(|stats| scaler.on_stats(stats));
+        asked.into_iter().for_each(|stats| scaler.on_stats(now, stats));
         match polled {
             Ok(Some(Some((info, count)))) => scaler.on_fetch(now, info, *count),
-            Ok(None) => scaler.on_empty(),
+            Ok(None) => scaler.on_empty(now),
             Err(Miss::Failed(error)) if matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::Timeout) => {
                 scaler.on_overload(now)
             }
-            Err(Miss::Failed(_)) => scaler.on_empty(),
+            Err(Miss::Failed(_)) => scaler.on_empty(now),
             Ok(Some(None)) | Err(Miss::NoRoom) => {}
         }
         let pollers = scaler.target();

@@ -83,7 +83,7 @@ impl Default for Pollers {
 /// let mut scaler = Scaler::new(Pollers::between(1, 16))?;
 /// match queue.fetch_blocking(Duration::from_secs(2)) {
 ///     Ok(Some(task)) => scaler.on_fetch(Instant::now(), &task.poll_info(), 1),
-///     Ok(None) => scaler.on_empty(),
+///     Ok(None) => scaler.on_empty(Instant::now()),
 ///     Err(_) => scaler.on_overload(Instant::now()),
 /// }
 /// println!("run {} pollers", scaler.target());
@@ -154,12 +154,12 @@ impl Scaler {
     }
 
     /// A poll timed out with nothing.
-    pub fn on_empty(&mut self) {
+    pub fn on_empty(&mut self, _now: Instant) {
         self.shrink_to(self.target - 1);
     }
 
     /// A poller had to wait for a free handler.
-    pub fn on_handlers_busy(&mut self) {
+    pub fn on_handlers_busy(&mut self, _now: Instant) {
         if let Some(window) = &mut self.window {
             window.handlers_busy = true;
         }
@@ -175,7 +175,7 @@ impl Scaler {
     }
 
     /// Statistics from elsewhere, for when polls have brought none.
-    pub fn on_stats(&mut self, stats: Stats) {
+    pub fn on_stats(&mut self, _now: Instant, stats: Stats) {
         self.stats = Some(stats);
     }
 

@@ -136,3 +136,16 @@ fn a_terminal_gets_a_progress_bar() {
     cli.write("file", "a\nb\n");
     assert!(Terminal::start(cli.command("enqueue q --file file")).finish(0).contains("] 100%"));
 }
+
+#[test]
+fn a_files_commit_waits_for_its_flush_whatever_the_default() {
+    let cli = Cli::new();
+    cli.db.execute(
+        "ALTER TABLE pgwake.work ADD COLUMN settings text
+         DEFAULT concat(current_setting('synchronous_commit'), ', ', current_setting('transaction_isolation'))",
+    );
+    cli.write("file", "x");
+    let defaults = "-c synchronous_commit=off -c default_transaction_isolation=serializable";
+    run(cli.command("enqueue q --file file").env("PGOPTIONS", defaults)).exits(0);
+    assert_eq!(cli.db.value::<String>("SELECT settings FROM pgwake.work"), "on, read committed");
+}

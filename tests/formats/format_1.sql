@@ -38,6 +38,13 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION pgwake.ack(id bigint, token bigint, result text) RETURNS void
+    LANGUAGE sql
+    SET search_path TO 'pgwake', 'pg_temp'
+    BEGIN ATOMIC
+ SELECT pgwake.ack(id, token, convert_to(result, 'UTF8'::name)) AS ack;
+END;
+
 CREATE FUNCTION pgwake.announce(_topic text) RETURNS boolean
     LANGUAGE sql
     RETURN (pg_notify(("current_schema"())::text, _topic) IS NULL);
@@ -1078,7 +1085,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.ring() RETURNS trigger
-    LANGUAGE plpgsql
+    LANGUAGE plpgsql SECURITY DEFINER
     SET search_path TO 'pgwake', 'pg_temp'
     AS $$
 DECLARE

@@ -195,7 +195,7 @@ fn threads_and_connections_end_when_everything_is_dropped() {
             queue.enqueue("held").unwrap();
             let (_held, _watch) = (fetch(&queue), queue.watch().unwrap());
             let _worker = Worker::builder(&queue).start(|_: &Task| Ok(())).unwrap();
-            let _periodic = broker.schedule("s", Schedule::every(NEVER), move |_| queue.envelope("tick")).unwrap();
+            let _periodic = broker.schedule("s", Schedule::every(NEVER), move |_| Ok(queue.envelope("tick"))).unwrap();
             usage()
         };
         let before = usage();

@@ -61,7 +61,7 @@ fn a_producer_can_enqueue_and_cannot_read_or_take_tasks() {
 
     db.execute("UPDATE pgwake.dedup SET finished = true, window_end = now()");
     assert!(queue.enqueue(once).unwrap().is_new());
-    let _periodic = producer.schedule("s", Schedule::every(ms(100)), move |_| queue.envelope("tick")).unwrap();
+    let _periodic = producer.schedule("s", Schedule::every(ms(100)), move |_| Ok(queue.envelope("tick"))).unwrap();
     crate::support::eventually("it ticks", || db.count("tasks WHERE payload = 'tick'") > 0);
 }
 
@@ -97,4 +97,16 @@ fn an_operator_can_do_all_but_change_the_schema() {
     assert_eq!(keyed.purge(State::Ready).unwrap(), 1);
     let error = operator.open_client().unwrap().batch_execute(&db.sql("DROP VIEW pgwake.tasks")).unwrap_err();
     assert_eq!(error.code().unwrap().code(), "42501");
+}
+
+#[test]
+fn a_role_without_grants_can_enqueue_through_a_definers_function() {
+    let (db, _) = installed();
+    let schema = &db.schema;
+    db.execute(&format!(
+        "CREATE ROLE {schema}_guest;
+         CREATE FUNCTION public.{schema}_send() RETURNS bigint SECURITY DEFINER RETURN pgwake.enqueue('q', 'x')"
+    ));
+    db.execute(&format!("SET ROLE {schema}_guest; SELECT public.{schema}_send()"));
+    assert_eq!(fetch(&db.queue()).payload(), b"x");
 }

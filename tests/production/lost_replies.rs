@@ -162,3 +162,24 @@ fn a_retried_ack_does_not_take_anothers_progress_for_its_own() {
     assert_eq!(acker.join().unwrap().unwrap_err().kind(), ErrorKind::LeaseLost);
     assert_eq!(fetch(&db.keyed()).messages()[0].payload(), b"b");
 }
+
+#[test]
+fn an_enqueue_on_the_callers_connection_is_not_called_safe_to_repeat() {
+    let case = Case::new(Fault::LoseReply);
+    let (queue, mut client) = (case.broker.queue("q").unwrap(), case.broker.open_client().unwrap());
+    let error = case.breaking(".enqueue_all(", || queue.enqueue_in(&mut client, "a")).unwrap_err();
+    assert_eq!((error.kind(), case.db.count("tasks")), (ErrorKind::OutcomeUnknown, 1));
+}
+
+#[test]
+fn an_ack_that_a_stopping_worker_cannot_send_is_unconfirmed_and_not_lost() {
+    let case = Case::new(Fault::LoseRequest);
+    let broker = case.db.builder_at(&case.proxy.url()).timeout(ms(50)).connect().unwrap();
+    case.db.queue().enqueue("a").unwrap();
+    let worker = Worker::builder(&broker.queue("q").unwrap()).threads(1).start(|task| task.sleep(NEVER).or(Ok(())));
+    let worker = worker.unwrap();
+    eventually("the handler runs", || worker.snapshot().busy() == 1);
+    case.proxy.refuse();
+    let last = worker.shutdown(LONG).unwrap();
+    assert_eq!([Ending::Unconfirmed, Ending::Lost, Ending::Done].map(|ending| last.count(ending)), [1, 0, 0]);
+}

@@ -3,10 +3,10 @@
 use std::thread;
 
 use crate::support::db::{Db, await_listening, fetch, is_empty};
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::server::Server;
 use crate::support::tour::tour;
-use crate::support::{eventually, ms};
+use crate::support::{LONG, eventually, ms};
 
 /// An unmigrated schema, and the query string of a role that has these defaults.
 fn role_with(settings: &[&str]) -> (Db<'static>, String) {
@@ -152,4 +152,18 @@ fn what_was_confirmed_survives_a_crash_although_synchronous_commit_is_off() {
     crash();
     assert!(is_empty(&db.queue()));
     assert_eq!(db.count("tasks"), 0);
+}
+
+#[test]
+fn a_client_that_vanishes_before_its_commit_does_not_keep_its_locks() {
+    let (db, role) = role_with(&["default_transaction_isolation = serializable"]);
+    let proxy = Proxy::start(db.server.port());
+    let broker = db.builder_at(&format!("{}{role}", proxy.url())).grace(ms(500)).connect().unwrap();
+    broker.migrate().unwrap();
+    db.queue().enqueue("a").unwrap();
+    proxy.trap(".claim(", Fault::StallReply);
+    let queue = broker.queue("q").unwrap();
+    eventually("a claim is stalled", || queue.fetch_blocking(ms(0)).is_err() && proxy.traps_sprung());
+    let task = db.queue().fetch_blocking(LONG).unwrap().expect("the task stayed locked");
+    assert_eq!(task.attempt(), 1);
 }

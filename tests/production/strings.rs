@@ -78,6 +78,11 @@ fn the_password_file_is_read() {
     std::fs::set_permissions(&file, PermissionsExt::from_mode(0o600)).unwrap();
     let text = format!("{}?user=ann&passfile={}", server().url(), file.path().display());
     assert!(identity(&text).starts_with("ann|"));
+
+    let (port, socket) = (server().port(), server().directory().display());
+    std::fs::write(&file, format!("{socket}:*:*:ann:{}\n", PASSWORD.replace(':', r"\:"))).unwrap();
+    let text = format!("host={socket} port={port} user=ann dbname=postgres passfile={}", file.path().display());
+    assert!(identity(&text).starts_with("ann|"));
 }
 
 #[test]

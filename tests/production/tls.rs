@@ -6,10 +6,10 @@ use std::sync::OnceLock;
 
 use pgwake::{Broker, ErrorKind};
 
-use crate::support::LONG;
 use crate::support::db::{Db, await_listening};
 use crate::support::server::{Server, give_to_server_user};
 use crate::support::tour::tour;
+use crate::support::{LONG, ms};
 
 fn openssl(server: &Server, arguments: &str) {
     let output = Command::new("openssl").args(arguments.split(' ')).current_dir(server.directory()).output().unwrap();
@@ -154,6 +154,25 @@ fn a_demand_for_tls_is_never_downgraded() {
     }
     refused(server(), "sslmode=require user=bare", "pg_hba.conf");
     assert!(!encrypts(Server::shared(), "sslmode=prefer"));
+}
+
+#[test]
+fn a_handshake_that_worked_before_is_worth_another_try() {
+    let server = start("leaf");
+    let broker = Broker::builder(&string(&server, "sslmode=require")).timeout(ms(50)).grace(LONG).connect().unwrap();
+    server.configure(&["ssl = off"]);
+    server.restart();
+    let error = broker.open_client().err().unwrap();
+    assert!(error.is_transient() && error.to_string().contains("does not support TLS"), "{error:?}");
+}
+
+#[test]
+fn a_lenient_mode_reports_the_overload_behind_a_refusal() {
+    let server = start("leaf");
+    server.client().batch_execute("ALTER ROLE sealed CONNECTION LIMIT 0").unwrap();
+    let builder =
+        Broker::builder(&string(&server, "sslmode=allow user=sealed password=pw")).timeout(ms(50)).grace(LONG);
+    assert_eq!(builder.connect_lazy().unwrap().open_client().err().unwrap().kind(), ErrorKind::Overloaded);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use pgwake::{Backoff, Broker, ErrorKind, MAX_PAYLOAD_BYTES, NewTask, Pollers, Schedule, State, Worker};
+use pgwake::{Backoff, Broker, ErrorKind, MAX_PAYLOAD_BYTES, NewTask, Pollers, Schedule, State, Stop, Task, Worker};
 
 use crate::support::db::{Db, fetch};
 
@@ -46,7 +46,7 @@ fn bad_options_are_refused_by_name() {
     refused(Worker::builder(&queue).threads(0).start(|_| Ok(())), &["threads"]);
     refused(Worker::builder(&queue).pollers(Pollers::fixed(0)).start(|_| Ok(())), &["pollers"]);
     refused(queue.list(State::Ready, 0, None), &["size"]);
-    refused(db.broker.schedule("s", Schedule::every(Duration::ZERO), move |_| queue.envelope("x")), &["interval"]);
+    refused(db.broker.schedule("s", Schedule::every(Duration::ZERO), move |_| Ok(queue.envelope("x"))), &["interval"]);
     refused(db.builder().poll_backoff(Backoff::default().multiplier(0.5)).connect(), &["multiplier"]);
     refused(db.builder().max_connections(0).connect(), &["max_connections"]);
     refused(db.builder().schema("").connect(), &["schema", "63"]);
@@ -74,6 +74,35 @@ fn sql_refuses_the_same() {
     db.execute(
         "SELECT pgwake.enqueue('q', 'x', delay => '1000000 years'), pgwake.enqueue('q', 'x', delay => '-1 day')",
     );
+}
+
+#[test]
+fn a_follow_up_that_no_ack_would_carry_is_refused() {
+    let db = Db::new();
+    let queue = db.queue();
+    queue.enqueue_many(["x"; 4]).unwrap();
+    let [with_result, with_follow_up, acked, foreign] = [0; 4].map(|_| fetch(&queue));
+    with_result.set_result("r").unwrap();
+    refused(with_result.receipt(), &["leave out"]);
+    with_follow_up.follow_up(queue.envelope("next")).unwrap();
+    refused(with_follow_up.receipt(), &["leave out"]);
+    acked.ack_in(&mut db.client()).unwrap();
+    refused(acked.ack_with([queue.envelope("next")]), &["already be acked"]);
+    let elsewhere =
+        db.builder_at(&format!("{}?dbname=other", db.server.url())).connect_lazy().unwrap().queue("q").unwrap();
+    refused(foreign.ack_with([elsewhere.envelope("next")]), &["another broker"]);
+    assert_eq!(db.count("tasks"), 3);
+}
+
+#[test]
+fn only_a_detached_task_can_be_told_its_attempt_or_to_stop() {
+    let db = Db::new();
+    db.queue().enqueue("x").unwrap();
+    let seen = [Task::detached("x"), fetch(&db.queue())].map(|task| {
+        task.request_stop(Stop::Timeout);
+        (task.stop_requested(), task.with_attempt(3).attempt())
+    });
+    assert_eq!(seen, [(Some(Stop::Timeout), 3), (None, 1)]);
 }
 
 #[test]

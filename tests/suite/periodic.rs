@@ -1,5 +1,6 @@
 //! Schedules.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pgwake::{Broker, ErrorKind, Periodic, Schedule};
@@ -13,7 +14,7 @@ use crate::support::{NEVER, eventually, ms};
 fn declare(broker: &Broker, schedule: Schedule) -> pgwake::Result<Periodic> {
     let queue = broker.queue("q").unwrap();
     broker.schedule("s", schedule, move |tick| {
-        queue.envelope(tick.duration_since(UNIX_EPOCH).unwrap().as_millis().to_string())
+        Ok(queue.envelope(tick.duration_since(UNIX_EPOCH)?.as_millis().to_string()))
     })
 }
 
@@ -51,6 +52,18 @@ fn a_new_schedule_waits_for_its_next_tick_and_missed_ticks_become_one() {
     let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() - take_tick(&db);
     assert!(age < (NEVER * 24 * 365).as_millis());
     assert!(db.queue().fetch_blocking(ms(200)).unwrap().is_none());
+}
+
+#[test]
+fn a_tick_whose_closure_fails_is_tried_again() {
+    let db = Db::new();
+    let (queue, failed) = (db.queue(), AtomicBool::new(false));
+    let ticking = db.broker.schedule("s", Schedule::every(ms(50)), move |_| match failed.swap(true, SeqCst) {
+        false => Err("not yet".into()),
+        true => Ok(queue.envelope("tick")),
+    });
+    assert_eq!(fetch(&db.queue()).payload(), b"tick");
+    drop(ticking);
 }
 
 #[test]

@@ -252,10 +252,10 @@ fn plain_sql_enqueues_with_named_options_and_acks() {
     assert_eq!((task.id().get(), task.payload()), (id, "é".as_bytes()));
     assert_eq!(fetch(&queue).payload(), [0, 255]);
     assert!(is_empty(&queue));
-    let receipt = task.receipt();
-    let ack = db.sql(&format!("SELECT pgwake.ack({}, {}, result => 'r')", receipt.id(), receipt.token()));
+    let receipt = task.receipt().unwrap();
+    let ack = db.sql(&format!(r"SELECT pgwake.ack({}, {}, result => '\r')", receipt.id(), receipt.token()));
     db.execute(&ack);
-    assert_eq!(db.count("tasks WHERE state = 'done' AND result = 'r' AND max_attempts = 2 AND priority = 3"), 1);
+    assert_eq!(db.count(r"tasks WHERE state = 'done' AND result = '\x5c72' AND max_attempts = 2 AND priority = 3"), 1);
     assert_eq!(db.client().batch_execute(&ack).unwrap_err().code().unwrap().code(), "PW001");
 }
 
@@ -387,4 +387,26 @@ fn an_empty_fetch_lasts_its_timeout_and_a_zero_one_looks_once() {
     let start = Instant::now();
     assert!(queue.fetch_blocking(ms(200)).unwrap().is_none());
     assert!(start.elapsed() >= ms(200));
+}
+
+#[test]
+fn a_stale_ack_is_not_accepted_under_the_token_of_another_in_its_statement() {
+    let db = Db::new();
+    let ids = db.queue().enqueue_many(["a", "b"]).unwrap();
+    db.execute("UPDATE pgwake.work SET token = 7, lease_until = 'infinity'");
+    let acks =
+        format!("SELECT pgwake.settle('{{{},{}}}', '{{6,7}}', NULL, NULL, NULL, NULL)", ids[0].id(), ids[1].id());
+    assert_eq!(db.value::<Vec<String>>(&acks), ["lost", "done"]);
+    assert_eq!(db.count("tasks WHERE payload = 'a'"), 1);
+}
+
+#[test]
+fn a_task_whose_lease_ran_out_comes_before_those_that_are_claimed_ahead() {
+    let db = Db::new();
+    let queue = db.queue();
+    let ids = Vec::from_iter(queue.enqueue_many(["x"; 3]).unwrap().iter().map(|sent| sent.id().get()));
+    drop(fetch(&queue));
+    db.expire_leases();
+    let claim = "SELECT ids FROM pgwake.claim('q', false, 1, 2, 99, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL)";
+    assert_eq!(db.value::<Vec<i64>>(claim), ids);
 }

@@ -80,6 +80,18 @@ fn a_newer_schema_works_while_it_says_that_it_is_compatible() {
 }
 
 #[test]
+fn a_schema_that_holds_the_users_functions_is_refused() {
+    let db = Db::unmigrated(Server::shared());
+    db.execute(&format!(
+        "CREATE SCHEMA {}; CREATE FUNCTION pgwake.cancel(id bigint) RETURNS boolean RETURN true",
+        db.schema
+    ));
+    let error = db.broker.migrate().unwrap_err();
+    assert!(error.to_string().contains("a schema of its own"), "{error}");
+    assert!(db.value::<bool>("SELECT pgwake.cancel(1)"));
+}
+
+#[test]
 fn a_schema_may_have_any_name() {
     let name = r#"a"b'c\ $pgwake$ {version} pgwake.é"#;
     let broker = Db::unmigrated(Server::shared()).builder().schema(name).connect().unwrap();
@@ -102,6 +114,26 @@ fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
     let id = queue.enqueue("x").unwrap().id();
     fetch(&queue).fail("“no”").unwrap();
     assert_eq!(broker.task(id).unwrap().unwrap().last_error(), Some(r"\u{201c}no\u{201d}"));
+}
+
+/// `migrate` leaves a current schema alone, so a change to the SQL reaches nobody without a new format.
+#[test]
+fn the_sql_is_that_of_the_newest_dump() {
+    let server = Server::shared();
+    let [dumped, migrated] =
+        [("dumped", include_str!("../formats/format_1.sql")), ("migrated", "")].map(|(name, dump)| {
+            server.client().batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
+            let broker = Broker::connect(&format!("{}?dbname={name}", server.url())).unwrap();
+            broker.open_client().unwrap().batch_execute(dump).unwrap();
+            broker.migrate().unwrap();
+            let sql = "SELECT concat_ws(' ', oid::regprocedure, prosrc, proconfig, prosecdef) FROM pg_proc
+                   WHERE pronamespace = 'pgwake'::regnamespace ORDER BY 1";
+            Vec::from_iter(
+                broker.open_client().unwrap().query(sql, &[]).unwrap().iter().map(|row| row.get::<_, String>(0)),
+            )
+        });
+    assert_eq!(dumped.len(), migrated.len());
+    dumped.iter().zip(&migrated).for_each(|(dumped, migrated)| assert_eq!(dumped, migrated));
 }
 
 /// The dump is of a released format. It must never be edited or made anew.

@@ -170,6 +170,18 @@ fn closing_the_broker_stops_a_worker_whose_handlers_are_all_busy() {
 }
 
 #[test]
+fn a_batch_that_a_closed_broker_cuts_short_is_an_error() {
+    let db = Db::new();
+    db.queue().enqueue_many([NewTask::new("now"), NewTask::new("later").delay(NEVER)]).unwrap();
+    let broker = db.broker.clone();
+    let ran = Worker::builder(&db.queue()).run_until_empty(move |_| {
+        broker.close();
+        Ok(())
+    });
+    assert_eq!(ran.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
 fn when_fast_tasks_give_way_to_slow_ones_the_prefetched_are_given_back_unspent() {
     let db = Db::new();
     let queue = db.queue().with_lease(NEVER);

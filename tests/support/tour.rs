@@ -47,7 +47,7 @@ pub fn tour(broker: &Broker) {
     assert_eq!(last.shutdown(LONG).unwrap().count(pgwake::Ending::Done), 200);
 
     let ticks = queue.clone();
-    let _periodic = broker.schedule("tour", Schedule::every(ms(200)), move |_| ticks.envelope("tick")).unwrap();
+    let _periodic = broker.schedule("tour", Schedule::every(ms(200)), move |_| Ok(ticks.envelope("tick"))).unwrap();
     assert_eq!(fetch(&queue).payload(), b"tick");
     assert!(broker.queues().unwrap().iter().any(|info| info.name() == "tour"));
 }

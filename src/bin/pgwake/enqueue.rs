@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::ProgressBar;
-use pgwake::postgres::Transaction;
+use pgwake::postgres::{IsolationLevel, Transaction};
 use pgwake::{Broker, Enqueued, NewTask};
 use serde_json::json;
 use tempfile::SpooledTempFile;
@@ -27,6 +27,10 @@ const CHUNK_BYTES: usize = 2 << 20;
 
 /// Ids wait for the commit, beyond this many bytes in a temporary file.
 const RECEIPT_BYTES: usize = 8 << 20;
+
+/// An id that is printed must be of a task that is flushed, whatever the database's default.
+const AWAIT_FLUSH: &str =
+    "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -114,7 +118,8 @@ impl Args {
         let (mut records, bar) = self.open(path).with_context(|| format!("cannot read {name}"))?;
         database::check(broker)?;
         let mut client = broker.open_client()?;
-        let mut transaction = client.transaction()?;
+        let mut transaction = client.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start()?;
+        transaction.batch_execute(AWAIT_FLUSH)?;
         let mut stream = || -> Result<()> {
             loop {
                 let chunk = self.read_chunk(&mut records, receipts.total).with_context(|| name.clone())?;

@@ -16,6 +16,10 @@ BEGIN
     ELSIF EXISTS (SELECT FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace
                   WHERE n.nspname = _schema AND p.proname = 'schema_version') THEN
         EXECUTE format('SELECT version FROM %I.schema_version()', _schema) INTO _version;
+    ELSIF EXISTS (SELECT FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace WHERE n.nspname = _schema) THEN
+        -- Ours have common names, and would replace them or change their settings.
+        RAISE duplicate_function
+            USING MESSAGE = format('schema %I holds other functions; give pgwake a schema of its own', _schema);
     END IF;
     IF _version >= {version} THEN
         RETURN;

@@ -20,8 +20,10 @@ RETURN set_config('lock_timeout', '2s', true);
 -- A commit that notifies holds a server-wide lock through its flush. So, of the enqueues that are
 -- committing together, only one notifies: the ringer. The others hold `committing` until they are
 -- visible, and a consumer that finds that lock taken looks again rather than sleep.
+--
+-- Before PostgreSQL 18 a deferred trigger runs as whoever commits, who may have no rights in this schema.
 CREATE OR REPLACE FUNCTION ring() RETURNS trigger
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
     _topic text := work_topic(NEW.queue, NEW.keyed);
     _rung text := coalesce(current_setting('pgwake.rung', true), '');

@@ -152,6 +152,11 @@ BEGIN
     END IF;
 END $$;
 
+-- Public: the same, with the result stored as UTF-8.
+CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result text) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC SELECT ack(id, token, convert_to(result, 'UTF8')); END;
+
 -- Extends leases to at least _seconds from now; NULL only checks. A renewed row moves to its lease's
 -- end, so that claims need not step over it. The verdicts are done, lost, and locked for a lease
 -- that is held but was not extended.

@@ -54,7 +54,7 @@ fn a_large_backlog_or_outrunning_adds_double_the_pollers() {
 #[test]
 fn statistics_can_come_from_elsewhere() {
     let mut bench = Bench::new(Pollers::between(2, 8));
-    bench.scaler.on_stats(LARGE);
+    bench.scaler.on_stats(bench.now, LARGE);
     assert_eq!((0..6).map(|_| bench.fetch(false, ms(10), ms(500))).last(), Some(4));
 }
 
@@ -83,7 +83,7 @@ fn busy_handlers_block_growth() {
     let mut bench = Bench::new(Pollers::default());
     for _ in 0..100 {
         assert_eq!(bench.drain(1, 99, LARGE), [1]);
-        bench.scaler.on_handlers_busy();
+        bench.scaler.on_handlers_busy(bench.now);
     }
 }
 
@@ -93,7 +93,7 @@ fn a_burst_a_trickle_and_silence_go_up_and_come_back_to_the_minimum() {
     assert_eq!(bench.drain(100, 99, LARGE), [2, 4, 8]);
     assert_eq!([0; 3].map(|_| bench.fetch(true, ms(1001), ms(1))), [7, 6, 5]);
     let silence = [0; 4].map(|_| {
-        bench.scaler.on_empty();
+        bench.scaler.on_empty(bench.now);
         bench.scaler.target()
     });
     assert_eq!(silence, [4, 3, 2, 2]);

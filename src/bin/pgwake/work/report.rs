@@ -58,6 +58,7 @@ impl Runner {
             Ending::Dead => "dead",
             Ending::Snoozed => "returned",
             Ending::Lost => "lost",
+            Ending::Unconfirmed => "unconfirmed",
             _ => return,
         };
         let seconds = ran_for.as_secs_f64();
@@ -93,10 +94,11 @@ impl Runner {
             let others = String::from_iter(others.map(|&(number, what)| format!(", {} {what}", count(number))));
             self.printer.say(format_args!("{} done{others} in {}", count(done), time::brief(time)));
         }
+        let unconfirmed = last.unsettled() as u64 + last.count(Ending::Unconfirmed);
         anyhow::ensure!(
-            last.unsettled() == 0,
+            unconfirmed == 0,
             "the server did not confirm the ending of {}, which may run again",
-            text::tasks(last.unsettled() as u64)
+            text::tasks(unconfirmed)
         );
         Ok(match emptied {
             Some(queue) => self.judge(&queue),
