@@ -56,7 +56,8 @@ impl<'a, K: Kind> Fetch<'a, K> {
     /// Claims what `wish` asks for. An empty answer is sure to be complete by `deadline`.
     pub fn look(&mut self, limit: Limit<'_>, wish: Wish, deadline: Instant) -> Result<(Vec<Claim<K>>, Outlook)> {
         let (queue, source) = (self.queue, self.queue.source());
-        let slept = self.began.elapsed();
+        let (slept, renewer) = (self.began.elapsed(), &queue.context().renewer);
+        let cancellations = renewer.cancellations();
         let mut second_looks = SECOND_LOOKS.iter();
         let haul = loop {
             let haul = source.claimer.claim(queue.store(), limit, ClaimRequest { wish, deadline })?;
@@ -89,7 +90,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
             Claim::new(queue.clone(), claimed, haul.sent, info)
         }));
         if queue.options().renewal {
-            queue.context().renewer.adopt(claims.iter().map(Claim::lease));
+            renewer.adopt(claims.iter().map(Claim::lease), cancellations);
         }
         self.saw_empty |= claims.is_empty();
         Ok((claims, haul.outlook))

@@ -208,6 +208,20 @@ mod tests {
     }
 
     #[test]
+    fn a_batchs_settlement_names_its_last_message() {
+        assert_eq!(lease(Instant::now()).through(9.into()).settlement(Action::Ack { result: None }).last, 9.into());
+    }
+
+    #[test]
+    fn a_reason_to_stop_names_its_cause() {
+        for (reason, word) in
+            [(Stop::Shutdown, "shutting down"), (Stop::Timeout, "timeout"), (Stop::LeaseLost, "lease")]
+        {
+            assert!(reason.to_string().contains(word));
+        }
+    }
+
+    #[test]
     fn a_settlement_is_in_doubt_after_an_ack_in_the_holders_transaction() {
         let lease = lease(Instant::now());
         assert!(!lease.settlement(Action::Ack { result: None }).in_doubt);

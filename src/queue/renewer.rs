@@ -51,7 +51,13 @@ impl Renewer {
         Self(Arc::new(Shared { store, waiters, state }))
     }
 
-    pub fn adopt<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>) {
+    /// How many cancellations have been announced.
+    pub fn cancellations(&self) -> u64 {
+        self.0.waiters.notifications()
+    }
+
+    /// `cancellations` is their number before the claim was sent. A later one may have overtaken its reply.
+    pub fn adopt<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>, cancellations: u64) {
         let mut state = self.0.state.lock();
         let old_pause = state.pause;
         for lease in leases {
@@ -65,8 +71,8 @@ impl Renewer {
             let shared = self.0.clone();
             let thread = spawn("renewer", move || shared.run());
             state.started = thread.inspect_err(|error| log::error!("leases are not being renewed: {error}")).is_ok();
-        } else if state.pause < old_pause {
-            self.0.waiters.notify();
+        } else if state.pause < old_pause || self.cancellations() != cancellations {
+            self.0.waiters.wake();
         }
     }
 }
@@ -96,15 +102,13 @@ impl State {
 
 impl Shared {
     fn run(&self) {
-        let (mut heard, mut failing) = (0, false);
+        let mut failing = false;
         loop {
             let pause = self.state.lock().pause;
             let next_pass = after(Instant::now(), pause);
             let waited: Result<Option<()>> = self.waiters.wait(next_pass, Entry::Resume, || {
-                // A cancel can overtake the claim's reply, so each notification gets a second check.
-                let fresh = std::mem::replace(&mut heard, self.waiters.notifications()) != heard;
                 let failed = self.pass(true, &mut failing).is_err();
-                let outlook = Outlook { next_in: (fresh || failed).then_some(CANCEL_POLL), ..Outlook::default() };
+                let outlook = Outlook { next_in: failed.then_some(CANCEL_POLL), ..Outlook::default() };
                 Ok(((self.state.lock().pause < pause).then_some(()), outlook))
             });
             if self.state.lock().dropped {
@@ -159,5 +163,23 @@ impl Shared {
             }
         }
         Ok(locked)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Receipt;
+
+    #[test]
+    fn a_dropped_lease_is_forgotten_and_no_longer_sets_the_pause() {
+        let lease =
+            |seconds| Lease::new(Receipt { id: 1, token: 2 }, 1.into(), Duration::from_secs(seconds), Instant::now());
+        let [short, long] = [6, 12].map(|seconds| Arc::new(lease(seconds)));
+        let leases = vec![Arc::downgrade(&short), Arc::downgrade(&long)];
+        let mut state = State { leases, pause: LONGEST_PAUSE, started: true, dropped: false };
+        assert_eq!(state.live().1, Duration::from_secs(1));
+        drop(short);
+        assert_eq!((state.live().1, state.leases.len()), (Duration::from_secs(2), 1));
     }
 }

@@ -146,6 +146,14 @@ mod tests {
     }
 
     #[test]
+    fn looks_that_start_during_a_rescan_resume() {
+        let start = Instant::now();
+        let mut scan = Scan::new(start);
+        look(&mut scan, start, claimed(5));
+        assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).resume), [None, PLACE]);
+    }
+
+    #[test]
     fn an_empty_resumed_look_owes_a_rescan() {
         let now = Instant::now();
         let mut scan = Scan::new(now);

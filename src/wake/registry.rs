@@ -189,3 +189,37 @@ impl State {
 fn live<'a>(subscribers: impl Iterator<Item = &'a Subscriber>) -> Vec<Arc<Waiters>> {
     subscribers.filter_map(|subscriber| subscriber.waiters.upgrade()).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn subscribe(registry: &Arc<Registry>, payload: Option<&str>) -> Arc<Waiters> {
+        let topic = Topic { channel: "outbox".into(), payload: payload.map(String::from) };
+        registry.subscribe(topic, Backoff::default(), Duration::MAX, false)
+    }
+
+    #[test]
+    fn a_channel_is_wanted_until_its_last_subscriber_goes() {
+        for payload in [None, Some("a")] {
+            let registry = Registry::new("standing".into(), "");
+            let [first, second] = [0; 2].map(|_| subscribe(&registry, payload));
+            drop(first);
+            registry.deliver("outbox", "a");
+            assert_eq!((second.notifications(), registry.wanted_channels().len()), (1, 2));
+            drop(second);
+            assert_eq!(registry.wanted_channels(), ["standing".into()].into());
+        }
+    }
+
+    #[test]
+    fn a_listener_that_was_given_up_on_changes_nothing() {
+        let registry = Registry::new("standing".into(), "");
+        let old = registry.session();
+        registry.set_polling("it stalled".into());
+        registry.set_listening(old, registry.wanted_channels());
+        assert_eq!(registry.polling_reason().unwrap(), "it stalled");
+        registry.set_listening(registry.session(), registry.wanted_channels());
+        assert_eq!(registry.polling_reason(), None);
+    }
+}

@@ -70,9 +70,13 @@ impl Waiters {
         }
     }
 
-    /// Wakes a waiter, as a notification does.
-    pub fn notify(&self) {
+    pub(super) fn notify(&self) {
         self.notifications.fetch_add(1, Relaxed);
+        self.wake();
+    }
+
+    /// Wakes a waiter, as a notification does.
+    pub fn wake(&self) {
         self.change(|room| room.roster.notify());
     }
 

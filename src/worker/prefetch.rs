@@ -141,6 +141,46 @@ mod tests {
     }
 
     #[test]
+    fn a_look_waits_until_there_is_room_for_half_of_what_may_go_ahead() {
+        let mut prefetch = after(999, 10, Duration::from_micros(9999));
+        assert_eq!(fill(&mut prefetch, 1), Some((8, 40)));
+        (0..19).for_each(|_| prefetch.finished(Duration::from_micros(9999)));
+        assert_eq!(prefetch.wish(1), None);
+        prefetch.finished(Duration::from_micros(9999));
+        assert_eq!(counts(prefetch.wish(1)), Some((0, 20)));
+    }
+
+    #[test]
+    fn the_mean_time_is_exact_at_first_and_then_follows_slowly() {
+        let ahead_after = |earlier, ran_for| {
+            let mut prefetch = after(earlier, 10, Duration::ZERO);
+            fill(&mut prefetch, 1);
+            prefetch.finished(Duration::from_millis(ran_for));
+            prefetch.ahead()
+        };
+        // Both make a mean of 90 ms, in which eight handlers start four tasks.
+        assert_eq!([ahead_after(9, 900), ahead_after(999, 2880)], [4, 4]);
+    }
+
+    #[test]
+    fn the_mean_size_is_that_of_the_last_look_that_brought_any() {
+        let mut prefetch = after(999, 10, Duration::ZERO);
+        for (count, bytes) in [(4, 4 << 20), (0, 0)] {
+            let wish = prefetch.wish(1).unwrap();
+            prefetch.asked(wish);
+            prefetch.received(wish, count, bytes, false);
+            assert_eq!(prefetch.ahead(), 8);
+        }
+        prefetch.gave_back(1 << 20);
+        assert_eq!(prefetch.committed_bytes, 3 << 20);
+    }
+
+    #[test]
+    fn a_look_for_idle_handlers_alone_reserves_no_bytes() {
+        assert_eq!(Prefetch::new(8).wish(1), Some(Wish { now: 8, ..Wish::default() }));
+    }
+
+    #[test]
     fn pollers_share_the_count_and_the_bytes() {
         let mut prefetch = after(92, 10, Duration::ZERO);
         let first = prefetch.wish(2).unwrap();

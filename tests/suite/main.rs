@@ -10,6 +10,7 @@ mod keyed;
 mod model;
 mod periodic;
 mod plain;
+mod renewal;
 mod repair;
 mod schema;
 mod stats;

@@ -194,17 +194,6 @@ fn an_extension_lengthens_and_never_shortens() {
 }
 
 #[test]
-fn renewal_keeps_a_task_until_it_is_dropped() {
-    let db = Db::new();
-    let queue = db.queue().with_lease(ms(1500)).with_renewal(true);
-    queue.enqueue("x").unwrap();
-    let task = fetch(&queue);
-    assert!(queue.fetch_blocking(ms(3000)).unwrap().is_none());
-    drop(task);
-    assert_eq!(fetch(&queue).attempt(), 2);
-}
-
-#[test]
 fn an_enqueue_and_an_ack_follow_the_callers_transaction() {
     let db = Db::new();
     let (queue, mut client) = (db.queue(), db.client());

@@ -93,6 +93,17 @@ fn a_task_whose_claimer_rolls_back_is_picked_up_without_a_notification() {
 }
 
 #[test]
+fn a_last_look_that_meets_a_lock_is_made_twice_more() {
+    let db = Db::new();
+    let (proxy, broker) = db.behind_proxy();
+    db.queue().enqueue("x").unwrap();
+    let mut client = db.client();
+    db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work FOR UPDATE");
+    assert!(is_empty(&broker.queue("q").unwrap()));
+    assert_eq!(proxy.count(".claim("), 3);
+}
+
+#[test]
 fn sleepers_cost_nothing_and_other_queues_do_not_wake_them() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
@@ -253,7 +264,7 @@ fn a_signal_polls_without_a_listener_and_reports_its_closures_error() {
     assert_eq!(looks, 6);
 
     let error = signal.wait_for(NEVER, || Err::<Option<()>, _>(std::io::Error::other("mine"))).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Callback);
+    assert_eq!((error.kind(), signal.channel()), (ErrorKind::Callback, "outbox"));
     assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
 }
 

@@ -176,3 +176,37 @@ fn a_waiter_gives_up_only_if_it_can_vouch_for_an_empty_queue() {
     assert_eq!(bench.expire(1, Entry::Join), Step::Look);
     assert_eq!(bench.expire(2, Entry::Join), Step::Look);
 }
+
+#[test]
+fn a_wake_up_or_a_look_that_its_waiter_abandons_passes_on() {
+    for looking in [false, true] {
+        let mut bench = Bench::new(true, 3);
+        bench.roster.notify();
+        assert_eq!(bench.next(3), Step::Look);
+        if !looking {
+            bench.roster.looked(3, false, Outlook { more: 1, ..NOTHING }, bench.now, 0.0);
+        }
+        bench.roster.leave(3);
+        assert_eq!(bench.next(2), Step::Look);
+    }
+}
+
+#[test]
+fn work_that_a_look_left_is_remembered_while_nobody_waits() {
+    let mut bench = Bench::new(true, 1);
+    bench.roster.notify();
+    assert_eq!(bench.next(1), Step::Look);
+    bench.roster.notify();
+    bench.roster.looked(1, true, NOTHING, bench.now, 0.0);
+    let resumed = bench.roster.join(Entry::Resume);
+    bench.look(resumed, true, Outlook { more: 1, ..NOTHING });
+    assert!(bench.roster.stale);
+}
+
+#[test]
+fn an_earlier_moment_nudges_the_timers_holder() {
+    let mut bench = Bench::new(true, 2);
+    bench.roster.notify();
+    bench.look(2, true, Outlook { next_in: Some(ms(70)), ..NOTHING });
+    assert_eq!((bench.nudged(), bench.sleep(1)), (vec![2, 1], ms(70)));
+}

@@ -52,6 +52,12 @@ fn a_large_backlog_or_outrunning_adds_double_the_pollers() {
 }
 
 #[test]
+fn a_backlog_is_large_from_one_seconds_work() {
+    let growth = |backlog| Bench::new(Pollers::between(2, 8)).drain(6, 99, Stats { backlog, ..SMALL });
+    assert_eq!([199, 200].map(growth), [[2, 3], [2, 4]]);
+}
+
+#[test]
 fn statistics_can_come_from_elsewhere() {
     let mut bench = Bench::new(Pollers::between(2, 8));
     bench.scaler.on_stats(bench.now, LARGE);
