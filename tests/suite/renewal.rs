@@ -7,7 +7,7 @@ use log::Level;
 use pgwake::{Broker, Stop, Task};
 
 use crate::support::alone::{alone, logged};
-use crate::support::db::{Db, fetch};
+use crate::support::db::{Db, await_listening, fetch};
 use crate::support::proxy::{Fault, Proxy};
 use crate::support::{LONG, NEVER, eventually, ms};
 
@@ -70,6 +70,22 @@ fn a_cancel_that_overtakes_the_claims_reply_still_reaches_the_holder() {
     eventually("the cancel is heard", || proxy.count(".renew(") > 0);
     proxy.resume();
     assert_eq!(fetching.join().unwrap().sleep(LONG), Err(Stop::LeaseLost));
+}
+
+#[test]
+fn a_cancel_that_could_not_be_checked_is_checked_again() {
+    let db = Db::new();
+    let proxy = Proxy::start(db.server.port());
+    let broker = db.builder_at(&proxy.url()).listener_url(&db.server.url()).listener_check(NEVER).connect().unwrap();
+    await_listening(&broker);
+    proxy.record();
+    let task = hold_a_long_lease(&proxy, &broker);
+    proxy.refuse();
+    db.broker.cancel(task.id()).unwrap();
+    // One check keeps trying for 2.5 s.
+    thread::sleep(ms(3500));
+    proxy.resume();
+    assert_eq!(task.sleep(LONG), Err(Stop::LeaseLost));
 }
 
 #[test]
