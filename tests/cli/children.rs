@@ -7,7 +7,7 @@ use pgwake::State;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Cli, GATE, HANG, is_alive, run, start, start_with};
-use crate::support::eventually;
+use crate::support::{LONG, eventually};
 
 #[test]
 fn endless_output_does_not_grow_the_worker() {
@@ -16,10 +16,12 @@ fn endless_output_does_not_grow_the_worker() {
     let script = "head -c 70000000 /dev/zero; yes | head -c 60000000 >&2";
     let discard = |command: &mut std::process::Command| _ = command.stdout(Stdio::null()).stderr(Stdio::null());
     let worker = start_with(&mut cli.worker("", script), discard);
-    eventually("both jobs end", || cli.task(kept).state() == State::Dead);
+    // This is thousands of pipefuls, and on a busy machine each waits for a turn on a core.
+    assert!(cli.db.broker.wait(kept.into(), LONG * 10).unwrap().is_some());
+    eventually("the other job ends", || cli.db.broker.task(unkept.into()).unwrap().is_none());
     assert!(worker.peak_mebibytes() < 50);
+    assert_eq!(cli.task(kept).state(), State::Dead);
     assert!(cli.task(kept).last_error().unwrap().contains("over the limit of 64 MiB"));
-    assert_eq!(cli.db.broker.task(unkept.into()).unwrap(), None);
 }
 
 #[test]

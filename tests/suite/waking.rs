@@ -126,8 +126,18 @@ fn one_task_costs_one_claim_and_goes_to_the_newest_waiter() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
-    let oldest = sleeper(&proxy, &queue);
-    let newest = thread::spawn(move || fetch(&queue));
+    // While the first look is held up, the second waiter looks too, which shows that it has joined.
+    proxy.trap(".claim(", Fault::StallReply);
+    let [oldest, newest] = [1, 2].map(|looks| {
+        let queue = queue.clone();
+        let waiter = thread::spawn(move || fetch(&queue));
+        eventually("it looks", || proxy.count(".claim(") >= looks);
+        waiter
+    });
+    eventually("both looks have ended at the server", || {
+        db.value("SELECT count(*) = 0 FROM pg_locks WHERE relation = 'pgwake.work'::regclass")
+    });
+    proxy.resume();
     proxy.await_quiet();
     proxy.await_quiet();
     proxy.record();

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use pgwake::{Batch, Ending, ErrorKind, Event, Failure, NewTask, Pollers, Stop, Task, WakeMode, Worker};
 
-use crate::support::db::{Db, fetch};
+use crate::support::db::{Db, await_listening, fetch};
 use crate::support::{LONG, NEVER, eventually, ms};
 
 /// Handlers block on the receiver until the sender is dropped.
@@ -268,6 +268,9 @@ fn an_outage_never_ends_a_worker_but_a_dropped_schema_does() {
     proxy.resume();
     assert!(worker.wait_until_empty(LONG).unwrap());
 
+    // A claim that the drop interrupts would fail on whatever object it missed first.
+    await_listening(&broker);
+    proxy.await_quiet();
     db.execute(&format!("DROP SCHEMA {0} CASCADE; NOTIFY {0}, 'plain:q'", db.schema));
     assert_eq!(worker.wait(LONG).unwrap_err().kind(), ErrorKind::Schema);
     assert_eq!(worker.shutdown(LONG).unwrap_err().kind(), ErrorKind::Schema);
