@@ -92,6 +92,8 @@ fn main() {
     });
 
     let bursts: [f64; 5] = common::medians(3, |index| rigs[index].burst());
+    // Or the dead rows of the bursts would cost each look a rescan, until autovacuum happened to come by.
+    server.client().batch_execute("VACUUM").unwrap();
     let trickles = thread::scope(|scope| {
         rigs.each_ref().map(|rig| scope.spawn(|| rig.stream(1, 40, ms(100)))).map(|run| run.join().unwrap())
     });
