@@ -23,10 +23,10 @@ const LARGE_SECONDS: f64 = 1.0;
 /// Adds outrun dispatches from this ratio on.
 const OUTRUN: f64 = 1.2;
 
-/// New pollers have helped if throughput grew by this share of what their number promised.
+/// More pollers help if they raise throughput by this share of what their number promised.
 const HELPED: f64 = 0.2;
 
-/// No growth for this long after it didn't help or the server was overloaded. Then it is tried again.
+/// No trial for this long after one failed or the server was overloaded.
 const HOLD: Duration = Duration::from_secs(2);
 
 /// One overload fails every poll in flight, and should halve their number only once.
@@ -68,7 +68,7 @@ impl Default for Pollers {
 ///
 /// - Up by one while tasks come from an ageing backlog; doubled if that is large or adds outrun dispatches.
 /// - Not while handlers are the bottleneck. Growth that did not raise throughput is undone, and tried
-///   again later.
+///   again later. Growth that did is tested against half as many every few seconds, as it may have been luck.
 /// - Down by one for each empty poll, and each sync match that waited over a second. Halved on overload.
 ///
 /// It does no I/O and reads no clock: every report brings the time.
@@ -96,10 +96,27 @@ pub struct Scaler {
     min_latency: Option<Duration>,
     stats: Option<Stats>,
     window: Option<Window>,
-    /// The target and the throughput before the last growth, until it has been judged.
-    trial: Option<(usize, f64)>,
+    /// How things stood before the last change, until it has been judged.
+    trial: Option<Sample>,
+    /// The next trial is of fewer pollers. Without those, the noise in a long drain could only add more.
+    thinning: bool,
     hold_until: Option<Instant>,
     halved_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sample {
+    pollers: usize,
+    rate: f64,
+}
+
+impl Sample {
+    /// The larger number of pollers if it helps, or else the smaller.
+    fn best(self, other: Self) -> usize {
+        let (few, many) = if self.pollers < other.pollers { (self, other) } else { (other, self) };
+        let promised = many.pollers as f64 / few.pollers as f64 - 1.0;
+        if many.rate < few.rate * (1.0 + HELPED * promised) { few.pollers } else { many.pollers }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +124,7 @@ struct Window {
     began: Instant,
     tasks: usize,
     handlers_busy: bool,
-    /// New pollers are opening their connections, so this window says nothing of them.
+    /// Pollers are opening their connections or ending their last polls, so this window says nothing of them.
     warming_up: bool,
 }
 
@@ -124,8 +141,8 @@ impl Scaler {
         if !(min..=max).contains(&initial) {
             return Err(Error::invalid(format!("the initial pollers must be between {min} and {max}, not {initial}")));
         }
-        let (min_latency, stats, window, trial, hold_until, halved_at) = Default::default();
-        Ok(Self { bounds, target: initial, min_latency, stats, window, trial, hold_until, halved_at })
+        let (min_latency, stats, window, trial, thinning, hold_until, halved_at) = Default::default();
+        Ok(Self { bounds, target: initial, min_latency, stats, window, trial, thinning, hold_until, halved_at })
     }
 
     /// How many pollers should run now.
@@ -180,7 +197,7 @@ impl Scaler {
     }
 
     fn shrink_to(&mut self, target: usize) {
-        (self.target, self.window, self.trial) = (target.max(self.bounds.min), None, None);
+        (self.target, self.window, self.trial, self.thinning) = (target.max(self.bounds.min), None, None, false);
     }
 
     fn measure(&mut self, now: Instant, count: usize) {
@@ -198,20 +215,39 @@ impl Scaler {
     }
 
     fn decide(&mut self, now: Instant, rate: f64, handlers_busy: bool) {
-        if let Some((before, rate_before)) = self.trial.take() {
-            let promised = self.target as f64 / before as f64 - 1.0;
-            if rate < rate_before * (1.0 + HELPED * promised) {
-                (self.target, self.hold_until) = (before, Some(now + HOLD));
-            }
+        let sample = Sample { pollers: self.target, rate };
+        if let Some(before) = self.trial.take().filter(|before| before.best(sample) != self.target) {
+            self.target = before.pollers;
+            self.turn(now);
         }
-        if handlers_busy || self.target == self.bounds.max || self.hold_until.is_some_and(|until| now < until) {
+        if self.hold_until.is_some_and(|until| now < until) {
             return;
         }
-        let urgent = self.stats.is_some_and(|stats| {
+        let next = self.next_to_try(rate).clamp(self.bounds.min, self.bounds.max);
+        if next == self.target {
+            self.turn(now);
+        } else if self.thinning || !handlers_busy {
+            (self.trial, self.target) = (Some(sample), next);
+        }
+    }
+
+    fn next_to_try(&self, rate: f64) -> usize {
+        let urgent = |stats: Stats| {
             stats.backlog as f64 >= rate * LARGE_SECONDS || stats.add_rate > stats.dispatch_rate * OUTRUN
-        });
-        self.trial = Some((self.target, rate));
-        self.target = self.bounds.max.min(if urgent { self.target * 2 } else { self.target + 1 });
+        };
+        if self.thinning {
+            self.target.div_ceil(2)
+        } else if self.stats.is_some_and(urgent) {
+            self.target * 2
+        } else {
+            self.target + 1
+        }
+    }
+
+    /// Rests, and then tries the other direction.
+    fn turn(&mut self, now: Instant) {
+        self.thinning = !self.thinning && self.target > self.bounds.min;
+        self.hold_until = Some(now + HOLD);
     }
 }
 

@@ -75,7 +75,44 @@ fn a_young_backlog_and_quick_sync_matches_change_nothing() {
 fn growth_that_does_not_help_is_undone_but_not_for_good() {
     let mut bench = Bench::new(Pollers::between(1, 64));
     assert_eq!(bench.drain(200, 4, LARGE), [1, 2, 4, 8, 4]);
-    assert_eq!(bench.drain(100, 99, LARGE), [4, 8, 16, 32, 64]);
+    assert_eq!(bench.drain(300, 99, LARGE), [4, 2, 4, 8, 16, 32, 64]);
+}
+
+#[test]
+fn growth_from_the_minimum_is_tried_again_after_one_hold() {
+    let mut bench = Bench::new(Pollers::between(1, 4));
+    assert_eq!(bench.drain(200, 1, LARGE), [1, 2, 1]);
+    assert_eq!(bench.drain(50, 99, LARGE), [1, 2, 4]);
+}
+
+#[test]
+fn pollers_that_have_stopped_helping_go_while_the_backlog_lasts() {
+    for handlers_busy in [false, true] {
+        let mut bench = Bench::new(Pollers::between(1, 12));
+        assert_eq!(bench.drain(100, 99, LARGE), [1, 2, 4, 8, 12]);
+        let mut targets = Vec::from_iter((0..250).flat_map(|_| {
+            if handlers_busy {
+                bench.scaler.on_handlers_busy(bench.now);
+            }
+            bench.drain(1, 2, LARGE)
+        }));
+        targets.dedup();
+        assert_eq!(targets, [12, 6, 3, 2, 1, 2]);
+    }
+}
+
+#[test]
+fn noise_in_a_long_drain_does_not_pile_up_pollers() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut bench = Bench::new(Pollers::default());
+    let info = PollInfo { sync_match: false, waited: ms(10), queue_time: AGEING, stats: Some(LARGE) };
+    let pollers = (0..10_000).map(|_| {
+        bench.now += WINDOW;
+        bench.scaler.on_fetch(bench.now, &info, random.usize(70..130));
+        bench.scaler.target()
+    });
+    let mean = pollers.sum::<usize>() as f64 / 10_000.0;
+    assert!(mean < 2.0, "{mean} pollers on average, where one does as well");
 }
 
 #[test]
