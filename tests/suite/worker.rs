@@ -9,6 +9,7 @@ use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use pgwake::{Batch, Ending, ErrorKind, Event, Failure, NewTask, Pollers, Stop, Task, WakeMode, Worker};
 
 use crate::support::db::{Db, await_listening, fetch};
+use crate::support::proxy::Fault;
 use crate::support::{LONG, NEVER, eventually, ms};
 
 /// Handlers block on the receiver until the sender is dropped.
@@ -268,10 +269,14 @@ fn an_outage_never_ends_a_worker_but_a_dropped_schema_does() {
     proxy.resume();
     assert!(worker.wait_until_empty(LONG).unwrap());
 
-    // A claim that the drop interrupts would fail on whatever object it missed first.
+    // A claim that the drop interrupts would fail on whatever object it missed first, so the poller is held.
     await_listening(&broker);
+    proxy.trap(".claim(", Fault::StallReply);
+    db.execute(&format!("NOTIFY {}, 'plain:q'", db.schema));
+    eventually("the poller claims", || proxy.traps_sprung());
     proxy.await_quiet();
     db.execute(&format!("DROP SCHEMA {0} CASCADE; NOTIFY {0}, 'plain:q'", db.schema));
+    proxy.resume();
     assert_eq!(worker.wait(LONG).unwrap_err().kind(), ErrorKind::Schema);
     assert_eq!(worker.shutdown(LONG).unwrap_err().kind(), ErrorKind::Schema);
 }
