@@ -131,7 +131,8 @@ fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
 fn an_enqueue_that_broke_before_its_commit_is_retried() {
     let Case { db, proxy, .. } = Case::new(Fault::LoseReply);
     let url = format!("{}?options=-c%20synchronous_commit%3Doff", proxy.url());
-    let queue = db.builder_at(&url).connect().unwrap().queue("q").unwrap();
+    // A listener's probe has a COMMIT too, which could spring the trap.
+    let queue = db.builder_at(&url).listen(false).connect().unwrap().queue("q").unwrap();
     proxy.trap(".enqueue_all(", Fault::LoseReply);
     queue.enqueue("a").unwrap();
     assert_eq!((proxy.traps_sprung(), db.count("tasks")), (true, 1));

@@ -86,22 +86,23 @@ fn long_handlers_run_once_on_two_connections_although_one_sits_in_its_transactio
     let db = Db::new();
     let (proxy, _) = db.behind_proxy();
     let queue =
-        db.builder_at(&proxy.url()).max_connections(2).connect().unwrap().queue("q").unwrap().with_lease(ms(1200));
+        db.builder_at(&proxy.url()).max_connections(2).connect().unwrap().queue("q").unwrap().with_lease(ms(4000));
     queue.enqueue_many(std::iter::once("locker").chain(["x"; 31])).unwrap();
-    let broker = db.broker.clone();
+    let (broker, (ran, attempts)) = (db.broker.clone(), unbounded());
     let last = Worker::builder(&queue).threads(64).run_until_empty(move |task: &Task| {
-        assert_eq!(task.attempt(), 1);
+        ran.send(task.attempt())?;
         if task.payload() != b"locker" {
-            return Ok(task.sleep(ms(6000))?);
+            return Ok(task.sleep(ms(13_000))?);
         }
         let mut client = broker.open_client()?;
         let mut transaction = client.transaction()?;
         task.ack_in(&mut transaction)?;
-        std::thread::sleep(ms(3000));
+        std::thread::sleep(ms(9000));
         Ok(transaction.commit()?)
     });
     let last = last.unwrap();
     assert_eq!([Ending::Done, Ending::Retry, Ending::Lost].map(|ending| last.count(ending)), [32, 0, 0]);
+    assert_eq!(Vec::from_iter(attempts.try_iter()), [1; 32]);
 }
 
 #[test]
