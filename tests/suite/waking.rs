@@ -108,18 +108,18 @@ fn sleepers_cost_nothing_and_other_queues_do_not_wake_them() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let waiters = sleepers(&proxy, &broker.queue("q").unwrap(), 30);
-    // A sleeper's first look may come late and fall into one round. A wrong wake-up would fall into them all.
-    eventually("a round costs only the witness's claim", || {
-        let witness = sleeper(&proxy, &broker.queue("other").unwrap());
-        proxy.record();
-        db.broker.keyed_queue("q").unwrap().enqueue("key", "x").unwrap();
-        db.broker.queue("other").unwrap().enqueue("x").unwrap();
-        let task = witness.join().unwrap();
-        proxy.await_quiet();
-        let claims = proxy.count(".claim(");
-        task.ack().unwrap();
-        claims == 1
-    });
+    // On a busy machine, a sleeper's first look can come late. A rehearsal lets it pass before the count.
+    let rehearsal = sleeper(&proxy, &broker.queue("other").unwrap());
+    db.broker.queue("other").unwrap().enqueue("x").unwrap();
+    rehearsal.join().unwrap().ack().unwrap();
+
+    let witness = sleeper(&proxy, &broker.queue("other").unwrap());
+    proxy.record();
+    db.broker.keyed_queue("q").unwrap().enqueue("key", "x").unwrap();
+    db.broker.queue("other").unwrap().enqueue("x").unwrap();
+    drop(witness.join().unwrap());
+    proxy.await_quiet();
+    assert_eq!(proxy.count(".claim("), 1);
     assert_eq!(db.value::<i64>("SELECT count(*) FROM pg_locks WHERE relation = 'pgwake.work'::regclass"), 0);
 
     db.queue().enqueue_many(["x"; 30]).unwrap();

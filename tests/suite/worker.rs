@@ -92,12 +92,12 @@ fn long_handlers_run_once_on_two_connections_although_one_sits_in_its_transactio
     let last = Worker::builder(&queue).threads(64).run_until_empty(move |task: &Task| {
         ran.send(task.attempt())?;
         if task.payload() != b"locker" {
-            return Ok(task.sleep(ms(13_000))?);
+            return Ok(task.sleep(ms(20_000))?);
         }
         let mut client = broker.open_client()?;
         let mut transaction = client.transaction()?;
         task.ack_in(&mut transaction)?;
-        std::thread::sleep(ms(9000));
+        std::thread::sleep(ms(10_000));
         Ok(transaction.commit()?)
     });
     let last = last.unwrap();
