@@ -26,7 +26,7 @@ const OUTRUN: f64 = 1.2;
 /// More pollers help if they raise throughput by this share of what their number promised.
 const HELPED: f64 = 0.2;
 
-/// No trial for this long after one failed or the server was overloaded.
+/// No trial for this long after one failed, a bound was reached, or the server was overloaded.
 const HOLD: Duration = Duration::from_secs(2);
 
 /// One overload fails every poll in flight, and should halve their number only once.
