@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use pgwake::crossbeam_channel::{bounded, select};
 use pgwake::{Backoff, ErrorKind, NewTask, WakeMode};
 
-use crate::support::db::{Db, await_listening, fetch, is_empty, sleeper, sleepers};
+use crate::support::db::{Db, await_asleep, await_listening, fetch, fetchers, is_empty, sleeper, sleepers};
 use crate::support::proxy::Fault;
 use crate::support::{LONG, NEVER, eventually, ms};
 
@@ -107,14 +107,10 @@ fn a_last_look_that_meets_a_lock_is_made_twice_more() {
 fn sleepers_cost_nothing_and_other_queues_do_not_wake_them() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
-    let waiters = sleepers(&proxy, &broker.queue("q").unwrap(), 30);
-    // On a busy machine, a sleeper's first look can come late. A rehearsal lets it pass before the count.
-    let rehearsal = sleeper(&proxy, &broker.queue("other").unwrap());
-    db.broker.queue("other").unwrap().enqueue("x").unwrap();
-    rehearsal.join().unwrap().ack().unwrap();
-
-    let witness = sleeper(&proxy, &broker.queue("other").unwrap());
+    let (queue, other) = (broker.queue("q").unwrap(), broker.queue("other").unwrap());
+    let [first, witness] = [&queue, &other].map(|queue| (sleeper(&proxy, queue), await_asleep(&proxy, queue)).0);
     proxy.record();
+    let waiters = fetchers(&queue, 29);
     db.broker.keyed_queue("q").unwrap().enqueue("key", "x").unwrap();
     db.broker.queue("other").unwrap().enqueue("x").unwrap();
     drop(witness.join().unwrap());
@@ -123,7 +119,7 @@ fn sleepers_cost_nothing_and_other_queues_do_not_wake_them() {
     assert_eq!(db.value::<i64>("SELECT count(*) FROM pg_locks WHERE relation = 'pgwake.work'::regclass"), 0);
 
     db.queue().enqueue_many(["x"; 30]).unwrap();
-    waiters.into_iter().for_each(|waiter| drop(waiter.join().unwrap()));
+    waiters.into_iter().chain([first]).for_each(|waiter| drop(waiter.join().unwrap()));
 }
 
 #[test]
@@ -143,8 +139,7 @@ fn one_task_costs_one_claim_and_goes_to_the_newest_waiter() {
         db.value("SELECT count(*) = 0 FROM pg_locks WHERE relation = 'pgwake.work'::regclass")
     });
     proxy.resume();
-    proxy.await_quiet();
-    proxy.await_quiet();
+    await_asleep(&proxy, &queue);
     proxy.record();
     db.queue().enqueue("first").unwrap();
     assert_eq!(newest.join().unwrap().payload(), b"first");
@@ -161,18 +156,15 @@ fn without_a_listener_polls_find_the_work_on_the_queues_own_backoff() {
     let broker = db.builder_at(&proxy.url()).listen(false).connect().unwrap();
     assert_eq!(broker.wake_mode(), WakeMode::Polling);
     assert_eq!(broker.polling_reason().unwrap(), "listening is turned off");
-    let queue = broker.queue("q").unwrap().with_poll_backoff(Backoff::exponential(ms(50), ms(400)).jitter(0.0));
+    let queue = broker.queue("q").unwrap().with_poll_backoff(Backoff::exponential(ms(5), ms(40)).jitter(0.0));
 
-    // However many wait, the polls come after 50, 150, 350 and 750 ms.
-    let (waiter, start) = (sleeper(&proxy, &queue), Instant::now());
-    let others = [0; 20].map(|_| queue.clone()).map(|queue| thread::spawn(move || fetch(&queue)));
-    eventually("it polls four times", || proxy.count(".claim(") >= 5);
-    assert!(
-        proxy.count(".claim(") as u128
-            <= 5 + start.elapsed().as_millis() / 400 + 20 * u128::from(start.elapsed() > ms(5000))
-    );
-    db.queue().enqueue_many(["x"; 21]).unwrap();
-    others.into_iter().chain([waiter]).for_each(|waiter| drop(waiter.join().unwrap()));
+    // Each may look as it comes. However many wait, the polls then come after 5, 10 and 20 ms, and every 40 ms.
+    let (start, waiters) = (Instant::now(), fetchers(&queue, 10));
+    eventually("it polls again and again", || proxy.count(".claim(") >= 60);
+    let claims = proxy.count(".claim(") as u128;
+    assert!(claims <= 10 + 3 + start.elapsed().as_millis() / 40, "{claims} claims in {:?}", start.elapsed());
+    db.queue().enqueue_many(["x"; 10]).unwrap();
+    waiters.into_iter().for_each(|waiter| drop(waiter.join().unwrap()));
     assert_eq!(proxy.count("LISTEN"), 0);
 }
 

@@ -123,13 +123,25 @@ pub fn await_listening(broker: &Broker) {
 #[track_caller]
 pub fn fetch<K: Kind>(queue: &Queue<K>) -> Claim<K> {
     let start = std::time::Instant::now();
-    let claim = queue.fetch_blocking(LONG).unwrap().expect("no work came");
+    let claim = queue.fetch_blocking(LONG).unwrap().unwrap_or_else(|| panic!("no work came: {:?}", queue.info()));
     assert!(start.elapsed() < LONG, "only the last look before the deadline found the work");
     claim
 }
 
 pub fn is_empty<K: Kind>(queue: &Queue<K>) -> bool {
     queue.fetch_blocking(Duration::ZERO).unwrap().is_none()
+}
+
+/// Starts `count` fetches, and returns once each one's thread is running.
+pub fn fetchers<K: Kind>(queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
+    let (started, starts) = crossbeam_channel::unbounded();
+    let start = |_| {
+        let (queue, started) = (queue.clone(), started.clone());
+        std::thread::spawn(move || (started.send(()), fetch(&queue)).1)
+    };
+    let threads = (0..count).map(start).collect();
+    starts.iter().take(count).for_each(drop);
+    threads
 }
 
 /// Starts a fetch on another thread, and returns once `proxy` has seen it look and go quiet.
@@ -139,9 +151,17 @@ pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>>
 
 pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
     let before = proxy.count(".claim(");
-    let threads =
-        Vec::from_iter((0..count).map(|_| queue.clone()).map(|queue| std::thread::spawn(move || fetch(&queue))));
+    let threads = fetchers(queue, count);
     eventually("a fetch looks", || proxy.count(".claim(") > before);
     proxy.await_quiet();
     threads
+}
+
+/// Waits until a listening broker's waiters on an empty queue sleep. Only then does a brief fetch need no look.
+pub fn await_asleep<K: Kind>(proxy: &Proxy, queue: &Queue<K>) {
+    eventually("the waiters sleep", || {
+        let before = proxy.count(".claim(");
+        assert!(queue.fetch_blocking(ms(1)).unwrap().is_none());
+        proxy.count(".claim(") == before
+    });
 }

@@ -5,7 +5,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -49,7 +49,8 @@ struct Link {
     client: TcpStream,
     server: TcpStream,
     is_listener: AtomicBool,
-    awaits_reply: AtomicBool,
+    /// Logins and requests that the server has not yet ended with ReadyForQuery.
+    unanswered: AtomicUsize,
     stalled: AtomicBool,
     on_reply: Mutex<Option<Fault>>,
 }
@@ -148,13 +149,17 @@ impl Proxy {
             .count()
     }
 
-    /// Waits until every statement has been answered, and none has followed for a moment.
+    /// Waits until every login and statement has been answered, and no statement has followed for a moment.
+    ///
+    /// A thread that gets no processor for that moment can still send one. See `await_asleep` for proof.
     pub fn await_quiet(&self) {
+        let answered = || self.shared.state.lock().links.iter().all(|link| link.unanswered.load(SeqCst) == 0);
         super::eventually("the link goes quiet", || {
             let before = self.count("");
-            std::thread::sleep(super::ms(30));
-            self.count("") == before
-                && self.shared.state.lock().links.iter().all(|link| !link.awaits_reply.load(SeqCst))
+            answered() && {
+                std::thread::sleep(super::ms(30));
+                answered() && self.count("") == before
+            }
         });
     }
 
@@ -198,7 +203,7 @@ impl Shared {
             client,
             server,
             is_listener: false.into(),
-            awaits_reply: false.into(),
+            unanswered: 1.into(),
             stalled: state.stall_new.into(),
             on_reply: None.into(),
         });
@@ -253,6 +258,9 @@ impl Shared {
                 return Ok(());
             }
             let message = read_message(&mut reader, 1)?;
+            if matches!(message[0], b'S' | b'Q') {
+                link.unanswered.fetch_add(1, SeqCst);
+            }
             if matches!(message[0], b'P' | b'Q') {
                 match self.note_statement(link, String::from_utf8_lossy(&message[5..]).into()) {
                     Some(Fault::LoseRequest) => return Ok(()),
@@ -264,7 +272,6 @@ impl Shared {
     }
 
     fn note_statement(&self, link: &Link, sql: String) -> Option<Fault> {
-        link.awaits_reply.store(true, SeqCst);
         link.is_listener.fetch_or(sql.starts_with("LISTEN"), SeqCst);
         let mut state = self.state.lock();
         let fault =
@@ -276,16 +283,20 @@ impl Shared {
     }
 
     fn relay_replies(&self, link: &Link, send: &dyn Fn(To, Vec<u8>) -> bool) -> std::io::Result<()> {
-        let mut buffer = vec![0; 1 << 16];
+        let mut reader = std::io::BufReader::with_capacity(1 << 16, &link.server);
+        let mut pending = Vec::new();
         loop {
-            let length = (&link.server).read(&mut buffer)?;
-            link.awaits_reply.store(false, SeqCst);
+            let message = read_message(&mut reader, 1)?;
             match link.on_reply.lock().take() {
                 Some(Fault::LoseReply) => return Ok(()),
                 Some(_) => link.stalled.store(true, SeqCst),
                 None => {}
             }
-            if length == 0 || !send(To::Client, buffer[..length].to_vec()) {
+            if message[0] == b'Z' {
+                link.unanswered.fetch_sub(1, SeqCst);
+            }
+            pending.extend(message);
+            if reader.buffer().is_empty() && !send(To::Client, std::mem::take(&mut pending)) {
                 return Ok(());
             }
         }
