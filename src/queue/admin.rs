@@ -81,14 +81,16 @@ impl<K: Kind> Queue<K> {
 
     /// Makes every dead task ready again, with all its attempts. Returns how many.
     ///
-    /// It goes in steps of 500, each a transaction with a timeout of its own.
+    /// It goes in steps of 500, each a transaction with a timeout of its own. A step whose reply is lost
+    /// is made again, and the count then leaves out what its first try did.
     pub fn retry_dead(&self) -> Result<u64> {
         self.store().revive_all(self.name()).map_err(self.doing("retrying the dead of"))
     }
 
     /// Deletes the tasks that are in `state`, and returns how many.
     ///
-    /// It goes in steps of 500, and passes over tasks that are added or locked meanwhile.
+    /// It goes in steps, as [`retry_dead`](Self::retry_dead) does, and passes over tasks that are added
+    /// or locked meanwhile.
     ///
     /// # Errors
     ///

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use pgwake::{Backoff, Broker, Claim, Ending, ErrorKind, Failed, Kind, NewTask, Queue, Worker};
+use pgwake::{Backoff, Broker, Claim, Ending, ErrorKind, Failed, Kind, NewTask, Queue, State, Worker};
 
 use crate::support::db::{Db, fetch};
 use crate::support::proxy::{Fault, Proxy};
@@ -31,6 +31,12 @@ impl Case {
         assert!(self.proxy.traps_sprung(), "no statement had {text}");
         value
     }
+
+    /// Makes `end` meet the fault. It fetches first, since a slow claim is given back with the same statement.
+    fn settling<K: Kind, T>(&self, queue: &Queue<K>, end: impl FnOnce(Claim<K>) -> T) -> T {
+        let claim = fetch(queue);
+        self.breaking(".settle(", || end(claim))
+    }
 }
 
 /// Runs a generic check with both faults on both kinds of queue. It is given a way to enqueue there.
@@ -53,7 +59,7 @@ fn an_ack_is_retried() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         for task in [NewTask::new("a"), NewTask::new("kept").keep(NEVER)] {
             enqueue(task).unwrap();
-            case.breaking(".settle(", || fetch(queue).ack()).unwrap();
+            case.settling(queue, Claim::ack).unwrap();
         }
         assert_eq!((case.db.count("tasks"), case.db.count("tasks WHERE state = 'done'")), (1, 1));
     }
@@ -65,9 +71,9 @@ fn a_failure_or_release_is_retried_and_counts_once() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         let queue = &queue.clone().with_retry_backoff(Backoff::fixed(ms(1)));
         enqueue(NewTask::new("a").max_attempts(2)).unwrap();
-        case.breaking(".settle(", || fetch(queue).release(Duration::ZERO)).unwrap();
-        assert_eq!(case.breaking(".settle(", || fetch(queue).fail("first")).unwrap(), Failed::Retry);
-        assert_eq!(case.breaking(".settle(", || fetch(queue).fail("second")).unwrap(), Failed::Dead);
+        case.settling(queue, |claim| claim.release(Duration::ZERO)).unwrap();
+        assert_eq!(case.settling(queue, |claim| claim.fail("first")).unwrap(), Failed::Retry);
+        assert_eq!(case.settling(queue, |claim| claim.fail("second")).unwrap(), Failed::Dead);
         assert_eq!(case.db.count("tasks WHERE state = 'dead' AND attempt = 2 AND last_error = 'second'"), 1);
     }
     everywhere!(check);
@@ -122,6 +128,16 @@ fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
         let claim = case.breaking(".claim(", || fetch(&queue.clone().with_lease(ms(300))));
         assert_eq!(claim.attempt(), 1 + u32::from(case.fault == Fault::LoseReply));
         claim.ack().unwrap();
+    }
+    everywhere!(check);
+}
+
+#[test]
+fn a_purge_is_finished_and_counts_the_steps_that_were_answered() {
+    fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
+        enqueue(NewTask::new("a")).unwrap();
+        let count = case.breaking(".purge(", || queue.purge(State::Ready)).unwrap();
+        assert_eq!((count, case.db.count("tasks")), (u64::from(case.fault == Fault::LoseRequest), 0));
     }
     everywhere!(check);
 }
