@@ -102,13 +102,14 @@ fn a_short_statement_timeout_limits_no_wait_and_no_migration() {
 
 #[test]
 fn a_short_idle_session_timeout_costs_no_error_and_spares_the_listener() {
-    let (db, role) = role_with(&["idle_session_timeout = 500"]);
+    let (db, role) = role_with(&["idle_session_timeout = 3000"]);
     let broker = db.builder_at(&format!("{}{role}", db.server.url())).connect().unwrap();
     broker.migrate().unwrap();
     await_listening(&broker);
     let queue = broker.queue("q").unwrap();
     let sessions = format!("FROM pg_stat_activity WHERE usename = '{}_role'", db.schema);
-    let survivors = [(); 3].map(|()| {
+    // Each round takes half the timeout, so the listener must outlive it.
+    let survivors = [(); 4].map(|()| {
         eventually("only the listener is left", || {
             db.value(&format!("SELECT count(*) = 1 AND bool_and(application_name LIKE '%listener') IS TRUE {sessions}"))
         });
@@ -117,12 +118,12 @@ fn a_short_idle_session_timeout_costs_no_error_and_spares_the_listener() {
         fetch(&queue).ack().unwrap();
         pid
     });
-    assert_eq!(survivors, [survivors[0]; 3]);
+    assert_eq!(survivors, [survivors[0]; 4]);
 }
 
 #[test]
 fn no_statement_crosses_the_idle_timeout_on_the_wire() {
-    let (db, role) = role_with(&["idle_session_timeout = 2000"]);
+    let (db, role) = role_with(&["idle_session_timeout = 6000"]);
     let proxy = Proxy::start(db.server.port());
     let broker = db.builder_at(&format!("{}{role}", proxy.url())).connect().unwrap();
     broker.migrate().unwrap();

@@ -1,7 +1,7 @@
 //! The thread that renews leases and notices cancellations.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use log::Level;
 use pgwake::{Broker, Stop, Task};
@@ -32,8 +32,9 @@ fn a_short_lease_that_follows_a_long_one_is_kept_until_it_is_dropped() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let _long = hold_a_long_lease(&proxy, &broker);
-    let short = hold(&broker, ms(1500));
-    assert!(db.queue().fetch_blocking(ms(3000)).unwrap().is_none());
+    // Shorter than the 5 s for which the thread sleeps, unless the new lease wakes it.
+    let short = hold(&broker, ms(3000));
+    assert!(db.queue().fetch_blocking(ms(6000)).unwrap().is_none());
     assert_eq!(short.stop_requested(), None);
     drop(short);
     assert_eq!(fetch(&db.queue()).attempt(), 2);
@@ -92,10 +93,13 @@ fn a_cancel_that_could_not_be_checked_is_checked_again() {
 fn a_locked_lease_is_tried_again_within_each_pass() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
-    let _task = hold(&broker, ms(6000));
+    let start = Instant::now();
+    let _task = hold(&broker, ms(12_000));
     let mut client = db.client();
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work FOR UPDATE");
-    eventually("there are more tries than passes, which come once a second", || proxy.count(".renew(") > 40);
+    eventually("there are more tries than the first check and the passes, which come every 2 s", || {
+        proxy.count(".renew(") as u64 > 1 + start.elapsed().as_secs() / 2
+    });
 }
 
 #[cfg(target_os = "linux")]
@@ -111,8 +115,11 @@ fn one_thread_renews_all_leases_and_warns_once_of_an_outage() {
         eventually("it fails again and again", || proxy.accepted() >= tries + 7);
         assert_eq!(logged(Level::Warn).iter().filter(|line| line.contains("cannot renew")).count(), 1);
 
-        let threads = std::fs::read_dir("/proc/self/task").unwrap();
-        let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
-        assert_eq!(names.filter(|name| name.trim() == "pgwake-renewer").count(), 1);
+        // A connection thread that the renewer starts bears its name until it first runs.
+        eventually("there is one renewer", || {
+            let threads = std::fs::read_dir("/proc/self/task").unwrap();
+            let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
+            names.filter(|name| name.trim() == "pgwake-renewer").count() == 1
+        });
     });
 }
