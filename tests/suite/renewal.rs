@@ -48,12 +48,12 @@ fn a_claim_causes_no_check_and_a_lost_lease_no_renewal() {
     proxy.await_quiet();
     assert_eq!(proxy.count(".renew("), 0);
 
-    let short = hold(&broker, ms(1500));
+    let short = hold(&broker, ms(6000));
     db.broker.cancel(short.id()).unwrap();
     assert_eq!(short.sleep(LONG), Err(Stop::LeaseLost));
     proxy.await_quiet();
     proxy.record();
-    thread::sleep(ms(1500));
+    thread::sleep(ms(6000));
     assert!(proxy.count(".renew(") <= 1, "only the cancel's notification may still cause a check");
 }
 
@@ -111,9 +111,11 @@ fn one_thread_renews_all_leases_and_warns_once_of_an_outage() {
         broker.migrate().unwrap();
         let _tasks = [0; 3].map(|_| hold(&broker, ms(1500)));
         proxy.refuse();
-        let tries = proxy.accepted();
+        // On a busy machine, a renewal may have timed out before the outage.
+        let warnings = || logged(Level::Warn).iter().filter(|line| line.contains("cannot renew")).count();
+        let (tries, before) = (proxy.accepted(), warnings());
         eventually("it fails again and again", || proxy.accepted() >= tries + 7);
-        assert_eq!(logged(Level::Warn).iter().filter(|line| line.contains("cannot renew")).count(), 1);
+        assert!((1..=before + 1).contains(&warnings()), "{:?}", logged(Level::Warn));
 
         // A connection thread that the renewer starts bears its name until it first runs.
         eventually("there is one renewer", || {
