@@ -117,11 +117,8 @@ fn one_thread_renews_all_leases_and_warns_once_of_an_outage() {
         eventually("it fails again and again", || proxy.accepted() >= tries + 7);
         assert!((1..=before + 1).contains(&warnings()), "{:?}", logged(Level::Warn));
 
-        // A connection thread that the renewer starts bears its name until it first runs.
-        eventually("there is one renewer", || {
-            let threads = std::fs::read_dir("/proc/self/task").unwrap();
-            let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
-            names.filter(|name| name.trim() == "pgwake-renewer").count() == 1
-        });
+        let threads = std::fs::read_dir("/proc/self/task").unwrap();
+        let names = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("comm")).ok());
+        assert_eq!(names.filter(|name| name.trim() == "pgwake-renewer").count(), 1);
     });
 }

@@ -123,7 +123,7 @@ pub fn await_listening(broker: &Broker) {
 #[track_caller]
 pub fn fetch<K: Kind>(queue: &Queue<K>) -> Claim<K> {
     let start = std::time::Instant::now();
-    let claim = queue.fetch_blocking(LONG).unwrap().unwrap_or_else(|| panic!("no work came: {:?}", queue.info()));
+    let Some(claim) = queue.fetch_blocking(LONG).unwrap() else { panic!("no work came: {:?}", queue.info()) };
     assert!(start.elapsed() < LONG, "only the last look before the deadline found the work");
     claim
 }
