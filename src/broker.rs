@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use postgres::GenericClient;
 
-use crate::db::Limit;
+use crate::db::Deadline;
 use crate::error::Result;
 use crate::info::{Health, Outcome, QueueInfo, TaskInfo};
 use crate::limits::{MAX_IDENTIFIER_BYTES, after, check_name};
@@ -14,7 +14,7 @@ use crate::queue::{Context, KeyedQueue, Queue};
 use crate::schedule::{Periodic, Schedule};
 use crate::store::{Store, migration_sql};
 use crate::task::{Envelope, TaskId};
-use crate::wake::{Entry, Outlook, Signal, Topic, WakeMode};
+use crate::wake::{PollHint, Signal, Topic, WaitMode, WakeMode};
 
 /// The connections and the listener that a process's queues share. Clones are cheap and share them too.
 ///
@@ -91,7 +91,7 @@ impl Broker {
     /// A name that is empty, longer than the server's limit of 63 bytes, or contains NUL.
     pub fn signal(&self, channel: &str) -> Result<Signal> {
         check_name("channel", channel, MAX_IDENTIFIER_BYTES)?;
-        Ok(Signal::new(self.0.hub.clone(), Topic { channel: channel.into(), payload: None }, self.0.poll_backoff))
+        Ok(Signal::new(self.0.notifier.clone(), Topic { channel: channel.into(), payload: None }, self.0.poll_backoff))
     }
 
     /// Enqueues what `make` returns at each tick of `schedule`, until the handle is dropped.
@@ -119,7 +119,7 @@ impl Broker {
 
     /// Why the mode is [`WakeMode::Polling`], with the cure if there is one. `None` while listening.
     pub fn polling_reason(&self) -> Option<String> {
-        self.0.hub.polling_reason()
+        self.0.notifier.polling_reason()
     }
 
     /// Asks the server for its version, and checks the schema.
@@ -156,11 +156,11 @@ impl Broker {
     /// ```
     pub fn wait(&self, id: TaskId, timeout: Duration) -> Result<Option<Outcome>> {
         let deadline = after(Instant::now(), timeout);
-        let waiters = self.0.hub.private(self.store().schema.outcome_topic(id), self.0.poll_backoff);
-        self.0.hub.start();
-        let limit = Limit { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
+        let waiters = self.0.notifier.private(self.store().schema.outcome_topic(id), self.0.poll_backoff);
+        self.0.notifier.start();
+        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
         let waited: Result<_> =
-            waiters.wait(deadline, Entry::Look, || Ok((self.store().outcome(limit, id)?, Outlook::default())));
+            waiters.wait(deadline, WaitMode::Poll, || Ok((self.store().outcome(limit, id)?, PollHint::default())));
         waited.map_err(|error| error.context(format_args!("waiting for task {id}")))
     }
 
@@ -201,7 +201,7 @@ impl Broker {
     /// schedules, and refuses new calls. Tasks that are held can still be settled and extended.
     pub fn close(&self) {
         self.store().close();
-        self.0.hub.close();
+        self.0.notifier.close();
     }
 }
 

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::limits::{check_count, check_span};
 use crate::queue::Context;
 use crate::store::{Schema, Store};
-use crate::wake::{Hub, HubOptions};
+use crate::wake::{Notifier, NotifierOptions};
 
 /// The options of a [`Broker`]. They are checked by [`connect`](Self::connect).
 ///
@@ -93,7 +93,7 @@ impl BrokerBuilder {
         Self { poll_backoff, ..self }
     }
 
-    /// How often to look while listening, for work that came with no notification. The default is 30 s.
+    /// How often to poll while listening, for work that came with no notification. The default is 30 s.
     pub fn safety_poll(self, interval: Duration) -> Self {
         Self { safety_poll: interval, ..self }
     }
@@ -185,7 +185,7 @@ impl BrokerBuilder {
         let listener =
             self.listener_url.as_ref().map_or_else(|| Ok(main.clone()), |url| dialer("listener_url", url))?;
         let pool = Arc::new(Pool::new(main, self.max_connections, self.idle_timeout));
-        let hub = Hub::new(HubOptions {
+        let notifier = Notifier::new(NotifierOptions {
             channel: schema.name.to_string(),
             dialer: self.listen.then_some(listener),
             pool: pool.clone(),
@@ -193,7 +193,7 @@ impl BrokerBuilder {
             safety_poll: self.safety_poll,
         });
         let store = Store::new(schema, pool, self.timeout, self.grace);
-        Ok(Broker::new(Context::new(store, hub, self.poll_backoff)))
+        Ok(Broker::new(Context::new(store, notifier, self.poll_backoff)))
     }
 }
 

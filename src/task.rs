@@ -100,7 +100,7 @@ impl NewTask {
 
     /// Higher runs first. The default is 0.
     ///
-    /// Use a few levels rather than a timestamp: a look may step through every priority that has tasks.
+    /// Use a few levels rather than a timestamp: a poll may step through every priority that has tasks.
     /// In a keyed queue it ranks the key among other keys, and never reorders the key's messages.
     pub fn priority(self, priority: i16) -> Self {
         Self { priority: Some(priority), ..self }

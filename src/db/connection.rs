@@ -65,7 +65,7 @@ impl Connection {
     }
 
     /// Sends an empty notification. A read-only node would pass it on, but no work arrives there, so
-    /// that is an error, and the next connection looks for the primary.
+    /// that is an error, and the next connection polls for the primary.
     pub fn notify(&mut self, channel: &str) -> Result<()> {
         let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
                    CASE WHEN NOT pg_catalog.current_setting('transaction_read_only')::boolean \
@@ -90,7 +90,7 @@ impl Connection {
                 }
             },
         };
-        // This includes a node that has become read-only: the next connection looks for the primary.
+        // This includes a node that has become read-only: the next connection polls for the primary.
         self.broken |=
             result.as_ref().is_err_and(|error| error.is_in_doubt() || error.kind() == ErrorKind::Unavailable);
         result

@@ -9,7 +9,7 @@ use postgres::config::SslMode as DriverSslMode;
 use postgres::{Client, Config};
 
 use super::connection::Connection;
-use super::patience::{Limit, Repeat};
+use super::retry::{Deadline, Retry};
 use super::stuck::{StuckThreads, spawn};
 use super::target::{Host, SslMode, Target};
 use crate::error::{BoxError, Error, ErrorKind, Result};
@@ -21,7 +21,7 @@ pub(crate) struct Dialer {
     target: Target,
     connector: Option<Connector>,
     /// The host that worked last, which is tried first.
-    favourite: AtomicUsize,
+    last_good_host: AtomicUsize,
     has_connected: AtomicBool,
     pub stuck: Arc<StuckThreads>,
 }
@@ -34,7 +34,7 @@ impl Dialer {
                 "its sslmode demands TLS; enable pgwake's \"tls\" feature, or give the broker a connector",
             ));
         }
-        Ok(Arc::new(Self { target, connector, favourite: 0.into(), has_connected: false.into(), stuck }))
+        Ok(Arc::new(Self { target, connector, last_good_host: 0.into(), has_connected: false.into(), stuck }))
     }
 
     /// Tries each host for at most `connect_timeout`. `role` is added to the application name.
@@ -43,29 +43,30 @@ impl Dialer {
     }
 
     /// The same, with retries, within a call's limit.
-    pub fn dial_within(self: &Arc<Self>, role: &'static str, limit: Limit<'_>) -> Result<Connection> {
-        limit.retry(Repeat::Freely, |_, _| self.dial_until(role, after(limit.deadline, limit.grace)))
+    pub fn dial_within(self: &Arc<Self>, role: &'static str, limit: Deadline<'_>) -> Result<Connection> {
+        limit.retry(Retry::Harmless, |_, _| self.dial_until(role, after(limit.deadline, limit.grace)))
     }
 
     fn dial_until(self: &Arc<Self>, role: &'static str, end: Instant) -> Result<Connection> {
         let hosts = &self.target.hosts;
-        let first = self.favourite.load(Relaxed);
+        let first = self.last_good_host.load(Relaxed);
         let mut failure: Option<Error> = None;
         for index in (first..hosts.len()).chain(0..first) {
             let timeout = self.target.connect_timeout.min(end.saturating_duration_since(Instant::now()));
             if timeout.is_zero() && failure.is_some() {
                 // This host's turn comes first next time, or short calls would never get past a stalled one.
-                self.favourite.store(index, Relaxed);
+                self.last_good_host.store(index, Relaxed);
                 break;
             }
             match self.dial_in_time(hosts[index].clone(), role, timeout) {
                 Ok(connection) => {
-                    self.favourite.store(index, Relaxed);
+                    self.last_good_host.store(index, Relaxed);
                     self.has_connected.store(true, Relaxed);
                     return Ok(connection);
                 }
                 Err(error) => {
-                    let error = self.judge(error).context(format_args!("cannot connect to {}", hosts[index].label));
+                    let error =
+                        self.reclassify(error).context(format_args!("cannot connect to {}", hosts[index].label));
                     // While any host may yet recover, the failure is transient.
                     failure = Some(match failure {
                         Some(earlier) if earlier.is_transient() => earlier.context(error),
@@ -79,8 +80,8 @@ impl Dialer {
     }
 
     /// A handshake that fails with no SQLSTATE is not misconfigured if it has worked before. To the driver,
-    /// a server that cannot fork looks like one that has no TLS.
-    fn judge(&self, error: Error) -> Error {
+    /// a server that cannot fork polls like one that has no TLS.
+    fn reclassify(&self, error: Error) -> Error {
         match error.before_sending() {
             error
                 if error.kind() == ErrorKind::Database

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::connection::Connection;
 use super::dial::Dialer;
-use super::patience::STALL;
+use super::retry::STALL;
 use super::stuck::spawn;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
@@ -20,14 +20,14 @@ use crate::limits::after;
 const SURPLUS_IDLE: Duration = Duration::from_secs(10);
 
 /// A connection costs milliseconds to open, so a job first waits this long for a busy one...
-pub(super) const CROWDED: Duration = Duration::from_millis(2);
+pub(super) const GROW_AFTER: Duration = Duration::from_millis(2);
 
 /// ...unless this many jobs in a row found none free.
-const CROWDED_JOBS: u32 = 8;
+const GROW_AFTER_JOBS: u32 = 8;
 
-/// Links tend to go silent together, as when a firewall forgets them. So when a statement has taken this
+/// Links replace_stalled to go silent together, as when a firewall forgets them. So when a statement has taken this
 /// long, the connections that are idle are replaced, rather than each costing a caller its own stall.
-const SUSPECT: Duration = Duration::from_secs(2);
+const RECYCLE_IDLE_AFTER: Duration = Duration::from_secs(2);
 
 const REDIAL: Backoff = Backoff::exponential(Duration::from_millis(20), Duration::from_secs(1)).jitter(0.5);
 
@@ -65,7 +65,7 @@ struct State {
     idle: Vec<(u64, Thread)>,
     threads_started: u64,
     dialing: bool,
-    crowded_jobs: u32,
+    unserved_jobs: u32,
     /// Why the last connection failed, and when the next may be tried.
     outage: Option<(Error, Instant)>,
     failures: u32,
@@ -95,12 +95,12 @@ impl Pool {
             Urgency::Urgent => state.jobs.push_front((job, Instant::now())),
         }
         if let Some((_, thread)) = state.idle.pop() {
-            state.crowded_jobs = 0;
+            state.unserved_jobs = 0;
             drop(state);
             thread.unpark();
         } else {
-            state.crowded_jobs = state.crowded_jobs.saturating_add(1);
-            let grow = state.threads.is_empty() || state.crowded_jobs >= CROWDED_JOBS;
+            state.unserved_jobs = state.unserved_jobs.saturating_add(1);
+            let grow = state.threads.is_empty() || state.unserved_jobs >= GROW_AFTER_JOBS;
             drop(state);
             if grow {
                 self.0.grow();
@@ -110,10 +110,10 @@ impl Pool {
 
     /// Replaces stalled connections, and opens another if jobs are waiting. Callers that have waited
     /// a while call this, which spares the pool a thread to watch over it.
-    pub(super) fn tend(&self) {
+    pub(super) fn replace_stalled(&self) {
         let now = Instant::now();
         let mut state = self.0.state.lock();
-        if !state.jobs.iter().any(|(_, queued)| now >= *queued + CROWDED) {
+        if !state.jobs.iter().any(|(_, queued)| now >= *queued + GROW_AFTER) {
             return;
         }
         let is_stalled = |slot: &Slot| slot.busy_since.is_some_and(|since| now >= since + STALL);
@@ -156,7 +156,7 @@ impl Shared {
                 match spawn("db", move || shared.serve(id)) {
                     Ok(handle) => {
                         state.threads.insert(id, Slot { handle, busy_since: None });
-                        (state.dialing, state.crowded_jobs) = (true, 0);
+                        (state.dialing, state.unserved_jobs) = (true, 0);
                         return;
                     }
                     Err(error) => error,
@@ -222,7 +222,8 @@ impl Shared {
 
             let now = Instant::now();
             let mut busy = state.threads.values().filter_map(|slot| slot.busy_since).chain(state.last_abandoned);
-            let unfit = connection.is_broken() || busy.any(|since| (idle_since..=now).contains(&(since + SUSPECT)));
+            let unfit =
+                connection.is_broken() || busy.any(|since| (idle_since..=now).contains(&(since + RECYCLE_IDLE_AFTER)));
             let idle_timeout = if is_first { self.idle_timeout } else { self.idle_timeout.min(SURPLUS_IDLE) };
             let close_at = after(idle_since, idle_timeout.min(connection.max_idle));
             if unfit || (state.jobs.is_empty() && (state.winding_down || now >= close_at)) {

@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 const CAP: usize = 32;
 
 /// The ration. It is never zero, or threads that stay stuck would make an outage last for ever.
-const RATION: Duration = Duration::from_secs(5);
+const DIAL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) fn spawn<T: Send + 'static>(role: &str, body: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     let started = std::thread::Builder::new().name(format!("pgwake-{role}")).spawn(body);
@@ -20,10 +20,10 @@ pub(crate) fn spawn<T: Send + 'static>(role: &str, body: impl FnOnce() -> T + Se
 
 /// Threads that were given up on. The driver cannot be interrupted, so each ends only when its link does.
 #[derive(Default)]
-pub(crate) struct StuckThreads(Mutex<Ledger>);
+pub(crate) struct StuckThreads(Mutex<State>);
 
 #[derive(Default)]
-struct Ledger {
+struct State {
     threads: Vec<JoinHandle<()>>,
     last_admitted: Option<Instant>,
 }
@@ -35,13 +35,13 @@ impl StuckThreads {
 
     /// Asks whether another connection may be tried.
     pub(super) fn admit(&self, now: Instant) -> Result<()> {
-        let mut ledger = self.0.lock();
-        ledger.threads.retain(|thread| !thread.is_finished());
-        let stuck = ledger.threads.len();
-        if stuck >= CAP && ledger.last_admitted.is_some_and(|last| now < last + RATION) {
+        let mut state = self.0.lock();
+        state.threads.retain(|thread| !thread.is_finished());
+        let stuck = state.threads.len();
+        if stuck >= CAP && state.last_admitted.is_some_and(|last| now < last + DIAL_INTERVAL) {
             return Err(Error::new(ErrorKind::Unavailable, format!("{stuck} connections are stalled")));
         }
-        ledger.last_admitted = Some(now);
+        state.last_admitted = Some(now);
         Ok(())
     }
 }
@@ -60,7 +60,7 @@ mod tests {
             stuck.abandon(spawn("test", move || stalled.recv().unwrap_or_default()).unwrap());
         }
         assert!(stuck.admit(now).unwrap_err().is_transient());
-        stuck.admit(now + RATION).unwrap();
-        stuck.admit(now + RATION).unwrap_err();
+        stuck.admit(now + DIAL_INTERVAL).unwrap();
+        stuck.admit(now + DIAL_INTERVAL).unwrap_err();
     }
 }

@@ -1,4 +1,4 @@
-//! Looking at a queue and repairing it. These act on its name, so on plain tasks and keyed messages alike.
+//! Polling at a queue and repairing it. These act on its name, so on plain tasks and keyed messages alike.
 
 use std::time::Duration;
 

@@ -28,7 +28,7 @@ pub struct Claim<K: Kind> {
     /// Exactly one for a task.
     pub(super) messages: Vec<Message>,
     pub(super) info: PollInfo,
-    pub(super) suspect: bool,
+    pub(super) poison_candidate: bool,
     pub(super) staged: Mutex<Staged>,
 }
 
@@ -75,7 +75,7 @@ impl Claim<Keyed> {
 
 impl<K: Kind> Claim<K> {
     pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
-        let Claimed { receipt, key, first, last, messages, suspect, .. } = claimed;
+        let Claimed { receipt, key, first, last, messages, poison_candidate, .. } = claimed;
         let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent).through(last));
         Self {
             queue: Some(queue),
@@ -83,7 +83,7 @@ impl<K: Kind> Claim<K> {
             key: key.unwrap_or_default(),
             messages,
             info,
-            suspect,
+            poison_candidate,
             staged: Mutex::default(),
         }
     }
@@ -173,8 +173,8 @@ impl<K: Kind> Claim<K> {
     }
 
     /// Whether it may be what killed its earlier holders.
-    pub(crate) fn is_suspect(&self) -> bool {
-        self.suspect
+    pub(crate) fn is_poison_candidate(&self) -> bool {
+        self.poison_candidate
     }
 }
 

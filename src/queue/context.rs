@@ -8,19 +8,19 @@ use parking_lot::Mutex;
 use super::renewer::Renewer;
 use super::stats::StatsCache;
 use crate::backoff::Backoff;
-use crate::store::{Claimer, Store, Terms};
-use crate::wake::{Hub, WakeMode};
+use crate::store::{ClaimOptions, Claimer, Store};
+use crate::wake::{Notifier, WakeMode};
 
 pub(crate) struct Context {
     pub store: Arc<Store>,
-    pub hub: Arc<Hub>,
+    pub notifier: Arc<Notifier>,
     pub poll_backoff: Backoff,
     pub(super) renewer: Renewer,
     sources: Mutex<HashMap<SourceKey, Weak<Source>>>,
 }
 
 /// A queue's name, whether it is keyed, and the terms of its claims.
-type SourceKey = (Arc<str>, bool, Terms);
+type SourceKey = (Arc<str>, bool, ClaimOptions);
 
 /// What handles of the same queue share, however they were made.
 pub(super) struct Source {
@@ -29,16 +29,22 @@ pub(super) struct Source {
 }
 
 impl Context {
-    pub fn new(store: Store, hub: Hub, poll_backoff: Backoff) -> Self {
-        let (store, hub) = (Arc::new(store), Arc::new(hub));
-        Self { renewer: Renewer::new(store.clone(), &hub), store, hub, poll_backoff, sources: Mutex::default() }
+    pub fn new(store: Store, notifier: Notifier, poll_backoff: Backoff) -> Self {
+        let (store, notifier) = (Arc::new(store), Arc::new(notifier));
+        Self {
+            renewer: Renewer::new(store.clone(), &notifier),
+            store,
+            notifier,
+            poll_backoff,
+            sources: Mutex::default(),
+        }
     }
 
     pub fn wake_mode(&self) -> WakeMode {
-        self.hub.polling_reason().map_or(WakeMode::Listening, |_| WakeMode::Polling)
+        self.notifier.polling_reason().map_or(WakeMode::Listening, |_| WakeMode::Polling)
     }
 
-    pub(super) fn source(&self, name: &Arc<str>, keyed: bool, terms: Terms) -> Arc<Source> {
+    pub(super) fn source(&self, name: &Arc<str>, keyed: bool, terms: ClaimOptions) -> Arc<Source> {
         let mut sources = self.sources.lock();
         let key = (name.clone(), keyed, terms);
         if let Some(source) = sources.get(&key).and_then(Weak::upgrade) {

@@ -55,7 +55,7 @@ impl<K: Kind> Claim<K> {
             key: key.into(),
             messages: payloads.into_iter().zip(1..).map(message).collect(),
             info: Default::default(),
-            suspect: false,
+            poison_candidate: false,
             staged: Default::default(),
         }
     }

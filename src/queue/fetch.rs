@@ -1,4 +1,4 @@
-//! Fetching: the looks of one wait, turned into claims.
+//! Fetching: the polls of one wait, turned into claims.
 
 use std::time::{Duration, Instant};
 
@@ -6,20 +6,20 @@ use super::claim::Claim;
 use super::handle::Queue;
 use super::kind::Kind;
 use super::poll_info::PollInfo;
-use crate::db::Limit;
+use crate::db::Deadline;
 use crate::error::Result;
 use crate::limits::after;
-use crate::store::{ClaimRequest, Wish};
-use crate::wake::{Entry, Outlook};
+use crate::store::{ClaimRequest, Demand};
+use crate::wake::{PollHint, WaitMode};
 
-/// The pauses before a last look is repeated because rows were locked. A lost race is not an empty queue.
-const SECOND_LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
+/// The pauses before a last poll is repeated because rows were locked. A lost race is not an empty queue.
+const CONTENDED_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
 
 impl<K: Kind> Queue<K> {
     /// Claims a [`Task`](crate::Task) or a [`Batch`](crate::Batch), sleeping for up to `timeout` until there is one.
     ///
     /// A sleeping thread holds no connection, and any number of them put no more load on the server
-    /// than one. A zero timeout looks once, and [`Duration::MAX`] waits for ever. `Ok(None)` means that
+    /// than one. A zero timeout polls once, and [`Duration::MAX`] waits for ever. `Ok(None)` means that
     /// no work was to be found, never that the server could not be reached.
     ///
     /// # Errors
@@ -28,20 +28,20 @@ impl<K: Kind> Queue<K> {
     /// [`Closed`](crate::ErrorKind::Closed) once the broker is closed.
     pub fn fetch_blocking(&self, timeout: Duration) -> Result<Option<Claim<K>>> {
         self.check_options().map_err(self.doing("fetching from"))?;
-        self.context().hub.start();
+        self.context().notifier.start();
         let mut fetch = Fetch::new(self);
         let (deadline, waiters) = (after(fetch.began, timeout), self.waiters());
-        let limit = Limit { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
-        let entry = if timeout.is_zero() { Entry::Look } else { Entry::Join };
+        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
+        let entry = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Join };
         let fetched: Result<_> = waiters.wait(deadline, entry, || {
-            let (mut claims, outlook) = fetch.look(limit, Wish { now: 1, ..Wish::default() }, deadline)?;
-            Ok((claims.pop(), outlook))
+            let (mut claims, hint) = fetch.poll(limit, Demand { now: 1, ..Demand::default() }, deadline)?;
+            Ok((claims.pop(), hint))
         });
         fetched.map_err(self.doing("fetching from"))
     }
 }
 
-/// One wait for work, which may look many times.
+/// One wait for work, which may poll many times.
 pub(crate) struct Fetch<'a, K: Kind> {
     queue: &'a Queue<K>,
     began: Instant,
@@ -53,33 +53,38 @@ impl<'a, K: Kind> Fetch<'a, K> {
         Self { queue, began: Instant::now(), saw_empty: false }
     }
 
-    /// Claims what `wish` asks for. An empty answer is sure to be complete by `deadline`.
-    pub fn look(&mut self, limit: Limit<'_>, wish: Wish, deadline: Instant) -> Result<(Vec<Claim<K>>, Outlook)> {
+    /// Claims what `demand` asks for. An empty answer is sure to be complete by `deadline`.
+    pub fn poll(
+        &mut self,
+        limit: Deadline<'_>,
+        demand: Demand,
+        deadline: Instant,
+    ) -> Result<(Vec<Claim<K>>, PollHint)> {
         let (queue, source) = (self.queue, self.queue.source());
         let (slept, renewer) = (self.began.elapsed(), &queue.context().renewer);
         let cancellations = renewer.cancellations();
-        let mut second_looks = SECOND_LOOKS.iter();
-        let haul = loop {
-            let haul = source.claimer.claim(queue.store(), limit, ClaimRequest { wish, deadline })?;
-            if !haul.claims.is_empty() || wish.now == 0 {
-                break haul;
+        let mut repeats = CONTENDED_PAUSES.iter();
+        let result = loop {
+            let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
+            if !result.claims.is_empty() || demand.now == 0 {
+                break result;
             }
-            // With `more`, the look spent itself on bookkeeping, and the next goes on at once.
-            if haul.outlook.more == 0 {
-                match second_looks.next() {
-                    Some(&pause) if haul.outlook.unsure && Instant::now() >= deadline => std::thread::sleep(pause),
-                    _ => break haul,
+            // With `more`, the poll spent itself on bookkeeping, and the next goes on at once.
+            if result.hint.more == 0 {
+                match repeats.next() {
+                    Some(&pause) if result.hint.contended && Instant::now() >= deadline => std::thread::sleep(pause),
+                    _ => break result,
                 }
             }
             limit.check_interrupt()?;
         };
-        if let Some(stats) = haul.stats {
-            source.stats.note(stats, haul.sent);
+        if let Some(stats) = result.stats {
+            source.stats.note(stats, result.sent);
         }
 
         let now = Instant::now();
         let stats = source.stats.recent(now);
-        let claims = Vec::from_iter(haul.claims.into_iter().map(|claimed| {
+        let claims = Vec::from_iter(result.claims.into_iter().map(|claimed| {
             let info = PollInfo {
                 // A task counts as ready from its insert, which may be long before its commit.
                 sync_match: self.saw_empty || claimed.ready_for <= slept,
@@ -87,12 +92,12 @@ impl<'a, K: Kind> Fetch<'a, K> {
                 queue_time: claimed.ready_for,
                 stats,
             };
-            Claim::new(queue.clone(), claimed, haul.sent, info)
+            Claim::new(queue.clone(), claimed, result.sent, info)
         }));
         if queue.options().renewal {
             renewer.adopt(claims.iter().map(Claim::lease), cancellations);
         }
         self.saw_empty |= claims.is_empty();
-        Ok((claims, haul.outlook))
+        Ok((claims, result.hint))
     }
 }

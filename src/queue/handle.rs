@@ -10,7 +10,7 @@ use super::kind::{Keyed, Kind, Plain};
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, check_count, check_name, check_span};
-use crate::store::{Store, Terms};
+use crate::store::{ClaimOptions, Store};
 use crate::wake::{Topic, Waiters};
 
 /// A named queue. `Queue` holds independent tasks, and [`KeyedQueue`] messages in order for each key.
@@ -69,7 +69,7 @@ struct Handle {
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
-    pub terms: Terms,
+    pub terms: ClaimOptions,
     pub poll_backoff: Backoff,
     pub retry_backoff: Backoff,
     pub renewal: bool,
@@ -79,7 +79,7 @@ impl<K: Kind> Queue<K> {
     pub(crate) fn new(context: Arc<Context>, name: &str) -> Result<Self> {
         check_name("the queue's name", name, MAX_NAME_BYTES)?;
         let options = Options {
-            terms: Terms { lease: Duration::from_secs(30), batch_count: 100, batch_bytes: 1 << 20 },
+            terms: ClaimOptions { lease: Duration::from_secs(30), batch_count: 100, batch_bytes: 1 << 20 },
             poll_backoff: context.poll_backoff,
             retry_backoff: Backoff::exponential(Duration::from_secs(1), Duration::from_secs(3600)).jitter(0.25),
             renewal: false,
@@ -164,13 +164,13 @@ impl<K: Kind> Queue<K> {
 
     /// Where callers of `fetch_blocking` wait.
     pub(super) fn waiters(&self) -> &Waiters {
-        self.0.waiters.get_or_init(|| self.context().hub.shared(self.topic(), self.options().poll_backoff))
+        self.0.waiters.get_or_init(|| self.context().notifier.shared(self.topic(), self.options().poll_backoff))
     }
 
     /// Waiters for a worker or a watch, which it closes when it ends.
     pub(crate) fn private_waiters(&self) -> Arc<Waiters> {
-        self.context().hub.start();
-        self.context().hub.private(self.topic(), self.options().poll_backoff)
+        self.context().notifier.start();
+        self.context().notifier.private(self.topic(), self.options().poll_backoff)
     }
 
     fn topic(&self) -> Topic {

@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 
 use super::lease::{Lease, Stop};
 use crate::backoff::Backoff;
-use crate::db::{Limit, STALL, spawn};
+use crate::db::{Deadline, STALL, spawn};
 use crate::error::Result;
 use crate::limits::after;
-use crate::store::{Store, Verdict};
-use crate::wake::{Entry, Hub, Outlook, Waiters};
+use crate::store::{SettleResult, Store};
+use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
 
 /// How often held tasks are checked for cancellation while notifications don't arrive.
 const CANCEL_POLL: Duration = Duration::from_millis(500);
@@ -45,8 +45,8 @@ struct State {
 }
 
 impl Renewer {
-    pub fn new(store: Arc<Store>, hub: &Hub) -> Self {
-        let waiters = hub.private(store.schema.revoked_topic(), Backoff::fixed(CANCEL_POLL));
+    pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
+        let waiters = notifier.private(store.schema.revoked_topic(), Backoff::fixed(CANCEL_POLL));
         let state = Mutex::new(State { leases: Vec::new(), pause: LONGEST_PAUSE, started: false, dropped: false });
         Self(Arc::new(Shared { store, waiters, state }))
     }
@@ -106,10 +106,10 @@ impl Shared {
         loop {
             let pause = self.state.lock().pause;
             let next_pass = after(Instant::now(), pause);
-            let waited: Result<Option<()>> = self.waiters.wait(next_pass, Entry::Resume, || {
+            let waited: Result<Option<()>> = self.waiters.wait(next_pass, WaitMode::Resume, || {
                 let failed = self.pass(true, &mut failing).is_err();
-                let outlook = Outlook { next_in: failed.then_some(CANCEL_POLL), ..Outlook::default() };
-                Ok(((self.state.lock().pause < pause).then_some(()), outlook))
+                let hint = PollHint { next_in: failed.then_some(CANCEL_POLL), ..PollHint::default() };
+                Ok(((self.state.lock().pause < pause).then_some(()), hint))
             });
             if self.state.lock().dropped {
                 return;
@@ -132,7 +132,7 @@ impl Shared {
         }
         // A stalled statement must leave time for another, on a new connection.
         let grace = STALL.min(pause * 2).max(CANCEL_POLL);
-        let limit = Limit { deadline: began + pause / 2, grace, interrupt: None };
+        let limit = Deadline { deadline: began + pause / 2, grace, interrupt: None };
 
         for _ in 0..LOCKED_TRIES {
             leases = self.renew(limit, leases).inspect_err(|error| {
@@ -150,15 +150,15 @@ impl Shared {
     }
 
     /// Returns the leases that need renewal but were locked.
-    fn renew(&self, limit: Limit<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
+    fn renew(&self, limit: Deadline<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
         let sent = Instant::now();
         let asks =
             Vec::from_iter(leases.iter().map(|lease| (lease.receipt, lease.needs_renewal(sent).then_some(lease.term))));
         let mut locked = Vec::new();
         for (verdict, lease) in self.store.renew(limit, &asks)?.into_iter().zip(leases) {
             match verdict {
-                Verdict::Done => lease.extended(sent, lease.term),
-                Verdict::Lost => lease.request_stop(Stop::LeaseLost),
+                SettleResult::Done => lease.extended(sent, lease.term),
+                SettleResult::Lost => lease.request_stop(Stop::LeaseLost),
                 _ => locked.extend(lease.needs_renewal(sent).then_some(lease)),
             }
         }

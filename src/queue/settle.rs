@@ -8,10 +8,10 @@ use postgres::GenericClient;
 use super::claim::{Claim, Staged};
 use super::kind::Kind;
 use super::lease::Stop;
-use crate::db::Repeat;
+use crate::db::Retry;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{MAX_ENQUEUE_TASKS, storable};
-use crate::store::{Action, Settlement, Store, Verdict};
+use crate::store::{Action, SettleResult, Settlement, Store};
 use crate::task::{Envelope, Failed};
 
 impl<K: Kind> Claim<K> {
@@ -27,7 +27,7 @@ impl<K: Kind> Claim<K> {
     /// for every method that settles or extends.
     pub fn ack(self) -> Result<()> {
         let (ack, follow_ups) = self.take_ack();
-        self.apply("acking", Verdict::Done, |store| match follow_ups.is_empty() {
+        self.apply("acking", SettleResult::Done, |store| match follow_ups.is_empty() {
             true => store.settle(ack),
             false => store.hand_off(ack, follow_ups),
         })
@@ -85,7 +85,9 @@ impl<K: Kind> Claim<K> {
     pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
         let Staged { result, follow_ups } = self.staged.lock().clone();
         let ack = self.lease.settlement(Action::Ack { result });
-        self.apply("acking", Verdict::Done, |store| store.ack_in(client, &ack, follow_ups).map(|()| Verdict::Done))?;
+        self.apply("acking", SettleResult::Done, |store| {
+            store.ack_in(client, &ack, follow_ups).map(|()| SettleResult::Done)
+        })?;
         self.lease.mark_maybe_settled();
         Ok(())
     }
@@ -93,14 +95,14 @@ impl<K: Kind> Claim<K> {
     /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
     /// dead if this was its last attempt. The first 16 KiB of `why` are stored with it.
     pub fn fail(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(self.failure(format!("{why:#}")), Verdict::Retry)
+        self.end_in_failure(self.failure(format!("{why:#}")), SettleResult::Retry)
     }
 
     /// Records a failure that retrying cannot cure, so the task is dead at once.
     ///
     /// A batch of several does not know which message is to blame. They come again at once, one at a time.
     pub fn fail_permanently(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(Action::Bury { error: storable(format!("{why:#}")) }, Verdict::Dead)
+        self.end_in_failure(Action::DeadLetter { error: storable(format!("{why:#}")) }, SettleResult::Dead)
     }
 
     /// Gives the work back without spending an attempt, to be due after `delay`.
@@ -108,19 +110,21 @@ impl<K: Kind> Claim<K> {
     /// With no delay, a task keeps its place in the queue, unless its lease was renewed or extended.
     /// Nothing overtakes a batch's messages meanwhile.
     pub fn release(self, delay: Duration) -> Result<()> {
-        self.apply("releasing", Verdict::Retry, |store| store.settle(self.lease.settlement(Action::Release { delay })))
-            .map(drop)
+        self.apply("releasing", SettleResult::Retry, |store| {
+            store.settle(self.lease.settlement(Action::Release { delay }))
+        })
+        .map(drop)
     }
 
     /// Makes the lease last at least `time` from now. It never shortens it.
     pub fn extend(&self, time: Duration) -> Result<()> {
         let sent = Instant::now();
-        self.apply("extending", Verdict::Done, |store| {
+        self.apply("extending", SettleResult::Done, |store| {
             let limit = store.limit();
             let renew = |_, _| {
-                store.renew(limit, &[(self.lease.receipt, Some(time))])?.pop().unwrap_or(Verdict::Lost).unlocked()
+                store.renew(limit, &[(self.lease.receipt, Some(time))])?.pop().unwrap_or(SettleResult::Lost).unlocked()
             };
-            limit.retry(Repeat::Freely, renew)
+            limit.retry(Retry::Harmless, renew)
         })?;
         self.lease.extended(sent, time);
         Ok(())
@@ -137,21 +141,21 @@ impl<K: Kind> Claim<K> {
         Action::Fail { error: storable(why), retry_in: backoff.delay(self.attempt().saturating_sub(1)) }
     }
 
-    fn end_in_failure(&self, action: Action, if_detached: Verdict) -> Result<Failed> {
+    fn end_in_failure(&self, action: Action, if_detached: SettleResult) -> Result<Failed> {
         let verdict = self.apply("failing", if_detached, |store| store.settle(self.lease.settlement(action)))?;
-        Ok(if verdict == Verdict::Dead { Failed::Dead } else { Failed::Retry })
+        Ok(if verdict == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
     }
 
     /// Runs `change` against the store, and makes a lost lease an error.
     fn apply(
         &self,
         verb: &str,
-        if_detached: Verdict,
-        change: impl FnOnce(&Store) -> Result<Verdict>,
-    ) -> Result<Verdict> {
+        if_detached: SettleResult,
+        change: impl FnOnce(&Store) -> Result<SettleResult>,
+    ) -> Result<SettleResult> {
         let Some(queue) = &self.queue else { return Ok(if_detached) };
         let error = match change(queue.store()) {
-            Ok(Verdict::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
+            Ok(SettleResult::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
             Ok(verdict) => return Ok(verdict),
             Err(error) => error,
         };

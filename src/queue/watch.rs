@@ -10,11 +10,11 @@ use super::fetch::Fetch;
 use super::handle::Queue;
 use super::kind::Kind;
 use crate::backoff::Backoff;
-use crate::db::{Limit, spawn};
+use crate::db::{Deadline, spawn};
 use crate::error::{ErrorKind, Result};
 use crate::limits::{CENTURY, after};
-use crate::store::Wish;
-use crate::wake::{Entry, Waiters};
+use crate::store::Demand;
+use crate::wake::{WaitMode, Waiters};
 
 /// Spaces out hints that led to no claim, as when the ready task is locked or the server is down.
 const FRUITLESS: Backoff = Backoff::exponential(Duration::from_millis(1), Duration::from_secs(1));
@@ -74,10 +74,10 @@ impl<K: Kind> Queue<K> {
         let mut fruitless = 0_u32;
         loop {
             let never = after(Instant::now(), CENTURY);
-            let waited: Result<_> = waiters.wait(never, Entry::Resume, || {
-                let limit = Limit { interrupt: Some(waiters.closed()), ..self.store().limit() };
-                let (_, outlook) = Fetch::new(self).look(limit, Wish::default(), never)?;
-                Ok(((outlook.more > 0).then_some(()), outlook))
+            let waited: Result<_> = waiters.wait(never, WaitMode::Resume, || {
+                let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit() };
+                let (_, hint) = Fetch::new(self).poll(limit, Demand::default(), never)?;
+                Ok(((hint.more > 0).then_some(()), hint))
             });
             let writes = self.store().writes();
             if waited.is_err_and(|error| error.kind() == ErrorKind::Closed) || hints.send(()).is_err() {

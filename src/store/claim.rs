@@ -1,4 +1,4 @@
-//! One look at a queue, shared by the callers who are waiting for it.
+//! One poll at a queue, shared by the callers who are waiting for it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -7,20 +7,20 @@ use parking_lot::Mutex;
 use postgres::types::{FromSql, Type};
 
 use super::inspect::stats_from;
-use super::scan::{Place, Scan, Seen};
+use super::scan_cursor::{Position, ScanCursor, ScanResult};
 use super::settle::{Receipt, Settlement, Settler};
 use super::{Schema, Store};
 use crate::backoff::random_bits;
-use crate::db::{Connection, Lane, Limit, Repeat, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column};
 use crate::error::Result;
 use crate::info::Stats;
 use crate::limits::{from_seconds, to_seconds};
 use crate::task::{Message, Payload, TaskId};
-use crate::wake::Outlook;
+use crate::wake::PollHint;
 
 /// What all claims of one handle have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Terms {
+pub(crate) struct ClaimOptions {
     pub lease: Duration,
     pub batch_count: usize,
     pub batch_bytes: usize,
@@ -28,7 +28,7 @@ pub(crate) struct Terms {
 
 /// What to do about tasks that may have killed their holders.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Suspects {
+pub(crate) enum PoisonPolicy {
     #[default]
     Any,
     One,
@@ -37,18 +37,18 @@ pub(crate) enum Suspects {
 
 /// How much a caller wants. Nothing at all only asks whether there is work.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Wish {
+pub(crate) struct Demand {
     /// Claims that it can start at once.
     pub now: usize,
     /// Further claims that it will start soon, up to `ahead_bytes` in all.
     pub ahead: usize,
     pub ahead_bytes: usize,
-    pub suspects: Suspects,
+    pub poison_policy: PoisonPolicy,
 }
 
 pub(crate) struct ClaimRequest {
-    pub wish: Wish,
-    /// When the caller stops waiting. An empty look before then may put off its rescan.
+    pub demand: Demand,
+    /// When the caller stops waiting. An empty poll before then may put off its rescan.
     pub deadline: Instant,
 }
 
@@ -61,88 +61,90 @@ pub(crate) struct Claimed {
     /// One for a task.
     pub messages: Vec<Message>,
     pub ready_for: Duration,
-    pub suspect: bool,
+    pub poison_candidate: bool,
 }
 
-pub(crate) struct Haul {
+pub(crate) struct ClaimResult {
     pub claims: Vec<Claimed>,
-    pub outlook: Outlook,
+    pub hint: PollHint,
     pub stats: Option<Stats>,
     /// When the statement was sent. The leases last at least from then.
     pub sent: Instant,
 }
 
 #[derive(Clone)]
-struct Look {
+struct ClaimStatement {
     schema: Schema,
     queue: Arc<str>,
     keyed: bool,
-    terms: Terms,
-    scan: Arc<Mutex<Scan>>,
+    terms: ClaimOptions,
+    scan: Arc<Mutex<ScanCursor>>,
 }
 
 /// Claims from one queue on one set of terms.
 pub(crate) struct Claimer {
-    look: Look,
-    lane: Arc<Lane<Look>>,
+    statement: ClaimStatement,
+    batcher: Arc<Batcher<ClaimStatement>>,
 }
 
 impl Claimer {
-    pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, terms: Terms) -> Self {
-        let look = Look { schema, queue, keyed, terms, scan: Arc::new(Mutex::new(Scan::new(Instant::now()))) };
-        Self { lane: Lane::new(look.clone(), Urgency::Normal), look }
+    pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, terms: ClaimOptions) -> Self {
+        let statement =
+            ClaimStatement { schema, queue, keyed, terms, scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))) };
+        Self { batcher: Batcher::new(statement.clone(), Urgency::Normal), statement }
     }
 
     /// Requests for a single claim share statements. Any other goes apart, so that a worker has as
     /// many claims in flight as it has pollers.
-    pub fn claim(&self, store: &Store, limit: Limit<'_>, request: ClaimRequest) -> Result<Haul> {
-        let lane = match request.wish == (Wish { now: 1, ..Wish::default() }) {
-            true => &self.lane,
-            false => &Lane::new(self.look.clone(), Urgency::Normal),
+    pub fn claim(&self, store: &Store, limit: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
+        let batcher = match request.demand == (Demand { now: 1, ..Demand::default() }) {
+            true => &self.batcher,
+            false => &Batcher::new(self.statement.clone(), Urgency::Normal),
         };
-        let haul = lane.call(&store.pool, limit, Repeat::Freely, request)?;
-        Ok(if haul.claims.is_empty() { haul } else { store.wrote(haul) })
+        let result = batcher.call(&store.pool, limit, Retry::Harmless, request)?;
+        Ok(if result.claims.is_empty() { result } else { store.wrote(result) })
     }
 }
 
-impl Statement for Look {
+impl Statement for ClaimStatement {
     type Request = ClaimRequest;
-    type Reply = Haul;
+    type Reply = ClaimResult;
 
-    fn run(&self, connection: &mut Connection, requests: &[&ClaimRequest]) -> Result<Vec<Haul>> {
+    fn run(&self, connection: &mut Connection, requests: &[&ClaimRequest]) -> Result<Vec<ClaimResult>> {
         let Some(first) = requests.first() else { return Ok(Vec::new()) };
-        let wish = Wish { now: requests.iter().map(|request| request.wish.now).sum(), ..first.wish };
+        let demand = Demand { now: requests.iter().map(|request| request.demand.now).sum(), ..first.demand };
         let deadline = requests.iter().map(|request| request.deadline).fold(first.deadline, Instant::min);
-        let Haul { claims, outlook, stats, sent } = self.look(connection, wish, deadline)?;
+        let ClaimResult { claims, hint, stats, sent } = self.poll(connection, demand, deadline)?;
 
         let mut claims = claims.into_iter();
-        let deal = |request: &&ClaimRequest| {
-            let claims: Vec<_> = claims.by_ref().take(request.wish.now + request.wish.ahead).collect();
-            Haul { claims, outlook, stats, sent }
+        let split_replies = |request: &&ClaimRequest| {
+            let claims: Vec<_> = claims.by_ref().take(request.demand.now + request.demand.ahead).collect();
+            ClaimResult { claims, hint, stats, sent }
         };
-        Ok(requests.iter().map(deal).collect())
+        Ok(requests.iter().map(split_replies).collect())
     }
 
     /// If this fails too, the leases run out.
-    fn undo(&self, connection: &mut Connection, haul: Haul) {
-        let unspent = Vec::from_iter(haul.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.last)));
+    fn undo(&self, connection: &mut Connection, result: ClaimResult) {
+        let unspent =
+            Vec::from_iter(result.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.last)));
         if !unspent.is_empty() {
             drop(Settler(self.schema.clone()).run(connection, &[&unspent]));
         }
     }
 }
 
-impl Look {
-    fn look(&self, connection: &mut Connection, wish: Wish, deadline: Instant) -> Result<Haul> {
+impl ClaimStatement {
+    fn poll(&self, connection: &mut Connection, demand: Demand, deadline: Instant) -> Result<ClaimResult> {
         let sent = Instant::now();
         let plan = self.scan.lock().plan(sent);
         // Random, so that a claim which a crash undid cannot be mistaken for a later one.
         let token = random_bits().cast_signed();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
-        let suspects = match wish.suspects {
-            Suspects::Any => None,
-            Suspects::One => Some(true),
-            Suspects::None => Some(false),
+        let poison_policy = match demand.poison_policy {
+            PoisonPolicy::Any => None,
+            PoisonPolicy::One => Some(true),
+            PoisonPolicy::None => Some(false),
         };
         let row = self.schema.query_one(
             connection,
@@ -150,38 +152,40 @@ impl Look {
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
-                (&int(wish.now), Type::INT4),
-                (&int(wish.ahead), Type::INT4),
-                (&i64::from(int(wish.ahead_bytes)), Type::INT8),
-                (&suspects, Type::BOOL),
+                (&int(demand.now), Type::INT4),
+                (&int(demand.ahead), Type::INT4),
+                (&i64::from(int(demand.ahead_bytes)), Type::INT8),
+                (&poison_policy, Type::BOOL),
                 (&token, Type::INT8),
                 (&to_seconds(self.terms.lease), Type::FLOAT8),
                 (&int(self.terms.batch_count), Type::INT4),
                 (&i64::from(int(self.terms.batch_bytes)), Type::INT8),
                 (&plan.stats, Type::BOOL),
                 (&plan.tidy, Type::BOOL),
-                (&plan.resume.map(|place| place.priority), Type::INT2),
-                (&plan.resume.map(|place| place.due_at), Type::TIMESTAMPTZ),
-                (&plan.resume.map(|place| place.id), Type::INT8),
+                (&plan.resume.map(|position| position.priority), Type::INT2),
+                (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
+                (&plan.resume.map(|position| position.id), Type::INT8),
             ],
         )?;
 
         let claims = claims_from(&row, token)?;
-        let place = match claims.is_empty() {
+        let position = match claims.is_empty() {
             true => None,
-            false => {
-                Some(Place { priority: column(&row, 0)?, due_at: column::<SystemTime>(&row, 1)?, id: column(&row, 2)? })
-            }
+            false => Some(Position {
+                priority: column(&row, 0)?,
+                due_at: column::<SystemTime>(&row, 1)?,
+                id: column(&row, 2)?,
+            }),
         };
-        let outlook = Outlook {
+        let hint = PollHint {
             more: usize::try_from(column::<i32>(&row, 10)?).unwrap_or(0),
             next_in: column::<Option<f64>>(&row, 11)?.map(from_seconds),
-            unsure: column(&row, 12)?,
+            contended: column(&row, 12)?,
         };
         let stats = column::<Option<Vec<f64>>>(&row, 14)?.map(stats_from);
-        let seen = Seen { place, outlook, untidy: column(&row, 13)?, seek: from_seconds(column(&row, 15)?) };
-        let outlook = self.scan.lock().record(Instant::now(), deadline, plan, seen);
-        Ok(Haul { claims, outlook, stats, sent })
+        let seen = ScanResult { position, hint, untidy: column(&row, 13)?, seek: from_seconds(column(&row, 15)?) };
+        let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
+        Ok(ClaimResult { claims, hint, stats, sent })
     }
 }
 
@@ -192,7 +196,7 @@ fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
     }
     let rows = array::<i64>(row, 3)?.zip(array::<i32>(row, 4)?).zip(array::<f64>(row, 5)?).zip(array(row, 6)?);
     let (mut holders, mut keys) = (array::<i64>(row, 7)?, array::<&str>(row, 8)?);
-    let suspect: Option<i64> = column(row, 9)?;
+    let poison_candidate: Option<i64> = column(row, 9)?;
 
     let mut claims: Vec<Claimed> = Vec::with_capacity(rows.len());
     for (((id, attempt), ready_for), payload) in rows {
@@ -210,7 +214,7 @@ fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
                 last: message.id,
                 messages: vec![message],
                 ready_for: from_seconds(ready_for),
-                suspect: suspect == Some(holder),
+                poison_candidate: poison_candidate == Some(holder),
             }),
         }
     }

@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use postgres::GenericClient;
 use postgres::types::Type;
 
-use super::{Schema, Store, deal, sparse};
-use crate::db::{Connection, Lane, Limit, Param, Repeat, Statement, Urgency, column};
+use super::{Schema, Store, sparse, split_replies};
+use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, to_seconds};
 use crate::task::{Enqueued, Envelope};
@@ -89,7 +89,7 @@ impl Statement for Enqueuer {
         let tasks: Vec<_> = requests.iter().copied().flatten().collect();
         let sql = format!("SELECT {ENQUEUE_ALL}");
         let row = with_params(&tasks, Locks::Refuse, &[], |params| self.0.query_one(connection, &sql, params))?;
-        Ok(deal(requests, enqueued(&row)?))
+        Ok(split_replies(requests, enqueued(&row)?))
     }
 
     fn bytes(request: &Vec<Envelope>) -> usize {
@@ -129,11 +129,12 @@ impl Store {
             return Ok(Vec::new());
         }
         // A dedup key can wait for another transaction, which must not hold up other callers.
-        let lane = match tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| envelope.task.dedup_key.is_some()) {
-            true => &Lane::new(Enqueuer(self.schema.clone()), Urgency::Normal),
+        let batcher = match tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| envelope.task.dedup_key.is_some())
+        {
+            true => &Batcher::new(Enqueuer(self.schema.clone()), Urgency::Normal),
             false => &self.enqueues,
         };
-        self.wrote(lane.call(&self.pool, self.limit(), Repeat::Never, tasks))
+        self.wrote(batcher.call(&self.pool, self.limit(), Retry::Never, tasks))
     }
 
     pub fn enqueue_in(
@@ -152,18 +153,18 @@ impl Store {
     }
 
     /// A schedule's last tick, and the database's time.
-    pub fn last_tick(&self, limit: Limit<'_>, name: &str) -> Result<(SystemTime, SystemTime)> {
+    pub fn last_tick(&self, limit: Deadline<'_>, name: &str) -> Result<(SystemTime, SystemTime)> {
         let name = name.to_owned();
-        self.call(limit, Repeat::Freely, move |schema, connection| {
+        self.call(limit, Retry::Harmless, move |schema, connection| {
             let row = schema.query_one(connection, "SELECT * FROM pgwake.last_tick($1)", &[(&name, Type::TEXT)])?;
             Ok((column(&row, 0)?, column(&row, 1)?))
         })
     }
 
     /// Enqueues `task`, unless the schedule has already had this tick.
-    pub fn tick(&self, limit: Limit<'_>, name: &str, tick: SystemTime, task: Envelope) -> Result<()> {
+    pub fn tick(&self, limit: Deadline<'_>, name: &str, tick: SystemTime, task: Envelope) -> Result<()> {
         let (name, tasks) = (name.to_owned(), self.check_batch([task])?);
-        self.wrote(self.call(limit, Repeat::Freely, move |schema, connection| {
+        self.wrote(self.call(limit, Retry::Harmless, move |schema, connection| {
             let sql = format!("SELECT CASE WHEN pgwake.tick($13, $14) THEN {ENQUEUE_ALL} END");
             let extra: [Param<'_>; 2] = [(&name, Type::TEXT), (&tick, Type::TIMESTAMPTZ)];
             with_params(&Vec::from_iter(&tasks), Locks::Refuse, &extra, |params| schema.query(connection, &sql, params))

@@ -7,7 +7,7 @@ use postgres::Row;
 use postgres::types::Type;
 
 use super::{Schema, Store};
-use crate::db::{Connection, Limit, Repeat, column};
+use crate::db::{Connection, Deadline, Retry, column};
 use crate::error::{Error, Result};
 use crate::info::{Outcome, QueueInfo, Stats, TaskInfo};
 use crate::limits::from_seconds;
@@ -16,7 +16,7 @@ use crate::task::{Payload, State, TaskId};
 /// Of each payload and result in a listing.
 const PREVIEW_BYTES: i32 = 4 << 10;
 
-/// A place in a [listing](crate::Queue::list).
+/// A position in a [listing](crate::Queue::list).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor {
     as_of: SystemTime,
@@ -101,18 +101,18 @@ impl Schema {
 }
 
 impl Store {
-    pub fn describe(&self, limit: Limit<'_>, queue: &str, keyed: bool) -> Result<Stats> {
+    pub fn describe(&self, limit: Deadline<'_>, queue: &str, keyed: bool) -> Result<Stats> {
         let queue = queue.to_owned();
-        self.call(limit, Repeat::Freely, move |schema, connection| {
+        self.call(limit, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT pgwake.describe($1, $2)";
             column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
                 .map(stats_from)
         })
     }
 
-    pub fn is_empty(&self, limit: Limit<'_>, queue: &str, keyed: bool) -> Result<bool> {
+    pub fn is_empty(&self, limit: Deadline<'_>, queue: &str, keyed: bool) -> Result<bool> {
         let queue = queue.to_owned();
-        self.call(limit, Repeat::Freely, move |schema, connection| {
+        self.call(limit, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT pgwake.is_empty($1, $2)";
             column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
         })
@@ -120,7 +120,7 @@ impl Store {
 
     pub fn overview(&self, queue: &str) -> Result<QueueInfo> {
         let name = queue.to_owned();
-        self.call(self.limit(), Repeat::Freely, move |schema, connection| {
+        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
             let row = schema.query_one(connection, "SELECT * FROM pgwake.overview($1)", &[(&name, Type::TEXT)])?;
             let count = |index| column(&row, index).map(i64::unsigned_abs);
             Ok(QueueInfo {
@@ -135,7 +135,7 @@ impl Store {
     }
 
     pub fn queue_names(&self) -> Result<Vec<String>> {
-        self.call(self.limit(), Repeat::Freely, |schema, connection| {
+        self.call(self.limit(), Retry::Harmless, |schema, connection| {
             schema
                 .query(connection, "SELECT * FROM pgwake.queue_names()", &[])?
                 .iter()
@@ -145,7 +145,7 @@ impl Store {
     }
 
     pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
-        self.call(self.limit(), Repeat::Freely, move |schema, connection| {
+        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
             Ok(schema.inspect(connection, &[id.get()], i32::MAX - 1)?.pop())
         })
     }
@@ -158,7 +158,7 @@ impl Store {
         after: Option<Cursor>,
     ) -> Result<(Vec<TaskInfo>, Option<Cursor>)> {
         let queue = queue.to_owned();
-        self.call(self.limit(), Repeat::Freely, move |schema, connection| {
+        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
             let (ids, next) = schema.page(connection, &queue, state, size, after.as_ref())?;
             let mut tasks = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
             tasks.retain(|task| task.state == state);
@@ -167,8 +167,8 @@ impl Store {
     }
 
     /// `None` while the task is unfinished.
-    pub fn outcome(&self, limit: Limit<'_>, id: TaskId) -> Result<Option<Outcome>> {
-        self.call(limit, Repeat::Freely, move |schema, connection| {
+    pub fn outcome(&self, limit: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
+        self.call(limit, Retry::Harmless, move |schema, connection| {
             let rows = schema.query(connection, "SELECT * FROM pgwake.outcome($1)", &[(&id.get(), Type::INT8)])?;
             let Some(row) = rows.first() else { return Ok(Some(Outcome::Unknown)) };
             match column::<&str>(row, 0)?.parse()? {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Schema, Store};
-use crate::db::{Limit, Repeat, column};
+use crate::db::{Deadline, Retry, column};
 use crate::error::Result;
 use crate::info::Health;
 
@@ -41,7 +41,7 @@ pub(crate) fn migration_sql(schema: &Schema) -> String {
 
 impl Store {
     pub fn migrate(&self) -> Result<()> {
-        self.call(self.limit(), Repeat::Safely, |schema, connection| {
+        self.call(self.limit(), Retry::Idempotent, |schema, connection| {
             if schema.version(connection)? < FORMAT {
                 let sql = format!("SET LOCAL statement_timeout = 0; {}", migration_sql(schema));
                 connection.transaction(|client| client.batch_execute(&sql))?;
@@ -50,17 +50,17 @@ impl Store {
         })
     }
 
-    pub fn check_schema(&self, limit: Limit<'_>) -> Result<()> {
-        self.call(limit, Repeat::Freely, Schema::check)
+    pub fn check_schema(&self, limit: Deadline<'_>) -> Result<()> {
+        self.call(limit, Retry::Harmless, Schema::check)
     }
 
     /// Opens a connection, unless one is open.
-    pub fn reach(&self, limit: Limit<'_>) -> Result<()> {
-        self.call(limit, Repeat::Freely, |_, _| Ok(()))
+    pub fn reach(&self, limit: Deadline<'_>) -> Result<()> {
+        self.call(limit, Retry::Harmless, |_, _| Ok(()))
     }
 
     pub fn health(&self) -> Result<Health> {
-        self.call(self.limit(), Repeat::Freely, |schema, connection| {
+        self.call(self.limit(), Retry::Harmless, |schema, connection| {
             let start = Instant::now();
             let row = connection.query_one("SELECT pg_catalog.current_setting('server_version')", &[])?;
             let round_trip = start.elapsed();

@@ -1,11 +1,11 @@
-//! The only place that knows the tables. Their SQL is in `sql/`; this side calls its functions.
+//! The only position that knows the tables. Their SQL is in `sql/`; this side calls its functions.
 
 mod claim;
 mod control;
 mod enqueue;
 mod inspect;
 mod migrate;
-mod scan;
+mod scan_cursor;
 mod schema;
 mod settle;
 
@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-pub(crate) use claim::{ClaimRequest, Claimed, Claimer, Suspects, Terms, Wish};
+pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimed, Claimer, Demand, PoisonPolicy};
 pub use inspect::Cursor;
 pub(crate) use migrate::migration_sql;
 pub(crate) use schema::Schema;
 pub use settle::Receipt;
-pub(crate) use settle::{Action, Settlement, Verdict};
+pub(crate) use settle::{Action, SettleResult, Settlement};
 
-use crate::db::{Connection, Lane, Limit, Pool, Repeat, Urgency};
+use crate::db::{Batcher, Connection, Deadline, Pool, Retry, Urgency};
 use crate::error::{Error, Result};
 use crate::limits::after;
 
@@ -31,15 +31,15 @@ pub(crate) struct Store {
     grace: Duration,
     closed: AtomicBool,
     writes: AtomicU64,
-    enqueues: Arc<Lane<enqueue::Enqueuer>>,
-    settlements: Arc<Lane<settle::Settler>>,
+    enqueues: Arc<Batcher<enqueue::Enqueuer>>,
+    settlements: Arc<Batcher<settle::Settler>>,
 }
 
 impl Store {
     pub fn new(schema: Schema, pool: Arc<Pool>, timeout: Duration, grace: Duration) -> Self {
         Self {
-            enqueues: Lane::new(enqueue::Enqueuer(schema.clone()), Urgency::Normal),
-            settlements: Lane::new(settle::Settler(schema.clone()), Urgency::Normal),
+            enqueues: Batcher::new(enqueue::Enqueuer(schema.clone()), Urgency::Normal),
+            settlements: Batcher::new(settle::Settler(schema.clone()), Urgency::Normal),
             schema,
             pool,
             timeout,
@@ -50,12 +50,12 @@ impl Store {
     }
 
     /// The limit of a call that takes no timeout.
-    pub fn limit(&self) -> Limit<'static> {
+    pub fn limit(&self) -> Deadline<'static> {
         self.limit_at(after(Instant::now(), self.timeout))
     }
 
-    pub fn limit_at(&self, deadline: Instant) -> Limit<'static> {
-        Limit { deadline, grace: self.grace, interrupt: None }
+    pub fn limit_at(&self, deadline: Instant) -> Deadline<'static> {
+        Deadline { deadline, grace: self.grace, interrupt: None }
     }
 
     /// Refuses new work from now on. Held tasks can still settle and renew.
@@ -81,8 +81,8 @@ impl Store {
     /// Runs a statement that is not shared.
     fn call<T: Send + 'static>(
         &self,
-        limit: Limit<'_>,
-        repeat: Repeat,
+        limit: Deadline<'_>,
+        repeat: Retry,
         body: impl Fn(&Schema, &mut Connection) -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
         self.check_open()?;
@@ -97,7 +97,7 @@ fn sparse<'a, I: 'a, T>(items: &[&'a I], option: impl Fn(&'a I) -> Option<T>) ->
 }
 
 /// Deals the results of a shared statement back to its requests.
-fn deal<I, T>(requests: &[&Vec<I>], results: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+fn split_replies<I, T>(requests: &[&Vec<I>], results: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut results = results.into_iter();
     requests.iter().map(|request| results.by_ref().take(request.len()).collect()).collect()
 }

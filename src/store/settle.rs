@@ -9,8 +9,8 @@ use postgres::types::Type;
 use postgres::{GenericClient, Row};
 
 use super::enqueue::{ENQUEUE_ALL, Locks, with_params};
-use super::{Schema, Store, deal, sparse};
-use crate::db::{Connection, Limit, Param, Repeat, Statement, Urgency, column};
+use super::{Schema, Store, sparse, split_replies};
+use crate::db::{Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::to_seconds;
 use crate::task::{Envelope, State, TaskId};
@@ -46,7 +46,7 @@ pub(crate) enum Action {
         retry_in: Duration,
     },
     /// Fails for good.
-    Bury {
+    DeadLetter {
         error: String,
     },
     Release {
@@ -65,7 +65,7 @@ pub(crate) struct Settlement {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum SettleResult {
     Done,
     Retry,
     Dead,
@@ -76,7 +76,7 @@ pub(crate) enum Verdict {
     Unknown,
 }
 
-impl Verdict {
+impl SettleResult {
     pub(super) fn parse(text: &str) -> Self {
         match text {
             "done" => Self::Done,
@@ -106,7 +106,7 @@ impl Settlement {
         match self.action {
             Action::Ack { .. } => None,
             Action::Fail { .. } => Some("fail"),
-            Action::Bury { .. } => Some("bury"),
+            Action::DeadLetter { .. } => Some("bury"),
             Action::Release { .. } => Some("release"),
         }
     }
@@ -120,7 +120,7 @@ impl Settlement {
 
     pub fn error(&self) -> Option<&str> {
         match &self.action {
-            Action::Fail { error, .. } | Action::Bury { error } => Some(error),
+            Action::Fail { error, .. } | Action::DeadLetter { error } => Some(error),
             _ => None,
         }
     }
@@ -133,12 +133,12 @@ impl Settlement {
     }
 
     /// What an earlier try did, judged by the task's state now that the claim is gone.
-    fn verdict_from(&self, state: Option<State>) -> Verdict {
+    fn verdict_from(&self, state: Option<State>) -> SettleResult {
         match (&self.action, state) {
-            (Action::Ack { .. }, None | Some(State::Done)) => Verdict::Done,
-            (Action::Ack { .. }, _) | (_, Some(State::Cancelled)) => Verdict::Lost,
-            (Action::Fail { .. } | Action::Bury { .. }, Some(State::Dead)) => Verdict::Dead,
-            _ => Verdict::Retry,
+            (Action::Ack { .. }, None | Some(State::Done)) => SettleResult::Done,
+            (Action::Ack { .. }, _) | (_, Some(State::Cancelled)) => SettleResult::Lost,
+            (Action::Fail { .. } | Action::DeadLetter { .. }, Some(State::Dead)) => SettleResult::Dead,
+            _ => SettleResult::Retry,
         }
     }
 }
@@ -150,7 +150,7 @@ impl Settler {
         &self,
         connection: &mut Connection,
         all: &[&'a Settlement],
-        spell: fn(&'a str) -> Cow<'a, str>,
+        escape: fn(&'a str) -> Cow<'a, str>,
     ) -> Result<Row> {
         self.0.query_one(
             connection,
@@ -160,7 +160,7 @@ impl Settler {
                 (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
                 (&sparse(all, Settlement::verb), Type::TEXT_ARRAY),
                 (&sparse(all, Settlement::delay), Type::FLOAT8_ARRAY),
-                (&sparse(all, |settlement| settlement.error().map(spell)), Type::TEXT_ARRAY),
+                (&sparse(all, |settlement| settlement.error().map(escape)), Type::TEXT_ARRAY),
                 (&sparse(all, Settlement::result), Type::BYTEA_ARRAY),
             ],
         )
@@ -169,9 +169,9 @@ impl Settler {
 
 impl Statement for Settler {
     type Request = Vec<Settlement>;
-    type Reply = Vec<Verdict>;
+    type Reply = Vec<SettleResult>;
 
-    fn run(&self, connection: &mut Connection, requests: &[&Vec<Settlement>]) -> Result<Vec<Vec<Verdict>>> {
+    fn run(&self, connection: &mut Connection, requests: &[&Vec<Settlement>]) -> Result<Vec<Vec<SettleResult>>> {
         let all: Vec<_> = requests.iter().copied().flatten().collect();
         let row = match self.send(connection, &all, Cow::Borrowed) {
             // The database's encoding lacks a character of some failure's text.
@@ -181,8 +181,8 @@ impl Statement for Settler {
             row => row,
         }?;
         Ok(match column::<Option<Vec<&str>>>(&row, 0)? {
-            Some(verdicts) => deal(requests, verdicts.into_iter().map(Verdict::parse)),
-            None => deal(requests, std::iter::repeat(Verdict::Done)),
+            Some(verdicts) => split_replies(requests, verdicts.into_iter().map(SettleResult::parse)),
+            None => split_replies(requests, std::iter::repeat(SettleResult::Done)),
         })
     }
 
@@ -200,35 +200,35 @@ impl Settlement {
 
 impl Store {
     /// Settles many claims in a shared statement. Some verdicts may be `Locked`.
-    pub fn settle_all(&self, limit: Limit<'_>, settlements: &Arc<Vec<Settlement>>) -> Result<Vec<Verdict>> {
-        limit.retry(Repeat::Safely, |until, in_doubt| self.try_settle(limit, until, in_doubt, settlements))
+    pub fn settle_all(&self, limit: Deadline<'_>, settlements: &Arc<Vec<Settlement>>) -> Result<Vec<SettleResult>> {
+        limit.retry(Retry::Idempotent, |until, in_doubt| self.try_settle(limit, until, in_doubt, settlements))
     }
 
-    pub fn settle(&self, settlement: Settlement) -> Result<Verdict> {
+    pub fn settle(&self, settlement: Settlement) -> Result<SettleResult> {
         let (limit, settlements) = (self.limit(), Arc::new(vec![settlement]));
-        limit.retry(Repeat::Safely, |until, in_doubt| {
-            self.try_settle(limit, until, in_doubt, &settlements)?.pop().unwrap_or(Verdict::Lost).unlocked()
+        limit.retry(Retry::Idempotent, |until, in_doubt| {
+            self.try_settle(limit, until, in_doubt, &settlements)?.pop().unwrap_or(SettleResult::Lost).unlocked()
         })
     }
 
     fn try_settle(
         &self,
-        limit: Limit<'_>,
+        limit: Deadline<'_>,
         until: std::time::Instant,
         in_doubt: bool,
         settlements: &Arc<Vec<Settlement>>,
-    ) -> Result<Vec<Verdict>> {
+    ) -> Result<Vec<SettleResult>> {
         let mut verdicts = self.wrote(self.settlements.try_once(&self.pool, limit, until, settlements.clone()))?;
         let doubtful = verdicts.iter_mut().zip(settlements.iter());
         let doubtful: Vec<_> = doubtful
-            .filter(|(verdict, settlement)| **verdict == Verdict::Lost && (in_doubt || settlement.in_doubt))
+            .filter(|(verdict, settlement)| **verdict == SettleResult::Lost && (in_doubt || settlement.in_doubt))
             .collect();
         if !doubtful.is_empty() {
             let (schema, ids) = (self.schema.clone(), Vec::from_iter(doubtful.iter().map(|(_, s)| s.last)));
             // The others are settled by now, so a failure here puts them in doubt.
             let states = self
                 .pool
-                .call(limit, Repeat::Freely, Urgency::Normal, move |connection| schema.states(connection, &ids));
+                .call(limit, Retry::Harmless, Urgency::Normal, move |connection| schema.states(connection, &ids));
             let states = states.map_err(Error::in_doubt)?;
             for (verdict, settlement) in doubtful {
                 *verdict = settlement.verdict_from(states.get(&settlement.last).copied());
@@ -239,10 +239,10 @@ impl Store {
 
     /// Acks, and enqueues the follow-ups, in one statement. Trying again is safe: they are added only
     /// by the try that ends the claim.
-    pub fn hand_off(&self, ack: Settlement, follow_ups: Vec<Envelope>) -> Result<Verdict> {
+    pub fn hand_off(&self, ack: Settlement, follow_ups: Vec<Envelope>) -> Result<SettleResult> {
         let (schema, follow_ups) = (self.schema.clone(), self.check_batch(follow_ups)?);
         let sent_before = AtomicBool::new(ack.in_doubt);
-        self.wrote(self.pool.call(self.limit(), Repeat::Safely, Urgency::Normal, move |connection| {
+        self.wrote(self.pool.call(self.limit(), Retry::Idempotent, Urgency::Normal, move |connection| {
             let in_doubt = sent_before.swap(true, Relaxed);
             let sql = format!(
                 "SELECT verdict, CASE WHEN verdict = 'done' THEN {ENQUEUE_ALL} END \
@@ -250,11 +250,12 @@ impl Store {
             );
             let reply =
                 with_ack_params(&ack, &follow_ups, Locks::Refuse, |params| schema.query_one(connection, &sql, params));
-            let verdict = reply.and_then(|row| Verdict::parse(column(&row, 0)?).unlocked()).inspect_err(|error| {
-                sent_before.store(in_doubt || error.is_in_doubt(), Relaxed);
-            })?;
+            let verdict =
+                reply.and_then(|row| SettleResult::parse(column(&row, 0)?).unlocked()).inspect_err(|error| {
+                    sent_before.store(in_doubt || error.is_in_doubt(), Relaxed);
+                })?;
             match verdict {
-                Verdict::Lost if in_doubt => {
+                SettleResult::Lost if in_doubt => {
                     Ok(ack.verdict_from(schema.states(connection, &[ack.last])?.remove(&ack.last)))
                 }
                 verdict => Ok(verdict),
@@ -274,16 +275,16 @@ impl Store {
 
     /// Extends leases to at least their durations from now. `None` only checks that a lease is held,
     /// and its verdict is then `Locked`.
-    pub fn renew(&self, limit: Limit<'_>, leases: &[(Receipt, Option<Duration>)]) -> Result<Vec<Verdict>> {
+    pub fn renew(&self, limit: Deadline<'_>, leases: &[(Receipt, Option<Duration>)]) -> Result<Vec<SettleResult>> {
         let schema = self.schema.clone();
         let ids = Vec::from_iter(leases.iter().map(|(receipt, _)| receipt.id));
         let tokens = Vec::from_iter(leases.iter().map(|(receipt, _)| receipt.token));
         let spans = Vec::from_iter(leases.iter().map(|(_, span)| span.map(to_seconds)));
-        self.pool.call(limit, Repeat::Freely, Urgency::Urgent, move |connection| {
+        self.pool.call(limit, Retry::Harmless, Urgency::Urgent, move |connection| {
             let params: [Param<'_>; 3] =
                 [(&ids, Type::INT8_ARRAY), (&tokens, Type::INT8_ARRAY), (&spans, Type::FLOAT8_ARRAY)];
             let row = schema.query_one(connection, "SELECT pgwake.renew($1, $2, $3)", &params)?;
-            Ok(column::<Vec<&str>>(&row, 0)?.into_iter().map(Verdict::parse).collect())
+            Ok(column::<Vec<&str>>(&row, 0)?.into_iter().map(SettleResult::parse).collect())
         })
     }
 }

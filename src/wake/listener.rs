@@ -44,7 +44,7 @@ impl Listener {
         let mut listened = None;
         while self.registry.session() == self.session {
             let heard = self.pump()?;
-            // Nothing real is listened on before the proof: behind a pooler, it would stay on a
+            // Nothing real is listened on before the health check: behind a pooler, it would stay on a
             // connection that belongs to others.
             if heard && listened.is_none() {
                 self.execute("SET idle_session_timeout = 0")?;

@@ -1,16 +1,16 @@
 //! Sleeping until there is work. Nothing here knows what the work is.
 
-mod hub;
 mod listener;
 mod monitor;
+mod notifier;
 mod registry;
-mod roster;
 mod signal;
+mod wait_queue;
 mod waiters;
 
-pub(crate) use hub::{Hub, HubOptions};
+pub(crate) use notifier::{Notifier, NotifierOptions};
 pub(crate) use registry::Topic;
 pub use registry::WakeMode;
-pub(crate) use roster::{Entry, Outlook};
 pub use signal::Signal;
+pub(crate) use wait_queue::{PollHint, WaitMode};
 pub(crate) use waiters::Waiters;

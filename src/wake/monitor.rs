@@ -1,6 +1,6 @@
 //! Starts the notification thread, proves that it hears, and replaces it when it does not.
 //!
-//! Every wait here has a deadline, so `Listening` cannot outlive its proof whatever the driver does.
+//! Every wait here has a deadline, so `Listening` cannot outlive its health check whatever the driver does.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,17 +10,17 @@ use crossbeam_channel::{Receiver, select};
 use super::listener::{Listener, Report};
 use super::registry::Registry;
 use crate::backoff::{Backoff, random_bits};
-use crate::db::{Dialer, Limit, Pool, Repeat, Urgency, spawn};
+use crate::db::{Deadline, Dialer, Pool, Retry, Urgency, spawn};
 use crate::error::Error;
 use crate::limits::CENTURY;
 
 /// How long LISTEN may take to answer, the probe to be sent, and then to arrive.
-const PROOF: Duration = Duration::from_secs(3);
+const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 const RECONNECT: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5)).jitter(0.5);
 
 /// A pooler does not mend itself, so asking again is rarely worth a connection.
-const RETRY_DEAF: Backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(60)).jitter(0.5);
+const RETRY_PROBE_LOST: Backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(60)).jitter(0.5);
 
 pub(super) struct Monitor {
     pub registry: Arc<Registry>,
@@ -35,8 +35,8 @@ pub(super) struct Monitor {
 enum Cause {
     Stopped,
     /// A new listener did not get its first probe.
-    Deaf,
-    Silent,
+    ProbeLost,
+    Unresponsive,
     Failed(Error),
 }
 
@@ -44,28 +44,28 @@ impl Monitor {
     pub fn run(self) {
         // One channel for all sessions, since each may leave its LISTEN on a pooler's connection.
         let probe_channel = format!("pgwake_probe_{:016x}", random_bits());
-        let (mut failures, mut warned_of_deafness) = (0_u32, false);
+        let (mut failures, mut warned_of_lost_probe) = (0_u32, false);
         loop {
             let cause = self.session(&probe_channel, || {
                 log::info!("listening for notifications");
-                (failures, warned_of_deafness) = (0, false);
+                (failures, warned_of_lost_probe) = (0, false);
             });
             let (reason, backoff) = match &cause {
                 Cause::Stopped => return,
-                Cause::Deaf => (
+                Cause::ProbeLost => (
                     "notifications do not arrive, as happens behind a transaction pooler or when the listener is \
                      on another database; set listener_url to a direct connection to the same database"
                         .into(),
-                    RETRY_DEAF,
+                    RETRY_PROBE_LOST,
                 ),
-                Cause::Silent => ("the listener's connection stopped answering".into(), RECONNECT),
+                Cause::Unresponsive => ("the listener's connection stopped answering".into(), RECONNECT),
                 Cause::Failed(error) => (format!("the listener failed: {error}"), RECONNECT),
             };
-            let deaf = matches!(cause, Cause::Deaf);
-            if failures == 0 || (deaf && !warned_of_deafness) {
+            let probe_lost = matches!(cause, Cause::ProbeLost);
+            if failures == 0 || (probe_lost && !warned_of_lost_probe) {
                 log::warn!("polling for work, because {reason}");
             }
-            warned_of_deafness |= deaf;
+            warned_of_lost_probe |= probe_lost;
             self.registry.set_polling(reason);
             if self.stop.recv_timeout(backoff.delay(failures)).is_err_and(|error| error.is_disconnected()) {
                 return;
@@ -102,15 +102,15 @@ impl Monitor {
         probe_channel: &str,
         on_listening: impl FnOnce(),
     ) -> Result<std::convert::Infallible, Cause> {
-        self.await_report(reports, PROOF)?.ok_or(Cause::Silent)?;
+        self.await_report(reports, HEALTH_CHECK_TIMEOUT)?.ok_or(Cause::Unresponsive)?;
         self.send_probe(probe_channel)?;
-        self.await_report(reports, PROOF)?.ok_or(Cause::Deaf)?;
+        self.await_report(reports, HEALTH_CHECK_TIMEOUT)?.ok_or(Cause::ProbeLost)?;
         on_listening();
         loop {
             // A probe that was sent twice is reported twice, and proves nothing about the next.
             while self.await_report(reports, self.check_every)?.is_some() {}
             self.send_probe(probe_channel)?;
-            self.await_report(reports, PROOF)?.ok_or(Cause::Silent)?;
+            self.await_report(reports, HEALTH_CHECK_TIMEOUT)?.ok_or(Cause::Unresponsive)?;
         }
     }
 
@@ -121,7 +121,7 @@ impl Monitor {
                 Ok(Report::Ready | Report::Heard) => Ok(Some(())),
                 Ok(Report::Failed(error)) => Err(Cause::Failed(error)),
                 Err(_) if self.stop.try_recv().is_err_and(|error| error.is_disconnected()) => Err(Cause::Stopped),
-                Err(_) => Err(Cause::Silent),
+                Err(_) => Err(Cause::Unresponsive),
             },
             default(timeout.min(CENTURY)) => Ok(None),
         }
@@ -129,10 +129,11 @@ impl Monitor {
 
     /// From another connection: a pooler passes on what a connection sends to itself.
     fn send_probe(&self, channel: &str) -> Result<(), Cause> {
-        let limit = Limit { deadline: Instant::now() + PROOF, grace: Duration::ZERO, interrupt: None };
+        let limit =
+            Deadline { deadline: Instant::now() + HEALTH_CHECK_TIMEOUT, grace: Duration::ZERO, interrupt: None };
         let channel = channel.to_owned();
         let sent =
-            self.pool.call(limit, Repeat::Freely, Urgency::Urgent, move |connection| connection.notify(&channel));
+            self.pool.call(limit, Retry::Harmless, Urgency::Urgent, move |connection| connection.notify(&channel));
         sent.map_err(|error| Cause::Failed(error.context("cannot send it a probe")))
     }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::hub::Hub;
+use super::notifier::Notifier;
 use super::registry::Topic;
-use super::roster::{Entry, Outlook};
+use super::wait_queue::{PollHint, WaitMode};
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
 use crate::error::{Error, ErrorKind, Result};
@@ -35,15 +35,15 @@ use crate::limits::after;
 /// ```
 #[derive(Clone)]
 pub struct Signal {
-    hub: Arc<Hub>,
+    notifier: Arc<Notifier>,
     topic: Topic,
     backoff: Backoff,
     waiters: Arc<Waiters>,
 }
 
 impl Signal {
-    pub(crate) fn new(hub: Arc<Hub>, topic: Topic, backoff: Backoff) -> Self {
-        Self { waiters: hub.shared(topic.clone(), backoff), hub, topic, backoff }
+    pub(crate) fn new(notifier: Arc<Notifier>, topic: Topic, backoff: Backoff) -> Self {
+        Self { waiters: notifier.shared(topic.clone(), backoff), notifier, topic, backoff }
     }
 
     /// The channel's name.
@@ -54,33 +54,33 @@ impl Signal {
     /// How to poll while not listening. The default is the broker's.
     #[must_use]
     pub fn with_poll_backoff(self, backoff: Backoff) -> Self {
-        Self::new(self.hub, self.topic, backoff)
+        Self::new(self.notifier, self.topic, backoff)
     }
 
-    /// Calls `look` whenever there may be work, until it returns `Some` or `timeout` passes.
+    /// Calls `poll` whenever there may be work, until it returns `Some` or `timeout` passes.
     ///
     /// A notification wakes one waiting thread, and each that finds work wakes another, so all threads
-    /// that wait on a channel must be looking for the same work. A zero timeout looks once, and no
-    /// call returns `None` unless some thread has looked since it began. `look` runs on this thread, and
+    /// that wait on a channel must be polling for the same work. A zero timeout polls once, and no
+    /// call returns `None` unless some thread has polled since it began. `poll` runs on this thread, and
     /// its time is yours: the timeout does not interrupt it.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Callback`] as soon as `look` fails, [`ErrorKind::Closed`] once the broker is
+    /// [`ErrorKind::Callback`] as soon as `poll` fails, [`ErrorKind::Closed`] once the broker is
     /// closed, and [`ErrorKind::InvalidInput`] for a bad backoff.
-    pub fn wait_for<T, E>(&self, timeout: Duration, mut look: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>>
+    pub fn wait_for<T, E>(&self, timeout: Duration, mut poll: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>>
     where
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
         self.backoff.check("poll_backoff")?;
-        self.hub.start();
-        let entry = if timeout.is_zero() { Entry::Look } else { Entry::Verify };
+        self.notifier.start();
+        let entry = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Verify };
         self.waiters.wait(after(Instant::now(), timeout), entry, || {
-            let found = look().map_err(|error| {
-                Error::caused_by(ErrorKind::Callback, error).context(format_args!("looking for {:?}", self.channel()))
+            let found = poll().map_err(|error| {
+                Error::caused_by(ErrorKind::Callback, error).context(format_args!("polling for {:?}", self.channel()))
             })?;
-            let outlook = Outlook { more: usize::from(found.is_some()), ..Outlook::default() };
-            Ok((found, outlook))
+            let hint = PollHint { more: usize::from(found.is_some()), ..PollHint::default() };
+            Ok((found, hint))
         })
     }
 }

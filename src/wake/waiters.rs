@@ -1,4 +1,4 @@
-//! The wait loop: look, and sleep on a channel until the roster says to look again.
+//! The wait loop: poll, and sleep on a channel until the wait_queue says to poll again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::registry::{Registry, Topic};
-use super::roster::{Entry, Id, Outlook, Roster, Step};
+use super::wait_queue::{Id, PollHint, Step, WaitMode, WaitQueue};
 use crate::backoff::{Backoff, noise};
 use crate::error::Error;
 
@@ -17,50 +17,51 @@ use crate::error::Error;
 pub(crate) struct Waiters {
     registry: Arc<Registry>,
     topic: Topic,
-    room: Mutex<Room>,
+    state: Mutex<State>,
     closed: AtomicBool,
     notifications: AtomicU64,
 }
 
-struct Room {
-    roster: Roster,
-    bells: BTreeMap<Id, Sender<()>>,
+struct State {
+    wait_queue: WaitQueue,
+    wakers: BTreeMap<Id, Sender<()>>,
 }
 
-/// A waiter's place. Dropping it leaves the roster, also on an error or a panic.
-struct Seat<'a> {
+/// A waiter's place. Dropping it leaves the wait_queue, also on an error or a panic.
+struct WaiterGuard<'a> {
     waiters: &'a Waiters,
     id: Id,
-    bell: Option<Receiver<()>>,
+    waker: Option<Receiver<()>>,
 }
 
 impl Waiters {
     pub(super) fn new(registry: Arc<Registry>, topic: Topic, backoff: Backoff, safety_poll: Duration) -> Self {
-        let room = Room { roster: Roster::new(backoff, safety_poll, Instant::now()), bells: BTreeMap::new() };
-        Self { registry, topic, room: Mutex::new(room), closed: false.into(), notifications: 0.into() }
+        let state = State { wait_queue: WaitQueue::new(backoff, safety_poll, Instant::now()), wakers: BTreeMap::new() };
+        Self { registry, topic, state: Mutex::new(state), closed: false.into(), notifications: 0.into() }
     }
 
-    /// Calls `look` whenever there may be work, until it finds some or `deadline` passes.
+    /// Calls `poll` whenever there may be work, until it finds some or `deadline` passes.
     pub fn wait<T, E: From<Error>>(
         &self,
         deadline: Instant,
-        entry: Entry,
-        mut look: impl FnMut() -> Result<(Option<T>, Outlook), E>,
+        entry: WaitMode,
+        mut poll: impl FnMut() -> Result<(Option<T>, PollHint), E>,
     ) -> Result<Option<T>, E> {
-        let mut seat = Seat { waiters: self, id: self.change(|room| room.roster.join(entry)), bell: None };
+        let mut guard =
+            WaiterGuard { waiters: self, id: self.change(|state| state.wait_queue.join(entry)), waker: None };
         loop {
-            let step = seat.next(entry, deadline);
+            let step = guard.next(entry, deadline);
             if self.closed.load(Relaxed) {
                 return Err(Error::closed().into());
             }
-            match (step, &seat.bell) {
-                (Step::Sleep(timer), Some(bell)) => {
-                    let _ = bell.recv_deadline(timer.map_or(deadline, |timer| timer.min(deadline)));
+            match (step, &guard.waker) {
+                (Step::Sleep(timer), Some(waker)) => {
+                    let _ = waker.recv_deadline(timer.map_or(deadline, |timer| timer.min(deadline)));
                 }
-                (Step::Look, _) => {
-                    let (found, outlook) = look()?;
+                (Step::Poll, _) => {
+                    let (found, hint) = poll()?;
                     let now = Instant::now();
-                    self.change(|room| room.roster.looked(seat.id, found.is_some(), outlook, now, noise()));
+                    self.change(|state| state.wait_queue.polled(guard.id, found.is_some(), hint, now, noise()));
                     if found.is_some() || now >= deadline {
                         return Ok(found);
                     }
@@ -77,7 +78,7 @@ impl Waiters {
 
     /// Wakes a waiter, as a notification does.
     pub fn wake(&self) {
-        self.change(|room| room.roster.notify());
+        self.change(|state| state.wait_queue.notify());
     }
 
     /// How many notifications have come.
@@ -88,25 +89,25 @@ impl Waiters {
     /// Ends every wait, now and later, with an error.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
-        self.room.lock().bells.clear();
+        self.state.lock().wakers.clear();
     }
 
-    /// Set by `close`. A look that is waiting for the server should give up then.
+    /// Set by `close`. A poll that is waiting for the server should give up then.
     pub fn closed(&self) -> &AtomicBool {
         &self.closed
     }
 
     pub(super) fn set_listening(&self, listening: bool) {
-        self.change(|room| room.roster.set_listening(listening));
+        self.change(|state| state.wait_queue.set_listening(listening));
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Room) -> T) -> T {
-        let mut room = self.room.lock();
-        let value = change(&mut room);
-        let Room { roster, bells } = &mut *room;
-        for bell in roster.nudges().filter_map(|id| bells.get(&id)) {
-            // A full channel already holds a nudge.
-            let _ = bell.try_send(());
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let value = change(&mut state);
+        let State { wait_queue, wakers } = &mut *state;
+        for waker in wait_queue.wakes().filter_map(|id| wakers.get(&id)) {
+            // A full channel already holds a wake-up.
+            let _ = waker.try_send(());
         }
         value
     }
@@ -118,27 +119,27 @@ impl Drop for Waiters {
     }
 }
 
-impl Seat<'_> {
-    /// The bell is hung under the same lock that decides on sleep, so no nudge falls in between.
-    fn next(&mut self, entry: Entry, deadline: Instant) -> Step {
-        self.waiters.change(|room| {
+impl WaiterGuard<'_> {
+    /// The waker is hung under the same lock that decides on sleep, so no wake-up falls in between.
+    fn next(&mut self, entry: WaitMode, deadline: Instant) -> Step {
+        self.waiters.change(|state| {
             let now = Instant::now();
-            let step = room.roster.next(self.id, entry, now >= deadline, now, noise());
-            if matches!(step, Step::Sleep(_)) && self.bell.is_none() {
+            let step = state.wait_queue.next(self.id, entry, now >= deadline, now, noise());
+            if matches!(step, Step::Sleep(_)) && self.waker.is_none() {
                 let (sender, receiver) = crossbeam_channel::bounded(1);
-                room.bells.insert(self.id, sender);
-                self.bell = Some(receiver);
+                state.wakers.insert(self.id, sender);
+                self.waker = Some(receiver);
             }
             step
         })
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
-        self.waiters.change(|room| {
-            room.bells.remove(&self.id);
-            room.roster.leave(self.id);
+        self.waiters.change(|state| {
+            state.wakers.remove(&self.id);
+            state.wait_queue.leave(self.id);
         });
     }
 }

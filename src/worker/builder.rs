@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::event::{Event, Snapshot};
+use super::executor::Handler;
 use super::failure::Failure;
-use super::floor::{Floor, Hook, Shop};
 use super::handle::Worker;
-use super::handler::Handler;
 use super::scaler::{Pollers, Scaler};
+use super::state::{Hook, Shared, WorkerState};
 use crate::db::spawn;
 use crate::error::{Error, Result};
 use crate::limits::{check_count, check_span};
@@ -97,23 +97,23 @@ impl<K: Kind> WorkerBuilder<K> {
         queue.check_options()?;
         check_count("threads", threads, 10_000)?;
         timeout.map_or(Ok(()), |timeout| check_span("timeout", timeout))?;
-        let floor = Floor::new(threads, Scaler::new(pollers)?);
+        let state = WorkerState::new(threads, Scaler::new(pollers)?);
         if let Err(error) = queue.store().check_schema(queue.store().limit_at(Instant::now()))
             && !error.is_transient()
         {
             return Err(error);
         }
 
-        let shop = Shop::new(queue, hook, floor);
+        let shared = Shared::new(queue, hook, state);
         // From here on, an error drops the worker, which stops the threads that have started.
-        let worker = Worker::new(shop.clone());
-        let clerk = shop.clone();
-        spawn("clerk", move || clerk.clerk())?;
-        for seat in 0..threads {
-            let (shop, handler) = (shop.clone(), handler.clone());
-            spawn("handler", move || shop.handle(seat, &*handler, timeout))?;
+        let worker = Worker::new(shared.clone());
+        let completer = shared.clone();
+        spawn("completer", move || completer.completer())?;
+        for slot in 0..threads {
+            let (shared, handler) = (shared.clone(), handler.clone());
+            spawn("handler", move || shared.handle(slot, &*handler, timeout))?;
         }
-        shop.hire_pollers()?;
+        shared.spawn_pollers()?;
         Ok(worker)
     }
 }

@@ -31,7 +31,7 @@ pub enum Ending {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// A poll brought work.
+    /// A poll claimed work.
     #[non_exhaustive]
     Claimed {
         /// How many tasks or batches.

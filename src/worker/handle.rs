@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::event::Snapshot;
-use super::floor::Shop;
+use super::state::Shared;
 use crate::backoff::Backoff;
 use crate::error::Result;
 use crate::limits::after;
@@ -54,8 +54,8 @@ trait Running: Send + Sync {
 }
 
 impl Worker {
-    pub(super) fn new<K: Kind>(shop: Arc<Shop<K>>) -> Self {
-        Self(Arc::new(Owner(shop)))
+    pub(super) fn new<K: Kind>(shared: Arc<Shared<K>>) -> Self {
+        Self(Arc::new(Owner(shared)))
     }
 
     /// Its pollers, busy handlers, counts and wake mode. It does no I/O.
@@ -100,46 +100,46 @@ impl Worker {
     }
 }
 
-impl<K: Kind> Running for Shop<K> {
+impl<K: Kind> Running for Shared<K> {
     fn stop(&self) {
         self.stop();
     }
 
     fn snapshot(&self) -> Snapshot {
         let wake_mode = self.queue.context().wake_mode();
-        let floor = self.floor.lock();
+        let state = self.state.lock();
         Snapshot {
-            pollers: floor.pollers,
-            running: floor.running.iter().flatten().map(|lease| lease.first).collect(),
-            prefetched: floor.buffer.len(),
-            unsettled: floor.unsettled,
-            counts: floor.counts,
+            pollers: state.pollers,
+            running: state.running.iter().flatten().map(|lease| lease.first).collect(),
+            prefetched: state.buffer.len(),
+            unsettled: state.unsettled,
+            counts: state.counts,
             wake_mode,
-            min_poll_latency: floor.scaler.min_poll_latency(),
+            min_poll_latency: state.scaler.min_poll_latency(),
         }
     }
 
     fn wait(&self, deadline: Instant) -> Result<bool> {
-        let mut floor = self.floor.lock();
-        self.quieter.wait_while_until(&mut floor, |floor| !floor.stopping, deadline);
-        floor.fatal.clone().map_or(Ok(floor.stopping), Err)
+        let mut state = self.state.lock();
+        self.state_changed.wait_while_until(&mut state, |state| !state.stopping, deadline);
+        state.fatal.clone().map_or(Ok(state.stopping), Err)
     }
 
     fn wait_until_empty(&self, deadline: Instant) -> Result<bool> {
         let store = self.queue.store();
         let (mut checks, mut counts) = (0_u32, None);
         loop {
-            let mut floor = self.floor.lock();
-            self.quieter.wait_while_until(&mut floor, |floor| !floor.stopping && !floor.is_quiet(), deadline);
-            let worth_asking = !floor.stopping && floor.is_quiet();
-            checks = if counts.replace(floor.counts) == Some(floor.counts) { checks.saturating_add(1) } else { 0 };
-            drop(floor);
+            let mut state = self.state.lock();
+            self.state_changed.wait_while_until(&mut state, |state| !state.stopping && !state.is_quiet(), deadline);
+            let worth_asking = !state.stopping && state.is_quiet();
+            checks = if counts.replace(state.counts) == Some(state.counts) { checks.saturating_add(1) } else { 0 };
+            drop(state);
             if worth_asking {
                 let limit = store.limit_at(Instant::now());
                 match store.is_empty(limit, self.queue.name(), K::KEYED) {
                     Ok(true) => return Ok(true),
                     Ok(false) => {}
-                    Err(error) => self.trouble(&error),
+                    Err(error) => self.on_error(&error),
                 }
             }
             if self.wait(deadline.min(Instant::now() + EMPTY_CHECK.delay(checks)))? || Instant::now() >= deadline {
@@ -150,16 +150,16 @@ impl<K: Kind> Running for Shop<K> {
 
     fn shutdown(&self, deadline: Instant) -> Result<Snapshot> {
         self.stop();
-        let mut floor = self.floor.lock();
-        self.quieter.wait_while_until(&mut floor, |floor| floor.busy > 0, deadline);
+        let mut state = self.state.lock();
+        self.state_changed.wait_while_until(&mut state, |state| state.busy > 0, deadline);
         let limit = self.queue.store().limit_at(deadline);
-        self.quieter.wait_while_until(
-            &mut floor,
-            |floor| floor.pollers > 0 || floor.unsettled > 0,
+        self.state_changed.wait_while_until(
+            &mut state,
+            |state| state.pollers > 0 || state.unsettled > 0,
             after(deadline, limit.grace),
         );
-        floor.fatal.clone().map_or(Ok(()), Err)?;
-        drop(floor);
+        state.fatal.clone().map_or(Ok(()), Err)?;
+        drop(state);
         Ok(self.snapshot())
     }
 }

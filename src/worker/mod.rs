@@ -1,18 +1,18 @@
 //! Handler threads, fed by pollers that scale themselves.
 //!
-//! Pollers claim into a buffer, handlers run from it, and a clerk settles what they finish. They meet
-//! on the floor, under one lock that is never held across I/O or user code.
+//! Pollers claim into a buffer, handlers run from it, and a completer settles what they finish. They meet
+//! on the state, under one lock that is never held across I/O or user code.
 
 mod builder;
-mod clerk;
+mod completer;
 mod event;
+mod executor;
 mod failure;
-mod floor;
+mod fetcher;
 mod handle;
-mod handler;
-mod poller;
 mod prefetch;
 mod scaler;
+mod state;
 
 pub use builder::WorkerBuilder;
 pub use event::{Ending, Event, Snapshot};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::store::Wish;
+use crate::store::Demand;
 
 /// A worker claims ahead what its handlers should start within this time...
 const HORIZON: Duration = Duration::from_millis(50);
@@ -22,26 +22,34 @@ const WEIGHT: f64 = 1.0 / 32.0;
 #[derive(Debug)]
 pub(super) struct Prefetch {
     threads: usize,
-    /// Claims that are running, buffered, or asked for by a look in flight.
+    /// Claims that are running, buffered, or asked for by a poll in flight.
     committed: usize,
     /// Of those that are buffered or asked for.
     committed_bytes: usize,
     mean_seconds: f64,
     mean_bytes: f64,
-    /// Handlers finished since the last misjudgement. No more than this is claimed ahead, so trust
+    /// Handlers finished since the last misjudgement. No more than this is claimed ahead, so window
     /// doubles with each round.
-    trust: usize,
+    window: usize,
     /// The next tasks cannot be claimed ahead, so asking is useless until a handler is idle.
     blocked: bool,
 }
 
 impl Prefetch {
     pub fn new(threads: usize) -> Self {
-        Self { threads, committed: 0, committed_bytes: 0, mean_seconds: 0.0, mean_bytes: 0.0, trust: 0, blocked: false }
+        Self {
+            threads,
+            committed: 0,
+            committed_bytes: 0,
+            mean_seconds: 0.0,
+            mean_bytes: 0.0,
+            window: 0,
+            blocked: false,
+        }
     }
 
     /// What one of `pollers` should ask for, if asking is worth a statement.
-    pub fn wish(&self, pollers: usize) -> Option<Wish> {
+    pub fn demand(&self, pollers: usize) -> Option<Demand> {
         let ahead = self.ahead();
         let share = (self.threads + ahead).div_ceil(pollers).min(MAX_CLAIM);
         let count = (self.threads + ahead).saturating_sub(self.committed).min(share);
@@ -50,29 +58,34 @@ impl Prefetch {
             return None;
         }
         let free_bytes = MAX_AHEAD_BYTES.saturating_sub(self.committed_bytes).min(MAX_AHEAD_BYTES / pollers);
-        Some(Wish { now, ahead: count - now, ahead_bytes: if count > now { free_bytes } else { 0 }, ..Wish::default() })
+        Some(Demand {
+            now,
+            ahead: count - now,
+            ahead_bytes: if count > now { free_bytes } else { 0 },
+            ..Demand::default()
+        })
     }
 
     fn ahead(&self) -> usize {
         // A mean of zero gives infinity, which the cast saturates.
         let by_time = (HORIZON.as_secs_f64() * self.threads as f64 / self.mean_seconds) as usize;
         let by_bytes = (MAX_AHEAD_BYTES as f64 / self.mean_bytes) as usize;
-        by_time.min(by_bytes).min(self.trust).min(MAX_AHEAD)
+        by_time.min(by_bytes).min(self.window).min(MAX_AHEAD)
     }
 
-    pub fn asked(&mut self, wish: Wish) {
-        self.committed += wish.now + wish.ahead;
-        self.committed_bytes += wish.ahead_bytes;
+    pub fn asked(&mut self, demand: Demand) {
+        self.committed += demand.now + demand.ahead;
+        self.committed_bytes += demand.ahead_bytes;
     }
 
-    /// The look that asked for `wish` brought `count` claims. `more` is whether it left work behind.
-    pub fn received(&mut self, wish: Wish, count: usize, bytes: usize, more: bool) {
-        self.committed = self.committed + count - (wish.now + wish.ahead);
-        self.committed_bytes = self.committed_bytes + bytes - wish.ahead_bytes;
-        self.blocked = more && count <= wish.now && wish.ahead > 0;
+    /// The poll that asked for `demand` claimed `count` claims. `more` is whether it left work behind.
+    pub fn received(&mut self, demand: Demand, count: usize, bytes: usize, more: bool) {
+        self.committed = self.committed + count - (demand.now + demand.ahead);
+        self.committed_bytes = self.committed_bytes + bytes - demand.ahead_bytes;
+        self.blocked = more && count <= demand.now && demand.ahead > 0;
         if self.blocked {
-            // A look locks all that it asks for, so it should not keep asking for much in vain.
-            self.trust = self.trust.min(self.threads);
+            // A poll locks all that it asks for, so it should not keep asking for much in vain.
+            self.window = self.window.min(self.threads);
         }
         if count > 0 {
             self.mean_bytes = bytes as f64 / count as f64;
@@ -85,14 +98,14 @@ impl Prefetch {
 
     pub fn finished(&mut self, ran_for: Duration) {
         self.committed -= 1;
-        self.trust = self.trust.saturating_add(1);
-        self.mean_seconds += (ran_for.as_secs_f64() - self.mean_seconds) * WEIGHT.max(1.0 / self.trust as f64);
+        self.window = self.window.saturating_add(1);
+        self.mean_seconds += (ran_for.as_secs_f64() - self.mean_seconds) * WEIGHT.max(1.0 / self.window as f64);
     }
 
     pub fn gave_back(&mut self, bytes: usize) {
         self.committed -= 1;
         self.committed_bytes -= bytes;
-        self.trust = 0;
+        self.window = 0;
     }
 }
 
@@ -102,7 +115,7 @@ mod tests {
 
     /// Eight idle handlers that have run `count` tasks of this size and duration.
     fn after(count: usize, bytes: usize, ran_for: Duration) -> Prefetch {
-        let (mut prefetch, one) = (Prefetch::new(8), Wish { now: 1, ..Wish::default() });
+        let (mut prefetch, one) = (Prefetch::new(8), Demand { now: 1, ..Demand::default() });
         for _ in 0..count {
             prefetch.asked(one);
             prefetch.received(one, 1, bytes, true);
@@ -112,16 +125,16 @@ mod tests {
         prefetch
     }
 
-    fn counts(wish: Option<Wish>) -> Option<(usize, usize)> {
-        wish.map(|wish| (wish.now, wish.ahead))
+    fn counts(demand: Option<Demand>) -> Option<(usize, usize)> {
+        demand.map(|demand| (demand.now, demand.ahead))
     }
 
-    /// Makes one look, which gets all that it asks for.
+    /// Makes one poll, which gets all that it asks for.
     fn fill(prefetch: &mut Prefetch, pollers: usize) -> Option<(usize, usize)> {
-        let wish = prefetch.wish(pollers)?;
-        prefetch.asked(wish);
-        prefetch.received(wish, wish.now + wish.ahead, 0, true);
-        counts(Some(wish))
+        let demand = prefetch.demand(pollers)?;
+        prefetch.asked(demand);
+        prefetch.received(demand, demand.now + demand.ahead, 0, true);
+        counts(Some(demand))
     }
 
     #[test]
@@ -133,9 +146,9 @@ mod tests {
 
     #[test]
     fn the_amount_ahead_follows_time_trust_count_and_bytes() {
-        assert_eq!(counts(after(999, 10, Duration::from_micros(9999)).wish(1)), Some((8, 40)));
-        assert_eq!(counts(after(5, 10, Duration::ZERO).wish(1)), Some((8, 5)));
-        assert_eq!(counts(after(999, 1 << 20, Duration::ZERO).wish(1)), Some((8, 8)));
+        assert_eq!(counts(after(999, 10, Duration::from_micros(9999)).demand(1)), Some((8, 40)));
+        assert_eq!(counts(after(5, 10, Duration::ZERO).demand(1)), Some((8, 5)));
+        assert_eq!(counts(after(999, 1 << 20, Duration::ZERO).demand(1)), Some((8, 8)));
         let mut fast = after(9999, 10, Duration::ZERO);
         assert_eq!([0; 3].map(|_| fill(&mut fast, 1)), [Some((8, 992)), Some((0, 1000)), None]);
     }
@@ -145,9 +158,9 @@ mod tests {
         let mut prefetch = after(999, 10, Duration::from_micros(9999));
         assert_eq!(fill(&mut prefetch, 1), Some((8, 40)));
         (0..19).for_each(|_| prefetch.finished(Duration::from_micros(9999)));
-        assert_eq!(prefetch.wish(1), None);
+        assert_eq!(prefetch.demand(1), None);
         prefetch.finished(Duration::from_micros(9999));
-        assert_eq!(counts(prefetch.wish(1)), Some((0, 20)));
+        assert_eq!(counts(prefetch.demand(1)), Some((0, 20)));
     }
 
     #[test]
@@ -166,9 +179,9 @@ mod tests {
     fn the_mean_size_is_that_of_the_last_look_that_brought_any() {
         let mut prefetch = after(999, 10, Duration::ZERO);
         for (count, bytes) in [(4, 4 << 20), (0, 0)] {
-            let wish = prefetch.wish(1).unwrap();
-            prefetch.asked(wish);
-            prefetch.received(wish, count, bytes, false);
+            let demand = prefetch.demand(1).unwrap();
+            prefetch.asked(demand);
+            prefetch.received(demand, count, bytes, false);
             assert_eq!(prefetch.ahead(), 8);
         }
         prefetch.gave_back(1 << 20);
@@ -177,29 +190,29 @@ mod tests {
 
     #[test]
     fn a_look_for_idle_handlers_alone_reserves_no_bytes() {
-        assert_eq!(Prefetch::new(8).wish(1), Some(Wish { now: 8, ..Wish::default() }));
+        assert_eq!(Prefetch::new(8).demand(1), Some(Demand { now: 8, ..Demand::default() }));
     }
 
     #[test]
     fn pollers_share_the_count_and_the_bytes() {
         let mut prefetch = after(92, 10, Duration::ZERO);
-        let first = prefetch.wish(2).unwrap();
+        let first = prefetch.demand(2).unwrap();
         assert_eq!((first.now, first.ahead, first.ahead_bytes), (8, 42, MAX_AHEAD_BYTES / 2));
         prefetch.asked(first);
         prefetch.received(first, 50, MAX_AHEAD_BYTES - 7, true);
         prefetch.mean_bytes = 1.0;
-        assert_eq!(prefetch.wish(2).map(|wish| (wish.ahead, wish.ahead_bytes)), Some((50, 7)));
+        assert_eq!(prefetch.demand(2).map(|demand| (demand.ahead, demand.ahead_bytes)), Some((50, 7)));
     }
 
     #[test]
     fn tasks_that_cannot_go_ahead_are_not_asked_for_until_a_handler_is_idle() {
         let mut prefetch = after(99, 10, Duration::ZERO);
-        let wish = prefetch.wish(1).unwrap();
-        prefetch.asked(wish);
-        prefetch.received(wish, 8, 0, true);
-        assert_eq!(prefetch.wish(1), None);
+        let demand = prefetch.demand(1).unwrap();
+        prefetch.asked(demand);
+        prefetch.received(demand, 8, 0, true);
+        assert_eq!(prefetch.demand(1), None);
         prefetch.finished(Duration::ZERO);
-        assert_eq!(counts(prefetch.wish(1)), Some((1, 9)));
+        assert_eq!(counts(prefetch.demand(1)), Some((1, 9)));
     }
 
     #[test]
@@ -207,8 +220,8 @@ mod tests {
         let mut prefetch = after(3, 10, Duration::ZERO);
         assert_eq!(fill(&mut prefetch, 1), Some((8, 3)));
         (0..3).for_each(|_| prefetch.gave_back(0));
-        assert_eq!(prefetch.wish(1), None);
+        assert_eq!(prefetch.demand(1), None);
         prefetch.finished(Duration::from_secs(9));
-        assert_eq!(counts(prefetch.wish(1)), Some((1, 0)));
+        assert_eq!(counts(prefetch.demand(1)), Some((1, 0)));
     }
 }

@@ -155,7 +155,7 @@ impl Scaler {
         self.min_latency
     }
 
-    /// A poll brought `count` tasks or batches.
+    /// A poll claimed `count` tasks or batches.
     pub fn on_fetch(&mut self, now: Instant, info: &PollInfo, count: usize) {
         self.stats = info.stats.or(self.stats);
         if !info.sync_match {
@@ -191,7 +191,7 @@ impl Scaler {
         self.hold_until = Some(now + HOLD);
     }
 
-    /// Statistics from elsewhere, for when polls have brought none.
+    /// Statistics from elsewhere, for when polls have claimed none.
     pub fn on_stats(&mut self, _now: Instant, stats: Stats) {
         self.stats = Some(stats);
     }

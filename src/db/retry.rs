@@ -12,24 +12,24 @@ use crate::limits::after;
 pub(crate) const STALL: Duration = Duration::from_secs(5);
 
 /// The longest that a waiting caller goes without checking on its limit and on the pool.
-pub(super) const GLANCE: Duration = Duration::from_millis(50);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 const RETRY: Backoff = Backoff::exponential(Duration::from_millis(10), Duration::from_secs(1)).jitter(0.5);
 
 /// Whether a statement may be sent again after its reply was lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Repeat {
+pub(crate) enum Retry {
     /// Yes, and a lost reply is an ordinary transient error: reads and claims.
-    Freely,
+    Harmless,
     /// Yes, but if no try succeeds, the outcome is unknown.
-    Safely,
+    Idempotent,
     /// No: it could take effect twice.
     Never,
 }
 
 /// When a call must give up.
 #[derive(Clone, Copy)]
-pub(crate) struct Limit<'a> {
+pub(crate) struct Deadline<'a> {
     /// No new try starts after this.
     pub deadline: Instant,
     /// A try that has started may take this much longer.
@@ -38,19 +38,19 @@ pub(crate) struct Limit<'a> {
     pub interrupt: Option<&'a AtomicBool>,
 }
 
-impl Limit<'_> {
+impl Deadline<'_> {
     pub fn check_interrupt(&self) -> Result<()> {
         if self.interrupt.is_some_and(|flag| flag.load(Relaxed)) { Err(Error::closed()) } else { Ok(()) }
     }
 
     /// Calls `attempt` until it succeeds, fails for good, or time is up. It is given the moment at
     /// which to stop waiting, and whether an earlier try may have taken effect.
-    pub fn retry<T>(&self, repeat: Repeat, mut attempt: impl FnMut(Instant, bool) -> Result<T>) -> Result<T> {
+    pub fn retry<T>(&self, repeat: Retry, mut attempt: impl FnMut(Instant, bool) -> Result<T>) -> Result<T> {
         let end = after(self.deadline, self.grace);
         let (mut stall, mut in_doubt, mut step) = (STALL, false, 0);
         loop {
             let stalled_at = after(Instant::now(), stall);
-            let until = if repeat == Repeat::Never || stalled_at >= self.deadline { end } else { stalled_at };
+            let until = if repeat == Retry::Never || stalled_at >= self.deadline { end } else { stalled_at };
             let error = match attempt(until, in_doubt) {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
@@ -59,9 +59,9 @@ impl Limit<'_> {
             if error.kind() == ErrorKind::Timeout && error.is_in_doubt() {
                 stall = stall.saturating_mul(2);
             }
-            let hopeless = !error.is_transient() || (in_doubt && repeat == Repeat::Never);
+            let hopeless = !error.is_transient() || (in_doubt && repeat == Retry::Never);
             if hopeless || Instant::now() >= self.deadline {
-                return Err(if in_doubt && repeat != Repeat::Freely { error.outcome_unknown() } else { error });
+                return Err(if in_doubt && repeat != Retry::Harmless { error.outcome_unknown() } else { error });
             }
             self.sleep_until(self.deadline.min(Instant::now() + RETRY.delay(step)))?;
             step = step.saturating_add(1);
@@ -71,7 +71,7 @@ impl Limit<'_> {
     fn sleep_until(&self, moment: Instant) -> Result<()> {
         while let Some(left) = moment.checked_duration_since(Instant::now()) {
             self.check_interrupt()?;
-            std::thread::sleep(left.min(GLANCE));
+            std::thread::sleep(left.min(CHECK_INTERVAL));
         }
         Ok(())
     }

@@ -7,14 +7,14 @@ use super::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Thread {
-    Outside(Entry),
-    Deciding(Id, Entry),
-    Asleep(Id, Entry, Option<Instant>),
-    /// The look has begun, but has not read the queue.
-    Looking(Id, Entry),
-    Looked {
+    Outside(WaitMode),
+    Deciding(Id, WaitMode),
+    Asleep(Id, WaitMode, Option<Instant>),
+    /// The poll has begun, but has not read the queue.
+    Polling(Id, WaitMode),
+    Polled {
         id: Id,
-        entry: Entry,
+        entry: WaitMode,
         found: bool,
         more: usize,
         delayed: bool,
@@ -25,10 +25,10 @@ enum Thread {
 
 #[derive(Clone, Debug)]
 struct World {
-    roster: Roster,
+    wait_queue: WaitQueue,
     now: Instant,
     threads: Vec<Thread>,
-    nudged: BTreeSet<Id>,
+    signalled: BTreeSet<Id>,
     uncommitted: usize,
     unnotified: usize,
     ready: usize,
@@ -42,11 +42,11 @@ impl World {
         let mut branch = |act: &dyn Fn(&mut Self)| {
             let mut world = self.clone();
             act(&mut world);
-            let nudges: Vec<_> = world.roster.nudges().collect();
-            // As in the real loop, only a waiter that is going to sleep has a bell.
+            let wakes: Vec<_> = world.wait_queue.wakes().collect();
+            // As in the real loop, only a waiter that is going to sleep has a waker.
             let sleeps =
                 |id: &Id| world.threads.iter().any(|thread| matches!(thread, Thread::Asleep(i, ..) if i == id));
-            world.nudged = world.nudged.iter().copied().chain(nudges).filter(sleeps).collect();
+            world.signalled = world.signalled.iter().copied().chain(wakes).filter(sleeps).collect();
             worlds.push(world);
         };
         // One commit may hold any number of tasks.
@@ -58,7 +58,7 @@ impl World {
         if self.unnotified > 0 {
             branch(&|w| {
                 w.unnotified -= 1;
-                w.roster.notify();
+                w.wait_queue.notify();
             });
         }
         if let Some(moment) = self.delayed {
@@ -74,13 +74,13 @@ impl World {
         worlds
     }
 
-    /// An unlucky step is a timeout or a failed look. No waiter may depend on another's.
+    /// An unlucky step is a timeout or a failed poll. No waiter may depend on another's.
     fn can_act(&self, thread: Thread, unlucky: bool) -> bool {
         match thread {
             Thread::Gone => false,
             Thread::Outside(_) | Thread::Leaving(_) => !unlucky,
             Thread::Asleep(id, _, timer) => {
-                unlucky || self.nudged.contains(&id) || timer.is_some_and(|at| at <= self.now)
+                unlucky || self.signalled.contains(&id) || timer.is_some_and(|at| at <= self.now)
             }
             _ => true,
         }
@@ -88,28 +88,28 @@ impl World {
 
     fn act(&mut self, thread: Thread, unlucky: bool) -> Thread {
         match thread {
-            Thread::Outside(entry) => Thread::Deciding(self.roster.join(entry), entry),
+            Thread::Outside(entry) => Thread::Deciding(self.wait_queue.join(entry), entry),
             Thread::Deciding(id, entry) | Thread::Asleep(id, entry, _) => {
-                self.nudged.remove(&id);
-                match self.roster.next(id, entry, unlucky, self.now, 0.0) {
-                    Step::Look => Thread::Looking(id, entry),
+                self.signalled.remove(&id);
+                match self.wait_queue.next(id, entry, unlucky, self.now, 0.0) {
+                    Step::Poll => Thread::Polling(id, entry),
                     Step::Sleep(timer) => Thread::Asleep(id, entry, timer),
                     Step::GiveUp => Thread::Leaving(id),
                 }
             }
-            Thread::Looking(id, _) if unlucky => Thread::Leaving(id),
-            Thread::Looking(id, entry) => {
+            Thread::Polling(id, _) if unlucky => Thread::Leaving(id),
+            Thread::Polling(id, entry) => {
                 let found = self.ready > 0;
                 self.ready -= usize::from(found);
-                Thread::Looked { id, entry, found, more: self.ready, delayed: self.delayed.is_some() }
+                Thread::Polled { id, entry, found, more: self.ready, delayed: self.delayed.is_some() }
             }
-            Thread::Looked { id, entry, found, more, delayed } => {
+            Thread::Polled { id, entry, found, more, delayed } => {
                 let next_in = delayed.then(|| self.delayed.map_or(Duration::ZERO, |moment| moment - self.now));
-                self.roster.looked(id, found, Outlook { more, next_in, unsure: false }, self.now, 0.0);
+                self.wait_queue.polled(id, found, PollHint { more, next_in, contended: false }, self.now, 0.0);
                 if found || unlucky { Thread::Leaving(id) } else { Thread::Deciding(id, entry) }
             }
             Thread::Leaving(id) => {
-                self.roster.leave(id);
+                self.wait_queue.leave(id);
                 Thread::Gone
             }
             Thread::Gone => Thread::Gone,
@@ -118,10 +118,10 @@ impl World {
 
     /// Of everything that can change.
     fn fingerprint(&self) -> u64 {
-        let Self { roster: r, now, threads, nudged, uncommitted, unnotified, ready, delayed } = self;
-        let waiters = (&r.asleep, &r.woken, &r.looking, r.newest, r.newest_at_look, r.stale, r.promising);
+        let Self { wait_queue: r, now, threads, signalled, uncommitted, unnotified, ready, delayed } = self;
+        let waiters = (&r.asleep, &r.woken, &r.polling, r.newest, r.newest_at_poll, r.stale, r.promising);
         let timer = (r.due, r.poll_at, r.poll_step, r.soon_step, r.armed);
-        let world = (now, threads, nudged, uncommitted, unnotified, ready, delayed);
+        let world = (now, threads, signalled, uncommitted, unnotified, ready, delayed);
         BuildHasherDefault::<DefaultHasher>::default().hash_one((waiters, timer, world))
     }
 
@@ -133,18 +133,18 @@ impl World {
 }
 
 /// Returns the number of states.
-fn explore(entries: &[Entry], tasks: usize, with_delay: bool) -> usize {
+fn explore(entries: &[WaitMode], tasks: usize, with_delay: bool) -> usize {
     let now = Instant::now();
     let never = Duration::from_secs(1_000_000);
-    let mut roster = Roster::new(Backoff::fixed(never), never, now);
-    roster.set_listening(true);
+    let mut wait_queue = WaitQueue::new(Backoff::fixed(never), never, now);
+    wait_queue.set_listening(true);
     let threads = entries.iter().copied().map(Thread::Outside).collect();
     let delayed = with_delay.then(|| now + Duration::from_secs(1));
     let mut open = vec![World {
-        roster,
+        wait_queue,
         now,
         threads,
-        nudged: BTreeSet::new(),
+        signalled: BTreeSet::new(),
         uncommitted: tasks,
         unnotified: 0,
         ready: 0,
@@ -160,11 +160,11 @@ fn explore(entries: &[Entry], tasks: usize, with_delay: bool) -> usize {
 
 #[test]
 fn no_interleaving_loses_a_notification() {
-    assert!(explore(&[Entry::Join, Entry::Join, Entry::Resume], 2, false) > 10_000);
+    assert!(explore(&[WaitMode::Join, WaitMode::Join, WaitMode::Resume], 2, false) > 10_000);
 }
 
 #[test]
 fn no_interleaving_loses_the_timer() {
-    assert!(explore(&[Entry::Join, Entry::Resume], 1, true) > 1_000);
-    assert!(explore(&[Entry::Join, Entry::Join, Entry::Look], 0, true) > 1_000);
+    assert!(explore(&[WaitMode::Join, WaitMode::Resume], 1, true) > 1_000);
+    assert!(explore(&[WaitMode::Join, WaitMode::Join, WaitMode::Poll], 0, true) > 1_000);
 }

@@ -17,37 +17,37 @@ use crate::wake::Waiters;
 
 pub(super) type Hook = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
-pub(super) struct Shop<K: Kind> {
+pub(super) struct Shared<K: Kind> {
     pub queue: Queue<K>,
     pub waiters: Arc<Waiters>,
     pub hook: Option<Hook>,
-    pub floor: Mutex<Floor<K>>,
+    pub state: Mutex<WorkerState<K>>,
     /// Handlers wait on this for the buffer.
-    pub stocked: Condvar,
+    pub work_ready: Condvar,
     /// Pollers wait on this for handlers to catch up.
-    pub room: Condvar,
-    /// The clerk waits on this for the outbox.
-    pub mail: Condvar,
+    pub capacity_freed: Condvar,
+    /// The completer waits on this for the outbox.
+    pub settle_ready: Condvar,
     /// The worker's owner waits on this for it to go quiet or to stop.
-    pub quieter: Condvar,
+    pub state_changed: Condvar,
 }
 
-pub(super) struct Floor<K: Kind> {
+pub(super) struct WorkerState<K: Kind> {
     /// Claims that have not started, and when each came.
     pub buffer: VecDeque<(Claim<K>, Instant)>,
     /// What each handler thread is running.
     pub running: Vec<Option<Arc<Lease>>>,
     pub busy: usize,
-    pub outbox: VecDeque<(Settlement, Docket)>,
+    pub outbox: VecDeque<(Settlement, PendingSettlement)>,
     /// What is in the outbox, or on its way from there to the server.
     pub unsettled: usize,
     pub unsettled_bytes: usize,
     pub prefetch: Prefetch,
     pub scaler: Scaler,
     pub pollers: usize,
-    pub pollers_waiting_for_room: usize,
-    /// A suspect is claimed, or a look in flight may claim one.
-    pub has_suspect: bool,
+    pub pollers_waiting_for_capacity: usize,
+    /// A poison_candidate is claimed, or a poll in flight may claim one.
+    pub has_poison_candidate: bool,
     pub counts: Counts,
     pub stopping: bool,
     pub fatal: Option<Error>,
@@ -56,21 +56,21 @@ pub(super) struct Floor<K: Kind> {
 }
 
 /// What stays known of a claim until it is settled.
-pub(super) struct Docket {
+pub(super) struct PendingSettlement {
     /// Keeps it renewed.
     pub lease: Arc<Lease>,
-    pub suspect: bool,
+    pub poison_candidate: bool,
     /// `None` if it never started.
     pub ran_for: Option<Duration>,
 }
 
-impl Docket {
+impl PendingSettlement {
     pub fn of<K: Kind>(claim: &Claim<K>, ran_for: Option<Duration>) -> Self {
-        Self { lease: claim.lease().clone(), suspect: claim.is_suspect(), ran_for }
+        Self { lease: claim.lease().clone(), poison_candidate: claim.is_poison_candidate(), ran_for }
     }
 }
 
-impl<K: Kind> Floor<K> {
+impl<K: Kind> WorkerState<K> {
     pub fn new(threads: usize, scaler: Scaler) -> Self {
         Self {
             buffer: VecDeque::new(),
@@ -82,8 +82,8 @@ impl<K: Kind> Floor<K> {
             prefetch: Prefetch::new(threads),
             scaler,
             pollers: 0,
-            pollers_waiting_for_room: 0,
-            has_suspect: false,
+            pollers_waiting_for_capacity: 0,
+            has_poison_candidate: false,
             counts: Counts::default(),
             stopping: false,
             fatal: None,
@@ -91,15 +91,15 @@ impl<K: Kind> Floor<K> {
         }
     }
 
-    pub fn post(&mut self, settlement: Settlement, docket: Docket) {
+    pub fn push(&mut self, settlement: Settlement, pending: PendingSettlement) {
         self.unsettled += 1;
         self.unsettled_bytes += settlement.bytes();
-        self.outbox.push_back((settlement, docket));
+        self.outbox.push_back((settlement, pending));
     }
 
     pub fn give_back(&mut self, claim: &Claim<K>) {
         self.prefetch.gave_back(claim.bytes());
-        self.post(Settlement::give_back(claim.lease().receipt, claim.lease().last), Docket::of(claim, None));
+        self.push(Settlement::give_back(claim.lease().receipt, claim.lease().last), PendingSettlement::of(claim, None));
     }
 
     /// Gives back the buffer, except for its first `keep` claims.
@@ -109,10 +109,10 @@ impl<K: Kind> Floor<K> {
         }
     }
 
-    pub fn count(&mut self, docket: &Docket, ending: Ending) {
+    pub fn count(&mut self, pending: &PendingSettlement, ending: Ending) {
         self.counts.add(ending);
-        // Not before now: the next suspect might end the process before this one's ack is in.
-        self.has_suspect &= !docket.suspect;
+        // Not before now: the next poison_candidate might end the process before this one's ack is in.
+        self.has_poison_candidate &= !pending.poison_candidate;
     }
 
     pub fn is_quiet(&self) -> bool {
@@ -124,47 +124,47 @@ impl<K: Kind> Floor<K> {
     }
 }
 
-impl<K: Kind> Shop<K> {
-    pub fn new(queue: Queue<K>, hook: Option<Hook>, floor: Floor<K>) -> Arc<Self> {
-        let (stocked, room, mail, quieter) = Default::default();
+impl<K: Kind> Shared<K> {
+    pub fn new(queue: Queue<K>, hook: Option<Hook>, state: WorkerState<K>) -> Arc<Self> {
+        let (work_ready, capacity_freed, settle_ready, state_changed) = Default::default();
         Arc::new(Self {
             waiters: queue.private_waiters(),
             queue,
             hook,
-            floor: Mutex::new(floor),
-            stocked,
-            room,
-            mail,
-            quieter,
+            state: Mutex::new(state),
+            work_ready,
+            capacity_freed,
+            settle_ready,
+            state_changed,
         })
     }
 
     /// Stops claiming, gives back what has not started, and asks what has to stop.
     pub fn stop(&self) {
-        let mut floor = self.floor.lock();
-        floor.stopping = true;
-        floor.give_back_buffer(0);
-        floor.running.iter().flatten().for_each(|lease| lease.request_stop(Stop::Shutdown));
-        drop(floor);
+        let mut state = self.state.lock();
+        state.stopping = true;
+        state.give_back_buffer(0);
+        state.running.iter().flatten().for_each(|lease| lease.request_stop(Stop::Shutdown));
+        drop(state);
         self.waiters.close();
-        for condition in [&self.stocked, &self.room, &self.mail, &self.quieter] {
+        for condition in [&self.work_ready, &self.capacity_freed, &self.settle_ready, &self.state_changed] {
             condition.notify_all();
         }
     }
 
     /// Reports a failed statement. One that waiting cannot cure ends the worker.
-    pub fn trouble(&self, error: &Error) {
+    pub fn on_error(&self, error: &Error) {
         if error.kind() == ErrorKind::Closed {
             return self.stop();
         }
         self.emit(Event::Error(error));
         if error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown {
-            if !std::mem::replace(&mut self.floor.lock().failing, true) {
+            if !std::mem::replace(&mut self.state.lock().failing, true) {
                 log::warn!("the worker of queue {:?} is waiting for the database: {error}", self.queue.name());
             }
         } else {
             log::error!("the worker of queue {:?} stops: {error}", self.queue.name());
-            self.floor.lock().fatal.get_or_insert_with(|| error.clone());
+            self.state.lock().fatal.get_or_insert_with(|| error.clone());
             self.stop();
         }
     }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::connection::Connection;
-use super::patience::{GLANCE, Limit, Repeat};
-use super::pool::{CROWDED, Job, Pool, Urgency};
+use super::pool::{GROW_AFTER, Job, Pool, Urgency};
+use super::retry::{CHECK_INTERVAL, Deadline, Retry};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Requests share a statement up to this many bytes.
@@ -18,9 +18,9 @@ const SHARED_BYTES: usize = 4 << 20;
 
 /// A statement older than this no longer holds back the next, which gets another connection. So a
 /// fast server sees few large statements, and a slow link or a stall keeps nobody waiting long.
-const OVERDUE: Duration = CROWDED;
+const OVERDUE: Duration = GROW_AFTER;
 
-/// How long a crowded lane lets the callers whom it has just answered come back.
+/// How long a crowded batcher lets the callers whom it has just answered come back.
 const RETURN: Duration = Duration::from_micros(150);
 
 /// A statement that can serve many requests at once.
@@ -43,15 +43,15 @@ pub(crate) trait Statement: Send + Sync + 'static {
     fn undo(&self, _connection: &mut Connection, _reply: Self::Reply) {}
 }
 
-pub(crate) struct Lane<S: Statement> {
+pub(crate) struct Batcher<S: Statement> {
     statement: S,
     urgency: Urgency,
-    traffic: Mutex<Traffic<S>>,
+    pending: Mutex<Pending<S>>,
 }
 
-struct Traffic<S: Statement> {
+struct Pending<S: Statement> {
     waiting: VecDeque<Arc<Call<S>>>,
-    /// Whether the lane is in the pool's queue.
+    /// Whether the batcher is in the pool's queue.
     queued: bool,
     /// When each statement in flight began, oldest first.
     in_flight: Vec<Instant>,
@@ -70,18 +70,18 @@ enum Stage<T> {
     GivenUp,
 }
 
-impl<S: Statement> Lane<S> {
+impl<S: Statement> Batcher<S> {
     pub fn new(statement: S, urgency: Urgency) -> Arc<Self> {
-        let traffic = Mutex::new(Traffic { waiting: VecDeque::new(), queued: false, in_flight: Vec::new() });
-        Arc::new(Self { statement, urgency, traffic })
+        let pending = Mutex::new(Pending { waiting: VecDeque::new(), queued: false, in_flight: Vec::new() });
+        Arc::new(Self { statement, urgency, pending })
     }
 
     /// Sends a request, with retries.
     pub fn call(
         self: &Arc<Self>,
         pool: &Pool,
-        limit: Limit<'_>,
-        repeat: Repeat,
+        limit: Deadline<'_>,
+        repeat: Retry,
         request: S::Request,
     ) -> Result<S::Reply> {
         let request = Arc::new(request);
@@ -92,24 +92,24 @@ impl<S: Statement> Lane<S> {
     pub fn try_once(
         self: &Arc<Self>,
         pool: &Pool,
-        limit: Limit<'_>,
+        limit: Deadline<'_>,
         until: Instant,
         request: Arc<S::Request>,
     ) -> Result<S::Reply> {
         let call = Arc::new(Call { request, stage: Mutex::new(Stage::Waiting), answered: Condvar::new() });
-        self.traffic.lock().waiting.push_back(call.clone());
-        let mut glance = CROWDED;
+        self.pending.lock().waiting.push_back(call.clone());
+        let mut check_after = GROW_AFTER;
         loop {
             if self.claim_turn() {
                 pool.submit(self.clone(), self.urgency);
             }
             let mut stage = call.stage.lock();
             let unanswered = |stage: &mut Stage<S::Reply>| !matches!(stage, Stage::Answered(_));
-            call.answered.wait_while_until(&mut stage, unanswered, until.min(Instant::now() + glance));
+            call.answered.wait_while_until(&mut stage, unanswered, until.min(Instant::now() + check_after));
             if unanswered(&mut stage) && Instant::now() < until && limit.check_interrupt().is_ok() {
                 drop(stage);
-                pool.tend();
-                glance = GLANCE.min(glance * 2);
+                pool.replace_stalled();
+                check_after = CHECK_INTERVAL.min(check_after * 2);
                 continue;
             }
 
@@ -118,7 +118,7 @@ impl<S: Statement> Lane<S> {
             if let Stage::Answered(reply) = last {
                 return reply;
             }
-            self.traffic.lock().waiting.retain(|other| !Arc::ptr_eq(other, &call));
+            self.pending.lock().waiting.retain(|other| !Arc::ptr_eq(other, &call));
             limit.check_interrupt()?;
             return Err(match last {
                 Stage::Sent => Error::new(ErrorKind::Timeout, "the server did not answer in time").in_doubt(),
@@ -127,33 +127,33 @@ impl<S: Statement> Lane<S> {
         }
     }
 
-    /// Whether the caller should put the lane in the pool's queue.
+    /// Whether the caller should put the batcher in the pool's queue.
     fn claim_turn(&self) -> bool {
-        let mut traffic = self.traffic.lock();
-        let held_back = traffic.in_flight.last().is_some_and(|began| began.elapsed() < OVERDUE);
-        let turn = !traffic.queued && !traffic.waiting.is_empty() && !held_back;
-        traffic.queued |= turn;
+        let mut pending = self.pending.lock();
+        let held_back = pending.in_flight.last().is_some_and(|began| began.elapsed() < OVERDUE);
+        let turn = !pending.queued && !pending.waiting.is_empty() && !held_back;
+        pending.queued |= turn;
         turn
     }
 
     fn take_calls(&self, now: Instant) -> Vec<Arc<Call<S>>> {
-        let mut traffic = self.traffic.lock();
-        traffic.queued = false;
-        traffic.in_flight.push(now);
+        let mut pending = self.pending.lock();
+        pending.queued = false;
+        pending.in_flight.push(now);
         let mut bytes = 0;
-        let fitting = traffic.waiting.iter().take_while(|call| {
+        let fitting = pending.waiting.iter().take_while(|call| {
             bytes += S::bytes(&call.request);
             bytes <= SHARED_BYTES
         });
-        let count = fitting.count().max(1).min(traffic.waiting.len());
-        traffic.waiting.drain(..count).filter(|call| call.mark_sent()).collect()
+        let count = fitting.count().max(1).min(pending.waiting.len());
+        pending.waiting.drain(..count).filter(|call| call.mark_sent()).collect()
     }
 
     /// Returns how many callers there were when the reply came: these, and those who were waiting.
     fn execute(&self, connection: &mut Connection, calls: &[Arc<Call<S>>]) -> usize {
         let requests: Vec<_> = calls.iter().map(|call| &*call.request).collect();
         let replies = self.statement.run(connection, &requests);
-        let crowd = calls.len() + self.traffic.lock().waiting.len();
+        let callers = calls.len() + self.pending.lock().waiting.len();
         match replies {
             Ok(replies) => {
                 let unwanted = calls.iter().zip(replies).filter_map(|(call, reply)| call.answer(Ok(reply)));
@@ -165,32 +165,32 @@ impl<S: Statement> Lane<S> {
             }
             Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
         }
-        crowd
+        callers
     }
 
     /// Threads that call in a loop are back within microseconds. Without this they split into two
     /// groups that take turns, and each statement serves only half of them.
-    fn let_callers_return(&self, crowd: usize) {
+    fn let_callers_return(&self, callers: usize) {
         let end = Instant::now() + RETURN;
-        while S::CALLERS_RETURN && crowd > 1 && self.traffic.lock().waiting.len() < crowd && Instant::now() < end {
+        while S::CALLERS_RETURN && callers > 1 && self.pending.lock().waiting.len() < callers && Instant::now() < end {
             std::thread::yield_now();
         }
     }
 }
 
-impl<S: Statement> Job for Lane<S> {
+impl<S: Statement> Job for Batcher<S> {
     fn run(&self, connection: Result<&mut Connection>) {
         let began = Instant::now();
         let calls = self.take_calls(began);
         match connection {
             _ if calls.is_empty() => {}
             Ok(connection) => {
-                let crowd = self.execute(connection, &calls);
-                self.let_callers_return(crowd);
+                let callers = self.execute(connection, &calls);
+                self.let_callers_return(callers);
             }
             Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
         }
-        self.traffic.lock().in_flight.retain(|other| *other != began);
+        self.pending.lock().in_flight.retain(|other| *other != began);
     }
 
     fn has_more(&self) -> bool {
@@ -222,9 +222,9 @@ impl<S: Statement> Call<S> {
 }
 
 /// A statement that is a closure, and is never shared.
-struct Alone<F, T>(F, PhantomData<fn() -> T>);
+struct Single<F, T>(F, PhantomData<fn() -> T>);
 
-impl<F, T> Statement for Alone<F, T>
+impl<F, T> Statement for Single<F, T>
 where
     F: Fn(&mut Connection) -> Result<T> + Send + Sync + 'static,
     T: Send + 'static,
@@ -241,11 +241,11 @@ impl Pool {
     /// Runs a closure on a connection thread, with retries.
     pub fn call<T: Send + 'static>(
         &self,
-        limit: Limit<'_>,
-        repeat: Repeat,
+        limit: Deadline<'_>,
+        repeat: Retry,
         urgency: Urgency,
         body: impl Fn(&mut Connection) -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
-        Lane::new(Alone(body, PhantomData), urgency).call(self, limit, repeat, ())
+        Batcher::new(Single(body, PhantomData), urgency).call(self, limit, repeat, ())
     }
 }

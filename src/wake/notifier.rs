@@ -12,7 +12,7 @@ use super::waiters::Waiters;
 use crate::backoff::Backoff;
 use crate::db::{Dialer, Pool, spawn};
 
-pub(crate) struct HubOptions {
+pub(crate) struct NotifierOptions {
     /// Listened on from the start.
     pub channel: String,
     /// `None` never listens.
@@ -23,8 +23,8 @@ pub(crate) struct HubOptions {
 }
 
 /// Dropping it closes it.
-pub(crate) struct Hub {
-    options: HubOptions,
+pub(crate) struct Notifier {
+    options: NotifierOptions,
     registry: Arc<Registry>,
     phase: Mutex<Phase>,
 }
@@ -35,8 +35,8 @@ enum Phase {
     Closed,
 }
 
-impl Hub {
-    pub fn new(options: HubOptions) -> Self {
+impl Notifier {
+    pub fn new(options: NotifierOptions) -> Self {
         let reason = if options.dialer.is_some() { "the listener is starting" } else { "listening is turned off" };
         Self { registry: Registry::new(options.channel.clone(), reason), options, phase: Mutex::new(Phase::Unstarted) }
     }
@@ -81,7 +81,7 @@ impl Hub {
     }
 }
 
-impl Drop for Hub {
+impl Drop for Notifier {
     fn drop(&mut self) {
         self.close();
     }

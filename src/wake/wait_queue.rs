@@ -1,7 +1,7 @@
-//! Who looks for work and who sleeps: the waiters of one topic, as a state machine with no I/O and no clock.
+//! Who polls for work and who sleeps: the waiters of one topic, as a state machine with no I/O and no clock.
 //!
-//! The rule that loses no wake-up: while the roster is stale, no waiter sleeps unless another has been
-//! woken. Only the start of a look makes it fresh.
+//! The rule that loses no wake-up: while the wait_queue is stale, no waiter sleeps unless another has been
+//! woken. Only the start of a poll makes it fresh.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -9,71 +9,71 @@ use std::time::{Duration, Instant};
 use crate::backoff::Backoff;
 use crate::limits::after;
 
-/// For "look again soon". What is in the way is usually a commit, and rarely a long transaction.
+/// For "poll again soon". What is in the way is usually a commit, and rarely a long transaction.
 const SOON: Backoff = Backoff::exponential(Duration::from_millis(2), Duration::from_secs(1));
 
 /// Waiters are numbered as they join.
 pub(super) type Id = u64;
 
-/// What a look learned besides what it took.
+/// What a poll learned besides what it took.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Outlook {
+pub(crate) struct PollHint {
     /// How many more waiters would find work now.
     pub more: usize,
     /// When there will next be work, if nothing changes.
     pub next_in: Option<Duration>,
     /// Work may appear without a notification, because something was locked or committing.
-    pub unsure: bool,
+    pub contended: bool,
 }
 
 /// How a waiter arrives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Entry {
-    /// It looks at once.
-    Look,
-    /// It looks, unless others are asleep. If it finds nothing, it vouches that there was nothing.
+pub(crate) enum WaitMode {
+    /// It polls at once.
+    Poll,
+    /// It polls, unless others are asleep. If it finds nothing, it vouches that there was nothing.
     Join,
-    /// The same, but it never gives up unless a look has begun since it came. For work that can become
+    /// The same, but it never gives up unless a poll has begun since it came. For work that can become
     /// ready with neither a notification nor a known moment.
     Verify,
-    /// It carries on an earlier wait, so it looks only when there is cause.
+    /// It carries on an earlier wait, so it polls only when there is cause.
     Resume,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    Look,
-    /// Until nudged, or until this moment if the waiter holds the timer.
+    Poll,
+    /// Until signalled, or until this moment if the waiter holds the timer.
     Sleep(Option<Instant>),
     GiveUp,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Roster {
+pub(super) struct WaitQueue {
     backoff: Backoff,
     safety_poll: Duration,
     listening: bool,
     asleep: BTreeSet<Id>,
     woken: BTreeSet<Id>,
-    looking: BTreeSet<Id>,
+    polling: BTreeSet<Id>,
     newest: Id,
-    /// The newest waiter when the last look began.
-    newest_at_look: Id,
-    /// There may be work that no look has begun after.
+    /// The newest waiter when the last poll began.
+    newest_at_poll: Id,
+    /// There may be work that no poll has begun after.
     stale: bool,
-    /// The last look suggests that a newcomer should look too.
+    /// The last poll suggests that a newcomer should poll too.
     promising: bool,
-    /// When looks have said that there will be work.
+    /// When polls have said that there will be work.
     due: Option<Instant>,
     poll_at: Instant,
     poll_step: u32,
     soon_step: u32,
     /// Who was last given the timer, and for when.
     armed: Option<(Id, Instant)>,
-    nudges: Vec<Id>,
+    wakes: Vec<Id>,
 }
 
-impl Roster {
+impl WaitQueue {
     pub fn new(backoff: Backoff, safety_poll: Duration, now: Instant) -> Self {
         Self {
             backoff,
@@ -81,9 +81,9 @@ impl Roster {
             listening: false,
             asleep: BTreeSet::new(),
             woken: BTreeSet::new(),
-            looking: BTreeSet::new(),
+            polling: BTreeSet::new(),
             newest: 0,
-            newest_at_look: 0,
+            newest_at_poll: 0,
             stale: true,
             promising: false,
             due: None,
@@ -91,20 +91,20 @@ impl Roster {
             poll_step: 0,
             soon_step: 0,
             armed: None,
-            nudges: Vec::new(),
+            wakes: Vec::new(),
         }
     }
 
     /// The sleepers whose threads must call `next` again.
-    pub fn nudges(&mut self) -> impl Iterator<Item = Id> {
-        self.nudges.drain(..)
+    pub fn wakes(&mut self) -> impl Iterator<Item = Id> {
+        self.wakes.drain(..)
     }
 
-    pub fn join(&mut self, entry: Entry) -> Id {
+    pub fn join(&mut self, entry: WaitMode) -> Id {
         self.newest += 1;
-        let alone = entry != Entry::Resume && self.asleep.is_empty();
-        let must_look = entry == Entry::Look || alone || self.promising;
-        if must_look { &mut self.woken } else { &mut self.asleep }.insert(self.newest);
+        let alone = entry != WaitMode::Resume && self.asleep.is_empty();
+        let must_poll = entry == WaitMode::Poll || alone || self.promising;
+        if must_poll { &mut self.woken } else { &mut self.asleep }.insert(self.newest);
         self.restore();
         self.newest
     }
@@ -116,7 +116,7 @@ impl Roster {
         self.restore();
     }
 
-    /// Either change calls for a look: notifications may have been missed before it.
+    /// Either change calls for a poll: notifications may have been missed before it.
     pub fn set_listening(&mut self, listening: bool) {
         if self.listening != listening {
             (self.listening, self.poll_step) = (listening, 0);
@@ -124,8 +124,8 @@ impl Roster {
         }
     }
 
-    /// What a waiter that is not looking should do now. `noise` is a random number from 0 to 1.
-    pub fn next(&mut self, id: Id, entry: Entry, expired: bool, now: Instant, noise: f64) -> Step {
+    /// What a waiter that is not polling should do now. `noise` is a random number from 0 to 1.
+    pub fn next(&mut self, id: Id, entry: WaitMode, expired: bool, now: Instant, noise: f64) -> Step {
         if now >= self.timer() {
             if now >= self.poll_at {
                 self.poll_step = self.poll_step.saturating_add(1);
@@ -134,15 +134,15 @@ impl Roster {
             self.stale = true;
             self.restore();
         }
-        let unchecked = id > self.newest_at_look && (!self.listening || entry == Entry::Verify);
-        let cannot_vouch = self.stale || !self.looking.is_empty() || unchecked;
-        if self.woken.remove(&id) || (expired && entry != Entry::Resume && cannot_vouch) {
+        let unchecked = id > self.newest_at_poll && (!self.listening || entry == WaitMode::Verify);
+        let may_have_missed_work = self.stale || !self.polling.is_empty() || unchecked;
+        if self.woken.remove(&id) || (expired && entry != WaitMode::Resume && may_have_missed_work) {
             self.asleep.remove(&id);
-            self.looking.insert(id);
-            (self.stale, self.newest_at_look) = (false, self.newest);
+            self.polling.insert(id);
+            (self.stale, self.newest_at_poll) = (false, self.newest);
             self.reset_timer(now, noise);
             self.restore();
-            Step::Look
+            Step::Poll
         } else if expired {
             Step::GiveUp
         } else if self.asleep.first() == Some(&id) {
@@ -153,30 +153,30 @@ impl Roster {
         }
     }
 
-    /// A look ended. A waiter that found work has left.
-    pub fn looked(&mut self, id: Id, found: bool, outlook: Outlook, now: Instant, noise: f64) {
-        self.looking.remove(&id);
+    /// A poll ended. A waiter that found work has left.
+    pub fn polled(&mut self, id: Id, found: bool, hint: PollHint, now: Instant, noise: f64) {
+        self.polling.remove(&id);
         if found {
             (self.poll_step, self.soon_step) = (0, 0);
             self.poll_at = after(now, self.poll_interval(noise));
         } else {
             self.asleep.insert(id);
         }
-        let soon = outlook.unsure.then(|| SOON.delay_with(self.soon_step, noise));
-        self.soon_step = if outlook.unsure { self.soon_step.saturating_add(1) } else { 0 };
-        let moments = [outlook.next_in, soon].into_iter().flatten().map(|span| after(now, span));
+        let soon = hint.contended.then(|| SOON.delay_with(self.soon_step, noise));
+        self.soon_step = if hint.contended { self.soon_step.saturating_add(1) } else { 0 };
+        let moments = [hint.next_in, soon].into_iter().flatten().map(|span| after(now, span));
         self.due = moments.chain(self.due).min();
 
-        self.promising = outlook.more > 0 || (found && !self.listening);
-        self.stale |= outlook.more > 0;
-        (self.woken.len()..outlook.more.min(self.woken.len() + self.asleep.len())).for_each(|_| self.wake_newest());
+        self.promising = hint.more > 0 || (found && !self.listening);
+        self.stale |= hint.more > 0;
+        (self.woken.len()..hint.more.min(self.woken.len() + self.asleep.len())).for_each(|_| self.wake_newest());
         self.restore();
     }
 
-    /// A waiter goes, at any point. A wake-up that it had, or a look that it left unfinished, passes to another.
+    /// A waiter goes, at any point. A wake-up that it had, or a poll that it left unfinished, passes to another.
     pub fn leave(&mut self, id: Id) {
         self.asleep.remove(&id);
-        self.stale |= self.woken.remove(&id) | self.looking.remove(&id);
+        self.stale |= self.woken.remove(&id) | self.polling.remove(&id);
         self.restore();
     }
 
@@ -184,7 +184,7 @@ impl Roster {
         self.due.map_or(self.poll_at, |due| due.min(self.poll_at))
     }
 
-    /// The coming look will say anew when work is due.
+    /// The coming poll will say anew when work is due.
     fn reset_timer(&mut self, now: Instant, noise: f64) {
         (self.due, self.poll_at) = (None, after(now, self.poll_interval(noise)));
     }
@@ -197,7 +197,7 @@ impl Roster {
     fn wake_newest(&mut self) {
         if let Some(id) = self.asleep.pop_last() {
             self.woken.insert(id);
-            self.nudges.push(id);
+            self.wakes.push(id);
         }
     }
 
@@ -210,7 +210,7 @@ impl Roster {
             && self.armed.is_none_or(|(holder, until)| holder != oldest || self.timer() < until)
         {
             self.armed = Some((oldest, self.timer()));
-            self.nudges.push(oldest);
+            self.wakes.push(oldest);
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Where each look starts, and which chores ride on it: a state machine with no I/O and no clock.
+//! Where each poll starts, and which chores ride on it: a state machine with no I/O and no clock.
 //!
-//! A look that resumes after the last claim need not step over the rows before it, which stay in the
-//! index until they are vacuumed. But it misses what committed late or came back, so only a look from
+//! A poll that resumes after the last claim need not step over the rows before it, which stay in the
+//! index until they are vacuumed. But it misses what committed late or came back, so only a poll from
 //! the start may report a queue empty.
 
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::wake::Outlook;
+use crate::wake::PollHint;
 
 /// While draining a backlog, how long a task behind the scan may be passed over.
 const RESCAN: Duration = Duration::from_millis(100);
@@ -23,7 +23,7 @@ const STATS_EVERY: Duration = Duration::from_secs(1);
 const TIDY_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Place {
+pub(super) struct Position {
     pub priority: i16,
     pub due_at: SystemTime,
     pub id: i64,
@@ -31,23 +31,23 @@ pub(super) struct Place {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Plan {
-    pub resume: Option<Place>,
+    pub resume: Option<Position>,
     pub stats: bool,
     pub tidy: bool,
 }
 
-/// What a look reported.
+/// What a poll reported.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Seen {
+pub(super) struct ScanResult {
     /// That of the last claim, if there was one.
-    pub place: Option<Place>,
-    pub outlook: Outlook,
+    pub position: Option<Position>,
+    pub hint: PollHint,
     pub untidy: bool,
     pub seek: Duration,
 }
 
-pub(super) struct Scan {
-    place: Option<Place>,
+pub(super) struct ScanCursor {
+    position: Option<Position>,
     draining: bool,
     /// A caller cannot report the queue empty without a rescan.
     rescan_owed: bool,
@@ -59,10 +59,10 @@ pub(super) struct Scan {
     tidy_at: Instant,
 }
 
-impl Scan {
+impl ScanCursor {
     pub fn new(now: Instant) -> Self {
         Self {
-            place: None,
+            position: None,
             draining: false,
             rescan_owed: false,
             last_seeks: [Duration::ZERO; 3],
@@ -76,9 +76,9 @@ impl Scan {
     pub fn plan(&mut self, now: Instant) -> Plan {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
         let owed = std::mem::take(&mut self.rescan_owed);
-        let resume = self.place.filter(|_| resumes && !owed);
+        let resume = self.position.filter(|_| resumes && !owed);
         if resume.is_none() {
-            // Looks that start before this one ends should not all rescan.
+            // Polls that start before this one ends should not all rescan.
             self.rescan_at = now + RESCAN;
         }
         let tidy = now >= self.tidy_at;
@@ -89,17 +89,17 @@ impl Scan {
         Plan { resume, stats: resume.is_none() && now >= self.stats_at, tidy }
     }
 
-    /// Takes note of a look for a caller who waits until `deadline`, and returns its outlook with the
-    /// looks that are still owed.
-    pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: Seen) -> Outlook {
-        let mut outlook = seen.outlook;
-        self.place = seen.place.or(self.place);
-        self.draining = seen.place.is_some() && outlook.more > 0;
-        if plan.stats && seen.place.is_some() {
+    /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
+    /// polls that are still owed.
+    pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: ScanResult) -> PollHint {
+        let mut hint = seen.hint;
+        self.position = seen.position.or(self.position);
+        self.draining = seen.position.is_some() && hint.more > 0;
+        if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
         if seen.untidy {
-            (self.tidy_at, outlook.next_in) = (now, Some(Duration::ZERO));
+            (self.tidy_at, hint.next_in) = (now, Some(Duration::ZERO));
         }
 
         if plan.resume.is_none() {
@@ -108,12 +108,12 @@ impl Scan {
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
         } else if now < self.rest_until && self.rest_until < deadline {
-            outlook.next_in = outlook.next_in.into_iter().chain([self.rest_until - now]).min();
+            hint.next_in = hint.next_in.into_iter().chain([self.rest_until - now]).min();
         } else {
-            self.rescan_owed |= seen.place.is_none();
-            outlook.more = outlook.more.max(1);
+            self.rescan_owed |= seen.position.is_none();
+            hint.more = hint.more.max(1);
         }
-        outlook
+        hint
     }
 }
 
@@ -121,18 +121,18 @@ impl Scan {
 mod tests {
     use super::*;
 
-    const PLACE: Option<Place> = Some(Place { priority: 0, due_at: SystemTime::UNIX_EPOCH, id: 7 });
+    const POSITION: Option<Position> = Some(Position { priority: 0, due_at: SystemTime::UNIX_EPOCH, id: 7 });
 
     const fn ms(n: u64) -> Duration {
         Duration::from_millis(n)
     }
 
-    fn claimed(more: usize) -> Seen {
-        Seen { place: PLACE, outlook: Outlook { more, ..Outlook::default() }, ..Seen::default() }
+    fn claimed(more: usize) -> ScanResult {
+        ScanResult { position: POSITION, hint: PollHint { more, ..PollHint::default() }, ..ScanResult::default() }
     }
 
-    /// Makes a look at `now`, for a caller with a minute to spare.
-    fn look(scan: &mut Scan, now: Instant, seen: Seen) -> (Plan, Outlook) {
+    /// Makes a poll at `now`, for a caller with a minute to spare.
+    fn poll(scan: &mut ScanCursor, now: Instant, seen: ScanResult) -> (Plan, PollHint) {
         let plan = scan.plan(now);
         (plan, scan.record(now, now + ms(60_000), plan, seen))
     }
@@ -140,62 +140,62 @@ mod tests {
     #[test]
     fn a_drain_resumes_and_rescans_at_intervals() {
         let start = Instant::now();
-        let mut scan = Scan::new(start);
-        let resumed = [0, 1, 99, 100, 101].map(|at| look(&mut scan, start + ms(at), claimed(5)).0.resume.is_some());
+        let mut scan = ScanCursor::new(start);
+        let resumed = [0, 1, 99, 100, 101].map(|at| poll(&mut scan, start + ms(at), claimed(5)).0.resume.is_some());
         assert_eq!(resumed, [false, true, true, false, true]);
     }
 
     #[test]
     fn looks_that_start_during_a_rescan_resume() {
         let start = Instant::now();
-        let mut scan = Scan::new(start);
-        look(&mut scan, start, claimed(5));
-        assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).resume), [None, PLACE]);
+        let mut scan = ScanCursor::new(start);
+        poll(&mut scan, start, claimed(5));
+        assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).resume), [None, POSITION]);
     }
 
     #[test]
     fn an_empty_resumed_look_owes_a_rescan() {
         let now = Instant::now();
-        let mut scan = Scan::new(now);
-        look(&mut scan, now, claimed(5));
-        assert_eq!(look(&mut scan, now, Seen::default()).1.more, 1);
-        let (plan, outlook) = look(&mut scan, now, Seen::default());
-        assert_eq!((plan.resume, outlook.more, outlook.next_in), (None, 0, None));
+        let mut scan = ScanCursor::new(now);
+        poll(&mut scan, now, claimed(5));
+        assert_eq!(poll(&mut scan, now, ScanResult::default()).1.more, 1);
+        let (plan, hint) = poll(&mut scan, now, ScanResult::default());
+        assert_eq!((plan.resume, hint.more, hint.next_in), (None, 0, None));
     }
 
     #[test]
     fn slow_rescans_are_spaced_out_unless_a_caller_needs_one() {
         let now = Instant::now();
-        let mut scan = Scan::new(now);
-        look(&mut scan, now, Seen { seek: ms(900), ..claimed(0) });
-        look(&mut scan, now, Seen { seek: ms(900), ..claimed(0) });
-        let (plan, _) = look(&mut scan, now, Seen { seek: ms(20), ..claimed(0) });
+        let mut scan = ScanCursor::new(now);
+        poll(&mut scan, now, ScanResult { seek: ms(900), ..claimed(0) });
+        poll(&mut scan, now, ScanResult { seek: ms(900), ..claimed(0) });
+        let (plan, _) = poll(&mut scan, now, ScanResult { seek: ms(20), ..claimed(0) });
         assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
-        let (plan, outlook) = look(&mut scan, now + ms(400), Seen::default());
-        assert_eq!((plan.resume, outlook.more, outlook.next_in), (PLACE, 0, Some(ms(600))));
-        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [PLACE, None]);
+        let (plan, hint) = poll(&mut scan, now + ms(400), ScanResult::default());
+        assert_eq!((plan.resume, hint.more, hint.next_in), (POSITION, 0, Some(ms(600))));
+        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [POSITION, None]);
 
         let mut hurried = |seen| {
             let plan = scan.plan(now + ms(400));
             (plan.resume, scan.record(now + ms(400), now + ms(1000), plan, seen).more)
         };
         assert_eq!(
-            [claimed(0), Seen::default(), Seen::default()].map(&mut hurried),
-            [(PLACE, 1), (PLACE, 1), (None, 0)]
+            [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
+            [(POSITION, 1), (POSITION, 1), (None, 0)]
         );
     }
 
     #[test]
     fn chores_come_once_a_second_unless_rows_are_left() {
         let start = Instant::now();
-        let mut scan = Scan::new(start);
+        let mut scan = ScanCursor::new(start);
         let chores =
-            [0, 999, 1000].map(|at| look(&mut scan, start + ms(at), claimed(0)).0).map(|plan| (plan.stats, plan.tidy));
+            [0, 999, 1000].map(|at| poll(&mut scan, start + ms(at), claimed(0)).0).map(|plan| (plan.stats, plan.tidy));
         assert_eq!(chores, [(true, true), (false, false), (true, true)]);
 
-        let (_, outlook) = look(&mut scan, start + ms(2000), Seen { untidy: true, ..Seen::default() });
-        assert_eq!(outlook.next_in, Some(Duration::ZERO));
+        let (_, hint) = poll(&mut scan, start + ms(2000), ScanResult { untidy: true, ..ScanResult::default() });
+        assert_eq!(hint.next_in, Some(Duration::ZERO));
         let plan = scan.plan(start + ms(2001));
-        assert!(plan.tidy && plan.stats, "an empty look brings no statistics, so they are still due");
+        assert!(plan.tidy && plan.stats, "an empty poll brings no statistics, so they are still due");
     }
 }
