@@ -1,10 +1,11 @@
 //! Growing delays, for polls and retries.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
+use crate::bounds::check_span;
 use crate::error::{Error, Result};
-use crate::limits::{check_span, from_seconds};
+use crate::random::noise;
+use crate::time::from_seconds;
 
 /// A series of delays: `next = min(current × multiplier, max)`, each shortened by a little jitter.
 ///
@@ -89,20 +90,10 @@ impl Default for Backoff {
     }
 }
 
-/// Bits that differ from call to call and from process to process. Not for secrets.
-pub(crate) fn random_bits() -> u64 {
-    RandomState::new().hash_one(())
-}
-
-/// A random number from 0 to 1.
-pub(crate) fn noise() -> f64 {
-    random_bits() as f64 / u64::MAX as f64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limits::CENTURY;
+    use crate::time::CENTURY;
 
     const fn ms(n: u64) -> Duration {
         Duration::from_millis(n)

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use postgres::GenericClient;
 
+use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
 use crate::db::Deadline;
 use crate::error::Result;
 use crate::info::{Health, Outcome, QueueInfo, TaskInfo};
-use crate::limits::{MAX_IDENTIFIER_BYTES, after, check_name};
 use crate::queue::{Context, KeyedQueue, Queue};
 use crate::schedule::{Periodic, Schedule};
 use crate::store::{Store, migration_sql};
 use crate::task::{Envelope, TaskId};
+use crate::time::after;
 use crate::wake::{PollHint, Signal, Topic, WaitMode, WakeMode};
 
 /// The connections and the listener that a process's queues share. Clones are cheap and share them too.
@@ -48,7 +49,7 @@ impl Broker {
     }
 
     pub(crate) fn try_server(&self) -> Result<()> {
-        match self.store().reach(self.store().limit_at(Instant::now())) {
+        match self.store().reach(self.store().deadline_at(Instant::now())) {
             Err(error) if error.is_transient() => log::warn!("the database is not reachable yet: {error}"),
             verdict => verdict?,
         }
@@ -132,7 +133,7 @@ impl Broker {
     /// It is yours alone, and does not count towards the broker's maximum.
     pub fn open_client(&self) -> Result<postgres::Client> {
         self.store().check_open()?;
-        Ok(self.store().pool.dialer().dial_within(" client", self.store().limit())?.client)
+        Ok(self.store().pool.dialer().dial_within(" client", self.store().default_deadline())?.client)
     }
 
     /// Blocks until a task is done, dead or cancelled, or returns `None` after `timeout`.
@@ -158,7 +159,7 @@ impl Broker {
         let deadline = after(Instant::now(), timeout);
         let waiters = self.0.notifier.private(self.store().schema.outcome_topic(id), self.0.poll_backoff);
         self.0.notifier.start();
-        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
+        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
         let waited: Result<_> =
             waiters.wait(deadline, WaitMode::Poll, || Ok((self.store().outcome(limit, id)?, PollHint::default())));
         waited.map_err(|error| error.context(format_args!("waiting for task {id}")))

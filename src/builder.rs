@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backoff::Backoff;
+use crate::bounds::{check_count, check_span};
 use crate::broker::Broker;
 use crate::db::{Connector, Dialer, Pool, StuckThreads, Target};
 use crate::error::Result;
-use crate::limits::{check_count, check_span};
 use crate::queue::Context;
 use crate::store::{Schema, Store};
 use crate::wake::{Notifier, NotifierOptions};

@@ -49,25 +49,28 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod backoff;
+mod bounds;
 mod broker;
 mod builder;
 mod db;
 mod error;
 mod info;
-mod limits;
 mod queue;
+mod random;
 mod schedule;
 mod store;
 mod task;
+mod thread;
+mod time;
 mod wake;
 mod worker;
 
 pub use backoff::Backoff;
+pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
 pub use broker::Broker;
 pub use builder::BrokerBuilder;
 pub use error::{Error, ErrorKind, Result};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
-pub use limits::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use schedule::{Periodic, Schedule};
 pub use store::{Cursor, Receipt};

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::bounds::{MAX_NAME_BYTES, check_name, check_size, check_span};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_NAME_BYTES, check_name, check_size, check_span};
 
 /// Names a task or a keyed message. Ids are unique within a schema and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

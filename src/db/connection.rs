@@ -7,7 +7,7 @@ use postgres::types::{FromSql, ToSql, Type};
 use postgres::{Client, GenericClient, Row};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{CENTURY, from_seconds};
+use crate::time::{CENTURY, from_seconds};
 
 /// Typed, so that no statement is named: a transaction pooler would lose it.
 pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);

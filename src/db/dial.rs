@@ -10,10 +10,11 @@ use postgres::{Client, Config};
 
 use super::connection::Connection;
 use super::retry::{Deadline, Retry};
-use super::stuck::{StuckThreads, spawn};
+use super::stuck::StuckThreads;
 use super::target::{Host, SslMode, Target};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::limits::{CENTURY, after};
+use crate::thread::spawn;
+use crate::time::{CENTURY, after};
 
 pub(crate) type Connector = Arc<dyn Fn(&Config) -> Result<Client, BoxError> + Send + Sync>;
 

@@ -17,5 +17,5 @@ pub(crate) use connection::{Connection, Param, column, query, quote_identifier};
 pub(crate) use dial::{Connector, Dialer};
 pub(crate) use pool::{Pool, Urgency};
 pub(crate) use retry::{Deadline, Retry, STALL};
-pub(crate) use stuck::{StuckThreads, spawn};
+pub(crate) use stuck::StuckThreads;
 pub(crate) use target::Target;

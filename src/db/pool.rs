@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use super::connection::Connection;
 use super::dial::Dialer;
 use super::retry::STALL;
-use super::stuck::spawn;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::limits::after;
+use crate::thread::spawn;
+use crate::time::after;
 
 /// Connections beyond the first close this soon, so that a burst leaves none behind.
 const SURPLUS_IDLE: Duration = Duration::from_secs(10);

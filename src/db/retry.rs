@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::after;
+use crate::time::after;
 
 /// A statement that takes this long is presumed stalled: its connection is replaced, and it is sent
 /// again if that is safe. Each further try gets twice as long, so that a slow one still finishes.

@@ -13,11 +13,6 @@ const CAP: usize = 32;
 /// The ration. It is never zero, or threads that stay stuck would make an outage last for ever.
 const DIAL_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(crate) fn spawn<T: Send + 'static>(role: &str, body: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    let started = std::thread::Builder::new().name(format!("pgwake-{role}")).spawn(body);
-    started.map_err(|error| Error::caused_by(ErrorKind::Overloaded, error).context("cannot start a thread"))
-}
-
 /// Threads that were given up on. The driver cannot be interrupted, so each ends only when its link does.
 #[derive(Default)]
 pub(crate) struct StuckThreads(Mutex<State>);
@@ -49,6 +44,7 @@ impl StuckThreads {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::thread::spawn;
 
     #[test]
     fn the_cap_rations_connections_but_never_ends_them() {

@@ -9,7 +9,7 @@ use postgres::config::SslNegotiation;
 use super::conninfo::{self, Parameters};
 use super::passfile;
 use crate::error::{Error, Result};
-use crate::limits::CENTURY;
+use crate::time::CENTURY;
 
 /// The parameters that a variable can supply.
 const VARIABLES: &[(&str, &str)] = &[

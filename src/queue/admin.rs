@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::handle::Queue;
 use super::kind::Kind;
+use crate::bounds::check_count;
 use crate::error::{Error, Result};
 use crate::info::{QueueInfo, TaskInfo};
-use crate::limits::check_count;
 use crate::store::Cursor;
 use crate::task::State;
 

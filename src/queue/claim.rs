@@ -10,8 +10,8 @@ use super::handle::Queue;
 use super::kind::{Keyed, Kind, Plain};
 use super::lease::{Lease, Stop};
 use super::poll_info::PollInfo;
+use crate::bounds::check_size;
 use crate::error::{Error, Result};
-use crate::limits::check_size;
 use crate::store::{Claimed, Receipt};
 use crate::task::{Envelope, Message, TaskId};
 

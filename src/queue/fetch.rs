@@ -8,8 +8,8 @@ use super::kind::Kind;
 use super::poll_info::PollInfo;
 use crate::db::Deadline;
 use crate::error::Result;
-use crate::limits::after;
 use crate::store::{ClaimRequest, Demand};
+use crate::time::after;
 use crate::wake::{PollHint, WaitMode};
 
 /// The pauses before a last poll is repeated because rows were locked. A lost race is not an empty queue.
@@ -31,7 +31,7 @@ impl<K: Kind> Queue<K> {
         self.context().notifier.start();
         let mut fetch = Fetch::new(self);
         let (deadline, waiters) = (after(fetch.began, timeout), self.waiters());
-        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit_at(deadline) };
+        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
         let entry = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Join };
         let fetched: Result<_> = waiters.wait(deadline, entry, || {
             let (mut claims, hint) = fetch.poll(limit, Demand { now: 1, ..Demand::default() }, deadline)?;

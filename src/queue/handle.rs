@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::context::{Context, Source};
 use super::kind::{Keyed, Kind, Plain};
 use crate::backoff::Backoff;
+use crate::bounds::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, check_count, check_name, check_span};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, check_count, check_name, check_span};
 use crate::store::{ClaimOptions, Store};
 use crate::wake::{Topic, Waiters};
 

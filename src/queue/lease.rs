@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::limits::after;
 use crate::store::{Action, Receipt, Settlement};
 use crate::task::TaskId;
+use crate::time::after;
 
 /// Why a handler is asked to stop. With several reasons, it is told the last of these.
 ///

@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 
 use super::lease::{Lease, Stop};
 use crate::backoff::Backoff;
-use crate::db::{Deadline, STALL, spawn};
+use crate::db::{Deadline, STALL};
 use crate::error::Result;
-use crate::limits::after;
 use crate::store::{SettleResult, Store};
+use crate::thread::spawn;
+use crate::time::after;
 use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
 
 /// How often held tasks are checked for cancellation while notifications don't arrive.

@@ -8,9 +8,9 @@ use postgres::GenericClient;
 use super::claim::{Claim, Staged};
 use super::kind::Kind;
 use super::lease::Stop;
+use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::db::Retry;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{MAX_ENQUEUE_TASKS, storable};
 use crate::store::{Action, SettleResult, Settlement, Store};
 use crate::task::{Envelope, Failed};
 
@@ -120,7 +120,7 @@ impl<K: Kind> Claim<K> {
     pub fn extend(&self, time: Duration) -> Result<()> {
         let sent = Instant::now();
         self.apply("extending", SettleResult::Done, |store| {
-            let limit = store.limit();
+            let limit = store.default_deadline();
             let renew = |_, _| {
                 store.renew(limit, &[(self.lease.receipt, Some(time))])?.pop().unwrap_or(SettleResult::Lost).unlocked()
             };

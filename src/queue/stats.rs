@@ -47,7 +47,7 @@ impl<K: Kind> Queue<K> {
     /// this broker's own writes, and is at most 100 ms older than the call.
     pub fn describe(&self) -> Result<Stats> {
         let (called, store, cache) = (Instant::now(), self.store(), &self.source().stats);
-        let limit = store.limit();
+        let limit = store.default_deadline();
         let asked = cache.asked.try_lock_until(limit.deadline);
         let timeout = || Error::new(ErrorKind::Timeout, "the server did not answer in time");
         let mut asked = asked.ok_or_else(timeout).map_err(self.doing("describing"))?;

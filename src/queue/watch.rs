@@ -10,10 +10,11 @@ use super::fetch::Fetch;
 use super::handle::Queue;
 use super::kind::Kind;
 use crate::backoff::Backoff;
-use crate::db::{Deadline, spawn};
+use crate::db::Deadline;
 use crate::error::{ErrorKind, Result};
-use crate::limits::{CENTURY, after};
 use crate::store::Demand;
+use crate::thread::spawn;
+use crate::time::{CENTURY, after};
 use crate::wake::{WaitMode, Waiters};
 
 /// Spaces out hints that led to no claim, as when the ready task is locked or the server is down.
@@ -75,7 +76,7 @@ impl<K: Kind> Queue<K> {
         loop {
             let never = after(Instant::now(), CENTURY);
             let waited: Result<_> = waiters.wait(never, WaitMode::Resume, || {
-                let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().limit() };
+                let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().default_deadline() };
                 let (_, hint) = Fetch::new(self).poll(limit, Demand::default(), never)?;
                 Ok(((hint.more > 0).then_some(()), hint))
             });

@@ -9,11 +9,11 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::rule::{Next, Schedule};
 use crate::backoff::Backoff;
-use crate::db::spawn;
+use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::limits::{MAX_NAME_BYTES, check_name};
 use crate::store::Store;
 use crate::task::Envelope;
+use crate::thread::spawn;
 
 /// Long sleeps are cut short, since this machine's clock may drift from the database's, or be suspended.
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
@@ -44,7 +44,7 @@ impl Periodic {
     {
         check_name("the schedule's name", name, MAX_NAME_BYTES)?;
         schedule.check()?;
-        if let Err(error) = store.last_tick(store.limit_at(Instant::now()), name)
+        if let Err(error) = store.last_tick(store.deadline_at(Instant::now()), name)
             && !error.is_transient()
         {
             return Err(error.context(format_args!("declaring schedule {name:?}")));
@@ -88,14 +88,14 @@ impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
 
     /// Enqueues a tick if one is due. Returns how long to sleep.
     fn step(&self) -> Result<Duration> {
-        let (last, now) = self.store.last_tick(self.store.limit(), &self.name)?;
+        let (last, now) = self.store.last_tick(self.store.default_deadline(), &self.name)?;
         match self.schedule.next(last, now) {
             Next::Sleep(time) => Ok(time),
             Next::Enqueue(tick) => {
                 let task = catch_unwind(AssertUnwindSafe(|| (self.make)(tick)));
                 let task = task.unwrap_or_else(|_| Err("its closure panicked".into()));
                 let task = task.map_err(|error| Error::caused_by(ErrorKind::Callback, error))?;
-                self.store.tick(self.store.limit(), &self.name, tick, task).map(|()| Duration::ZERO)
+                self.store.tick(self.store.default_deadline(), &self.name, tick, task).map(|()| Duration::ZERO)
             }
         }
     }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use crate::bounds::check_span;
 use crate::error::Result;
-use crate::limits::{CENTURY, check_span};
+use crate::time::CENTURY;
 
 /// Ticks that are later than this were missed rather than delayed.
 const CATCH_UP: Duration = Duration::from_secs(60);

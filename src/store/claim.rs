@@ -10,12 +10,12 @@ use super::inspect::stats_from;
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
 use super::settle::{Receipt, Settlement, Settler};
 use super::{Schema, Store};
-use crate::backoff::random_bits;
 use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column};
 use crate::error::Result;
 use crate::info::Stats;
-use crate::limits::{from_seconds, to_seconds};
+use crate::random::random_bits;
 use crate::task::{Message, Payload, TaskId};
+use crate::time::{from_seconds, to_seconds};
 use crate::wake::PollHint;
 
 /// What all claims of one handle have in common.

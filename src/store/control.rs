@@ -9,8 +9,8 @@ use postgres::types::Type;
 use super::{Schema, SettleResult, Store};
 use crate::db::{Connection, Retry, column};
 use crate::error::Result;
-use crate::limits::to_seconds;
 use crate::task::{State, TaskId};
+use crate::time::to_seconds;
 
 /// Tasks in each transaction of a bulk operation. A purge may take an advisory lock for each.
 const STEP: usize = 500;
@@ -24,7 +24,7 @@ impl Schema {
 impl Store {
     pub fn cancel(&self, id: TaskId) -> Result<bool> {
         let sent_before = AtomicBool::new(false);
-        self.wrote(self.call(self.limit(), Retry::Idempotent, move |schema, connection| {
+        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
             let in_doubt = sent_before.swap(true, Relaxed);
             let row =
                 schema.query_one(connection, "SELECT pgwake.cancel_one($1, false)", &[(&id.get(), Type::INT8)])?;
@@ -41,7 +41,7 @@ impl Store {
 
     pub fn set_paused(&self, queue: &str, paused: bool) -> Result<()> {
         let queue = queue.to_owned();
-        self.call(self.limit(), Retry::Idempotent, move |schema, connection| {
+        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
             schema
                 .query(connection, "SELECT pgwake.set_paused($1, $2)", &[(&queue, Type::TEXT), (&paused, Type::BOOL)])
                 .map(drop)
@@ -50,14 +50,14 @@ impl Store {
 
     pub fn set_keep_dead(&self, queue: &str, time: Option<Duration>) -> Result<()> {
         let (queue, seconds) = (queue.to_owned(), time.map(to_seconds));
-        self.call(self.limit(), Retry::Idempotent, move |schema, connection| {
+        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
             let sql = "SELECT pgwake.set_keep_dead($1, $2)";
             schema.query(connection, sql, &[(&queue, Type::TEXT), (&seconds, Type::FLOAT8)]).map(drop)
         })
     }
 
     pub fn revive(&self, id: TaskId) -> Result<bool> {
-        self.wrote(self.call(self.limit(), Retry::Never, move |schema, connection| {
+        self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
             Ok(schema.revive(connection, &[id.get()])? > 0)
         }))
     }
@@ -83,10 +83,11 @@ impl Store {
         let (mut total, mut after) = (0, None);
         loop {
             let queue = queue.to_owned();
-            let (count, next) = self.wrote(self.call(self.limit(), Retry::Idempotent, move |schema, connection| {
-                let (ids, next) = schema.page(connection, &queue, state, STEP, after.as_ref())?;
-                Ok((step(schema, connection, &ids, state)?, next))
-            }))?;
+            let (count, next) =
+                self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+                    let (ids, next) = schema.page(connection, &queue, state, STEP, after.as_ref())?;
+                    Ok((step(schema, connection, &ids, state)?, next))
+                }))?;
             total += count.unsigned_abs();
             if next.is_none() {
                 return Ok(total);

@@ -7,10 +7,11 @@ use postgres::GenericClient;
 use postgres::types::Type;
 
 use super::{Schema, Store, sparse, split_replies};
+use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
 use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, to_seconds};
 use crate::task::{Enqueued, Envelope};
+use crate::time::to_seconds;
 
 /// A call with more tasks than this goes apart, so that single ones need not wait for it.
 const SHARED_TASKS: usize = 100;
@@ -134,7 +135,7 @@ impl Store {
             true => &Batcher::new(Enqueuer(self.schema.clone()), Urgency::Normal),
             false => &self.enqueues,
         };
-        self.wrote(batcher.call(&self.pool, self.limit(), Retry::Never, tasks))
+        self.wrote(batcher.call(&self.pool, self.default_deadline(), Retry::Never, tasks))
     }
 
     pub fn enqueue_in(

@@ -10,8 +10,8 @@ use super::{Schema, Store};
 use crate::db::{Connection, Deadline, Retry, column};
 use crate::error::{Error, Result};
 use crate::info::{Outcome, QueueInfo, Stats, TaskInfo};
-use crate::limits::from_seconds;
 use crate::task::{Payload, State, TaskId};
+use crate::time::from_seconds;
 
 /// Of each payload and result in a listing.
 const PREVIEW_BYTES: i32 = 4 << 10;
@@ -120,7 +120,7 @@ impl Store {
 
     pub fn overview(&self, queue: &str) -> Result<QueueInfo> {
         let name = queue.to_owned();
-        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
             let row = schema.query_one(connection, "SELECT * FROM pgwake.overview($1)", &[(&name, Type::TEXT)])?;
             let count = |index| column(&row, index).map(i64::unsigned_abs);
             Ok(QueueInfo {
@@ -135,7 +135,7 @@ impl Store {
     }
 
     pub fn queue_names(&self) -> Result<Vec<String>> {
-        self.call(self.limit(), Retry::Harmless, |schema, connection| {
+        self.call(self.default_deadline(), Retry::Harmless, |schema, connection| {
             schema
                 .query(connection, "SELECT * FROM pgwake.queue_names()", &[])?
                 .iter()
@@ -145,7 +145,7 @@ impl Store {
     }
 
     pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
-        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
             Ok(schema.inspect(connection, &[id.get()], i32::MAX - 1)?.pop())
         })
     }
@@ -158,7 +158,7 @@ impl Store {
         after: Option<Cursor>,
     ) -> Result<(Vec<TaskInfo>, Option<Cursor>)> {
         let queue = queue.to_owned();
-        self.call(self.limit(), Retry::Harmless, move |schema, connection| {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
             let (ids, next) = schema.page(connection, &queue, state, size, after.as_ref())?;
             let mut tasks = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
             tasks.retain(|task| task.state == state);

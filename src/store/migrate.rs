@@ -41,7 +41,7 @@ pub(crate) fn migration_sql(schema: &Schema) -> String {
 
 impl Store {
     pub fn migrate(&self) -> Result<()> {
-        self.call(self.limit(), Retry::Idempotent, |schema, connection| {
+        self.call(self.default_deadline(), Retry::Idempotent, |schema, connection| {
             if schema.version(connection)? < FORMAT {
                 let sql = format!("SET LOCAL statement_timeout = 0; {}", migration_sql(schema));
                 connection.transaction(|client| client.batch_execute(&sql))?;
@@ -60,7 +60,7 @@ impl Store {
     }
 
     pub fn health(&self) -> Result<Health> {
-        self.call(self.limit(), Retry::Harmless, |schema, connection| {
+        self.call(self.default_deadline(), Retry::Harmless, |schema, connection| {
             let start = Instant::now();
             let row = connection.query_one("SELECT pg_catalog.current_setting('server_version')", &[])?;
             let round_trip = start.elapsed();

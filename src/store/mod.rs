@@ -22,7 +22,7 @@ pub(crate) use settle::{Action, SettleResult, Settlement};
 
 use crate::db::{Batcher, Connection, Deadline, Pool, Retry, Urgency};
 use crate::error::{Error, Result};
-use crate::limits::after;
+use crate::time::after;
 
 pub(crate) struct Store {
     pub schema: Schema,
@@ -50,11 +50,11 @@ impl Store {
     }
 
     /// The limit of a call that takes no timeout.
-    pub fn limit(&self) -> Deadline<'static> {
-        self.limit_at(after(Instant::now(), self.timeout))
+    pub fn default_deadline(&self) -> Deadline<'static> {
+        self.deadline_at(after(Instant::now(), self.timeout))
     }
 
-    pub fn limit_at(&self, deadline: Instant) -> Deadline<'static> {
+    pub fn deadline_at(&self, deadline: Instant) -> Deadline<'static> {
         Deadline { deadline, grace: self.grace, interrupt: None }
     }
 

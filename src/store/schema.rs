@@ -5,9 +5,9 @@ use std::sync::Arc;
 use postgres::{GenericClient, Row};
 
 use super::migrate::FORMAT;
+use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
 use crate::db::{self, Connection, Param, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{MAX_IDENTIFIER_BYTES, check_name};
 use crate::task::TaskId;
 use crate::wake::Topic;
 

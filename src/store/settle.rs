@@ -12,8 +12,8 @@ use super::enqueue::{ENQUEUE_ALL, Locks, with_params};
 use super::{Schema, Store, sparse, split_replies};
 use crate::db::{Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::to_seconds;
 use crate::task::{Envelope, State, TaskId};
+use crate::time::to_seconds;
 
 /// Names one claim, for the SQL function `ack(id, token)`.
 ///
@@ -205,7 +205,7 @@ impl Store {
     }
 
     pub fn settle(&self, settlement: Settlement) -> Result<SettleResult> {
-        let (limit, settlements) = (self.limit(), Arc::new(vec![settlement]));
+        let (limit, settlements) = (self.default_deadline(), Arc::new(vec![settlement]));
         limit.retry(Retry::Idempotent, |until, in_doubt| {
             self.try_settle(limit, until, in_doubt, &settlements)?.pop().unwrap_or(SettleResult::Lost).unlocked()
         })
@@ -242,7 +242,7 @@ impl Store {
     pub fn hand_off(&self, ack: Settlement, follow_ups: Vec<Envelope>) -> Result<SettleResult> {
         let (schema, follow_ups) = (self.schema.clone(), self.check_batch(follow_ups)?);
         let sent_before = AtomicBool::new(ack.in_doubt);
-        self.wrote(self.pool.call(self.limit(), Retry::Idempotent, Urgency::Normal, move |connection| {
+        self.wrote(self.pool.call(self.default_deadline(), Retry::Idempotent, Urgency::Normal, move |connection| {
             let in_doubt = sent_before.swap(true, Relaxed);
             let sql = format!(
                 "SELECT verdict, CASE WHEN verdict = 'done' THEN {ENQUEUE_ALL} END \

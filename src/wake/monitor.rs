@@ -9,10 +9,12 @@ use crossbeam_channel::{Receiver, select};
 
 use super::listener::{Listener, Report};
 use super::registry::Registry;
-use crate::backoff::{Backoff, random_bits};
-use crate::db::{Deadline, Dialer, Pool, Retry, Urgency, spawn};
+use crate::backoff::Backoff;
+use crate::db::{Deadline, Dialer, Pool, Retry, Urgency};
 use crate::error::Error;
-use crate::limits::CENTURY;
+use crate::random::random_bits;
+use crate::thread::spawn;
+use crate::time::CENTURY;
 
 /// How long LISTEN may take to answer, the probe to be sent, and then to arrive.
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(3);

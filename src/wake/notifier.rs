@@ -10,7 +10,8 @@ use super::monitor::Monitor;
 use super::registry::{Registry, Topic};
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
-use crate::db::{Dialer, Pool, spawn};
+use crate::db::{Dialer, Pool};
+use crate::thread::spawn;
 
 pub(crate) struct NotifierOptions {
     /// Listened on from the start.

@@ -10,7 +10,7 @@ use super::wait_queue::{PollHint, WaitMode};
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::after;
+use crate::time::after;
 
 /// Sleeps until a plain `NOTIFY` says that your own table may have work. It needs no migration.
 ///

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
-use crate::limits::after;
+use crate::time::after;
 
 /// For "poll again soon". What is in the way is usually a commit, and rarely a long transaction.
 const SOON: Backoff = Backoff::exponential(Duration::from_millis(2), Duration::from_secs(1));

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use super::registry::{Registry, Topic};
 use super::wait_queue::{Id, PollHint, Step, WaitMode, WaitQueue};
-use crate::backoff::{Backoff, noise};
+use crate::backoff::Backoff;
 use crate::error::Error;
+use crate::random::noise;
 
 /// The threads that wait on one topic with one backoff. It is subscribed for as long as it lives.
 pub(crate) struct Waiters {

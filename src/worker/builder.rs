@@ -11,10 +11,10 @@ use super::failure::Failure;
 use super::handle::Worker;
 use super::scaler::{Pollers, Scaler};
 use super::state::{Hook, Shared, WorkerState};
-use crate::db::spawn;
+use crate::bounds::{check_count, check_span};
 use crate::error::{Error, Result};
-use crate::limits::{check_count, check_span};
 use crate::queue::{Claim, Kind, Plain, Queue};
+use crate::thread::spawn;
 
 /// The options of a [`Worker`]. They are checked when it starts.
 #[must_use]
@@ -98,7 +98,7 @@ impl<K: Kind> WorkerBuilder<K> {
         check_count("threads", threads, 10_000)?;
         timeout.map_or(Ok(()), |timeout| check_span("timeout", timeout))?;
         let state = WorkerState::new(threads, Scaler::new(pollers)?);
-        if let Err(error) = queue.store().check_schema(queue.store().limit_at(Instant::now()))
+        if let Err(error) = queue.store().check_schema(queue.store().deadline_at(Instant::now()))
             && !error.is_transient()
         {
             return Err(error);

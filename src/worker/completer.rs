@@ -61,7 +61,7 @@ impl<K: Kind> Shared<K> {
         let (settlements, pendings): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         let (settlements, store) = (Arc::new(settlements), self.queue.store());
         let mut in_doubt = false;
-        let verdicts = store.settle_all(store.limit(), &settlements).unwrap_or_else(|error| {
+        let verdicts = store.settle_all(store.default_deadline(), &settlements).unwrap_or_else(|error| {
             in_doubt = error.kind() == ErrorKind::OutcomeUnknown;
             self.on_error(&error);
             // A worker that is stopping leaves the rest to the leases.

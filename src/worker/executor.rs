@@ -7,11 +7,12 @@ use parking_lot::MutexGuard;
 
 use super::failure::{Failure, Reason};
 use super::state::{PendingSettlement, Shared, WorkerState};
+use crate::bounds::storable;
 use crate::error::ErrorKind;
-use crate::limits::{after, storable};
 use crate::queue::{Claim, Kind};
 use crate::store::{Action, SettleResult, Settlement};
 use crate::task::Envelope;
+use crate::time::after;
 
 pub(super) type Handler<K> = dyn Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync;
 

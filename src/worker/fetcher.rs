@@ -8,11 +8,12 @@ use parking_lot::MutexGuard;
 use super::event::Event;
 use super::state::{Shared, WorkerState};
 use crate::backoff::Backoff;
-use crate::db::{Deadline, STALL, spawn};
+use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{CENTURY, after};
 use crate::queue::{Fetch, Kind, PollInfo};
 use crate::store::{Demand, PoisonPolicy};
+use crate::thread::spawn;
+use crate::time::{CENTURY, after};
 use crate::wake::{PollHint, WaitMode};
 
 /// An empty poll lasts this long. It sends no statement, and only lets surplus pollers retire.

@@ -8,8 +8,8 @@ use super::event::Snapshot;
 use super::state::Shared;
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::limits::after;
 use crate::queue::Kind;
+use crate::time::after;
 
 /// No notification says that a queue is empty, so `wait_until_empty` asks whenever the worker is idle.
 const EMPTY_CHECK: Backoff = Backoff::exponential(Duration::from_millis(5), Duration::from_millis(500));
@@ -135,7 +135,7 @@ impl<K: Kind> Running for Shared<K> {
             checks = if counts.replace(state.counts) == Some(state.counts) { checks.saturating_add(1) } else { 0 };
             drop(state);
             if worth_asking {
-                let limit = store.limit_at(Instant::now());
+                let limit = store.deadline_at(Instant::now());
                 match store.is_empty(limit, self.queue.name(), K::KEYED) {
                     Ok(true) => return Ok(true),
                     Ok(false) => {}
@@ -152,7 +152,7 @@ impl<K: Kind> Running for Shared<K> {
         self.stop();
         let mut state = self.state.lock();
         self.state_changed.wait_while_until(&mut state, |state| state.busy > 0, deadline);
-        let limit = self.queue.store().limit_at(deadline);
+        let limit = self.queue.store().deadline_at(deadline);
         self.state_changed.wait_while_until(
             &mut state,
             |state| state.pollers > 0 || state.unsettled > 0,

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::bounds::check_count;
 use crate::error::{Error, Result};
 use crate::info::Stats;
-use crate::limits::check_count;
 use crate::queue::PollInfo;
 
 /// A sync match that waited this long had a poller to spare.

@@ -1,6 +1,6 @@
-//! The limits on what callers hand over, and the checks that enforce them.
+//! The bounds on the sizes of names, payloads and options, and the checks that enforce them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 
@@ -21,24 +21,6 @@ pub(crate) const MAX_IDENTIFIER_BYTES: usize = 63;
 
 /// Longer failure messages are cut, as they are stored with the task.
 pub(crate) const MAX_ERROR_BYTES: usize = 16 << 10;
-
-/// Any longer duration counts as this one, so that no arithmetic on time overflows.
-pub(crate) const CENTURY: Duration = Duration::from_secs(3_155_760_000);
-
-/// The moment `span` after `now`.
-pub(crate) fn after(now: Instant, span: Duration) -> Instant {
-    now + span.min(CENTURY)
-}
-
-/// A duration as the database takes it.
-pub(crate) fn to_seconds(span: Duration) -> f64 {
-    span.min(CENTURY).as_secs_f64()
-}
-
-/// A duration as the database gives it. Negative ones are zero.
-pub(crate) fn from_seconds(seconds: f64) -> Duration {
-    Duration::try_from_secs_f64(seconds.max(0.0)).map_or(CENTURY, |span| span.min(CENTURY))
-}
 
 pub(crate) fn check_name(field: &str, name: &str, max_bytes: usize) -> Result<()> {
     if name.is_empty() || name.len() > max_bytes {
