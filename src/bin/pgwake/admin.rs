@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::database::{self, Database};
 use crate::exit::{Exit, Usage};
 use crate::output::{self, Format};
-use crate::{args, text};
+use crate::{parse, text};
 
 pub fn migrate(database: &Database, format: Format) -> Result<Exit> {
     database.open()?.migrate()?;
@@ -79,10 +79,10 @@ const PURGEABLE: [State; 5] = [State::Scheduled, State::Ready, State::Dead, Stat
 #[derive(clap::Args)]
 pub struct PurgeArgs {
     /// The queue's name
-    #[arg(value_parser = args::name)]
+    #[arg(value_parser = parse::name)]
     queue: String,
     /// Only tasks in these states, separated by commas [default: all of them]
-    #[arg(long, value_delimiter = ',', value_parser = args::state(PURGEABLE))]
+    #[arg(long, value_delimiter = ',', value_parser = parse::state(PURGEABLE))]
     state: Vec<State>,
     /// Don't ask first
     #[arg(short, long)]

@@ -1,13 +1,12 @@
-//! The commands, and the parsers that several of them share.
+//! The subcommands and the global options.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
-use pgwake::{MAX_NAME_BYTES, State, TaskId};
+use pgwake::TaskId;
 
 use crate::database::Database;
 use crate::exit::Exit;
-use crate::{admin, enqueue, inspect, stats, text, wait, work};
+use crate::parse;
 
 const EXAMPLE: &str = "\
 Example:
@@ -39,15 +38,15 @@ pub enum Command {
         print: bool,
     },
     /// Add tasks, all or none, and print their ids
-    Enqueue(enqueue::Args),
+    Enqueue(crate::enqueue::Args),
     /// Run a command once for each task
-    Work(work::Args),
+    Work(crate::work::Args),
     /// Wait for a task that was enqueued with --keep, and print its result
-    Wait(wait::Args),
+    Wait(crate::wait::Args),
     /// Show each queue's backlog, rates and counts
-    Stats(stats::Args),
+    Stats(crate::stats::Args),
     /// List a queue's tasks
-    List(inspect::ListArgs),
+    List(crate::inspect::ListArgs),
     /// Show one task in full
     Show {
         /// The id that enqueue printed
@@ -59,7 +58,7 @@ pub enum Command {
         #[arg(value_name = "ID", required_unless_present = "queue")]
         ids: Vec<TaskId>,
         /// Retry every dead task of this queue
-        #[arg(long, conflicts_with = "ids", value_parser = name)]
+        #[arg(long, conflicts_with = "ids", value_parser = parse::name)]
         queue: Option<String>,
     },
     /// Cancel waiting or running tasks
@@ -71,17 +70,17 @@ pub enum Command {
     /// Stop all workers from starting a queue's tasks
     Pause {
         /// The queue's name
-        #[arg(value_parser = name)]
+        #[arg(value_parser = parse::name)]
         queue: String,
     },
     /// End a pause
     Resume {
         /// The queue's name
-        #[arg(value_parser = name)]
+        #[arg(value_parser = parse::name)]
         queue: String,
     },
     /// Delete a queue's tasks, except running ones
-    Purge(admin::PurgeArgs),
+    Purge(crate::admin::PurgeArgs),
     /// Check the server, TLS, the schema and notifications
     Doctor,
     /// Print a completion script
@@ -92,7 +91,7 @@ pub enum Command {
 }
 
 impl Cli {
-    /// Parses this process's arguments. On an error, the help or the complaint has been printed.
+    /// Parses this process's arguments. On an error, the help or the usage error has been printed.
     pub fn from_arguments() -> Result<Self, Exit> {
         Self::try_parse().map_err(|mut error| {
             conceal(&mut error);
@@ -102,7 +101,7 @@ impl Cli {
     }
 }
 
-/// A complaint quotes the argument at fault, which may be a connection string in the wrong place.
+/// Replaces a usage error that would quote a misplaced connection string, because that may hold a password.
 fn conceal(error: &mut clap::Error) {
     for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
         if let Some(ContextValue::String(quoted)) = error.get(kind)
@@ -116,17 +115,4 @@ fn conceal(error: &mut clap::Error) {
 
 fn may_hold_password(argument: &str) -> bool {
     argument.contains("://") || (argument.contains('=') && argument.to_ascii_lowercase().contains("password"))
-}
-
-/// A queue's name or a key.
-pub fn name(name: &str) -> Result<String, String> {
-    match name.len() {
-        1..=MAX_NAME_BYTES => Ok(name.into()),
-        length => Err(format!("it must be 1 to {MAX_NAME_BYTES} bytes long, not {}", text::count(length as u64))),
-    }
-}
-
-/// One of `states`, by name.
-pub fn state(states: impl IntoIterator<Item = State>) -> impl TypedValueParser<Value = State> {
-    PossibleValuesParser::new(states.into_iter().map(State::as_str)).try_map(|name| name.parse::<State>())
 }

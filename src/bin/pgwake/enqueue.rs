@@ -19,7 +19,7 @@ use crate::database::{self, Database};
 use crate::exit::{Exit, Usage};
 use crate::output::{self, Format};
 use crate::records::Records;
-use crate::{args, text, time};
+use crate::{parse, text, time};
 
 /// One statement's share of a file: enough to hide the round trips, and little memory.
 const CHUNK_TASKS: usize = 5000;
@@ -35,7 +35,7 @@ const AWAIT_FLUSH: &str =
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue's name
-    #[arg(value_parser = args::name)]
+    #[arg(value_parser = parse::name)]
     queue: String,
     /// One task for each
     #[arg(value_name = "PAYLOAD", required_unless_present = "file")]
@@ -59,10 +59,10 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
     max_attempts: Option<u32>,
     /// Skip the task if an unfinished one has this dedup key; {} stands for the payload
-    #[arg(long, value_name = "KEY", value_parser = args::name)]
+    #[arg(long, value_name = "KEY", value_parser = parse::name)]
     dedup_key: Option<String>,
     /// Add messages to this key, for `work --keyed` to run in order
-    #[arg(long, value_parser = args::name)]
+    #[arg(long, value_parser = parse::name)]
     key: Option<String>,
     /// Keep the outcome for this long, for `wait`
     #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
@@ -175,7 +175,7 @@ fn dedup_key(template: &str, payload: &[u8], index: u64) -> Result<String> {
         bail!(Usage("with one --dedup-key, only the first task would be added; put {} in it to stand for the payload"));
     }
     let key = String::from_utf8(text::fill(template.as_bytes(), payload)).context("the dedup key is not text")?;
-    args::name(&key).map_err(|problem| anyhow!("the dedup key is refused: {problem}"))
+    parse::name(&key).map_err(|problem| anyhow!("the dedup key is refused: {problem}"))
 }
 
 /// The lines to print once the tasks are committed.

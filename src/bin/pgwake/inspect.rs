@@ -10,7 +10,7 @@ use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{args, text, time};
+use crate::{parse, text, time};
 
 const PAGE: usize = 1000;
 
@@ -23,10 +23,10 @@ const CELL: usize = 48;
 #[derive(clap::Args)]
 pub struct ListArgs {
     /// The queue's name
-    #[arg(value_parser = args::name)]
+    #[arg(value_parser = parse::name)]
     queue: String,
     /// Only tasks in these states, separated by commas [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = args::state(State::ALL.iter().copied()))]
+    #[arg(long, value_delimiter = ',', value_parser = parse::state(State::ALL.iter().copied()))]
     state: Vec<State>,
     /// At most this many tasks [default: all]
     #[arg(short = 'n', long, value_name = "N")]

@@ -15,6 +15,7 @@ mod enqueue;
 mod exit;
 mod inspect;
 mod output;
+mod parse;
 mod records;
 mod stats;
 mod table;

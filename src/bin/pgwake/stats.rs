@@ -12,7 +12,7 @@ use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{args, text, time};
+use crate::{parse, text, time};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -22,7 +22,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this queue
-    #[arg(value_parser = args::name)]
+    #[arg(value_parser = parse::name)]
     queue: Option<String>,
     /// Refresh every second, until interrupted
     #[arg(short, long)]

@@ -1,15 +1,8 @@
-//! Whether the worker is running, draining or halting, and the signals that move it along.
+//! Whether the worker is running, draining or halting.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
 use parking_lot::{Condvar, Mutex};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
-
-use super::printer::Printer;
-use crate::time;
 
 /// The phases only ever advance.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,7 +17,7 @@ pub enum Phase {
 }
 
 pub struct Control {
-    grace: Duration,
+    pub grace: Duration,
     state: Mutex<State>,
     stopping: Condvar,
 }
@@ -73,24 +66,5 @@ impl Control {
 
     pub fn await_stop(&self) {
         self.stopping.wait_while(&mut self.state.lock(), |state| state.grace_ends.is_none());
-    }
-
-    /// The first SIGINT or SIGTERM drains, and the second halts.
-    pub fn obey_signals(self: &Arc<Self>, printer: Printer) -> Result<()> {
-        let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot handle signals")?;
-        let control = self.clone();
-        let obey = move || {
-            for (earlier, _) in signals.forever().enumerate() {
-                if earlier == 0 {
-                    control.drain();
-                    let grace = time::brief(control.grace);
-                    printer.say(format_args!("stopping: running jobs have {grace}; signal again to stop at once"));
-                } else {
-                    control.halt();
-                }
-            }
-        };
-        std::thread::Builder::new().name("signals".into()).spawn(obey).context("cannot handle signals")?;
-        Ok(())
     }
 }

@@ -20,8 +20,8 @@ use super::printer::{Printer, Stream};
 use crate::output::Format;
 use crate::text;
 
-/// The longest that a running job goes without a look at its reasons to stop.
-const GLANCE: Duration = Duration::from_millis(50);
+/// How often a running job is checked for a timeout, a lost lease or a shutdown.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A process closes its pipes just before it exits, so the first pause after that is this short.
 const EXIT_LAG: Duration = Duration::from_micros(50);
@@ -169,10 +169,10 @@ impl<K: Kind> Run<'_, K> {
             let pause = match (is_over, self.child.is_silent()) {
                 (true, _) => Duration::ZERO,
                 (false, true) => {
-                    lag = GLANCE.min(lag * 2);
+                    lag = CHECK_INTERVAL.min(lag * 2);
                     lag / 2
                 }
-                (false, false) => GLANCE,
+                (false, false) => CHECK_INTERVAL,
             };
             for (stream, bytes) in self.child.exchange(pause)? {
                 let lines = match stream {
@@ -225,7 +225,7 @@ impl<K: Kind> Run<'_, K> {
         let stream = if self.runner.format == Format::Json { Stream::Error } else { stream };
         let written = self.runner.printer.print(stream, lines);
         self.is_output_lost = loop {
-            match written.recv_timeout(GLANCE) {
+            match written.recv_timeout(CHECK_INTERVAL) {
                 Err(error) if error.is_timeout() && !self.must_die() => {}
                 reply => break reply != Ok(true),
             }

@@ -6,6 +6,7 @@ mod control;
 mod job;
 mod printer;
 mod report;
+mod signals;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -21,7 +22,7 @@ use self::printer::Printer;
 use crate::database::Database;
 use crate::exit::{Exit, Usage};
 use crate::output::{self, Format};
-use crate::{args, text, time};
+use crate::{parse, text, time};
 
 /// How long the last endings may take to reach the server. The leases see to any that don't.
 const SETTLE: Duration = Duration::from_secs(5);
@@ -32,7 +33,7 @@ The command gets the payload on standard input, and PGWAKE_TASK_ID, PGWAKE_ATTEM
 its environment. Exit status 0 means done; anything else fails the attempt.")]
 pub struct Args {
     /// The queue's name
-    #[arg(value_parser = args::name)]
+    #[arg(value_parser = parse::name)]
     queue: String,
     /// How many jobs to run at a time
     #[arg(short, long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=10_000))]
@@ -66,7 +67,7 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
     let bar = if args.until_empty { output::progress_bar(report::BAR)? } else { indicatif::ProgressBar::hidden() };
     let printer = Printer::start(bar.clone(), control.clone())?;
     printer.take_log(if args.until_empty { log::LevelFilter::Warn } else { log::LevelFilter::Info });
-    control.obey_signals(printer.clone())?;
+    signals::obey(control.clone(), printer.clone())?;
 
     let work = || -> Result<Exit> {
         let broker = database.builder().connect()?;
