@@ -50,7 +50,10 @@ impl Schedule {
 
     /// Ticks by a cron expression in an IANA time zone. Needs the `cron` feature.
     ///
-    /// It has five fields, or six with seconds first. When clocks go forward, a fixed time that is
+    /// It has five fields, or six with seconds first. As in Vixie cron, a day must match both the day of the
+    /// month and the day of the week if either field starts with `*`, and otherwise one of them.
+    ///
+    /// When clocks go forward, a fixed time that is
     /// skipped ticks at the end of the gap. When they go back, one that is repeated ticks once.
     /// Expressions with a wildcard or step in the time follow the clock: they have no ticks in a gap,
     /// and tick in both passes of a repeated hour.
@@ -72,7 +75,8 @@ impl Schedule {
 
         let bad =
             |problem: &dyn std::fmt::Display| Error::invalid(format!("bad cron expression {expression:?}: {problem}"));
-        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
+        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard);
+        let parser = parser.dom_and_dow(has_starred_day_field(expression)).build();
         let cron = parser.parse(expression.trim()).map_err(|error| bad(&error))?;
         let zone = jiff::tz::TimeZone::get(time_zone.trim());
         let zone = zone.map_err(|error| Error::invalid(format!("bad time zone {time_zone:?}: {error}")))?;
@@ -131,6 +135,14 @@ fn whole_micros(interval: Duration) -> Duration {
     Duration::from_micros(interval.min(CENTURY).as_micros() as u64)
 }
 
+/// Vixie cron looks only at a day field's first character, so `*/2` counts as a wildcard too.
+#[cfg(feature = "cron")]
+fn has_starred_day_field(expression: &str) -> bool {
+    let fields = Vec::from_iter(expression.split_whitespace());
+    let day_of_month = if fields.len() == 5 { 2 } else { 3 };
+    [day_of_month, day_of_month + 2].iter().filter_map(|&index| fields.get(index)).any(|field| field.starts_with('*'))
+}
+
 #[cfg(feature = "cron")]
 fn zoned(time: SystemTime, zone: &jiff::tz::TimeZone) -> Option<jiff::ZonedDateTime> {
     let second = jiff::Timestamp::try_from(time).ok()?.as_second();
@@ -169,6 +181,24 @@ mod tests {
             nightly.next(time("2026-06-01T00:30Z"), time("2026-06-09T12:00:00.5Z")),
             Next::Enqueue(time("2026-06-09T00:30Z"))
         );
+    }
+
+    #[cfg(feature = "cron")]
+    #[test]
+    fn day_fields_combine_as_in_vixie_cron() {
+        let time = |text: &str| SystemTime::try_from(text.parse::<jiff::Timestamp>().unwrap()).unwrap();
+        // 1 June 2026 is a Monday.
+        for (expression, next) in [
+            ("0 0 */2 * 1", "06-15"),
+            ("0 0 0 */2 * MON", "06-15"),
+            ("0 0 10 * */2", "09-10"),
+            ("0 0 1-31/2 * 1", "06-03"),
+            ("0 0 20 * 1", "06-08"),
+            ("0 0 */2 * *", "06-03"),
+        ] {
+            let tick = Schedule::cron(expression, "UTC").unwrap().after(time("2026-06-01T00:00Z"));
+            assert_eq!(tick, Some(time(&format!("2026-{next}T00:00Z"))), "{expression}");
+        }
     }
 
     #[cfg(feature = "cron")]
