@@ -1,6 +1,7 @@
 //! What all handles of one broker share.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -16,16 +17,19 @@ pub(crate) struct Context {
     pub notifier: Arc<Notifier>,
     pub poll_backoff: Backoff,
     pub(super) renewer: Renewer,
-    sources: Mutex<HashMap<SourceKey, Weak<Source>>>,
+    sources: Mutex<HashMap<QueueKey, Vec<Weak<Source>>>>,
 }
 
-/// A queue's name, whether it is keyed, and the terms of its claims.
-type SourceKey = (Arc<str>, bool, ClaimOptions);
+/// A queue's name, and whether it is keyed.
+type QueueKey = (Arc<str>, bool);
 
-/// What handles of the same queue share, however they were made.
+/// What handles with the same queue and claim options share, however they were made.
 pub(super) struct Source {
     pub claimer: Claimer,
     pub stats: StatsCache,
+    /// Counts this broker's successful claims from the queue, with any options.
+    pub claims: Arc<AtomicU64>,
+    options: ClaimOptions,
 }
 
 impl Context {
@@ -44,19 +48,26 @@ impl Context {
         self.notifier.polling_reason().map_or(WakeMode::Listening, |_| WakeMode::Polling)
     }
 
-    pub(super) fn source(&self, name: &Arc<str>, keyed: bool, terms: ClaimOptions) -> Arc<Source> {
+    pub(super) fn source(&self, name: &Arc<str>, keyed: bool, options: ClaimOptions) -> Arc<Source> {
         let mut sources = self.sources.lock();
-        let key = (name.clone(), keyed, terms);
-        if let Some(source) = sources.get(&key).and_then(Weak::upgrade) {
-            return source;
-        }
-        // Pruned only when it would have to grow, which keeps the cost constant on average.
+        // The map is pruned only when it would have to grow, which keeps the cost constant on average.
         if sources.len() == sources.capacity() {
-            sources.retain(|_, source| source.strong_count() > 0);
+            sources.retain(|_, of_queue| of_queue.iter().any(|source| source.strong_count() > 0));
+            let live = sources.len();
+            sources.reserve(live);
         }
-        let claimer = Claimer::new(self.store.schema.clone(), name.clone(), keyed, terms);
-        let source = Arc::new(Source { claimer, stats: StatsCache::default() });
-        sources.insert(key, Arc::downgrade(&source));
+        let of_queue = sources.entry((name.clone(), keyed)).or_default();
+        of_queue.retain(|source| source.strong_count() > 0);
+        let mut claims = Arc::default();
+        for source in of_queue.iter().filter_map(Weak::upgrade) {
+            if source.options == options {
+                return source;
+            }
+            claims = source.claims.clone();
+        }
+        let claimer = Claimer::new(self.store.schema.clone(), name.clone(), keyed, options);
+        let source = Arc::new(Source { claimer, stats: StatsCache::default(), claims, options });
+        of_queue.push(Arc::downgrade(&source));
         source
     }
 }

@@ -1,5 +1,6 @@
 //! Fetching: the polls of one wait, turned into claims.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::claim::Claim;
@@ -11,9 +12,6 @@ use crate::error::Result;
 use crate::store::{ClaimRequest, Demand};
 use crate::time::after;
 use crate::wake::{PollHint, WaitMode};
-
-/// The pauses before a last poll is repeated because rows were locked. A lost race is not an empty queue.
-const CONTENDED_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
 
 impl<K: Kind> Queue<K> {
     /// Claims a [`Task`](crate::Task) or a [`Batch`](crate::Batch), sleeping for up to `timeout` until there is one.
@@ -32,8 +30,8 @@ impl<K: Kind> Queue<K> {
         let mut fetch = Fetch::new(self);
         let (deadline, waiters) = (after(fetch.began, timeout), self.waiters());
         let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
-        let entry = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Join };
-        let fetched: Result<_> = waiters.wait(deadline, entry, || {
+        let mode = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Join };
+        let fetched: Result<_> = waiters.wait_with_grace(deadline, limit.grace, mode, || {
             let (mut claims, hint) = fetch.poll(limit, Demand { now: 1, ..Demand::default() }, deadline)?;
             Ok((claims.pop(), hint))
         });
@@ -53,7 +51,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
         Self { queue, began: Instant::now(), saw_empty: false }
     }
 
-    /// Claims what `demand` asks for. An empty answer is sure to be complete by `deadline`.
+    /// Sends one claim statement. `deadline` is when the caller stops waiting, so a rescan is not put off past it.
     pub fn poll(
         &mut self,
         limit: Deadline<'_>,
@@ -63,21 +61,10 @@ impl<'a, K: Kind> Fetch<'a, K> {
         let (queue, source) = (self.queue, self.queue.source());
         let (slept, renewer) = (self.began.elapsed(), &queue.context().renewer);
         let cancellations = renewer.cancellations();
-        let mut repeats = CONTENDED_PAUSES.iter();
-        let result = loop {
-            let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
-            if !result.claims.is_empty() || demand.now == 0 {
-                break result;
-            }
-            // With `more`, the poll spent itself on bookkeeping, and the next goes on at once.
-            if result.hint.more == 0 {
-                match repeats.next() {
-                    Some(&pause) if result.hint.contended && Instant::now() >= deadline => std::thread::sleep(pause),
-                    _ => break result,
-                }
-            }
-            limit.check_interrupt()?;
-        };
+        let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
+        if !result.claims.is_empty() {
+            source.claims.fetch_add(1, Relaxed);
+        }
         if let Some(stats) = result.stats {
             source.stats.note(stats, result.sent);
         }
@@ -97,7 +84,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
         if queue.options().renewal {
             renewer.adopt(claims.iter().map(Claim::lease), cancellations);
         }
-        self.saw_empty |= claims.is_empty();
+        self.saw_empty |= claims.is_empty() && result.hint.polls_wanted() == 0;
         Ok((claims, result.hint))
     }
 }

@@ -109,7 +109,7 @@ impl Shared {
             let next_pass = after(Instant::now(), pause);
             let waited: Result<Option<()>> = self.waiters.wait(next_pass, WaitMode::Resume, || {
                 let failed = self.pass(true, &mut failing).is_err();
-                let hint = PollHint { next_in: failed.then_some(CANCEL_POLL), ..PollHint::default() };
+                let hint = if failed { PollHint::At(CANCEL_POLL) } else { PollHint::Idle };
                 Ok(((self.state.lock().pause < pause).then_some(()), hint))
             });
             if self.state.lock().dropped {

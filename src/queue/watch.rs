@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -72,21 +73,21 @@ impl<K: Kind> Queue<K> {
     }
 
     fn send_hints(&self, waiters: &Waiters, hints: &Sender<()>) {
-        let mut fruitless = 0_u32;
+        let (claims, mut fruitless) = (&self.source().claims, 0_u32);
         loop {
             let never = after(Instant::now(), CENTURY);
             let waited: Result<_> = waiters.wait(never, WaitMode::Resume, || {
                 let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().default_deadline() };
                 let (_, hint) = Fetch::new(self).poll(limit, Demand::default(), never)?;
-                Ok(((hint.more > 0).then_some(()), hint))
+                Ok((hint.is_ready().then_some(()), hint))
             });
-            let writes = self.store().writes();
+            let claims_before = claims.load(Relaxed);
             if waited.is_err_and(|error| error.kind() == ErrorKind::Closed) || hints.send(()).is_err() {
                 return;
             }
-            // The first pause lets the receiver claim, so that we don't report the same task again.
+            // The first pause lets the receiver claim, so that the same task is not reported again.
             std::thread::sleep(FRUITLESS.delay(fruitless));
-            fruitless = if self.store().writes() == writes { fruitless.saturating_add(1) } else { 0 };
+            fruitless = if claims.load(Relaxed) == claims_before { fruitless.saturating_add(1) } else { 0 };
         }
     }
 }

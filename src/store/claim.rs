@@ -177,11 +177,8 @@ impl ClaimStatement {
                 id: column(&row, 2)?,
             }),
         };
-        let hint = PollHint {
-            more: usize::try_from(column::<i32>(&row, 10)?).unwrap_or(0),
-            next_in: column::<Option<f64>>(&row, 11)?.map(from_seconds),
-            contended: column(&row, 12)?,
-        };
+        let ready = usize::try_from(column::<i32>(&row, 10)?).unwrap_or(0);
+        let hint = PollHint::new(ready, column(&row, 12)?, column::<Option<f64>>(&row, 11)?.map(from_seconds));
         let stats = column::<Option<Vec<f64>>>(&row, 14)?.map(stats_from);
         let seen = ScanResult { position, hint, untidy: column(&row, 13)?, seek: from_seconds(column(&row, 15)?) };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);

@@ -94,12 +94,12 @@ impl ScanCursor {
     pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: ScanResult) -> PollHint {
         let mut hint = seen.hint;
         self.position = seen.position.or(self.position);
-        self.draining = seen.position.is_some() && hint.more > 0;
+        self.draining = seen.position.is_some() && hint.is_ready();
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
         if seen.untidy {
-            (self.tidy_at, hint.next_in) = (now, Some(Duration::ZERO));
+            (self.tidy_at, hint) = (now, hint.within(Duration::ZERO));
         }
 
         if plan.resume.is_none() {
@@ -108,10 +108,10 @@ impl ScanCursor {
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
         } else if now < self.rest_until && self.rest_until < deadline {
-            hint.next_in = hint.next_in.into_iter().chain([self.rest_until - now]).min();
-        } else {
+            hint = hint.within(self.rest_until - now);
+        } else if !matches!(hint, PollHint::Limited(_)) {
             self.rescan_owed |= seen.position.is_none();
-            hint.more = hint.more.max(1);
+            hint = if hint.is_ready() { hint } else { PollHint::Rescan };
         }
         hint
     }
@@ -128,7 +128,7 @@ mod tests {
     }
 
     fn claimed(more: usize) -> ScanResult {
-        ScanResult { position: POSITION, hint: PollHint { more, ..PollHint::default() }, ..ScanResult::default() }
+        ScanResult { position: POSITION, hint: PollHint::new(more, false, None), ..ScanResult::default() }
     }
 
     /// Makes a poll at `now`, for a caller with a minute to spare.
@@ -158,9 +158,9 @@ mod tests {
         let now = Instant::now();
         let mut scan = ScanCursor::new(now);
         poll(&mut scan, now, claimed(5));
-        assert_eq!(poll(&mut scan, now, ScanResult::default()).1.more, 1);
+        assert_eq!(poll(&mut scan, now, ScanResult::default()).1, PollHint::Rescan);
         let (plan, hint) = poll(&mut scan, now, ScanResult::default());
-        assert_eq!((plan.resume, hint.more, hint.next_in), (None, 0, None));
+        assert_eq!((plan.resume, hint), (None, PollHint::Idle));
     }
 
     #[test]
@@ -172,16 +172,16 @@ mod tests {
         let (plan, _) = poll(&mut scan, now, ScanResult { seek: ms(20), ..claimed(0) });
         assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
         let (plan, hint) = poll(&mut scan, now + ms(400), ScanResult::default());
-        assert_eq!((plan.resume, hint.more, hint.next_in), (POSITION, 0, Some(ms(600))));
+        assert_eq!((plan.resume, hint), (POSITION, PollHint::At(ms(600))));
         assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [POSITION, None]);
 
         let mut hurried = |seen| {
             let plan = scan.plan(now + ms(400));
-            (plan.resume, scan.record(now + ms(400), now + ms(1000), plan, seen).more)
+            (plan.resume, scan.record(now + ms(400), now + ms(1000), plan, seen))
         };
         assert_eq!(
             [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
-            [(POSITION, 1), (POSITION, 1), (None, 0)]
+            [(POSITION, PollHint::Rescan), (POSITION, PollHint::Rescan), (None, PollHint::Idle)]
         );
     }
 
@@ -194,7 +194,7 @@ mod tests {
         assert_eq!(chores, [(true, true), (false, false), (true, true)]);
 
         let (_, hint) = poll(&mut scan, start + ms(2000), ScanResult { untidy: true, ..ScanResult::default() });
-        assert_eq!(hint.next_in, Some(Duration::ZERO));
+        assert_eq!(hint, PollHint::At(Duration::ZERO));
         let plan = scan.plan(start + ms(2001));
         assert!(plan.tidy && plan.stats, "an empty poll brings no statistics, so they are still due");
     }

@@ -3,14 +3,17 @@
 mod listener;
 mod monitor;
 mod notifier;
+mod poll_hint;
+mod poll_schedule;
 mod registry;
 mod signal;
 mod wait_queue;
 mod waiters;
 
 pub(crate) use notifier::{Notifier, NotifierOptions};
+pub(crate) use poll_hint::PollHint;
 pub(crate) use registry::Topic;
 pub use registry::WakeMode;
 pub use signal::Signal;
-pub(crate) use wait_queue::{PollHint, WaitMode};
+pub(crate) use wait_queue::WaitMode;
 pub(crate) use waiters::Waiters;

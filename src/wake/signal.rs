@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::notifier::Notifier;
+use super::poll_hint::PollHint;
 use super::registry::Topic;
-use super::wait_queue::{PollHint, WaitMode};
+use super::wait_queue::WaitMode;
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
 use crate::error::{Error, ErrorKind, Result};
@@ -79,7 +80,7 @@ impl Signal {
             let found = poll().map_err(|error| {
                 Error::caused_by(ErrorKind::Callback, error).context(format_args!("polling for {:?}", self.channel()))
             })?;
-            let hint = PollHint { more: usize::from(found.is_some()), ..PollHint::default() };
+            let hint = if found.is_some() { PollHint::Ready(1) } else { PollHint::Idle };
             Ok((found, hint))
         })
     }

@@ -1,4 +1,4 @@
-//! The wait loop: poll, and sleep on a channel until the wait_queue says to poll again.
+//! The wait loop: poll, and sleep on a channel until the wait queue says to poll again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,11 +8,19 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
+use super::poll_hint::PollHint;
+use super::poll_schedule::PollSchedule;
 use super::registry::{Registry, Topic};
-use super::wait_queue::{Id, PollHint, Step, WaitMode, WaitQueue};
+use super::wait_queue::{Id, Step, WaitMode, WaitQueue};
 use crate::backoff::Backoff;
 use crate::error::Error;
 use crate::random::noise;
+use crate::time::after;
+
+/// How long a call keeps polling past its deadline while rows are locked. Another claim commits well
+/// within this time, so a lock that outlasts it belongs to a long transaction, whose rows are not eligible.
+const CONTENDED_OVERTIME: Duration = Duration::from_millis(100);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 
 /// The threads that wait on one topic with one backoff. It is subscribed for as long as it lives.
 pub(crate) struct Waiters {
@@ -28,7 +36,7 @@ struct State {
     wakers: BTreeMap<Id, Sender<()>>,
 }
 
-/// A waiter's place. Dropping it leaves the wait_queue, also on an error or a panic.
+/// A waiter's place. Dropping it leaves the wait queue, also on an error or a panic.
 struct WaiterGuard<'a> {
     waiters: &'a Waiters,
     id: Id,
@@ -37,7 +45,10 @@ struct WaiterGuard<'a> {
 
 impl Waiters {
     pub(super) fn new(registry: Arc<Registry>, topic: Topic, backoff: Backoff, safety_poll: Duration) -> Self {
-        let state = State { wait_queue: WaitQueue::new(backoff, safety_poll, Instant::now()), wakers: BTreeMap::new() };
+        let state = State {
+            wait_queue: WaitQueue::new(PollSchedule::new(backoff, safety_poll, Instant::now())),
+            wakers: BTreeMap::new(),
+        };
         Self { registry, topic, state: Mutex::new(state), closed: false.into(), notifications: 0.into() }
     }
 
@@ -45,27 +56,52 @@ impl Waiters {
     pub fn wait<T, E: From<Error>>(
         &self,
         deadline: Instant,
-        entry: WaitMode,
+        mode: WaitMode,
+        poll: impl FnMut() -> Result<(Option<T>, PollHint), E>,
+    ) -> Result<Option<T>, E> {
+        self.wait_with_grace(deadline, Duration::ZERO, mode, poll)
+    }
+
+    /// As `wait`, but uses up to half of `grace` after the deadline to outlast a lock, so that a lost race
+    /// is not reported as an empty queue.
+    pub fn wait_with_grace<T, E: From<Error>>(
+        &self,
+        deadline: Instant,
+        grace: Duration,
+        mode: WaitMode,
         mut poll: impl FnMut() -> Result<(Option<T>, PollHint), E>,
     ) -> Result<Option<T>, E> {
         let mut guard =
-            WaiterGuard { waiters: self, id: self.change(|state| state.wait_queue.join(entry)), waker: None };
+            WaiterGuard { waiters: self, id: self.change(|state| state.wait_queue.join(mode)), waker: None };
+        let (mut until, mut overtime_began) = (deadline, None);
         loop {
-            let step = guard.next(entry, deadline);
+            let step = guard.next(mode, until);
             if self.closed.load(Relaxed) {
                 return Err(Error::closed().into());
             }
             match (step, &guard.waker) {
                 (Step::Sleep(timer), Some(waker)) => {
-                    let _ = waker.recv_deadline(timer.map_or(deadline, |timer| timer.min(deadline)));
+                    let _ = waker.recv_deadline(timer.map_or(until, |timer| timer.min(until)));
+                    continue;
                 }
-                (Step::Poll, _) => {
-                    let (found, hint) = poll()?;
-                    let now = Instant::now();
-                    self.change(|state| state.wait_queue.polled(guard.id, found.is_some(), hint, now, noise()));
-                    if found.is_some() || now >= deadline {
-                        return Ok(found);
+                (Step::Poll, _) => {}
+                _ => return Ok(None),
+            }
+            let (found, hint) = poll()?;
+            let now = Instant::now();
+            self.change(|state| state.wait_queue.polled(guard.id, found.is_some(), hint, now, noise()));
+            match hint {
+                _ if found.is_some() => return Ok(found),
+                _ if now < deadline => {}
+                PollHint::Ready(_) | PollHint::Rescan => {}
+                PollHint::Contended(_) => {
+                    let began = *overtime_began.get_or_insert(now);
+                    let end = (began + CONTENDED_OVERTIME).min(after(deadline, grace / 2));
+                    if now >= end {
+                        return Ok(None);
                     }
+                    // Each pause is as long as all the earlier ones together.
+                    until = end.min(now + (now - began).max(SHORTEST_PAUSE));
                 }
                 _ => return Ok(None),
             }
@@ -121,11 +157,11 @@ impl Drop for Waiters {
 }
 
 impl WaiterGuard<'_> {
-    /// The waker is hung under the same lock that decides on sleep, so no wake-up falls in between.
-    fn next(&mut self, entry: WaitMode, deadline: Instant) -> Step {
+    /// The waker is registered under the lock that decides on sleep, so no wake-up falls in between.
+    fn next(&mut self, mode: WaitMode, deadline: Instant) -> Step {
         self.waiters.change(|state| {
             let now = Instant::now();
-            let step = state.wait_queue.next(self.id, entry, now >= deadline, now, noise());
+            let step = state.wait_queue.next(self.id, mode, now >= deadline, now, noise());
             if matches!(step, Step::Sleep(_)) && self.waker.is_none() {
                 let (sender, receiver) = crossbeam_channel::bounded(1);
                 state.wakers.insert(self.id, sender);

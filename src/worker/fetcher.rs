@@ -144,7 +144,7 @@ impl<K: Kind> Shared<K> {
         }
 
         let mut state = self.state.lock();
-        state.prefetch.received(demand, claims.len(), claims.iter().map(|claim| claim.bytes()).sum(), hint.more > 0);
+        state.prefetch.received(demand, claims.len(), claims.iter().map(|claim| claim.bytes()).sum(), hint.is_ready());
         if demand.poison_policy == PoisonPolicy::One {
             state.has_poison_candidate = claims.iter().any(|claim| claim.is_poison_candidate());
         }
@@ -165,7 +165,7 @@ impl<K: Kind> Shared<K> {
         if claimed.is_some() {
             self.work_ready.notify_one();
         }
-        failure.map_or(Ok(((claimed.is_some() || hint.more > 0).then_some(claimed), hint)), |error| Err(error.into()))
+        failure.map_or(Ok(((claimed.is_some() || hint.is_ready()).then_some(claimed), hint)), |error| Err(error.into()))
     }
 
     fn rescale(self: &Arc<Self>, polled: &Result<Option<PollOutcome>, PollError>) {

@@ -93,14 +93,24 @@ fn a_task_whose_claimer_rolls_back_is_picked_up_without_a_notification() {
 }
 
 #[test]
-fn a_last_look_that_meets_a_lock_is_made_twice_more() {
+fn a_zero_timeout_outlasts_a_brief_lock_but_not_a_long_one() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
+    let queue = broker.queue("q").unwrap();
     db.queue().enqueue("x").unwrap();
     let mut client = db.client();
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work FOR UPDATE");
-    assert!(is_empty(&broker.queue("q").unwrap()));
-    assert_eq!(proxy.count(".claim("), 3);
+    assert!(is_empty(&queue));
+    assert!((2..=16).contains(&proxy.count(".claim(")), "{} claims", proxy.count(".claim("));
+
+    // The first poll meets the lock, which is gone by the time that its reply arrives.
+    proxy.trap(".claim(", Fault::StallReply);
+    let waiter = thread::spawn(move || queue.fetch_blocking(Duration::ZERO).unwrap());
+    eventually("the first poll is sent", || proxy.traps_sprung());
+    proxy.await_quiet();
+    client.batch_execute("ROLLBACK").unwrap();
+    proxy.resume();
+    assert!(waiter.join().unwrap().is_some());
 }
 
 #[test]

@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use std::time::Duration;
+
 use super::*;
+use crate::backoff::Backoff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Thread {
@@ -105,7 +108,7 @@ impl World {
             }
             Thread::Polled { id, entry, found, more, delayed } => {
                 let next_in = delayed.then(|| self.delayed.map_or(Duration::ZERO, |moment| moment - self.now));
-                self.wait_queue.polled(id, found, PollHint { more, next_in, contended: false }, self.now, 0.0);
+                self.wait_queue.polled(id, found, PollHint::new(more, false, next_in), self.now, 0.0);
                 if found || unlucky { Thread::Leaving(id) } else { Thread::Deciding(id, entry) }
             }
             Thread::Leaving(id) => {
@@ -119,8 +122,8 @@ impl World {
     /// Of everything that can change.
     fn fingerprint(&self) -> u64 {
         let Self { wait_queue: r, now, threads, signalled, uncommitted, unnotified, ready, delayed } = self;
-        let waiters = (&r.asleep, &r.woken, &r.polling, r.newest, r.newest_at_poll, r.stale, r.promising);
-        let timer = (r.due, r.poll_at, r.poll_step, r.soon_step, r.armed);
+        let waiters = (&r.asleep, &r.woken, &r.polling, r.newest, r.newest_at_poll, r.poll_on_arrival);
+        let timer = (r.schedule.fingerprint(), r.armed);
         let world = (now, threads, signalled, uncommitted, unnotified, ready, delayed);
         BuildHasherDefault::<DefaultHasher>::default().hash_one((waiters, timer, world))
     }
@@ -136,7 +139,7 @@ impl World {
 fn explore(entries: &[WaitMode], tasks: usize, with_delay: bool) -> usize {
     let now = Instant::now();
     let never = Duration::from_secs(1_000_000);
-    let mut wait_queue = WaitQueue::new(Backoff::fixed(never), never, now);
+    let mut wait_queue = WaitQueue::new(PollSchedule::new(Backoff::fixed(never), never, now));
     wait_queue.set_listening(true);
     let threads = entries.iter().copied().map(Thread::Outside).collect();
     let delayed = with_delay.then(|| now + Duration::from_secs(1));
