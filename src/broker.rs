@@ -51,7 +51,7 @@ impl Broker {
     pub(crate) fn try_server(&self) -> Result<()> {
         match self.store().reach(self.store().deadline_at(Instant::now())) {
             Err(error) if error.is_transient() => log::warn!("the database is not reachable yet: {error}"),
-            verdict => verdict?,
+            result => result?,
         }
         Ok(())
     }
@@ -112,7 +112,7 @@ impl Broker {
 
     /// Whether waiting threads are woken by notifications right now.
     ///
-    /// The listener starts at the first wait or the first call of this, and until it has proved itself,
+    /// The listener starts at the first wait or the first call of this, and until its first health check has passed,
     /// which takes a few round trips, the answer is `Polling`.
     pub fn wake_mode(&self) -> WakeMode {
         self.0.wake_mode()
@@ -159,9 +159,9 @@ impl Broker {
         let deadline = after(Instant::now(), timeout);
         let waiters = self.0.notifier.private(self.store().schema.outcome_topic(id), self.0.poll_backoff);
         self.0.notifier.start();
-        let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
-        let waited: Result<_> =
-            waiters.wait(deadline, WaitMode::Poll, || Ok((self.store().outcome(limit, id)?, PollHint::default())));
+        let call_deadline = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
+        let waited: Result<_> = waiters
+            .wait(deadline, WaitMode::Poll, || Ok((self.store().outcome(call_deadline, id)?, PollHint::default())));
         waited.map_err(|error| error.context(format_args!("waiting for task {id}")))
     }
 
@@ -183,7 +183,7 @@ impl Broker {
     ///
     /// A keyed message goes to the end of its key.
     pub fn retry(&self, id: TaskId) -> Result<bool> {
-        self.store().revive(id).map_err(|error| error.context(format_args!("retrying task {id}")))
+        self.store().retry_dead(id).map_err(|error| error.context(format_args!("retrying task {id}")))
     }
 
     /// Reads one task or keyed message.

@@ -53,7 +53,7 @@ impl Broker {
         Self::builder(url).connect()
     }
 
-    /// Starts on a broker with other options.
+    /// Returns a builder, for a broker with other options.
     pub fn builder(url: &str) -> BrokerBuilder {
         BrokerBuilder {
             url: url.into(),
@@ -98,7 +98,8 @@ impl BrokerBuilder {
         Self { safety_poll: interval, ..self }
     }
 
-    /// How often to prove that the listener still hears. The default is 20 s; a proof takes up to 6 s to fail.
+    /// How often to check that notifications still reach the listener. The default is 20 s, and a check takes
+    /// up to 6 s to fail.
     pub fn listener_check(self, interval: Duration) -> Self {
         Self { listener_check: interval, ..self }
     }
@@ -149,7 +150,7 @@ impl BrokerBuilder {
     /// Makes the broker, and tries the server once, for at most the [grace](Self::grace).
     ///
     /// A server that is down is no error, so a service can start before its database: there is a
-    /// warning in the log, and each later call tries again. [`Broker::health`] insists on an answer.
+    /// warning in the log, and each later call tries again. [`Broker::health`] fails if the server is down.
     ///
     /// # Errors
     ///

@@ -84,6 +84,12 @@ impl Error {
         Self::new(ErrorKind::Closed, "the broker is closed")
     }
 
+    /// The error for a reply that only a newer schema would give.
+    pub(crate) fn unknown_reply() -> Self {
+        Self::new(ErrorKind::Schema, "the schema gave a reply that this program does not know, so upgrade pgwake")
+            .outcome_unknown()
+    }
+
     pub(crate) fn caused_by(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
         let source = source.into();
         let mut error = Self::new(kind, with_causes(&*source));
@@ -118,11 +124,13 @@ impl Error {
         self
     }
 
+    /// Marks the statement as possibly committed.
     pub(crate) fn in_doubt(mut self) -> Self {
         self.0.in_doubt = true;
         self
     }
 
+    /// Marks the statement as certainly not committed.
     pub(crate) fn before_sending(mut self) -> Self {
         self.0.in_doubt = false;
         self
@@ -149,13 +157,29 @@ fn kind_of(sqlstate: &str) -> ErrorKind {
     }
 }
 
-/// An error's text followed by that of its causes. The driver's own says only "db error".
-pub(crate) fn with_causes(error: &(dyn StdError + 'static)) -> String {
+/// An error's text, followed by the text of each of its [sources](StdError::source).
+///
+/// Many errors display only their outermost layer: a `postgres` error says just "db error". Use this
+/// to store the whole chain with [`fail`](crate::Claim::fail), [`fail_permanently`](crate::Claim::fail_permanently)
+/// or a [`Failure`](crate::Failure).
+///
+/// # Example
+///
+/// ```
+/// let error = "port=x".parse::<pgwake::postgres::Config>().unwrap_err();
+/// assert_eq!(error.to_string(), "invalid connection string");
+/// assert_eq!(pgwake::with_causes(&error), "invalid connection string: invalid value for option `port`");
+/// ```
+pub fn with_causes(error: &(dyn StdError + 'static)) -> String {
     let mut text = error.to_string();
     let mut cause = error;
-    // Our own text already has its causes.
+    // The text of this crate's error already includes its causes.
     while let Some(next) = cause.source().filter(|_| !cause.is::<Error>()) {
-        text = format!("{text}: {next}");
+        // Some errors already end with the text of their source.
+        let addition = format!(": {next}");
+        if !text.ends_with(&addition) && text != addition[2..] {
+            text += &addition;
+        }
         cause = next;
     }
     text

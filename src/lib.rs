@@ -69,7 +69,7 @@ pub use backoff::Backoff;
 pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
 pub use broker::Broker;
 pub use builder::BrokerBuilder;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, with_causes};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use schedule::{Periodic, Schedule};

@@ -1,16 +1,16 @@
-//! Shared statements. Requests of one kind that are waiting for a connection go into its next
-//! statement together, and a lone request never waits for company.
+//! Batches requests above the pool. Requests of one kind that are waiting for a connection are sent in
+//! one statement. A request is never delayed in the hope that others will arrive.
 
 use std::collections::VecDeque;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::connection::Connection;
 use super::pool::{GROW_AFTER, Job, Pool, Urgency};
-use super::retry::{CHECK_INTERVAL, Deadline, Retry};
+use super::reply::ReplySlot;
+use super::retry::{Deadline, Retry};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Requests share a statement up to this many bytes.
@@ -20,8 +20,8 @@ const SHARED_BYTES: usize = 4 << 20;
 /// fast server sees few large statements, and a slow link or a stall keeps nobody waiting long.
 const OVERDUE: Duration = GROW_AFTER;
 
-/// How long a crowded batcher lets the callers whom it has just answered come back.
-const RETURN: Duration = Duration::from_micros(150);
+/// After answering several callers, a batcher waits this long for their next requests.
+const REFILL_WAIT: Duration = Duration::from_micros(150);
 
 /// A statement that can serve many requests at once.
 pub(crate) trait Statement: Send + Sync + 'static {
@@ -39,7 +39,7 @@ pub(crate) trait Statement: Send + Sync + 'static {
         0
     }
 
-    /// Deals with a reply whose caller has given up.
+    /// Reverses the effect of a request whose caller gave up before the reply came.
     fn undo(&self, _connection: &mut Connection, _reply: Self::Reply) {}
 }
 
@@ -59,15 +59,7 @@ struct Pending<S: Statement> {
 
 struct Call<S: Statement> {
     request: Arc<S::Request>,
-    stage: Mutex<Stage<S::Reply>>,
-    answered: Condvar,
-}
-
-enum Stage<T> {
-    Waiting,
-    Sent,
-    Answered(Result<T>),
-    GivenUp,
+    reply: ReplySlot<S::Reply>,
 }
 
 impl<S: Statement> Batcher<S> {
@@ -76,64 +68,67 @@ impl<S: Statement> Batcher<S> {
         Arc::new(Self { statement, urgency, pending })
     }
 
-    /// Sends a request, with retries.
+    /// Sends a request in a statement that other callers may share, with retries.
     pub fn call(
         self: &Arc<Self>,
         pool: &Pool,
-        limit: Deadline<'_>,
-        repeat: Retry,
+        deadline: Deadline<'_>,
+        retry: Retry,
         request: S::Request,
     ) -> Result<S::Reply> {
         let request = Arc::new(request);
-        limit.retry(repeat, |until, _| self.try_once(pool, limit, until, request.clone()))
+        deadline.retry(retry, |until, _| self.try_once(pool, deadline, until, request.clone()))
+    }
+
+    /// Sends a request in a statement of its own, with retries. It neither waits for other requests nor delays them.
+    pub fn call_alone(
+        self: &Arc<Self>,
+        pool: &Pool,
+        deadline: Deadline<'_>,
+        retry: Retry,
+        request: S::Request,
+    ) -> Result<S::Reply> {
+        let (runner, undoer) = (self.clone(), self.clone());
+        let run = move |connection: &mut Connection, _| {
+            let reply = runner.statement.run(connection, &[&request])?.pop();
+            reply.ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no reply"))
+        };
+        pool.run_with_undo(deadline, retry, self.urgency, run, move |connection, reply| {
+            undoer.statement.undo(connection, reply);
+        })
     }
 
     /// Sends a request once, and waits for the reply until `until`.
     pub fn try_once(
         self: &Arc<Self>,
         pool: &Pool,
-        limit: Deadline<'_>,
+        deadline: Deadline<'_>,
         until: Instant,
         request: Arc<S::Request>,
     ) -> Result<S::Reply> {
-        let call = Arc::new(Call { request, stage: Mutex::new(Stage::Waiting), answered: Condvar::new() });
+        let call = Arc::new(Call { request, reply: ReplySlot::new() });
         self.pending.lock().waiting.push_back(call.clone());
-        let mut check_after = GROW_AFTER;
-        loop {
-            if self.claim_turn() {
+        let submit = || {
+            if self.mark_queued() {
                 pool.submit(self.clone(), self.urgency);
             }
-            let mut stage = call.stage.lock();
-            let unanswered = |stage: &mut Stage<S::Reply>| !matches!(stage, Stage::Answered(_));
-            call.answered.wait_while_until(&mut stage, unanswered, until.min(Instant::now() + check_after));
-            if unanswered(&mut stage) && Instant::now() < until && limit.check_interrupt().is_ok() {
-                drop(stage);
-                pool.replace_stalled();
-                check_after = CHECK_INTERVAL.min(check_after * 2);
-                continue;
-            }
-
-            let last = std::mem::replace(&mut *stage, Stage::GivenUp);
-            drop(stage);
-            if let Stage::Answered(reply) = last {
-                return reply;
-            }
-            self.pending.lock().waiting.retain(|other| !Arc::ptr_eq(other, &call));
-            limit.check_interrupt()?;
-            return Err(match last {
-                Stage::Sent => Error::new(ErrorKind::Timeout, "the server did not answer in time").in_doubt(),
-                _ => Error::new(ErrorKind::Timeout, "no connection to the server was ready in time"),
-            });
-        }
+        };
+        submit();
+        let reply = call.reply.wait(deadline, until, || {
+            pool.replace_stalled();
+            submit();
+        });
+        reply.inspect_err(|_| self.pending.lock().waiting.retain(|other| !Arc::ptr_eq(other, &call)))
     }
 
-    /// Whether the caller should put the batcher in the pool's queue.
-    fn claim_turn(&self) -> bool {
+    /// Marks the batcher as queued if it needs a connection now. If this returns `true`, the caller must
+    /// put it in the pool's queue.
+    fn mark_queued(&self) -> bool {
         let mut pending = self.pending.lock();
         let held_back = pending.in_flight.last().is_some_and(|began| began.elapsed() < OVERDUE);
-        let turn = !pending.queued && !pending.waiting.is_empty() && !held_back;
-        pending.queued |= turn;
-        turn
+        let needs_connection = !pending.queued && !pending.waiting.is_empty() && !held_back;
+        pending.queued |= needs_connection;
+        needs_connection
     }
 
     fn take_calls(&self, now: Instant) -> Vec<Arc<Call<S>>> {
@@ -146,32 +141,32 @@ impl<S: Statement> Batcher<S> {
             bytes <= SHARED_BYTES
         });
         let count = fitting.count().max(1).min(pending.waiting.len());
-        pending.waiting.drain(..count).filter(|call| call.mark_sent()).collect()
+        pending.waiting.drain(..count).filter(|call| call.reply.mark_sent()).collect()
     }
 
-    /// Returns how many callers there were when the reply came: these, and those who were waiting.
+    /// Runs one statement for `calls`. Returns their number plus the number of calls that were waiting when it ended.
     fn execute(&self, connection: &mut Connection, calls: &[Arc<Call<S>>]) -> usize {
         let requests: Vec<_> = calls.iter().map(|call| &*call.request).collect();
         let replies = self.statement.run(connection, &requests);
         let callers = calls.len() + self.pending.lock().waiting.len();
         match replies {
             Ok(replies) => {
-                let unwanted = calls.iter().zip(replies).filter_map(|(call, reply)| call.answer(Ok(reply)));
+                let unwanted = calls.iter().zip(replies).filter_map(|(call, reply)| call.reply.answer(Ok(reply)));
                 unwanted.collect::<Vec<_>>().into_iter().for_each(|reply| self.statement.undo(connection, reply));
             }
-            // One request may be to blame, and it must not fail the others.
+            // A single bad request may have caused the error, so each is sent again by itself.
             Err(error) if calls.len() > 1 && error.kind() == ErrorKind::Database && !error.is_in_doubt() => {
                 calls.chunks(1).for_each(|call| _ = self.execute(connection, call));
             }
-            Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
+            Err(error) => calls.iter().for_each(|call| drop(call.reply.answer(Err(error.clone())))),
         }
         callers
     }
 
-    /// Threads that call in a loop are back within microseconds. Without this they split into two
+    /// Threads that call in a loop send their next request within microseconds. Without this wait they split into two
     /// groups that take turns, and each statement serves only half of them.
-    fn let_callers_return(&self, callers: usize) {
-        let end = Instant::now() + RETURN;
+    fn wait_for_refill(&self, callers: usize) {
+        let end = Instant::now() + REFILL_WAIT;
         while S::CALLERS_RETURN && callers > 1 && self.pending.lock().waiting.len() < callers && Instant::now() < end {
             std::thread::yield_now();
         }
@@ -186,66 +181,14 @@ impl<S: Statement> Job for Batcher<S> {
             _ if calls.is_empty() => {}
             Ok(connection) => {
                 let callers = self.execute(connection, &calls);
-                self.let_callers_return(callers);
+                self.wait_for_refill(callers);
             }
-            Err(error) => calls.iter().for_each(|call| drop(call.answer(Err(error.clone())))),
+            Err(error) => calls.iter().for_each(|call| drop(call.reply.answer(Err(error.clone())))),
         }
         self.pending.lock().in_flight.retain(|other| *other != began);
     }
 
     fn has_more(&self) -> bool {
-        self.claim_turn()
-    }
-}
-
-impl<S: Statement> Call<S> {
-    fn mark_sent(&self) -> bool {
-        let mut stage = self.stage.lock();
-        let wanted = matches!(*stage, Stage::Waiting);
-        if wanted {
-            *stage = Stage::Sent;
-        }
-        wanted
-    }
-
-    /// Returns the reply if the caller has given up.
-    fn answer(&self, reply: Result<S::Reply>) -> Option<S::Reply> {
-        let mut stage = self.stage.lock();
-        if matches!(*stage, Stage::GivenUp) {
-            return reply.ok();
-        }
-        *stage = Stage::Answered(reply);
-        drop(stage);
-        self.answered.notify_one();
-        None
-    }
-}
-
-/// A statement that is a closure, and is never shared.
-struct Single<F, T>(F, PhantomData<fn() -> T>);
-
-impl<F, T> Statement for Single<F, T>
-where
-    F: Fn(&mut Connection) -> Result<T> + Send + Sync + 'static,
-    T: Send + 'static,
-{
-    type Request = ();
-    type Reply = T;
-
-    fn run(&self, connection: &mut Connection, requests: &[&()]) -> Result<Vec<T>> {
-        requests.iter().map(|()| (self.0)(connection)).collect()
-    }
-}
-
-impl Pool {
-    /// Runs a closure on a connection thread, with retries.
-    pub fn call<T: Send + 'static>(
-        &self,
-        limit: Deadline<'_>,
-        repeat: Retry,
-        urgency: Urgency,
-        body: impl Fn(&mut Connection) -> Result<T> + Send + Sync + 'static,
-    ) -> Result<T> {
-        Batcher::new(Single(body, PhantomData), urgency).call(self, limit, repeat, ())
+        self.mark_queued()
     }
 }

@@ -65,7 +65,7 @@ impl Connection {
     }
 
     /// Sends an empty notification. A read-only node would pass it on, but no work arrives there, so
-    /// that is an error, and the next connection polls for the primary.
+    /// that is an error, and the next connection searches for the primary.
     pub fn notify(&mut self, channel: &str) -> Result<()> {
         let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
                    CASE WHEN NOT pg_catalog.current_setting('transaction_read_only')::boolean \
@@ -90,7 +90,7 @@ impl Connection {
                 }
             },
         };
-        // This includes a node that has become read-only: the next connection polls for the primary.
+        // This includes a node that has become read-only: the next connection searches for the primary.
         self.broken |=
             result.as_ref().is_err_and(|error| error.is_in_doubt() || error.kind() == ErrorKind::Unavailable);
         result
@@ -114,6 +114,16 @@ impl Connection {
         let value = wait();
         self.broken |= since.elapsed() >= SURELY_EXPIRED && expired.next().is_err();
         value
+    }
+}
+
+/// A handshake that fails with neither an I/O error nor a SQLSTATE is misconfigured: a password is
+/// missing, say, or the server has no TLS.
+pub(super) fn classify(error: postgres::Error) -> Error {
+    let is_io = std::error::Error::source(&error).is_none_or(|source| source.is::<std::io::Error>());
+    match is_io || error.code().is_some() {
+        true => Error::from_driver(error),
+        false => Error::caused_by(ErrorKind::Database, error),
     }
 }
 

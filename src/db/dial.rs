@@ -8,7 +8,7 @@ use crossbeam_channel::RecvTimeoutError;
 use postgres::config::SslMode as DriverSslMode;
 use postgres::{Client, Config};
 
-use super::connection::Connection;
+use super::connection::{Connection, classify};
 use super::retry::{Deadline, Retry};
 use super::stuck::StuckThreads;
 use super::target::{Host, SslMode, Target};
@@ -43,9 +43,9 @@ impl Dialer {
         self.dial_until(role, after(Instant::now(), CENTURY))
     }
 
-    /// The same, with retries, within a call's limit.
-    pub fn dial_within(self: &Arc<Self>, role: &'static str, limit: Deadline<'_>) -> Result<Connection> {
-        limit.retry(Retry::Harmless, |_, _| self.dial_until(role, after(limit.deadline, limit.grace)))
+    /// The same, with retries, within a call's deadline.
+    pub fn dial_within(self: &Arc<Self>, role: &'static str, deadline: Deadline<'_>) -> Result<Connection> {
+        deadline.retry(Retry::Harmless, |_, _| self.dial_until(role, after(deadline.deadline, deadline.grace)))
     }
 
     fn dial_until(self: &Arc<Self>, role: &'static str, end: Instant) -> Result<Connection> {
@@ -81,7 +81,7 @@ impl Dialer {
     }
 
     /// A handshake that fails with no SQLSTATE is not misconfigured if it has worked before. To the driver,
-    /// a server that cannot fork polls like one that has no TLS.
+    /// a server that cannot fork looks like one that has no TLS.
     fn reclassify(&self, error: Error) -> Error {
         match error.before_sending() {
             error
@@ -157,14 +157,4 @@ impl Dialer {
 fn open_plain(config: &Config) -> Result<(Client, bool)> {
     let client = config.clone().ssl_mode(DriverSslMode::Disable).connect(postgres::NoTls).map_err(classify)?;
     Ok((client, false))
-}
-
-/// A handshake that fails with neither an I/O error nor a SQLSTATE is misconfigured: a password is
-/// missing, say, or the server has no TLS.
-pub(super) fn classify(error: postgres::Error) -> Error {
-    let is_io = std::error::Error::source(&error).is_none_or(|source| source.is::<std::io::Error>());
-    match is_io || error.code().is_some() {
-        true => Error::from_driver(error),
-        false => Error::caused_by(ErrorKind::Database, error),
-    }
 }

@@ -1,12 +1,16 @@
-//! Connections, on threads of their own, so that callers can always keep a deadline.
+//! The connection pool. Each connection has its own thread, because the driver cannot be interrupted and
+//! callers must be able to give up at their deadlines.
 
 mod batcher;
 mod connection;
 mod conninfo;
 mod dial;
+mod params;
 mod passfile;
 mod pool;
+mod reply;
 mod retry;
+mod run;
 mod stuck;
 mod target;
 #[cfg(feature = "tls")]
@@ -15,6 +19,7 @@ mod tls;
 pub(crate) use batcher::{Batcher, Statement};
 pub(crate) use connection::{Connection, Param, column, query, quote_identifier};
 pub(crate) use dial::{Connector, Dialer};
+pub(crate) use params::Params;
 pub(crate) use pool::{Pool, Urgency};
 pub(crate) use retry::{Deadline, Retry, STALL};
 pub(crate) use stuck::StuckThreads;

@@ -19,14 +19,14 @@ use crate::time::after;
 /// Connections beyond the first close this soon, so that a burst leaves none behind.
 const SURPLUS_IDLE: Duration = Duration::from_secs(10);
 
-/// A connection costs milliseconds to open, so a job first waits this long for a busy one...
+/// A connection costs milliseconds to open, so a job first waits this long for a busy one.
 pub(super) const GROW_AFTER: Duration = Duration::from_millis(2);
 
-/// ...unless this many jobs in a row found none free.
+/// When this many jobs in a row have found no free connection, another is opened without that wait.
 const GROW_AFTER_JOBS: u32 = 8;
 
-/// Links replace_stalled to go silent together, as when a firewall forgets them. So when a statement has taken this
-/// long, the connections that are idle are replaced, rather than each costing a caller its own stall.
+/// Connections tend to go silent together, as when a firewall forgets them. So when a statement has taken
+/// this long, the idle connections are replaced. Otherwise each of them would stall another caller.
 const RECYCLE_IDLE_AFTER: Duration = Duration::from_secs(2);
 
 const REDIAL: Backoff = Backoff::exponential(Duration::from_millis(20), Duration::from_secs(1)).jitter(0.5);
@@ -35,14 +35,14 @@ const REDIAL: Backoff = Backoff::exponential(Duration::from_millis(20), Duration
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Urgency {
     Normal,
-    /// At the front: heartbeats and health checks, which are small and must not starve.
+    /// The job goes to the front. This is for lease renewals and health checks, which are small and must not starve.
     Urgent,
 }
 
 pub(super) trait Job: Send + Sync {
     fn run(&self, connection: Result<&mut Connection>);
 
-    /// Called after `run`. Whether the job should be queued again.
+    /// Says, after `run`, whether the job should be queued again.
     fn has_more(&self) -> bool;
 }
 
@@ -108,8 +108,13 @@ impl Pool {
         }
     }
 
-    /// Replaces stalled connections, and opens another if jobs are waiting. Callers that have waited
-    /// a while call this, which spares the pool a thread to watch over it.
+    /// Removes a job whose caller has given up, so that its request is freed even during an outage.
+    pub(super) fn withdraw(&self, job: &Arc<dyn Job>) {
+        self.0.state.lock().jobs.retain(|(other, _)| !Arc::ptr_eq(other, job));
+    }
+
+    /// Replaces stalled connections, and opens another if jobs are waiting. Callers call this while they
+    /// wait, so the pool needs no supervising thread.
     pub(super) fn replace_stalled(&self) {
         let now = Instant::now();
         let mut state = self.0.state.lock();
@@ -142,7 +147,7 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    /// Starts a connection thread if one is needed and allowed. One dials at a time.
+    /// Starts a connection thread if one is needed and allowed. Only one thread connects at a time.
     fn grow(self: &Arc<Self>) {
         let mut state = self.state.lock();
         if state.jobs.is_empty() || state.dialing || state.threads.len() >= self.max {
@@ -179,7 +184,7 @@ impl Shared {
         }
     }
 
-    /// The life of a connection thread.
+    /// The main loop of a connection thread.
     fn serve(self: Arc<Self>, id: u64) {
         let dialed = self.dialer.dial("");
         let mut state = self.state.lock();
@@ -206,7 +211,7 @@ impl Shared {
                 self.state.lock().threads.remove(&id);
             }
         }
-        // Closing can stall too, so the place is given up first.
+        // Closing the connection can stall, so its replacement is started before it is dropped.
         self.grow();
     }
 
@@ -228,7 +233,7 @@ impl Shared {
             let close_at = after(idle_since, idle_timeout.min(connection.max_idle));
             if unfit || (state.jobs.is_empty() && (state.winding_down || now >= close_at)) {
                 state.threads.remove(&id);
-                // The wake-up that this thread took may have been for a job.
+                // This thread may have been woken for a job, so it wakes another in its place.
                 state.idle.pop().inspect(|(_, thread)| thread.unpark());
                 return None;
             }

@@ -11,7 +11,7 @@ use crate::time::after;
 /// again if that is safe. Each further try gets twice as long, so that a slow one still finishes.
 pub(crate) const STALL: Duration = Duration::from_secs(5);
 
-/// The longest that a waiting caller goes without checking on its limit and on the pool.
+/// The longest that a waiting caller goes without checking for an interrupt and for stalled connections.
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 const RETRY: Backoff = Backoff::exponential(Duration::from_millis(10), Duration::from_secs(1)).jitter(0.5);
@@ -19,11 +19,11 @@ const RETRY: Backoff = Backoff::exponential(Duration::from_millis(10), Duration:
 /// Whether a statement may be sent again after its reply was lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Retry {
-    /// Yes, and a lost reply is an ordinary transient error: reads and claims.
+    /// It may, and a lost reply is an ordinary transient error. This is for reads and claims.
     Harmless,
-    /// Yes, but if no try succeeds, the outcome is unknown.
+    /// It may, but if no try succeeds, the outcome is unknown.
     Idempotent,
-    /// No: it could take effect twice.
+    /// It may not, because it could take effect twice.
     Never,
 }
 
@@ -39,18 +39,19 @@ pub(crate) struct Deadline<'a> {
 }
 
 impl Deadline<'_> {
+    /// Fails with `Closed` once the interrupt flag is set.
     pub fn check_interrupt(&self) -> Result<()> {
         if self.interrupt.is_some_and(|flag| flag.load(Relaxed)) { Err(Error::closed()) } else { Ok(()) }
     }
 
     /// Calls `attempt` until it succeeds, fails for good, or time is up. It is given the moment at
     /// which to stop waiting, and whether an earlier try may have taken effect.
-    pub fn retry<T>(&self, repeat: Retry, mut attempt: impl FnMut(Instant, bool) -> Result<T>) -> Result<T> {
+    pub fn retry<T>(&self, retry: Retry, mut attempt: impl FnMut(Instant, bool) -> Result<T>) -> Result<T> {
         let end = after(self.deadline, self.grace);
         let (mut stall, mut in_doubt, mut step) = (STALL, false, 0);
         loop {
             let stalled_at = after(Instant::now(), stall);
-            let until = if repeat == Retry::Never || stalled_at >= self.deadline { end } else { stalled_at };
+            let until = if retry == Retry::Never || stalled_at >= self.deadline { end } else { stalled_at };
             let error = match attempt(until, in_doubt) {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
@@ -59,9 +60,9 @@ impl Deadline<'_> {
             if error.kind() == ErrorKind::Timeout && error.is_in_doubt() {
                 stall = stall.saturating_mul(2);
             }
-            let hopeless = !error.is_transient() || (in_doubt && repeat == Retry::Never);
-            if hopeless || Instant::now() >= self.deadline {
-                return Err(if in_doubt && repeat != Retry::Harmless { error.outcome_unknown() } else { error });
+            let is_final = !error.is_transient() || (in_doubt && retry == Retry::Never);
+            if is_final || Instant::now() >= self.deadline {
+                return Err(if in_doubt && retry != Retry::Harmless { error.outcome_unknown() } else { error });
             }
             self.sleep_until(self.deadline.min(Instant::now() + RETRY.delay(step)))?;
             step = step.saturating_add(1);

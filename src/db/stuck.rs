@@ -1,4 +1,4 @@
-//! Starting threads, and accounting for those that are stuck in the driver.
+//! Counts the threads that are stuck in the driver, and slows down new connections when there are many.
 
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// With this many stuck, new connections are rationed.
+/// With this many threads stuck, only one connection is tried in each `DIAL_INTERVAL`.
 const CAP: usize = 32;
 
-/// The ration. It is never zero, or threads that stay stuck would make an outage last for ever.
+/// Connecting never stops altogether, or threads that stay stuck would make an outage last for ever.
 const DIAL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Threads that were given up on. The driver cannot be interrupted, so each ends only when its link does.
@@ -47,7 +47,7 @@ mod tests {
     use crate::thread::spawn;
 
     #[test]
-    fn the_cap_rations_connections_but_never_ends_them() {
+    fn past_the_cap_connections_are_slowed_but_never_stopped() {
         let (stuck, now) = (StuckThreads::default(), Instant::now());
         let (_release, stalled) = crossbeam_channel::bounded::<()>(0);
         for _ in 0..CAP {

@@ -72,7 +72,7 @@ const IGNORED: &[&str] = &[
     "supa",
 ];
 
-/// Where libpq's usual builds poll for the local server. The password file calls these `localhost`.
+/// Where libpq's usual builds look for the local server. The password file calls these `localhost`.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -48,7 +48,7 @@ fn classify(error: postgres::Error) -> Error {
     if io.and_then(|io| io.get_ref()).is_some_and(|inner| inner.is::<rustls::Error>()) {
         return Error::caused_by(ErrorKind::Database, error);
     }
-    super::dial::classify(error)
+    super::connection::classify(error)
 }
 
 fn bad_file(parameter: &str, path: &Path, problem: impl std::fmt::Display) -> Error {

@@ -1,4 +1,5 @@
-//! Polling at a queue and repairing it. These act on its name, so on plain tasks and keyed messages alike.
+//! Inspecting and repairing a queue. These methods go by the queue's name, so they cover both its plain
+//! tasks and its keyed messages.
 
 use std::time::Duration;
 
@@ -84,7 +85,7 @@ impl<K: Kind> Queue<K> {
     /// It goes in steps of 500, each a transaction with a timeout of its own. A step whose reply is lost
     /// is made again, and the count then leaves out what its first try did.
     pub fn retry_dead(&self) -> Result<u64> {
-        self.store().revive_all(self.name()).map_err(self.doing("retrying the dead of"))
+        self.store().retry_all_dead(self.name()).map_err(self.doing("retrying the dead of"))
     }
 
     /// Deletes the tasks that are in `state`, and returns how many.

@@ -21,11 +21,11 @@ use crate::task::{Envelope, Message, TaskId};
 /// does no I/O: its lease runs out, and it comes again, having spent an attempt.
 #[must_use = "settle it with ack, fail or release, or it comes again when its lease ends"]
 pub struct Claim<K: Kind> {
-    /// `None` if it is detached.
+    /// This is `None` for a detached claim, which has no database.
     pub(super) queue: Option<Queue<K>>,
     pub(super) lease: Arc<Lease>,
     pub(super) key: String,
-    /// Exactly one for a task.
+    /// A task has exactly one message.
     pub(super) messages: Vec<Message>,
     pub(super) info: PollInfo,
     pub(super) poison_candidate: bool,
@@ -38,7 +38,7 @@ pub type Task = Claim<Plain>;
 /// One key's due messages, held under the key's lease. See [`Claim`] for all of its methods.
 ///
 /// It settles as a whole. When a batch of several fails or its lease runs out, each message has spent
-/// an attempt, and they come again one at a time, so that only the culprit ends up dead. For the same
+/// an attempt, and they come again one at a time, so that only the faulty one ends up dead. For the same
 /// reason, a message that is allowed just one attempt always comes alone.
 pub type Batch = Claim<Keyed>;
 
@@ -76,7 +76,7 @@ impl Claim<Keyed> {
 impl<K: Kind> Claim<K> {
     pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
         let Claimed { receipt, key, first, last, messages, poison_candidate, .. } = claimed;
-        let lease = Arc::new(Lease::new(receipt, first, queue.options().terms.lease, sent).through(last));
+        let lease = Arc::new(Lease::new(receipt, first, queue.options().claim.lease, sent).through(last));
         Self {
             queue: Some(queue),
             lease,
@@ -98,21 +98,32 @@ impl<K: Kind> Claim<K> {
         self.info
     }
 
-    /// The arguments of the SQL function `ack`, for acking through another driver.
+    /// Declares that you will ack through another driver, and returns the arguments of the SQL function `ack`.
     ///
-    /// Once this has been called, an ack that finds the task gone counts as a success.
+    /// From now on the task may be acked without this library seeing it. So it takes no result or follow-up,
+    /// and an [`ack`](Self::ack) that finds it gone counts as a success. Failing or releasing a task that is
+    /// gone is still a [`LeaseLost`](crate::ErrorKind::LeaseLost) error.
     ///
     /// # Errors
     ///
     /// A [result](Self::set_result) or a [follow-up](Self::follow_up) has been set, which that ack would
     /// leave out. Send those through SQL too.
-    pub fn receipt(&self) -> Result<Receipt> {
+    pub fn begin_external_ack(&self) -> Result<Receipt> {
         let staged = self.staged.lock();
         if staged.result.is_some() || !staged.follow_ups.is_empty() {
             return Err(Error::invalid("an ack through SQL would leave out the result or follow-ups that were set"));
         }
-        self.lease.mark_maybe_settled();
+        self.lease.mark_maybe_acked();
         Ok(self.lease.receipt)
+    }
+
+    /// The earlier name of [`begin_external_ack`](Self::begin_external_ack), with the same effects on the task.
+    ///
+    /// # Errors
+    ///
+    /// A result or a follow-up has been set.
+    pub fn receipt(&self) -> Result<Receipt> {
+        self.begin_external_ack()
     }
 
     /// Why the holder should stop, if it should. It does no I/O.
@@ -136,7 +147,8 @@ impl<K: Kind> Claim<K> {
     ///
     /// # Errors
     ///
-    /// A result over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES), or a call after `ack_in` or `receipt`.
+    /// A result over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES), or a call after `ack_in` or
+    /// `begin_external_ack`.
     pub fn set_result(&self, result: impl Into<Vec<u8>>) -> Result<()> {
         let result = result.into();
         check_size("result", &result).and_then(|()| self.check_unacked())?;
@@ -150,15 +162,17 @@ impl<K: Kind> Claim<K> {
     ///
     /// # Errors
     ///
-    /// A bad key or option, an oversized payload, or a call after `ack_in` or `receipt`.
+    /// A bad key or option, an oversized payload, an envelope from another broker, or a call after `ack_in` or
+    /// `begin_external_ack`.
     pub fn follow_up(&self, task: Envelope) -> Result<()> {
-        task.check().and_then(|()| self.check_unacked())?;
+        self.queue.as_ref().map_or_else(|| task.check(), |queue| queue.store().check_envelope(&task))?;
+        self.check_unacked()?;
         self.staged.lock().follow_ups.push(task);
         Ok(())
     }
 
     pub(super) fn check_unacked(&self) -> Result<()> {
-        match self.lease.is_maybe_settled() {
+        match self.lease.is_maybe_acked() {
             true => Err(Error::invalid("the task may already be acked, so it takes no result or follow-up")),
             false => Ok(()),
         }
@@ -172,7 +186,7 @@ impl<K: Kind> Claim<K> {
         self.messages.iter().map(|message| message.payload().len()).sum()
     }
 
-    /// Whether it may be what killed its earlier holders.
+    /// Whether this work may have crashed the processes that held it before.
     pub(crate) fn is_poison_candidate(&self) -> bool {
         self.poison_candidate
     }

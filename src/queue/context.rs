@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::renewer::Renewer;
-use super::stats::StatsCache;
+use super::stats_cache::StatsCache;
 use crate::backoff::Backoff;
 use crate::store::{ClaimOptions, Claimer, Store};
 use crate::wake::{Notifier, WakeMode};

@@ -69,7 +69,7 @@ struct Handle {
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
-    pub terms: ClaimOptions,
+    pub claim: ClaimOptions,
     pub poll_backoff: Backoff,
     pub retry_backoff: Backoff,
     pub renewal: bool,
@@ -79,7 +79,7 @@ impl<K: Kind> Queue<K> {
     pub(crate) fn new(context: Arc<Context>, name: &str) -> Result<Self> {
         check_name("the queue's name", name, MAX_NAME_BYTES)?;
         let options = Options {
-            terms: ClaimOptions { lease: Duration::from_secs(30), batch_count: 100, batch_bytes: 1 << 20 },
+            claim: ClaimOptions { lease: Duration::from_secs(30), batch_count: 100, batch_bytes: 1 << 20 },
             poll_backoff: context.poll_backoff,
             retry_backoff: Backoff::exponential(Duration::from_secs(1), Duration::from_secs(3600)).jitter(0.25),
             renewal: false,
@@ -97,7 +97,7 @@ impl<K: Kind> Queue<K> {
     /// It is also how long a crashed holder's task takes to come back.
     #[must_use]
     pub fn with_lease(self, lease: Duration) -> Self {
-        self.with(|options| options.terms.lease = lease)
+        self.with(|options| options.claim.lease = lease)
     }
 
     /// Whether a background thread renews the leases of fetched tasks until they are settled or dropped.
@@ -134,10 +134,10 @@ impl<K: Kind> Queue<K> {
     }
 
     pub(crate) fn check_options(&self) -> Result<()> {
-        let Options { terms, poll_backoff, retry_backoff, .. } = self.options();
-        check_span("lease", terms.lease)?;
-        check_count("batch_count", terms.batch_count, 1000)?;
-        check_count("batch_bytes", terms.batch_bytes, MAX_PAYLOAD_BYTES)?;
+        let Options { claim, poll_backoff, retry_backoff, .. } = self.options();
+        check_span("lease", claim.lease)?;
+        check_count("batch_count", claim.batch_count, 1000)?;
+        check_count("batch_bytes", claim.batch_bytes, MAX_PAYLOAD_BYTES)?;
         poll_backoff.check("poll_backoff")?;
         retry_backoff.check("retry_backoff")
     }
@@ -159,15 +159,15 @@ impl<K: Kind> Queue<K> {
     }
 
     pub(super) fn source(&self) -> &Source {
-        self.0.source.get_or_init(|| self.context().source(&self.0.name, K::KEYED, self.options().terms))
+        self.0.source.get_or_init(|| self.context().source(&self.0.name, K::KEYED, self.options().claim))
     }
 
-    /// Where callers of `fetch_blocking` wait.
+    /// The waiters that all callers of `fetch_blocking` on this queue share.
     pub(super) fn waiters(&self) -> &Waiters {
         self.0.waiters.get_or_init(|| self.context().notifier.shared(self.topic(), self.options().poll_backoff))
     }
 
-    /// Waiters for a worker or a watch, which it closes when it ends.
+    /// Creates waiters for one worker or watch, which closes them when it ends.
     pub(crate) fn private_waiters(&self) -> Arc<Waiters> {
         self.context().notifier.start();
         self.context().notifier.private(self.topic(), self.options().poll_backoff)
@@ -177,7 +177,7 @@ impl<K: Kind> Queue<K> {
         self.store().schema.work_topic(self.name(), K::KEYED)
     }
 
-    /// For `map_err`: says what was being done to this queue.
+    /// Returns a closure for `map_err` that adds what was being done to this queue.
     pub(crate) fn doing(&self, verb: &'static str) -> impl Fn(Error) -> Error {
         move |error| error.context(format_args!("{verb} queue {:?}", self.name()))
     }
@@ -187,13 +187,13 @@ impl Queue<Keyed> {
     /// The most messages in a batch, up to 1,000. The default is 100.
     #[must_use]
     pub fn with_batch_count(self, count: usize) -> Self {
-        self.with(|options| options.terms.batch_count = count)
+        self.with(|options| options.claim.batch_count = count)
     }
 
     /// The most payload bytes in a batch, up to 64 MiB. The default is 1 MiB. A larger message comes alone.
     #[must_use]
     pub fn with_batch_bytes(self, bytes: usize) -> Self {
-        self.with(|options| options.terms.batch_bytes = bytes)
+        self.with(|options| options.claim.batch_bytes = bytes)
     }
 }
 
@@ -207,7 +207,7 @@ impl<K: Kind> fmt::Debug for Queue<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(if K::KEYED { "KeyedQueue" } else { "Queue" })
             .field("name", &self.name())
-            .field("lease", &self.options().terms.lease)
+            .field("lease", &self.options().claim.lease)
             .finish_non_exhaustive()
     }
 }

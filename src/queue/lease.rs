@@ -1,4 +1,4 @@
-//! What a holder knows of its claim, shared with the threads that renew and stop it.
+//! The local state of one lease. The holder shares it with the threads that renew it or ask it to stop.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -9,7 +9,8 @@ use crate::store::{Action, Receipt, Settlement};
 use crate::task::TaskId;
 use crate::time::after;
 
-/// Why a handler is asked to stop. With several reasons, it is told the last of these.
+/// Why a handler is asked to stop. If several reasons apply, `LeaseLost` wins over `Timeout`, and `Timeout`
+/// over `Shutdown`.
 ///
 /// It is an error, so that `task.sleep(time)?` ends a handler. On shutdown that gives the task back
 /// without spending an attempt.
@@ -36,7 +37,7 @@ impl fmt::Display for Stop {
 
 impl std::error::Error for Stop {}
 
-fn gravest<const N: usize>(reasons: [Option<Stop>; N]) -> Option<Stop> {
+fn most_severe<const N: usize>(reasons: [Option<Stop>; N]) -> Option<Stop> {
     reasons.into_iter().flatten().max_by_key(|&reason| reason as u8)
 }
 
@@ -52,13 +53,14 @@ pub(crate) struct Lease {
 }
 
 struct State {
-    /// By our clock, and on the safe side: counted from when the statement was sent.
+    /// When the lease ends by the local clock. It is counted from when the statement was sent, so it is never
+    /// later than the server's end.
     valid_until: Instant,
     timeout_at: Option<Instant>,
     stop: Option<Stop>,
-    /// The holder acked in a transaction of its own, whose fate we don't learn.
-    maybe_settled: bool,
-    /// A shutdown ended a sleep.
+    /// The holder may have acked in its own transaction. The library does not learn whether that committed.
+    maybe_acked: bool,
+    /// Whether a shutdown ended a call of `sleep` early.
     interrupted: bool,
 }
 
@@ -68,27 +70,32 @@ impl Lease {
             valid_until: after(sent, term),
             timeout_at: None,
             stop: None,
-            maybe_settled: false,
+            maybe_acked: false,
             interrupted: false,
         };
         Self { receipt, first, last: first, term, state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    /// Names a batch's last message.
+    /// Sets the id of a batch's last message.
     pub fn through(self, last: TaskId) -> Self {
         Self { last, ..self }
     }
 
     pub fn settlement(&self, action: Action) -> Settlement {
-        Settlement { receipt: self.receipt, last: self.last, action, in_doubt: self.is_maybe_settled() }
+        let settlement = Settlement::new(self.receipt, self.last, action);
+        // The holder's own transaction can only have acked, so any other action that finds the claim gone is stale.
+        if matches!(settlement.action, Action::Ack { .. }) && self.is_maybe_acked() {
+            settlement.mark_in_doubt();
+        }
+        settlement
     }
 
-    pub fn mark_maybe_settled(&self) {
-        self.state.lock().maybe_settled = true;
+    pub fn mark_maybe_acked(&self) {
+        self.state.lock().maybe_acked = true;
     }
 
-    pub fn is_maybe_settled(&self) -> bool {
-        self.state.lock().maybe_settled
+    pub fn is_maybe_acked(&self) -> bool {
+        self.state.lock().maybe_acked
     }
 
     pub fn was_interrupted(&self) -> bool {
@@ -101,11 +108,11 @@ impl Lease {
 
     pub fn request_stop(&self, reason: Stop) {
         let mut state = self.state.lock();
-        state.stop = gravest([state.stop, Some(reason)]);
+        state.stop = most_severe([state.stop, Some(reason)]);
         self.changed.notify_all();
     }
 
-    /// A renewal that was sent at `sent` went through.
+    /// Records that a renewal which was sent at `sent` succeeded.
     pub fn extended(&self, sent: Instant, span: Duration) {
         let mut state = self.state.lock();
         state.valid_until = state.valid_until.max(after(sent, span));
@@ -147,7 +154,7 @@ impl Lease {
 impl State {
     fn stop_at(&self, now: Instant) -> Option<Stop> {
         let timed_out = self.timeout_at.filter(|&at| now >= at).map(|_| Stop::Timeout);
-        gravest([self.stop, timed_out, (now >= self.valid_until).then_some(Stop::LeaseLost)])
+        most_severe([self.stop, timed_out, (now >= self.valid_until).then_some(Stop::LeaseLost)])
     }
 }
 
@@ -183,7 +190,7 @@ mod tests {
     }
 
     #[test]
-    fn the_gravest_reason_to_stop_wins() {
+    fn the_most_severe_reason_to_stop_wins() {
         let now = Instant::now();
         let lease = lease(now);
         lease.set_timeout(now + secs(5));
@@ -222,10 +229,11 @@ mod tests {
     }
 
     #[test]
-    fn a_settlement_is_in_doubt_after_an_ack_in_the_holders_transaction() {
+    fn only_an_ack_is_in_doubt_after_an_ack_in_the_holders_transaction() {
         let lease = lease(Instant::now());
-        assert!(!lease.settlement(Action::Ack { result: None }).in_doubt);
-        lease.mark_maybe_settled();
-        assert!(lease.settlement(Action::Ack { result: None }).in_doubt);
+        assert!(!lease.settlement(Action::Ack { result: None }).is_in_doubt());
+        lease.mark_maybe_acked();
+        assert!(lease.settlement(Action::Ack { result: None }).is_in_doubt());
+        assert!(!lease.settlement(Action::Release { delay: Duration::ZERO }).is_in_doubt());
     }
 }

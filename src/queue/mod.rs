@@ -15,6 +15,7 @@ mod poll_info;
 mod renewer;
 mod settle;
 mod stats;
+mod stats_cache;
 mod watch;
 
 pub use admin::Page;

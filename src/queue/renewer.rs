@@ -9,7 +9,7 @@ use super::lease::{Lease, Stop};
 use crate::backoff::Backoff;
 use crate::db::{Deadline, STALL};
 use crate::error::Result;
-use crate::store::{SettleResult, Store};
+use crate::store::{RenewResult, Store};
 use crate::thread::spawn;
 use crate::time::after;
 use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
@@ -17,13 +17,13 @@ use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
 /// How often held tasks are checked for cancellation while notifications don't arrive.
 const CANCEL_POLL: Duration = Duration::from_millis(500);
 
-/// Passes in each term of the shortest lease. Renewal begins after a third, so it gets four chances.
+/// The number of passes during the shortest lease. Renewal begins after a third of a lease, so it gets four tries.
 const PASSES: u32 = 6;
 
 /// The pause between passes, unless a lease needs a shorter one.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// A key that gets many messages is locked much of the time, by the claims that take note of them.
+/// Claims often lock the row of a key that gets many messages, so a locked lease is tried this many times in a pass.
 const LOCKED_TRIES: usize = 20;
 const LOCKED_PAUSE: Backoff = Backoff::fixed(Duration::from_millis(4)).jitter(1.0);
 
@@ -38,7 +38,7 @@ struct Shared {
 }
 
 struct State {
-    /// A lease leaves by being dropped, which takes no lock and no I/O.
+    /// The references are weak, so that dropping a claim ends its renewal without a lock or any I/O.
     leases: Vec<Weak<Lease>>,
     pause: Duration,
     started: bool,
@@ -57,7 +57,8 @@ impl Renewer {
         self.0.waiters.notifications()
     }
 
-    /// `cancellations` is their number before the claim was sent. A later one may have overtaken its reply.
+    /// Starts renewing `leases`. `cancellations` is the count from before their claim was sent. If it has changed,
+    /// one of them may have been cancelled before the claim's reply arrived, so they are checked at once.
     pub fn adopt<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>, cancellations: u64) {
         let mut state = self.0.state.lock();
         let old_pause = state.pause;
@@ -86,7 +87,7 @@ impl Drop for Renewer {
 }
 
 impl State {
-    /// Leaves room for as many again, which keeps the cost constant on average.
+    /// Removes dropped leases, and reserves room for as many as remain so that pruning has a constant average cost.
     fn prune(&mut self) {
         self.leases.retain(|lease| lease.strong_count() > 0);
         self.leases.reserve(self.leases.len());
@@ -133,16 +134,16 @@ impl Shared {
         }
         // A stalled statement must leave time for another, on a new connection.
         let grace = STALL.min(pause * 2).max(CANCEL_POLL);
-        let limit = Deadline { deadline: began + pause / 2, grace, interrupt: None };
+        let deadline = Deadline { deadline: began + pause / 2, grace, interrupt: None };
 
         for _ in 0..LOCKED_TRIES {
-            leases = self.renew(limit, leases).inspect_err(|error| {
+            leases = self.renew(deadline, leases).inspect_err(|error| {
                 if !std::mem::replace(failing, true) {
                     log::warn!("cannot renew leases, and will keep trying: {error}");
                 }
             })?;
             *failing = false;
-            if leases.is_empty() || Instant::now() >= limit.deadline {
+            if leases.is_empty() || Instant::now() >= deadline.deadline {
                 break;
             }
             std::thread::sleep(LOCKED_PAUSE.delay(0));
@@ -151,16 +152,17 @@ impl Shared {
     }
 
     /// Returns the leases that need renewal but were locked.
-    fn renew(&self, limit: Deadline<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
+    fn renew(&self, deadline: Deadline<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
         let sent = Instant::now();
-        let asks =
+        let requests =
             Vec::from_iter(leases.iter().map(|lease| (lease.receipt, lease.needs_renewal(sent).then_some(lease.term))));
         let mut locked = Vec::new();
-        for (verdict, lease) in self.store.renew(limit, &asks)?.into_iter().zip(leases) {
-            match verdict {
-                SettleResult::Done => lease.extended(sent, lease.term),
-                SettleResult::Lost => lease.request_stop(Stop::LeaseLost),
-                _ => locked.extend(lease.needs_renewal(sent).then_some(lease)),
+        for (result, lease) in self.store.renew(deadline, &requests)?.into_iter().zip(leases) {
+            match result {
+                RenewResult::Extended => lease.extended(sent, lease.term),
+                RenewResult::Lost => lease.request_stop(Stop::LeaseLost),
+                RenewResult::Locked => locked.push(lease),
+                RenewResult::Held | RenewResult::Unknown => {}
             }
         }
         Ok(locked)

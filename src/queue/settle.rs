@@ -9,9 +9,8 @@ use super::claim::{Claim, Staged};
 use super::kind::Kind;
 use super::lease::Stop;
 use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
-use crate::db::Retry;
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Action, SettleResult, Settlement, Store};
+use crate::store::{Action, RenewResult, SettleResult, Settlement, Store};
 use crate::task::{Envelope, Failed};
 
 impl<K: Kind> Claim<K> {
@@ -29,7 +28,7 @@ impl<K: Kind> Claim<K> {
         let (ack, follow_ups) = self.take_ack();
         self.apply("acking", SettleResult::Done, |store| match follow_ups.is_empty() {
             true => store.settle(ack),
-            false => store.hand_off(ack, follow_ups),
+            false => store.hand_off(&ack, follow_ups),
         })
         .map(drop)
     }
@@ -38,8 +37,8 @@ impl<K: Kind> Claim<K> {
     ///
     /// # Errors
     ///
-    /// [`LeaseLost`](ErrorKind::LeaseLost), a bad follow-up, or a call after `ack_in` or `receipt`. Nothing is
-    /// written in any of these cases.
+    /// [`LeaseLost`](ErrorKind::LeaseLost), a bad follow-up, or a call after `ack_in` or
+    /// `begin_external_ack`. Nothing is written in any of these cases.
     ///
     /// # Example
     ///
@@ -88,21 +87,25 @@ impl<K: Kind> Claim<K> {
         self.apply("acking", SettleResult::Done, |store| {
             store.ack_in(client, &ack, follow_ups).map(|()| SettleResult::Done)
         })?;
-        self.lease.mark_maybe_settled();
+        self.lease.mark_maybe_acked();
         Ok(())
     }
 
     /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
     /// dead if this was its last attempt. The first 16 KiB of `why` are stored with it.
+    ///
+    /// Only the text that `why` displays is available here. To store the sources of an error too, such as the
+    /// server's message in a `postgres` error, pass [`with_causes(&error)`](crate::with_causes).
     pub fn fail(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(self.failure(format!("{why:#}")), SettleResult::Retry)
+        self.end_in_failure(self.failure(failure_text(why)), SettleResult::Retry)
     }
 
     /// Records a failure that retrying cannot cure, so the task is dead at once.
     ///
-    /// A batch of several does not know which message is to blame. They come again at once, one at a time.
+    /// `why` is stored as by [`fail`](Self::fail). In a batch of several messages the faulty one is not known, so
+    /// they all come again at once, one at a time.
     pub fn fail_permanently(self, why: impl Display) -> Result<Failed> {
-        self.end_in_failure(Action::DeadLetter { error: storable(format!("{why:#}")) }, SettleResult::Dead)
+        self.end_in_failure(Action::DeadLetter { error: storable(failure_text(why)) }, SettleResult::Dead)
     }
 
     /// Gives the work back without spending an attempt, to be due after `delay`.
@@ -120,17 +123,17 @@ impl<K: Kind> Claim<K> {
     pub fn extend(&self, time: Duration) -> Result<()> {
         let sent = Instant::now();
         self.apply("extending", SettleResult::Done, |store| {
-            let limit = store.default_deadline();
-            let renew = |_, _| {
-                store.renew(limit, &[(self.lease.receipt, Some(time))])?.pop().unwrap_or(SettleResult::Lost).unlocked()
-            };
-            limit.retry(Retry::Harmless, renew)
+            Ok(match store.extend(self.lease.receipt, time)? {
+                RenewResult::Extended => SettleResult::Done,
+                RenewResult::Lost => SettleResult::Lost,
+                _ => SettleResult::Unknown,
+            })
         })?;
         self.lease.extended(sent, time);
         Ok(())
     }
 
-    /// The ack, and its follow-ups.
+    /// Takes the staged result and follow-ups, and returns the ack with those follow-ups.
     pub(crate) fn take_ack(&self) -> (Settlement, Vec<Envelope>) {
         let Staged { result, follow_ups } = std::mem::take(&mut *self.staged.lock());
         (self.lease.settlement(Action::Ack { result }), follow_ups)
@@ -142,11 +145,11 @@ impl<K: Kind> Claim<K> {
     }
 
     fn end_in_failure(&self, action: Action, if_detached: SettleResult) -> Result<Failed> {
-        let verdict = self.apply("failing", if_detached, |store| store.settle(self.lease.settlement(action)))?;
-        Ok(if verdict == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
+        let result = self.apply("failing", if_detached, |store| store.settle(self.lease.settlement(action)))?;
+        Ok(if result == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
     }
 
-    /// Runs `change` against the store, and makes a lost lease an error.
+    /// Runs `change` against the store, and turns a lost lease or an unknown result into an error.
     fn apply(
         &self,
         verb: &str,
@@ -156,7 +159,8 @@ impl<K: Kind> Claim<K> {
         let Some(queue) = &self.queue else { return Ok(if_detached) };
         let error = match change(queue.store()) {
             Ok(SettleResult::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
-            Ok(verdict) => return Ok(verdict),
+            Ok(SettleResult::Unknown) => Error::unknown_reply(),
+            Ok(result) => return Ok(result),
             Err(error) => error,
         };
         if error.kind() == ErrorKind::LeaseLost {
@@ -166,5 +170,16 @@ impl<K: Kind> Claim<K> {
             true => error.context(format_args!("{verb} key {:?} of queue {:?}", self.key, queue.name())),
             false => error.context(format_args!("{verb} task {} of queue {:?}", self.lease.first, queue.name())),
         })
+    }
+}
+
+/// The text to store for a failure.
+fn failure_text(why: impl Display) -> String {
+    let text = format!("{why:#}");
+    // This is all that the driver's error displays, and its source cannot be reached through `Display`.
+    if text == "db error" {
+        text + " (pass it through pgwake::with_causes to store the server's message)"
+    } else {
+        text
     }
 }

@@ -8,7 +8,8 @@ use postgres::types::{FromSql, Type};
 
 use super::inspect::stats_from;
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
-use super::settle::{Receipt, Settlement, Settler};
+use super::settle::Settler;
+use super::settlement::{Receipt, Settlement};
 use super::{Schema, Store};
 use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column};
 use crate::error::Result;
@@ -83,7 +84,6 @@ struct ClaimStatement {
 
 /// Claims from one queue on one set of terms.
 pub(crate) struct Claimer {
-    statement: ClaimStatement,
     batcher: Arc<Batcher<ClaimStatement>>,
 }
 
@@ -91,17 +91,16 @@ impl Claimer {
     pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, terms: ClaimOptions) -> Self {
         let statement =
             ClaimStatement { schema, queue, keyed, terms, scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))) };
-        Self { batcher: Batcher::new(statement.clone(), Urgency::Normal), statement }
+        Self { batcher: Batcher::new(statement, Urgency::Normal) }
     }
 
     /// Requests for a single claim share statements. Any other goes apart, so that a worker has as
     /// many claims in flight as it has pollers.
     pub fn claim(&self, store: &Store, limit: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
-        let batcher = match request.demand == (Demand { now: 1, ..Demand::default() }) {
-            true => &self.batcher,
-            false => &Batcher::new(self.statement.clone(), Urgency::Normal),
-        };
-        let result = batcher.call(&store.pool, limit, Retry::Harmless, request)?;
+        let result = match request.demand == (Demand { now: 1, ..Demand::default() }) {
+            true => self.batcher.call(&store.pool, limit, Retry::Harmless, request),
+            false => self.batcher.call_alone(&store.pool, limit, Retry::Harmless, request),
+        }?;
         Ok(if result.claims.is_empty() { result } else { store.wrote(result) })
     }
 }

@@ -1,6 +1,5 @@
-//! What operators do: cancel, pause, revive and purge.
+//! The statements that cancel, pause, retry dead tasks and purge.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use postgres::GenericClient;
@@ -8,31 +7,38 @@ use postgres::types::Type;
 
 use super::{Schema, SettleResult, Store};
 use crate::db::{Connection, Retry, column};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::task::{State, TaskId};
 use crate::time::to_seconds;
 
-/// Tasks in each transaction of a bulk operation. A purge may take an advisory lock for each.
+/// The number of tasks in each transaction of a bulk operation. A purge may take an advisory lock for each task.
 const STEP: usize = 500;
 
 impl Schema {
-    fn revive(&self, connection: &mut Connection, ids: &[i64]) -> Result<i64> {
+    fn retry_dead(&self, connection: &mut Connection, ids: &[i64]) -> Result<i64> {
         column(&self.query_one(connection, "SELECT pgwake.revive($1)", &[(&ids, Type::INT8_ARRAY)])?, 0)
     }
 }
 
 impl Store {
     pub fn cancel(&self, id: TaskId) -> Result<bool> {
-        let sent_before = AtomicBool::new(false);
-        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            let in_doubt = sent_before.swap(true, Relaxed);
-            let row =
-                schema.query_one(connection, "SELECT pgwake.cancel_one($1, false)", &[(&id.get(), Type::INT8)])?;
-            Ok(match SettleResult::parse(column(&row, 0)?).unlocked()? {
-                SettleResult::Lost if in_doubt => schema.states(connection, &[id])?.get(&id) == Some(&State::Cancelled),
-                verdict => verdict == SettleResult::Done,
-            })
-        }))
+        self.wrote(self.call_with_doubt(
+            self.default_deadline(),
+            Retry::Idempotent,
+            move |schema, connection, in_doubt| {
+                let row =
+                    schema.query_one(connection, "SELECT pgwake.cancel_one($1, false)", &[(&id.get(), Type::INT8)])?;
+                match SettleResult::parse(column(&row, 0)?).fail_if_locked()? {
+                    SettleResult::Unknown => Err(Error::unknown_reply()),
+                    // The task may have finished because the earlier try cancelled it.
+                    SettleResult::Lost if in_doubt => Ok(schema
+                        .states(connection, &[id])?
+                        .get(&id)
+                        .is_some_and(|state| state == State::Cancelled.as_str())),
+                    result => Ok(result == SettleResult::Done),
+                }
+            },
+        ))
     }
 
     pub fn cancel_in(&self, client: &mut impl GenericClient, id: TaskId) -> Result<bool> {
@@ -56,14 +62,14 @@ impl Store {
         })
     }
 
-    pub fn revive(&self, id: TaskId) -> Result<bool> {
+    pub fn retry_dead(&self, id: TaskId) -> Result<bool> {
         self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            Ok(schema.revive(connection, &[id.get()])? > 0)
+            Ok(schema.retry_dead(connection, &[id.get()])? > 0)
         }))
     }
 
-    pub fn revive_all(&self, queue: &str) -> Result<u64> {
-        self.in_steps(queue, State::Dead, |schema, connection, ids, _| schema.revive(connection, ids))
+    pub fn retry_all_dead(&self, queue: &str) -> Result<u64> {
+        self.in_steps(queue, State::Dead, |schema, connection, ids, _| schema.retry_dead(connection, ids))
     }
 
     pub fn purge(&self, queue: &str, state: State) -> Result<u64> {

@@ -1,78 +1,70 @@
-//! Adding tasks: shared, apart, in the caller's transaction, and as a schedule's tick.
+//! The statement that adds tasks.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use postgres::GenericClient;
 use postgres::types::Type;
 
 use super::{Schema, Store, sparse, split_replies};
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
-use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
+use crate::db::{Connection, Params, Retry, Statement, column};
 use crate::error::{Error, Result};
 use crate::task::{Enqueued, Envelope};
 use crate::time::to_seconds;
 
-/// A call with more tasks than this goes apart, so that single ones need not wait for it.
+/// A call with more tasks than this gets its own statement, so that small calls need not wait for it.
 const SHARED_TASKS: usize = 100;
 
-/// Its parameters are those of [`with_params`]. A statement's own follow, from `$13`.
-pub(super) const ENQUEUE_ALL: &str = "pgwake.enqueue_all($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)";
-
-/// Whether a statement waits for other transactions' locks. Ours must not: they hold a shared connection.
+/// Whether a statement waits for other transactions' locks. A statement on a pooled connection must not,
+/// because it would keep that connection from other callers.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Locks {
     Wait,
     Refuse,
 }
 
-/// Calls `run` with the parameters of [`ENQUEUE_ALL`] and then `extra`.
-pub(super) fn with_params<T>(
-    tasks: &[&Envelope],
-    locks: Locks,
-    extra: &[Param<'_>],
-    run: impl FnOnce(&[Param<'_>]) -> T,
-) -> T {
+/// Adds the parameters that enqueue `tasks`, and returns the SQL expression that does it.
+pub(super) fn enqueue_call<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope], locks: Locks) -> String {
     let mut queues = Vec::from_iter(tasks.iter().map(|envelope| envelope.queue()));
     if queues.windows(2).all(|pair| pair[0] == pair[1]) {
         queues.truncate(1);
     }
     let attempts = |envelope: &Envelope| envelope.task.max_attempts.map(|n| i32::try_from(n).unwrap_or(i32::MAX));
-    run(&[
-        &[
-            (&queues as _, Type::TEXT_ARRAY),
-            (&sparse(tasks, Envelope::key) as _, Type::TEXT_ARRAY),
-            (&tasks.iter().map(|envelope| envelope.payload()).collect::<Vec<_>>() as _, Type::BYTEA_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.delay.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.run_at) as _, Type::TIMESTAMPTZ_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.priority) as _, Type::INT2_ARRAY),
-            (&sparse(tasks, attempts) as _, Type::INT4_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.dedup_key.as_deref()) as _, Type::TEXT_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.dedup_window.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
-            (&sparse(tasks, |envelope| envelope.task.keep.map(to_seconds)) as _, Type::FLOAT8_ARRAY),
-            (&rings(tasks) as _, Type::BOOL_ARRAY),
-            (&(locks == Locks::Wait) as _, Type::BOOL),
-        ],
-        extra,
-    ]
-    .concat())
+    let arguments = [
+        params.add(queues, Type::TEXT_ARRAY),
+        params.add(sparse(tasks, Envelope::key), Type::TEXT_ARRAY),
+        params.add(Vec::from_iter(tasks.iter().map(|envelope| envelope.payload())), Type::BYTEA_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.delay.map(to_seconds)), Type::FLOAT8_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.run_at), Type::TIMESTAMPTZ_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.priority), Type::INT2_ARRAY),
+        params.add(sparse(tasks, attempts), Type::INT4_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.dedup_key.as_deref()), Type::TEXT_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.dedup_window.map(to_seconds)), Type::FLOAT8_ARRAY),
+        params.add(sparse(tasks, |envelope| envelope.task.keep.map(to_seconds)), Type::FLOAT8_ARRAY),
+        params.add(notify_flags(tasks), Type::BOOL_ARRAY),
+        params.add(locks == Locks::Wait, Type::BOOL),
+    ];
+    format!("pgwake.enqueue_all({})", arguments.join(", "))
 }
 
-/// Which inserts ring the doorbell, without the trailing ones that don't. One is enough for a run of
-/// tasks to the same queue, unless it has a dedup key and so may not be inserted.
-fn rings(tasks: &[&Envelope]) -> Vec<bool> {
-    let (mut rings, mut rung) = (Vec::new(), None);
+/// Says which inserts send a notification. Trailing `false` values are left out.
+///
+/// One notification covers consecutive tasks of the same queue. A task with a dedup key may not be
+/// inserted, so its notification does not count for the tasks after it.
+fn notify_flags(tasks: &[&Envelope]) -> Vec<bool> {
+    let (mut flags, mut notified) = (Vec::new(), None);
     for (index, envelope) in tasks.iter().enumerate() {
         let queue = Some((envelope.queue(), envelope.key.is_some()));
-        if !envelope.task.silent && rung != queue {
-            rings.resize(index, false);
-            rings.push(true);
-            rung = queue.filter(|_| envelope.task.dedup_key.is_none());
+        if !envelope.task.silent && notified != queue {
+            flags.resize(index, false);
+            flags.push(true);
+            notified = queue.filter(|_| envelope.task.dedup_key.is_none());
         }
     }
-    rings
+    flags
 }
 
+/// Decodes the returned ids. A negated id is that of an existing task which holds the dedup key.
 fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
     let ids: Vec<i64> = column(row, 0)?;
     Ok(ids.into_iter().map(|id| Enqueued { id: id.saturating_abs().into(), is_new: id > 0 }).collect())
@@ -88,8 +80,9 @@ impl Statement for Enqueuer {
 
     fn run(&self, connection: &mut Connection, requests: &[&Vec<Envelope>]) -> Result<Vec<Vec<Enqueued>>> {
         let tasks: Vec<_> = requests.iter().copied().flatten().collect();
-        let sql = format!("SELECT {ENQUEUE_ALL}");
-        let row = with_params(&tasks, Locks::Refuse, &[], |params| self.0.query_one(connection, &sql, params))?;
+        let mut params = Params::default();
+        let sql = format!("SELECT {}", enqueue_call(&mut params, &tasks, Locks::Refuse));
+        let row = self.0.query_one(connection, &sql, &params.list())?;
         Ok(split_replies(requests, enqueued(&row)?))
     }
 
@@ -99,18 +92,25 @@ impl Statement for Enqueuer {
 }
 
 impl Store {
-    /// Collects tasks for one statement. It stops at the first that is bad or past a limit.
+    /// Checks a task's options, and that its envelope was made by this broker.
+    pub fn check_envelope(&self, task: &Envelope) -> Result<()> {
+        task.check()?;
+        if !Arc::ptr_eq(&task.schema, &self.schema.name) {
+            return Err(Error::invalid(format!("the queue {:?} belongs to another broker", task.queue)));
+        }
+        Ok(())
+    }
+
+    /// Collects tasks for one statement. It fails at the first task that is invalid or past a bound.
     pub fn check_batch(&self, tasks: impl IntoIterator<Item = Envelope>) -> Result<Vec<Envelope>> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for task in tasks {
-            task.check().map_err(|error| match batch.len() {
+            self.check_envelope(&task).map_err(|error| match batch.len() {
                 0 => error,
                 index => error.context(format_args!("at index {index}")),
             })?;
             bytes += task.bytes();
-            let problem = if !Arc::ptr_eq(&task.schema, &self.schema.name) {
-                format!("the queue {:?} belongs to another broker", task.queue)
-            } else if batch.len() == MAX_ENQUEUE_TASKS {
+            let problem = if batch.len() == MAX_ENQUEUE_TASKS {
                 format!("a batch must have at most {MAX_ENQUEUE_TASKS} tasks")
             } else if bytes > MAX_ENQUEUE_BYTES {
                 format!("a batch must have at most {MAX_ENQUEUE_BYTES} bytes (256 MiB)")
@@ -130,12 +130,11 @@ impl Store {
             return Ok(Vec::new());
         }
         // A dedup key can wait for another transaction, which must not hold up other callers.
-        let batcher = match tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| envelope.task.dedup_key.is_some())
-        {
-            true => &Batcher::new(Enqueuer(self.schema.clone()), Urgency::Normal),
-            false => &self.enqueues,
-        };
-        self.wrote(batcher.call(&self.pool, self.default_deadline(), Retry::Never, tasks))
+        let alone = tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| envelope.task.dedup_key.is_some());
+        self.wrote(match alone {
+            true => self.enqueues.call_alone(&self.pool, self.default_deadline(), Retry::Never, tasks),
+            false => self.enqueues.call(&self.pool, self.default_deadline(), Retry::Never, tasks),
+        })
     }
 
     pub fn enqueue_in(
@@ -147,29 +146,8 @@ impl Store {
         if tasks.is_empty() {
             return Ok(Vec::new());
         }
-        let (tasks, sql) = (Vec::from_iter(&tasks), format!("SELECT {ENQUEUE_ALL}"));
-        enqueued(
-            &self.wrote(with_params(&tasks, Locks::Wait, &[], |params| self.schema.query_in(client, &sql, params)))?,
-        )
-    }
-
-    /// A schedule's last tick, and the database's time.
-    pub fn last_tick(&self, limit: Deadline<'_>, name: &str) -> Result<(SystemTime, SystemTime)> {
-        let name = name.to_owned();
-        self.call(limit, Retry::Harmless, move |schema, connection| {
-            let row = schema.query_one(connection, "SELECT * FROM pgwake.last_tick($1)", &[(&name, Type::TEXT)])?;
-            Ok((column(&row, 0)?, column(&row, 1)?))
-        })
-    }
-
-    /// Enqueues `task`, unless the schedule has already had this tick.
-    pub fn tick(&self, limit: Deadline<'_>, name: &str, tick: SystemTime, task: Envelope) -> Result<()> {
-        let (name, tasks) = (name.to_owned(), self.check_batch([task])?);
-        self.wrote(self.call(limit, Retry::Harmless, move |schema, connection| {
-            let sql = format!("SELECT CASE WHEN pgwake.tick($13, $14) THEN {ENQUEUE_ALL} END");
-            let extra: [Param<'_>; 2] = [(&name, Type::TEXT), (&tick, Type::TIMESTAMPTZ)];
-            with_params(&Vec::from_iter(&tasks), Locks::Refuse, &extra, |params| schema.query(connection, &sql, params))
-                .map(drop)
-        }))
+        let mut params = Params::default();
+        let sql = format!("SELECT {}", enqueue_call(&mut params, &Vec::from_iter(&tasks), Locks::Wait));
+        enqueued(&self.wrote(self.schema.query_in(client, &sql, &params.list()))?)
     }
 }

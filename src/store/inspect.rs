@@ -8,12 +8,12 @@ use postgres::types::Type;
 
 use super::{Schema, Store};
 use crate::db::{Connection, Deadline, Retry, column};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::info::{Outcome, QueueInfo, Stats, TaskInfo};
 use crate::task::{Payload, State, TaskId};
 use crate::time::from_seconds;
 
-/// Of each payload and result in a listing.
+/// A listing returns at most this much of each payload and result.
 const PREVIEW_BYTES: i32 = 4 << 10;
 
 /// A position in a [listing](crate::Queue::list).
@@ -36,13 +36,18 @@ pub(super) fn stats_from(figures: Vec<f64>) -> Stats {
     }
 }
 
+fn state_from(name: &str) -> Result<State> {
+    let problem = || format!("the task is in the state {name:?}, which this program does not know; upgrade pgwake");
+    name.parse().map_err(|_| Error::new(ErrorKind::Schema, problem()))
+}
+
 fn task_from(row: &Row) -> Result<TaskInfo> {
     let count = |index| column(row, index).map(i32::unsigned_abs);
     Ok(TaskInfo {
         id: column::<i64>(row, 0)?.into(),
         queue: column(row, 1)?,
         key: column(row, 2)?,
-        state: column::<&str>(row, 3)?.parse()?,
+        state: state_from(column(row, 3)?)?,
         attempt: count(4)?,
         max_attempts: count(5)?,
         priority: column(row, 6)?,
@@ -57,15 +62,16 @@ fn task_from(row: &Row) -> Result<TaskInfo> {
 }
 
 impl Schema {
-    fn inspect(&self, connection: &mut Connection, ids: &[i64], bytes: i32) -> Result<Vec<TaskInfo>> {
+    /// Reads those of the tasks that are stored, with at most `bytes` of each payload and result.
+    fn inspect(&self, connection: &mut Connection, ids: &[i64], bytes: i32) -> Result<Vec<Row>> {
         let sql = "SELECT * FROM pgwake.inspect($1, $2)";
-        self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&bytes, Type::INT4)])?.iter().map(task_from).collect()
+        self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&bytes, Type::INT4)])
     }
 
-    /// The states of those tasks that are stored.
-    pub(super) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, State>> {
-        let tasks = self.inspect(connection, &Vec::from_iter(ids.iter().map(|id| id.get())), 0)?;
-        Ok(tasks.into_iter().map(|task| (task.id, task.state)).collect())
+    /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
+    pub(super) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
+        let rows = self.inspect(connection, &Vec::from_iter(ids.iter().map(|id| id.get())), 0)?;
+        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 3)?))).collect()
     }
 
     /// The ids of one page, and where the next starts unless this is the last.
@@ -101,18 +107,18 @@ impl Schema {
 }
 
 impl Store {
-    pub fn describe(&self, limit: Deadline<'_>, queue: &str, keyed: bool) -> Result<Stats> {
+    pub fn describe(&self, deadline: Deadline<'_>, queue: &str, keyed: bool) -> Result<Stats> {
         let queue = queue.to_owned();
-        self.call(limit, Retry::Harmless, move |schema, connection| {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT pgwake.describe($1, $2)";
             column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
                 .map(stats_from)
         })
     }
 
-    pub fn is_empty(&self, limit: Deadline<'_>, queue: &str, keyed: bool) -> Result<bool> {
+    pub fn is_empty(&self, deadline: Deadline<'_>, queue: &str, keyed: bool) -> Result<bool> {
         let queue = queue.to_owned();
-        self.call(limit, Retry::Harmless, move |schema, connection| {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT pgwake.is_empty($1, $2)";
             column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
         })
@@ -146,7 +152,7 @@ impl Store {
 
     pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            Ok(schema.inspect(connection, &[id.get()], i32::MAX - 1)?.pop())
+            schema.inspect(connection, &[id.get()], i32::MAX - 1)?.first().map(task_from).transpose()
         })
     }
 
@@ -160,18 +166,19 @@ impl Store {
         let queue = queue.to_owned();
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
             let (ids, next) = schema.page(connection, &queue, state, size, after.as_ref())?;
-            let mut tasks = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
-            tasks.retain(|task| task.state == state);
-            Ok((tasks, next))
+            let mut rows = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
+            // A task may have changed its state between the two statements.
+            rows.retain(|row| column::<&str>(row, 3).is_ok_and(|name| name == state.as_str()));
+            Ok((rows.iter().map(task_from).collect::<Result<_>>()?, next))
         })
     }
 
-    /// `None` while the task is unfinished.
-    pub fn outcome(&self, limit: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
-        self.call(limit, Retry::Harmless, move |schema, connection| {
+    /// Reads a task's outcome, which is `None` while the task is unfinished.
+    pub fn outcome(&self, deadline: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let rows = schema.query(connection, "SELECT * FROM pgwake.outcome($1)", &[(&id.get(), Type::INT8)])?;
             let Some(row) = rows.first() else { return Ok(Some(Outcome::Unknown)) };
-            match column::<&str>(row, 0)?.parse()? {
+            match state_from(column(row, 0)?)? {
                 State::Done => Ok(Some(Outcome::Done(column::<Option<_>>(row, 3)?.unwrap_or_default()))),
                 State::Dead => Ok(Some(Outcome::Dead(column::<Option<_>>(row, 2)?.unwrap_or_default()))),
                 State::Cancelled => Ok(Some(Outcome::Cancelled)),

@@ -1,13 +1,16 @@
-//! The only position that knows the tables. Their SQL is in `sql/`; this side calls its functions.
+//! The only layer that knows the database's schema. The SQL functions are in `sql/`, and this module calls them.
 
 mod claim;
 mod control;
 mod enqueue;
 mod inspect;
 mod migrate;
+mod renew;
 mod scan_cursor;
+mod schedule;
 mod schema;
 mod settle;
+mod settlement;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -16,9 +19,10 @@ use std::time::{Duration, Instant};
 pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimed, Claimer, Demand, PoisonPolicy};
 pub use inspect::Cursor;
 pub(crate) use migrate::migration_sql;
+pub(crate) use renew::RenewResult;
 pub(crate) use schema::Schema;
-pub use settle::Receipt;
-pub(crate) use settle::{Action, SettleResult, Settlement};
+pub use settlement::Receipt;
+pub(crate) use settlement::{Action, SettleResult, Settlement};
 
 use crate::db::{Batcher, Connection, Deadline, Pool, Retry, Urgency};
 use crate::error::{Error, Result};
@@ -49,7 +53,7 @@ impl Store {
         }
     }
 
-    /// The limit of a call that takes no timeout.
+    /// The deadline of a call that takes no timeout.
     pub fn default_deadline(&self) -> Deadline<'static> {
         self.deadline_at(after(Instant::now(), self.timeout))
     }
@@ -68,35 +72,47 @@ impl Store {
         if self.closed.load(Relaxed) { Err(Error::closed()) } else { Ok(()) }
     }
 
-    /// Changes whenever this broker has written, which outdates what it read before.
+    /// Counts this broker's writes. A cached read is out of date once the count has changed.
     pub fn writes(&self) -> u64 {
         self.writes.load(Relaxed)
     }
 
+    /// Counts a write, and passes its result through.
     fn wrote<T>(&self, result: T) -> T {
         self.writes.fetch_add(1, Relaxed);
         result
     }
 
-    /// Runs a statement that is not shared.
+    /// Runs `body` on a pooled connection, unless the broker is closed.
     fn call<T: Send + 'static>(
         &self,
-        limit: Deadline<'_>,
-        repeat: Retry,
+        deadline: Deadline<'_>,
+        retry: Retry,
         body: impl Fn(&Schema, &mut Connection) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<T> {
+        self.call_with_doubt(deadline, retry, move |schema, connection, _| body(schema, connection))
+    }
+
+    /// Like [`call`](Self::call), but also tells `body` whether an earlier try may have committed.
+    fn call_with_doubt<T: Send + 'static>(
+        &self,
+        deadline: Deadline<'_>,
+        retry: Retry,
+        body: impl Fn(&Schema, &mut Connection, bool) -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
         self.check_open()?;
         let schema = self.schema.clone();
-        self.pool.call(limit, repeat, Urgency::Normal, move |connection| body(&schema, connection))
+        self.pool.run(deadline, retry, Urgency::Normal, move |connection, in_doubt| body(&schema, connection, in_doubt))
     }
 }
 
-/// One option of many items as an array, or NULL if no item has it. That keeps statements small.
+/// Collects one optional field of the items into an array. It is NULL if no item has the field, which keeps
+/// statements small.
 fn sparse<'a, I: 'a, T>(items: &[&'a I], option: impl Fn(&'a I) -> Option<T>) -> Option<Vec<Option<T>>> {
     items.iter().any(|item| option(item).is_some()).then(|| items.iter().map(|item| option(item)).collect())
 }
 
-/// Deals the results of a shared statement back to its requests.
+/// Splits the results of a shared statement into one reply for each request.
 fn split_replies<I, T>(requests: &[&Vec<I>], results: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut results = results.into_iter();
     requests.iter().map(|request| results.by_ref().take(request.len()).collect()).collect()

@@ -34,7 +34,7 @@ impl Schema {
         self.topic(format!("outcome:{id}"))
     }
 
-    /// Says that some running task was cancelled.
+    /// The topic that is notified when any running task is cancelled.
     pub fn revoked_topic(&self) -> Topic {
         self.topic("revoked".into())
     }
@@ -54,12 +54,12 @@ impl Schema {
         connection.query_one(&self.qualify(sql), params).map_err(|error| self.explain(error))
     }
 
-    /// The same, on the caller's connection.
+    /// Runs a statement that yields one row on the caller's own connection.
     pub(super) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
         db::query(client, &self.qualify(sql), params).map_err(|error| self.explain(error))
     }
 
-    /// The stored format, which this library can at least migrate. 0 means that there is none.
+    /// Reads the stored format, or 0 if the schema is not installed. A format too new for this library is an error.
     pub(super) fn version(&self, connection: &mut Connection) -> Result<i32> {
         let row = match connection.query_one(&self.qualify("SELECT * FROM pgwake.schema_version()"), &[]) {
             Err(error) if is_missing(&error) => return Ok(0),
@@ -105,7 +105,7 @@ impl Schema {
     }
 }
 
-/// No such schema, or no such function.
+/// Whether the error says that the schema or one of its functions does not exist.
 fn is_missing(error: &Error) -> bool {
     matches!(error.sqlstate(), Some("3F000" | "42883"))
 }

@@ -1,148 +1,20 @@
-//! Ending and extending claims.
+//! The statements that end claims.
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::Instant;
 
 use postgres::types::Type;
 use postgres::{GenericClient, Row};
 
-use super::enqueue::{ENQUEUE_ALL, Locks, with_params};
+use super::enqueue::{Locks, enqueue_call};
+use super::settlement::{SettleResult, Settlement};
 use super::{Schema, Store, sparse, split_replies};
-use crate::db::{Connection, Deadline, Param, Retry, Statement, Urgency, column};
+use crate::db::{Connection, Deadline, Params, Retry, Statement, Urgency, column};
 use crate::error::{Error, ErrorKind, Result};
-use crate::task::{Envelope, State, TaskId};
-use crate::time::to_seconds;
+use crate::task::Envelope;
 
-/// Names one claim, for the SQL function `ack(id, token)`.
-///
-/// With it, a claim can be acked in the transaction of any driver, such as Diesel's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Receipt {
-    pub(crate) id: i64,
-    pub(crate) token: i64,
-}
-
-impl Receipt {
-    /// The first argument. For a task it is the task's id; for a batch it names the key's lease.
-    pub fn id(&self) -> i64 {
-        self.id
-    }
-
-    /// The second argument. It changes each time the task or key is claimed.
-    pub fn token(&self) -> i64 {
-        self.token
-    }
-}
-
-#[derive(Clone)]
-pub(crate) enum Action {
-    Ack {
-        result: Option<Vec<u8>>,
-    },
-    Fail {
-        error: String,
-        retry_in: Duration,
-    },
-    /// Fails for good.
-    DeadLetter {
-        error: String,
-    },
-    Release {
-        delay: Duration,
-    },
-}
-
-#[derive(Clone)]
-pub(crate) struct Settlement {
-    pub receipt: Receipt,
-    /// The task, or the batch's last message: another holder may have finished only the earlier ones.
-    pub last: TaskId,
-    pub action: Action,
-    /// Whether the holder may already have settled it, so that finding it gone is no loss.
-    pub in_doubt: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum SettleResult {
-    Done,
-    Retry,
-    Dead,
-    Lost,
-    /// Another transaction has the row, and nothing was done.
-    Locked,
-    /// The server could not be asked.
-    Unknown,
-}
-
-impl SettleResult {
-    pub(super) fn parse(text: &str) -> Self {
-        match text {
-            "done" => Self::Done,
-            "retry" => Self::Retry,
-            "dead" => Self::Dead,
-            "locked" => Self::Locked,
-            _ => Self::Lost,
-        }
-    }
-
-    /// Makes a lock the transient error that it is.
-    pub fn unlocked(self) -> Result<Self> {
-        match self {
-            Self::Locked => Err(Error::new(ErrorKind::Conflict, "an open transaction has the task locked")),
-            verdict => Ok(verdict),
-        }
-    }
-}
-
-impl Settlement {
-    /// Gives a claim back unspent.
-    pub fn give_back(receipt: Receipt, last: TaskId) -> Self {
-        Self { receipt, last, action: Action::Release { delay: Duration::ZERO }, in_doubt: false }
-    }
-
-    fn verb(&self) -> Option<&'static str> {
-        match self.action {
-            Action::Ack { .. } => None,
-            Action::Fail { .. } => Some("fail"),
-            Action::DeadLetter { .. } => Some("bury"),
-            Action::Release { .. } => Some("release"),
-        }
-    }
-
-    fn delay(&self) -> Option<f64> {
-        match self.action {
-            Action::Fail { retry_in: delay, .. } | Action::Release { delay } => Some(to_seconds(delay)),
-            _ => None,
-        }
-    }
-
-    pub fn error(&self) -> Option<&str> {
-        match &self.action {
-            Action::Fail { error, .. } | Action::DeadLetter { error } => Some(error),
-            _ => None,
-        }
-    }
-
-    fn result(&self) -> Option<&[u8]> {
-        match &self.action {
-            Action::Ack { result } => result.as_deref(),
-            _ => None,
-        }
-    }
-
-    /// What an earlier try did, judged by the task's state now that the claim is gone.
-    fn verdict_from(&self, state: Option<State>) -> SettleResult {
-        match (&self.action, state) {
-            (Action::Ack { .. }, None | Some(State::Done)) => SettleResult::Done,
-            (Action::Ack { .. }, _) | (_, Some(State::Cancelled)) => SettleResult::Lost,
-            (Action::Fail { .. } | Action::DeadLetter { .. }, Some(State::Dead)) => SettleResult::Dead,
-            _ => SettleResult::Retry,
-        }
-    }
-}
-
+/// The shared statement that settles many claims.
 pub(super) struct Settler(pub Schema);
 
 impl Settler {
@@ -180,10 +52,12 @@ impl Statement for Settler {
             }
             row => row,
         }?;
-        Ok(match column::<Option<Vec<&str>>>(&row, 0)? {
-            Some(verdicts) => split_replies(requests, verdicts.into_iter().map(SettleResult::parse)),
-            None => split_replies(requests, std::iter::repeat(SettleResult::Done)),
-        })
+        let Some(words) = column::<Option<Vec<&str>>>(&row, 0)? else {
+            return Ok(split_replies(requests, std::iter::repeat(SettleResult::Done)));
+        };
+        let mut results = Vec::from_iter(words.into_iter().map(SettleResult::parse));
+        self.0.resolve_doubts(connection, &all, &mut results)?;
+        Ok(split_replies(requests, results))
     }
 
     fn bytes(request: &Vec<Settlement>) -> usize {
@@ -191,111 +65,105 @@ impl Statement for Settler {
     }
 }
 
-impl Settlement {
-    /// About how much of a statement it fills.
-    pub fn bytes(&self) -> usize {
-        64 + self.result().map_or(0, <[u8]>::len) + self.error().map_or(0, str::len)
+impl Schema {
+    /// Handles lost replies. A settlement that is in doubt may find its claim gone because its own earlier
+    /// try committed, so its `Lost` is replaced by the result that the task's state implies.
+    fn resolve_doubts(
+        &self,
+        connection: &mut Connection,
+        settlements: &[&Settlement],
+        results: &mut [SettleResult],
+    ) -> Result<()> {
+        let mut doubtful = Vec::from_iter(settlements.iter().zip(results));
+        doubtful.retain(|(settlement, result)| **result == SettleResult::Lost && settlement.is_in_doubt());
+        if doubtful.is_empty() {
+            return Ok(());
+        }
+        let ids = Vec::from_iter(doubtful.iter().map(|(settlement, _)| settlement.last));
+        // The other settlements have committed by now, so a failure here loses their reply.
+        let states = self.states(connection, &ids).map_err(Error::in_doubt)?;
+        for (settlement, result) in doubtful {
+            *result = settlement.infer_result(states.get(&settlement.last).map(String::as_str));
+        }
+        Ok(())
     }
 }
 
 impl Store {
-    /// Settles many claims in a shared statement. Some verdicts may be `Locked`.
-    pub fn settle_all(&self, limit: Deadline<'_>, settlements: &Arc<Vec<Settlement>>) -> Result<Vec<SettleResult>> {
-        limit.retry(Retry::Idempotent, |until, in_doubt| self.try_settle(limit, until, in_doubt, settlements))
+    /// Settles many claims in a shared statement, and returns a result for each. After an error, or a result
+    /// of `Locked`, the same settlements can simply be sent again.
+    pub fn settle_all(&self, deadline: Deadline<'_>, settlements: &Arc<Vec<Settlement>>) -> Result<Vec<SettleResult>> {
+        deadline.retry(Retry::Idempotent, |until, _| self.try_settle(deadline, until, settlements))
     }
 
+    /// Settles one claim in a shared statement, and retries while its row is locked.
     pub fn settle(&self, settlement: Settlement) -> Result<SettleResult> {
-        let (limit, settlements) = (self.default_deadline(), Arc::new(vec![settlement]));
-        limit.retry(Retry::Idempotent, |until, in_doubt| {
-            self.try_settle(limit, until, in_doubt, &settlements)?.pop().unwrap_or(SettleResult::Lost).unlocked()
+        let (deadline, settlements) = (self.default_deadline(), Arc::new(vec![settlement]));
+        deadline.retry(Retry::Idempotent, |until, _| {
+            self.try_settle(deadline, until, &settlements)?.pop().unwrap_or(SettleResult::Unknown).fail_if_locked()
         })
     }
 
     fn try_settle(
         &self,
-        limit: Deadline<'_>,
-        until: std::time::Instant,
-        in_doubt: bool,
+        deadline: Deadline<'_>,
+        until: Instant,
         settlements: &Arc<Vec<Settlement>>,
     ) -> Result<Vec<SettleResult>> {
-        let mut verdicts = self.wrote(self.settlements.try_once(&self.pool, limit, until, settlements.clone()))?;
-        let doubtful = verdicts.iter_mut().zip(settlements.iter());
-        let doubtful: Vec<_> = doubtful
-            .filter(|(verdict, settlement)| **verdict == SettleResult::Lost && (in_doubt || settlement.in_doubt))
-            .collect();
-        if !doubtful.is_empty() {
-            let (schema, ids) = (self.schema.clone(), Vec::from_iter(doubtful.iter().map(|(_, s)| s.last)));
-            // The others are settled by now, so a failure here puts them in doubt.
-            let states = self
-                .pool
-                .call(limit, Retry::Harmless, Urgency::Normal, move |connection| schema.states(connection, &ids));
-            let states = states.map_err(Error::in_doubt)?;
-            for (verdict, settlement) in doubtful {
-                *verdict = settlement.verdict_from(states.get(&settlement.last).copied());
-            }
-        }
-        Ok(verdicts)
+        let results = self.wrote(self.settlements.try_once(&self.pool, deadline, until, settlements.clone()));
+        results.inspect_err(|error| note_lost_reply(settlements, error))
     }
 
-    /// Acks, and enqueues the follow-ups, in one statement. Trying again is safe: they are added only
-    /// by the try that ends the claim.
-    pub fn hand_off(&self, ack: Settlement, follow_ups: Vec<Envelope>) -> Result<SettleResult> {
-        let (schema, follow_ups) = (self.schema.clone(), self.check_batch(follow_ups)?);
-        let sent_before = AtomicBool::new(ack.in_doubt);
-        self.wrote(self.pool.call(self.default_deadline(), Retry::Idempotent, Urgency::Normal, move |connection| {
-            let in_doubt = sent_before.swap(true, Relaxed);
+    /// Acks and enqueues the follow-ups in one statement. After an error the same ack can be sent again,
+    /// because only the try that ends the claim adds the follow-ups.
+    pub fn hand_off(&self, ack: &Settlement, follow_ups: Vec<Envelope>) -> Result<SettleResult> {
+        let (schema, sent, follow_ups) = (self.schema.clone(), ack.clone(), self.check_batch(follow_ups)?);
+        let run = move |connection: &mut Connection, in_doubt| {
+            if in_doubt {
+                sent.mark_in_doubt();
+            }
+            let mut params = Params::default();
+            let enqueue = enqueue_call(&mut params, &Vec::from_iter(&follow_ups), Locks::Refuse);
+            let [id, token, result] = ack_params(&mut params, &sent);
             let sql = format!(
-                "SELECT verdict, CASE WHEN verdict = 'done' THEN {ENQUEUE_ALL} END \
-                 FROM pgwake.settle_one($13, $14, 'ack', NULL, NULL, $15, false) verdict"
+                "SELECT result, CASE WHEN result = 'done' THEN {enqueue} END \
+                 FROM pgwake.settle_one({id}, {token}, 'ack', NULL, NULL, {result}, false) result"
             );
-            let reply =
-                with_ack_params(&ack, &follow_ups, Locks::Refuse, |params| schema.query_one(connection, &sql, params));
-            let verdict =
-                reply.and_then(|row| SettleResult::parse(column(&row, 0)?).unlocked()).inspect_err(|error| {
-                    sent_before.store(in_doubt || error.is_in_doubt(), Relaxed);
-                })?;
-            match verdict {
-                SettleResult::Lost if in_doubt => {
-                    Ok(ack.verdict_from(schema.states(connection, &[ack.last])?.remove(&ack.last)))
-                }
-                verdict => Ok(verdict),
-            }
-        }))
+            let row = schema.query_one(connection, &sql, &params.list())?;
+            let mut results = [SettleResult::parse(column(&row, 0)?).fail_if_locked()?];
+            schema.resolve_doubts(connection, &[&sent], &mut results)?;
+            Ok(results[0])
+        };
+        let result = self.wrote(self.pool.run(self.default_deadline(), Retry::Idempotent, Urgency::Normal, run));
+        result.inspect_err(|error| note_lost_reply(std::slice::from_ref(ack), error))
     }
 
-    /// The same in the caller's transaction, which a lost claim aborts.
+    /// Acks and enqueues the follow-ups in the caller's transaction. A lost claim aborts that transaction.
     pub fn ack_in(&self, client: &mut impl GenericClient, ack: &Settlement, follow_ups: Vec<Envelope>) -> Result<()> {
         let follow_ups = self.check_batch(follow_ups)?;
-        let sql = format!(
-            "SELECT CASE WHEN pg_catalog.cardinality($1) > 0 THEN {ENQUEUE_ALL} END FROM pgwake.ack($13, $14, $15)"
-        );
-        self.wrote(with_ack_params(ack, &follow_ups, Locks::Wait, |params| self.schema.query_in(client, &sql, params)))
-            .map(drop)
-    }
-
-    /// Extends leases to at least their durations from now. `None` only checks that a lease is held,
-    /// and its verdict is then `Locked`.
-    pub fn renew(&self, limit: Deadline<'_>, leases: &[(Receipt, Option<Duration>)]) -> Result<Vec<SettleResult>> {
-        let schema = self.schema.clone();
-        let ids = Vec::from_iter(leases.iter().map(|(receipt, _)| receipt.id));
-        let tokens = Vec::from_iter(leases.iter().map(|(receipt, _)| receipt.token));
-        let spans = Vec::from_iter(leases.iter().map(|(_, span)| span.map(to_seconds)));
-        self.pool.call(limit, Retry::Harmless, Urgency::Urgent, move |connection| {
-            let params: [Param<'_>; 3] =
-                [(&ids, Type::INT8_ARRAY), (&tokens, Type::INT8_ARRAY), (&spans, Type::FLOAT8_ARRAY)];
-            let row = schema.query_one(connection, "SELECT pgwake.renew($1, $2, $3)", &params)?;
-            Ok(column::<Vec<&str>>(&row, 0)?.into_iter().map(SettleResult::parse).collect())
-        })
+        let mut params = Params::default();
+        let enqueue = match follow_ups.is_empty() {
+            true => "NULL".into(),
+            false => enqueue_call(&mut params, &Vec::from_iter(&follow_ups), Locks::Wait),
+        };
+        let [id, token, result] = ack_params(&mut params, ack);
+        let sql = format!("SELECT {enqueue} FROM pgwake.ack({id}, {token}, {result})");
+        self.wrote(self.schema.query_in(client, &sql, &params.list())).map(drop)
     }
 }
 
-fn with_ack_params<T>(
-    ack: &Settlement,
-    follow_ups: &[Envelope],
-    locks: Locks,
-    run: impl FnOnce(&[Param<'_>]) -> T,
-) -> T {
-    let extra: [Param<'_>; 3] =
-        [(&ack.receipt.id, Type::INT8), (&ack.receipt.token, Type::INT8), (&ack.result(), Type::BYTEA)];
-    with_params(&Vec::from_iter(follow_ups), locks, &extra, run)
+/// Marks the settlements as in doubt if `error` leaves open whether they committed.
+fn note_lost_reply(settlements: &[Settlement], error: &Error) {
+    if error.is_in_doubt() || error.kind() == ErrorKind::OutcomeUnknown {
+        settlements.iter().for_each(Settlement::mark_in_doubt);
+    }
+}
+
+/// Adds an ack's id, token and result, and returns their placeholders.
+fn ack_params<'a>(params: &mut Params<'a>, ack: &'a Settlement) -> [String; 3] {
+    [
+        params.add(ack.receipt.id, Type::INT8),
+        params.add(ack.receipt.token, Type::INT8),
+        params.add(ack.result(), Type::BYTEA),
+    ]
 }

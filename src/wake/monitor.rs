@@ -135,7 +135,7 @@ impl Monitor {
             Deadline { deadline: Instant::now() + HEALTH_CHECK_TIMEOUT, grace: Duration::ZERO, interrupt: None };
         let channel = channel.to_owned();
         let sent =
-            self.pool.call(limit, Retry::Harmless, Urgency::Urgent, move |connection| connection.notify(&channel));
+            self.pool.run(limit, Retry::Harmless, Urgency::Urgent, move |connection, _| connection.notify(&channel));
         sent.map_err(|error| Cause::Failed(error.context("cannot send it a probe")))
     }
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use super::event::{Ending, Event};
 use super::prefetch::STALE;
 use super::state::{PendingSettlement, Shared};
-use crate::error::ErrorKind;
 use crate::queue::Kind;
 use crate::store::{Action, SettleResult, Settlement};
 
@@ -60,23 +59,17 @@ impl<K: Kind> Shared<K> {
     fn settle(&self, batch: SettleBatch) -> SettleBatch {
         let (settlements, pendings): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         let (settlements, store) = (Arc::new(settlements), self.queue.store());
-        let mut in_doubt = false;
-        let verdicts = store.settle_all(store.default_deadline(), &settlements).unwrap_or_else(|error| {
-            in_doubt = error.kind() == ErrorKind::OutcomeUnknown;
-            self.on_error(&error);
-            // A worker that is stopping leaves the rest to the leases.
-            vec![
-                if self.state.lock().stopping { SettleResult::Unknown } else { SettleResult::Locked };
-                settlements.len()
-            ]
-        });
+        let results =
+            store.settle_all(store.default_deadline(), &settlements).inspect_err(|error| self.on_error(error));
+        let stopping = results.is_err() && self.state.lock().stopping;
+        let mut results = results.unwrap_or_default().into_iter();
 
         let (mut retries, mut ended) = (SettleBatch::new(), Vec::with_capacity(pendings.len()));
-        for ((settlement, pending), verdict) in settlements.iter().zip(pendings).zip(verdicts) {
-            if verdict == SettleResult::Locked {
-                retries.push((Settlement { in_doubt: in_doubt || settlement.in_doubt, ..settlement.clone() }, pending));
-            } else {
-                ended.push((self.report(settlement, &pending, verdict), settlement.bytes(), pending));
+        for (settlement, pending) in settlements.iter().zip(pendings) {
+            // A worker that is stopping does not retry after an error. The leases run out instead.
+            match results.next().or(stopping.then_some(SettleResult::Unknown)) {
+                None | Some(SettleResult::Locked) => retries.push((settlement.clone(), pending)),
+                Some(result) => ended.push((self.report(settlement, &pending, result), settlement.bytes(), pending)),
             }
         }
 

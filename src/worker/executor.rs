@@ -95,17 +95,11 @@ impl<K: Kind> Shared<K> {
 
     /// Follow-ups can wait on a dedup key or be refused, so they go apart from other acks, on this
     /// thread. An error is the task's failure.
-    fn hand_off(
-        &self,
-        mut ack: Settlement,
-        follow_ups: &[Envelope],
-        pending: &PendingSettlement,
-    ) -> Result<(), String> {
+    fn hand_off(&self, ack: Settlement, follow_ups: &[Envelope], pending: &PendingSettlement) -> Result<(), String> {
         let verdict = loop {
-            match self.queue.store().hand_off(ack.clone(), follow_ups.to_vec()) {
+            match self.queue.store().hand_off(&ack, follow_ups.to_vec()) {
                 Ok(verdict) => break verdict,
                 Err(error) if error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown => {
-                    ack.in_doubt |= !error.is_transient();
                     self.on_error(&error);
                     if self.state.lock().stopping {
                         break SettleResult::Unknown;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{BoxError, Error, ErrorKind, with_causes};
@@ -10,7 +11,9 @@ use crate::queue::Stop;
 
 /// A handler's error. `?` makes one from any error, and the task is then retried.
 ///
-/// Its text is stored with the task. That includes the causes of `anyhow`, boxed and `postgres` errors.
+/// Its text is stored with the task. That includes the causes of `anyhow`, boxed, I/O and `postgres` errors.
+/// To include the causes of an error type of your own, box it or pass it through [`with_causes`].
+///
 /// A [`Stop::Shutdown`] snoozes. A [`Payload`](ErrorKind::Payload) error is permanent, unless it was first
 /// wrapped in another error.
 ///
@@ -91,11 +94,15 @@ fn text_of(error: &(impl Display + 'static)) -> String {
     as_known_error(error).map_or_else(|| format!("{error:#}"), with_causes)
 }
 
-/// A bound of `Error` would shut out `anyhow` and boxes, so the types that matter are found by name.
+/// `anyhow` errors and boxes do not implement `Error`, so `Failure` can only require `Display`. The common
+/// error types are therefore recognised by downcasting.
 fn as_known_error(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
     None.or_else(|| error.downcast_ref::<Stop>().map(|error| error as &dyn StdError))
         .or_else(|| error.downcast_ref::<Error>().map(|error| error as _))
         .or_else(|| error.downcast_ref::<postgres::Error>().map(|error| error as _))
+        .or_else(|| error.downcast_ref::<std::io::Error>().map(|error| error as _))
+        .or_else(|| error.downcast_ref::<Arc<dyn StdError + Send + Sync>>().map(|error| &**error as _))
+        .or_else(|| error.downcast_ref::<Box<dyn StdError + Send>>().map(|error| &**error as _))
         .or_else(|| error.downcast_ref::<BoxError>().map(|error| &**error as _))
         .or_else(|| error.downcast_ref::<Box<dyn StdError>>().map(|error| &**error))
 }
@@ -113,6 +120,7 @@ mod tests {
         let driver = || "port=x".parse::<postgres::Config>().unwrap_err();
         assert!(message(BoxError::from(driver()).into()).contains("`port`"));
         assert!(message(Failure::permanent(driver())).contains("`port`"));
+        assert!(message(std::io::Error::other(driver()).into()).contains("`port`"));
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod plain;
 mod renewal;
 mod repair;
 mod schema;
+mod settling;
 mod stats;
 mod waking;
 mod worker;

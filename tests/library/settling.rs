@@ -1,0 +1,71 @@
+//! Settling that must not report a false success or a false loss.
+
+use std::time::Duration;
+
+use pgwake::{ErrorKind, NewTask, Task, with_causes};
+
+use crate::support::NEVER;
+use crate::support::db::{Db, fetch};
+
+#[test]
+fn a_stale_release_or_failure_is_refused_after_an_external_ack_was_begun() {
+    let db = Db::new();
+    let endings: [fn(Task) -> pgwake::Result<()>; 3] = [
+        |task| task.release(Duration::ZERO),
+        |task| task.fail("no").map(drop),
+        |task| task.fail_permanently("no").map(drop),
+    ];
+    for end in endings {
+        db.queue().enqueue("x").unwrap();
+        let stale = fetch(&db.queue());
+        assert_eq!(stale.receipt().unwrap(), stale.begin_external_ack().unwrap());
+        db.expire_leases();
+        let current = fetch(&db.queue());
+        assert_eq!(end(stale).unwrap_err().kind(), ErrorKind::LeaseLost);
+        current.ack().unwrap();
+    }
+}
+
+#[test]
+fn a_follow_up_from_another_broker_is_refused_at_once() {
+    let db = Db::new();
+    db.queue().enqueue("x").unwrap();
+    let (task, other) = (fetch(&db.queue()), db.builder().connect_lazy().unwrap());
+    let error = task.follow_up(other.queue("q").unwrap().envelope("next")).unwrap_err();
+    assert!(error.to_string().contains("another broker"), "{error}");
+    task.ack().unwrap();
+    assert_eq!(db.count("tasks"), 0);
+}
+
+#[test]
+fn a_failure_stores_the_causes_or_says_how_to() {
+    let db = Db::new();
+    let error = db.client().batch_execute("SELECT 1 / 0").unwrap_err();
+    let stored = |why: &dyn std::fmt::Display| {
+        let id = db.queue().enqueue("x").unwrap().id();
+        fetch(&db.queue()).fail_permanently(why).unwrap();
+        db.broker.task(id).unwrap().unwrap().last_error().unwrap().to_owned()
+    };
+    assert_eq!(stored(&with_causes(&error)), "db error: ERROR: division by zero");
+    assert!(stored(&error).contains("with_causes"));
+}
+
+#[test]
+fn a_word_from_a_newer_schema_is_an_unknown_outcome_and_not_a_lost_lease() {
+    let db = Db::new();
+    let id = db.queue().enqueue(NewTask::new("x").keep(NEVER)).unwrap().id();
+    let task = fetch(&db.queue());
+    db.execute(
+        "ALTER FUNCTION pgwake.renew RENAME TO old_renew;
+         ALTER FUNCTION pgwake.settle RENAME TO old_settle;
+         ALTER FUNCTION pgwake.cancel_one RENAME TO old_cancel_one;
+         CREATE FUNCTION pgwake.renew(bigint[], bigint[], float8[]) RETURNS text[] RETURN ARRAY['parked'];
+         CREATE FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[]) RETURNS text[]
+             RETURN ARRAY['parked'];
+         CREATE FUNCTION pgwake.cancel_one(bigint, boolean) RETURNS text RETURN 'parked'",
+    );
+    assert_eq!(task.extend(NEVER).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(task.stop_requested(), None);
+    assert_eq!(db.broker.cancel(id).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(task.ack().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+}
