@@ -43,6 +43,7 @@
 //! | `tls` | TLS on rustls, with libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` |
 //! | `json` | typed payloads, through serde |
 //! | `cron` | schedules by cron expression and time zone |
+//! | `local` | `LocalServer`, a private PostgreSQL for tests and tools, on Unix |
 //! | `cli` | the `pgwake` command |
 
 #![deny(missing_docs, missing_debug_implementations)]
@@ -55,6 +56,8 @@ mod builder;
 mod db;
 mod error;
 mod info;
+#[cfg(all(feature = "local", unix))]
+mod local;
 mod queue;
 mod random;
 mod schedule;
@@ -71,6 +74,8 @@ pub use broker::Broker;
 pub use builder::BrokerBuilder;
 pub use error::{Error, ErrorKind, Result, with_causes};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
+#[cfg(all(feature = "local", unix))]
+pub use local::LocalServer;
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use schedule::{Periodic, Schedule};
 pub use store::{Cursor, Receipt};

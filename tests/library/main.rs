@@ -7,6 +7,8 @@ mod control;
 mod examples;
 mod input;
 mod keyed;
+#[cfg(feature = "local")]
+mod local;
 mod model;
 mod periodic;
 mod plain;

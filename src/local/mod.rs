@@ -1,0 +1,61 @@
+//! A private PostgreSQL server, run from the programs that are installed on this machine.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `server.rs` | The public handle, and the order of the steps that start or join a server. |
+//! | `directory.rs` | The files of a server, and the directory that holds its socket. |
+//! | `cluster.rs` | Creates the data directory, and starts PostgreSQL on it. |
+//! | `supervisor.rs` | The process that stops the server after its last user. |
+//! | `programs.rs`, `account.rs` | Which programs run, and as whom. |
+//! | `lock.rs` | File locks, which tell whether a process is alive without trusting a process id. |
+
+mod account;
+mod cluster;
+mod directory;
+mod lock;
+mod programs;
+mod server;
+mod supervisor;
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+pub use server::LocalServer;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The longest wait for any one step. It leaves time to replay a full write-ahead log after a crash.
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
+
+const DISK_FULL: &str = "the disk is full; free at least 100 MB, or choose a directory on another disk";
+
+/// Repeats `attempt` until it returns a value, for at most [`STEP_TIMEOUT`].
+fn poll<T>(waiting_for: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt()? {
+            return Ok(value);
+        }
+        if start.elapsed() > STEP_TIMEOUT {
+            return Err(Error::new(ErrorKind::Timeout, format!("waited {STEP_TIMEOUT:?} for {waiting_for}")));
+        }
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+    }
+}
+
+/// Turns an I/O error into one that names the file.
+trait AtPath<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> AtPath<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|error| {
+            let cause: io::Error = error.into();
+            let is_full = matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+            let error = Error::caused_by(ErrorKind::InvalidInput, cause).context(format_args!("{path:?}"));
+            if is_full { error.explained(ErrorKind::Overloaded, DISK_FULL) } else { error }
+        })
+    }
+}

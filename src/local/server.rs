@@ -1,0 +1,166 @@
+//! The public handle to a local server.
+
+use std::fmt;
+use std::path::Path;
+
+use parking_lot::Mutex;
+
+use super::account::Account;
+use super::cluster::{Cluster, PORT};
+use super::directory::Directory;
+use super::lock::Lock;
+use super::poll;
+use super::supervisor::{self, Hold};
+use crate::broker::Broker;
+use crate::error::{Error, Result};
+
+/// A private PostgreSQL server, for tests, examples and programs that have no database of their own.
+///
+/// It runs the installed `initdb` and `postgres`, version 14 or later. They are taken from the directory
+/// that `PG_BIN` names, or else from `PATH` or the places where packages put them. The server has
+/// PostgreSQL's default durability and allows 300 connections. It listens on a Unix socket that only
+/// its owner can use, and on no TCP port. Root's server runs as the user `postgres` or `nobody`.
+///
+/// Dropping the last handle stops the server and waits for that. If the process is killed instead, a
+/// small supervisor process stops it. Ctrl-C in the terminal does not reach the server, so a program
+/// can still settle its tasks while it shuts down.
+///
+/// # Example
+///
+/// ```
+/// let server = pgwake::LocalServer::temporary()?;
+/// let broker = pgwake::Broker::connect(server.url())?;
+/// broker.migrate()?;
+/// broker.queue("emails")?.enqueue("ann@example.com")?;
+/// # Ok::<(), pgwake::Error>(())
+/// ```
+#[must_use = "the server stops when this is dropped"]
+pub struct LocalServer {
+    url: String,
+    /// This is `None` only while starting and while dropping.
+    hold: Option<Hold>,
+    users: Lock,
+    supervisor: Lock,
+}
+
+impl LocalServer {
+    /// Starts an empty server, whose files are deleted when it stops.
+    ///
+    /// # Errors
+    ///
+    /// PostgreSQL is not installed, or the disk is full. The message says what to do.
+    pub fn temporary() -> Result<Self> {
+        let started = Account::choose().and_then(Directory::temporary).and_then(|directory| {
+            Self::start_in(&directory).inspect_err(|_| drop(std::fs::remove_dir_all(directory.path())))
+        });
+        started.map_err(|error| error.context("cannot start a temporary PostgreSQL server"))
+    }
+
+    /// Starts the server that is kept in `directory`, or joins it if it is running.
+    ///
+    /// The directory and the database are created if they are missing. Any number of handles, in any
+    /// processes of one user, share the server, and it stops after the last of them. After a kill or a
+    /// power cut, the next start recovers everything that was committed. The server's log is
+    /// `server.log` in the directory.
+    ///
+    /// # Errors
+    ///
+    /// PostgreSQL is not installed, or not in the major version that wrote the directory; the directory
+    /// is another user's; or the disk is full. The message says what to do. Each step, such as the
+    /// recovery after a crash, may take two minutes before it fails with
+    /// [`Timeout`](crate::ErrorKind::Timeout).
+    pub fn start(directory: impl AsRef<Path>) -> Result<Self> {
+        let path = directory.as_ref();
+        let directory = Account::choose().and_then(|account| Directory::kept(path, account));
+        let started = directory.and_then(|directory| Self::start_in(&directory));
+        started.map_err(|error| error.context(format_args!("cannot start the PostgreSQL server in {path:?}")))
+    }
+
+    /// Returns a migrated broker that shares no queue or task with any other, for one test.
+    ///
+    /// The first call starts a temporary server, which lasts until the process ends. Each broker has a new
+    /// schema there. Tables that a test creates through [`Broker::open_client`] go to a second new schema,
+    /// so tests can use the same table names. A test whose SQL names the schema `pgwake` needs a
+    /// [server of its own](Self::temporary).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`temporary`](Self::temporary).
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// let broker = pgwake::LocalServer::isolated_broker()?;
+    /// let emails = broker.queue("emails")?;
+    /// emails.enqueue("ann@example.com")?;
+    /// assert_eq!(emails.describe()?.backlog(), 1);
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn isolated_broker() -> Result<Broker> {
+        static SHARED: Mutex<Option<(LocalServer, u64)>> = Mutex::new(None);
+        let (url, number) = {
+            let mut shared = SHARED.lock();
+            let (server, count) = match &mut *shared {
+                Some(running) => running,
+                none => none.insert((Self::temporary()?, 0)),
+            };
+            *count += 1;
+            (format!("{}?options=-csearch_path%3Dtest_{count}", server.url), *count)
+        };
+        let broker = Broker::builder(&url).schema(&format!("pgwake_{number}")).connect_lazy()?;
+        broker.migrate()?;
+        broker.open_client()?.batch_execute(&format!("CREATE SCHEMA test_{number}")).map_err(Error::from_driver)?;
+        Ok(broker)
+    }
+
+    /// The connection URL, for [`Broker::connect`], `psql` or any other client.
+    ///
+    /// It holds no password, and it changes once the server has stopped.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    fn start_in(directory: &Directory) -> Result<Self> {
+        // A URL cannot override this variable, so the caller would silently reach some other server.
+        if std::env::var_os("PGHOSTADDR").is_some_and(|address| !address.is_empty()) {
+            return Err(Error::invalid("PGHOSTADDR would send its connections to another server; unset it"));
+        }
+        let (users, supervisor) = (directory.lock("users")?, directory.lock("supervisor")?);
+        poll("the last user to stop the server", || Ok(users.try_shared()?.then_some(())))?;
+        // From here on, a failure drops this value, which stops whatever was started.
+        let mut server = Self { url: String::new(), hold: None, users, supervisor };
+
+        let starting = directory.lock("start")?;
+        poll("another process to start the server", || Ok(starting.try_exclusive()?.then_some(())))?;
+        let cluster = Cluster::open(directory)?;
+        let hold = server.hold.insert(supervisor::join(&cluster)?);
+        cluster.ensure_running(&hold.runtime, &hold.pipe)?;
+        let host = hold.runtime.to_string_lossy().replace('/', "%2F");
+        server.url = format!("postgres://postgres@{host}:{PORT}/postgres");
+        Ok(server)
+    }
+
+    /// Lets go of the server. The last user waits until it has stopped, so that its directory can be moved or deleted.
+    fn leave(&mut self) -> Result<()> {
+        self.hold = None;
+        self.users.unlock();
+        if self.users.try_exclusive()? {
+            poll("the server to stop", || Ok(self.supervisor.try_exclusive()?.then_some(())))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for LocalServer {
+    fn drop(&mut self) {
+        if let Err(error) = self.leave() {
+            log::warn!("the local server may still be running: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for LocalServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalServer").field("url", &self.url).finish_non_exhaustive()
+    }
+}
