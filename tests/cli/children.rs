@@ -6,7 +6,7 @@ use std::process::Stdio;
 use pgwake::State;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Cli, GATE, HANG, is_alive, run, start, start_with};
+use crate::harness::{Cli, GATE, HANG, Terminal, children_of, is_alive, run, start, start_with};
 use crate::support::{LONG, eventually};
 
 #[test]
@@ -121,4 +121,27 @@ fn a_task_whose_output_cannot_be_written_is_given_back() {
     let worker = start_with(&mut cli.command("work q -- cat"), |command| _ = command.stdout(full));
     worker.finish().exits(1).says("cannot write to standard output");
     assert_eq!((cli.task(id).state(), cli.task(id).attempt()), (State::Ready, 0));
+}
+
+#[test]
+fn a_job_that_uses_the_terminal_fails_instead_of_hanging() {
+    for script in ["read line < /dev/tty", "cat /dev/tty | cat", "stty -echo < /dev/tty"] {
+        let cli = Cli::new();
+        let id = cli.enqueue("x --max-attempts 1");
+        Terminal::start(cli.wrapped("setsid --ctty", &cli.worker("--until-empty", script))).finish(3);
+        assert!(cli.task(id).last_error().unwrap().contains("tried to use the terminal"), "{script}");
+    }
+}
+
+#[test]
+fn as_process_1_it_reaps_orphans_and_obeys_signals() {
+    let cli = Cli::new();
+    cli.ok("enqueue q a b c --max-attempts 1");
+    let worker = cli.worker("--timeout 200ms", "sleep 100 | cat");
+    let container = start(&mut cli.wrapped("unshare --map-root-user --pid --kill-child --mount-proc", &worker));
+    eventually("the jobs time out", || cli.db.count("tasks WHERE state = 'dead'") == 3);
+    let first = children_of(container.child.id()).remove(0);
+    eventually("no zombie is left", || children_of(&first).iter().all(|child| is_alive(child)));
+    crate::harness::send(&first, Signal::TERM);
+    container.finish().exits(0).says("3 dead");
 }

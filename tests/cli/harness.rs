@@ -72,6 +72,14 @@ impl Cli {
         command
     }
 
+    /// `command`, started by `wrapper`, whose words are split at spaces.
+    pub fn wrapped(&self, wrapper: &str, command: &Command) -> Command {
+        let mut words = wrapper.split(' ');
+        let mut wrapped = self.program(words.next().unwrap());
+        wrapped.args(words).arg(command.get_program()).args(command.get_args());
+        wrapped
+    }
+
     /// Enqueues one task to the queue `q`.
     #[track_caller]
     pub fn enqueue(&self, arguments: &str) -> i64 {
@@ -93,6 +101,11 @@ impl Cli {
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         std::fs::write(self.path(name), bytes).unwrap();
+    }
+
+    pub fn write_program(&self, name: &str, text: &str) {
+        // Another test's child could inherit a descriptor that this process opened, and make the file busy.
+        run(self.program("sh").args(["-c", r#"printf %s "$2" > "$1"; chmod +x "$1""#, "sh", name, text])).exits(0);
     }
 
     pub fn await_file(&self, name: &str) -> String {
@@ -189,6 +202,24 @@ impl Ended {
 /// An orphan may stay a zombie, which counts as dead.
 pub fn is_alive(pid: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{}/stat", pid.trim())).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+pub fn is_stopped(pid: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{}/stat", pid.trim())).is_ok_and(|stat| stat.contains(") T "))
+}
+
+/// The process ids of the children that any thread of `parent` has.
+pub fn children_of(parent: impl ToString) -> Vec<String> {
+    let is_child = |pid: &String| {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.split(' ').nth(1) == Some(&parent.to_string()))
+    };
+    let names = std::fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    names.filter(is_child).collect()
+}
+
+pub fn send(pid: &str, signal: Signal) {
+    kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal).unwrap();
 }
 
 /// A process whose three streams are a pseudo-terminal.

@@ -10,6 +10,7 @@ mod children;
 mod doctor;
 mod enqueue;
 mod harness;
+mod job_options;
 mod signals;
 mod usage;
 mod walk_through;

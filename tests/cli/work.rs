@@ -35,9 +35,9 @@ fn a_keys_messages_run_one_at_a_time_in_order() {
     for key in ["a", "b"] {
         cli.ok(&format!("enqueue q 1 2 3 4 5 --key {key}"));
     }
-    cli.run("work q --until-empty -- false").exits(0).says("10 tasks left").says("with --keyed");
+    cli.run("work q --until-empty -- false").exits(5).says("10 tasks left").says("with --keyed");
     let script = r#"echo "<$1" >> $PGWAKE_KEY; [ $1$PGWAKE_ATTEMPT != 31 ] && sleep 0.01 && echo ">" >> $PGWAKE_KEY"#;
-    run(&mut cli.worker("--keyed -j 4 --until-empty", script)).exits(0).says("10 done, 2 failed");
+    run(&mut cli.worker("--keyed -j 4 --until-empty", script)).exits(0).says("10 done in").says("with 2 retries");
     assert_eq!(["a", "b"].map(|key| cli.await_file(key).replace('\n', "")), ["<1><2><3<3><4><5>"; 2]);
 }
 
@@ -155,4 +155,99 @@ fn a_worker_waits_for_a_server_that_is_down() {
     worker.await_output("back\n");
     worker.signal(Signal::TERM);
     worker.finish().exits(0).says("1 done");
+}
+
+#[test]
+fn until_empty_does_not_succeed_while_the_other_kind_is_unfinished() {
+    for (enqueue, flag, cure) in [
+        ("--key k --delay 1h", "", "with --keyed"),
+        ("", "--keyed", "without --keyed"),
+        ("--delay 1h", "--keyed", "without"),
+    ] {
+        let cli = Cli::new();
+        cli.enqueue(&format!("x {enqueue}"));
+        cli.run(&format!("work q {flag} --until-empty -- true")).exits(5).says("1 task left").says(cure);
+    }
+}
+
+#[test]
+fn a_worker_says_that_its_queue_is_paused() {
+    for options in ["", "--until-empty"] {
+        let cli = Cli::new();
+        cli.enqueue("x");
+        cli.ok("pause q");
+        let worker = start(&mut cli.worker(options, "cat"));
+        worker.await_message("is paused");
+        cli.ok("resume q");
+        worker.await_output("x\n");
+    }
+}
+
+#[test]
+fn a_pause_that_begins_during_a_batch_is_reported() {
+    let cli = Cli::new();
+    cli.ok("enqueue q a b --max-attempts 1");
+    let worker = start(&mut cli.worker("--until-empty", "[ $1 = b ] || pgwake pause q 2>/dev/null"));
+    worker.await_message("is paused");
+    cli.ok("resume q");
+    worker.finish().exits(0).says("2 done");
+}
+
+#[test]
+fn the_summary_counts_tasks_and_not_attempts() {
+    let cli = Cli::new();
+    cli.ok("enqueue q 1 2 3 4 5 6");
+    let ended = run(&mut cli.worker("--until-empty --retry-delay 0", "[ $1$PGWAKE_ATTEMPT != 31 ]")).exits(0);
+    let summary = ended.stderr.lines().last().unwrap();
+    assert!(summary.starts_with("pgwake: 6 done in ") && summary.ends_with(", with 1 retry"), "{summary}");
+}
+
+#[test]
+fn the_hints_about_dead_tasks_work_when_pasted() {
+    for queue in ["q", "it's a $queue"] {
+        let cli = Cli::new();
+        cli.db.broker.queue(queue).unwrap().enqueue(NewTask::new("doomed").max_attempts(1)).unwrap();
+        let mut worker = cli.command(&format!("--schema {} work --until-empty", cli.db.schema));
+        let ended = run(worker.env_remove("PGWAKE_SCHEMA").args([queue, "--", "false"])).exits(3);
+        let hints = Vec::from_iter(ended.stderr.split('`').skip(1).step_by(2));
+        let paste = |hint| run(cli.program("sh").env_remove("PGWAKE_SCHEMA").args(["-c", hint])).exits(0);
+        assert!(paste(hints[0]).stdout.contains("doomed"));
+        paste(hints[1]);
+        assert_eq!(cli.db.count("tasks WHERE state = 'ready'"), 1);
+    }
+}
+
+#[test]
+fn a_script_without_an_interpreter_line_runs_under_sh() {
+    let cli = Cli::new();
+    cli.write_program("script", r#"echo "got $1 and $(cat)""#);
+    for program in ["./script", "script"] {
+        cli.enqueue("x");
+        let path = format!("{}:/usr/bin:/bin", cli.path("").display());
+        let ended = run(cli.command(&format!("work q --until-empty -- {program} {{}}")).env("PATH", path)).exits(0);
+        assert_eq!(ended.stdout, "got x and x\n");
+    }
+}
+
+#[test]
+fn a_program_that_the_system_cannot_execute_is_explained_and_spends_no_attempt() {
+    let cli = Cli::new();
+    cli.enqueue("x --max-attempts 1");
+    cli.write_program("crlf", "#!/bin/sh\r\ntrue\r\n");
+    cli.write_program("absent", "#!/no/such/shell\n");
+    run(cli.program("sh").args(["-c", r"printf '\177ELF\0\0' > foreign; chmod +x foreign"])).exits(0);
+    for (program, cause) in [("crlf", "carriage return"), ("absent", "/no/such/shell"), ("foreign", "format")] {
+        cli.run(&format!("work q -- ./{program}")).exits(1).says(cause);
+        assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
+    }
+}
+
+#[test]
+fn a_temporary_directory_that_cannot_be_written_spends_no_attempt() {
+    let cli = Cli::new();
+    cli.enqueue("x --max-attempts 1 --keep 1h");
+    for options in ["", "--group"] {
+        run(cli.worker(options, "seq 100000").env("TMPDIR", cli.path("missing"))).exits(1).says("TMPDIR");
+        assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
+    }
 }

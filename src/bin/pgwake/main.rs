@@ -17,6 +17,7 @@ mod inspect;
 mod output;
 mod parse;
 mod records;
+mod shell;
 mod stats;
 mod table;
 mod text;
@@ -33,10 +34,16 @@ use crate::args::{Cli, Command};
 use crate::exit::Exit;
 
 fn main() -> ExitCode {
+    if let Some(exit) = work::watchdog::run_if_asked() {
+        return exit.into();
+    }
     Cli::from_arguments().map_or_else(|exit| exit, |cli| run(cli).unwrap_or_else(|error| exit::report(&error))).into()
 }
 
 fn run(Cli { database, json, command }: Cli) -> Result<Exit> {
+    if matches!(command, Command::Work(_)) {
+        work::init::run_if_first_process()?;
+    }
     let format = if json { output::Format::Json } else { output::Format::Text };
     match command {
         Command::Migrate { print } if print => admin::print_migration(&database, format),

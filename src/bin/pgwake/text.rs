@@ -79,3 +79,18 @@ pub fn count(number: u64) -> String {
 pub fn tasks(number: u64) -> String {
     format!("{} task{}", count(number), if number == 1 { "" } else { "s" })
 }
+
+pub fn jobs(number: u64) -> String {
+    format!("{} job{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// An input as a message names it: in quotes, and cut if it is very long.
+pub fn excerpt(input: &[u8]) -> String {
+    const LIMIT: usize = 300;
+    format!("\"{}{}\"", line(&input[..input.len().min(LIMIT)]), if input.len() > LIMIT { "..." } else { "" })
+}
+
+/// A job's stored error without the standard error that follows its cause.
+pub fn cause(error: &str) -> &str {
+    error.split_once(": ").map_or(error, |(cause, _)| cause)
+}

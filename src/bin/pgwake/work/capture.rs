@@ -1,17 +1,22 @@
-//! What is held of a job's output: its unfinished line, its result, and the end of its errors. All are bounded.
+//! Bounded buffers for a job's output: its unfinished line, its result, and the end of its standard error.
 
 use std::io::{self, Read, Seek, Write};
 
-use pgwake::{Failure, MAX_PAYLOAD_BYTES};
+use pgwake::MAX_PAYLOAD_BYTES;
 use tempfile::SpooledTempFile;
+
+use crate::text;
 
 /// A longer line is passed on in pieces.
 const LINE_BYTES: usize = 1 << 20;
 
+/// A tag is cut at the length of the longest path on Linux.
+const TAG_BYTES: usize = 4096;
+
 /// How much of standard error is stored with a failure.
 const TAIL_BYTES: usize = 2 << 10;
 
-/// Up to here, sending a result that nobody keeps is cheaper than asking. Beyond, it waits on disk.
+/// A result up to this size is sent without asking whether the task keeps it. A larger one waits on disk.
 const SMALL_RESULT_BYTES: usize = 64 << 10;
 
 /// Regroups a stream into whole lines.
@@ -39,6 +44,34 @@ impl Lines {
             self.0.push(b'\n');
         }
         self.0
+    }
+}
+
+/// Starts each line of a stream with a tag and a tab.
+pub struct Tagger {
+    prefix: String,
+    is_inside_line: bool,
+}
+
+impl Tagger {
+    /// The tag is escaped, so that it stays on one line, and is cut, since it is repeated for every line.
+    pub fn new(tag: &[u8]) -> Self {
+        Self { prefix: text::line(&tag[..tag.len().min(TAG_BYTES)]) + "\t", is_inside_line: false }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut tagged = Vec::new();
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            if !std::mem::replace(&mut self.is_inside_line, !piece.ends_with(b"\n")) {
+                tagged.extend_from_slice(self.prefix.as_bytes());
+            }
+            tagged.extend_from_slice(piece);
+        }
+        tagged
+    }
+
+    pub fn is_inside_line(&self) -> bool {
+        self.is_inside_line
     }
 }
 
@@ -70,7 +103,7 @@ impl Tail {
 pub enum Spool {
     Held { file: SpooledTempFile, size: usize },
     Unwanted,
-    Lost(Failure),
+    TooLarge,
 }
 
 impl Spool {
@@ -78,34 +111,29 @@ impl Spool {
         Self::Held { file: SpooledTempFile::new(SMALL_RESULT_BYTES), size: 0 }
     }
 
-    /// `is_kept` is asked once, and only when the output has grown large.
-    pub fn push(&mut self, bytes: &[u8], is_kept: impl FnOnce() -> bool) {
-        let Self::Held { file, size } = self else { return };
+    /// Calls `is_kept` at most once, when the output has grown large.
+    pub fn push(&mut self, bytes: &[u8], is_kept: impl FnOnce() -> bool) -> io::Result<()> {
+        let Self::Held { file, size } = self else { return Ok(()) };
         let was_small = *size <= SMALL_RESULT_BYTES;
         *size += bytes.len();
         if was_small && *size > SMALL_RESULT_BYTES && !is_kept() {
             *self = Self::Unwanted;
         } else if *size > MAX_PAYLOAD_BYTES {
-            let limit = MAX_PAYLOAD_BYTES >> 20;
-            *self = Self::Lost(Failure::permanent(format!("the output is over the limit of {limit} MiB for a result")));
-        } else if let Err(error) = file.write_all(bytes) {
-            *self = Self::Lost(spool_failure(&error));
+            *self = Self::TooLarge;
+        } else {
+            file.write_all(bytes)?;
         }
+        Ok(())
     }
 
-    pub fn finish(self) -> Result<Vec<u8>, Failure> {
+    /// Takes the result, which is `None` if it is over the limit.
+    pub fn finish(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut result = Vec::new();
-        match self {
-            Self::Held { mut file, .. } => {
-                file.rewind().and_then(|()| file.read_to_end(&mut result)).map_err(|error| spool_failure(&error))?;
-            }
+        match std::mem::replace(self, Self::Unwanted) {
+            Self::Held { mut file, .. } => drop(file.rewind().and_then(|()| file.read_to_end(&mut result))?),
             Self::Unwanted => {}
-            Self::Lost(failure) => return Err(failure),
+            Self::TooLarge => return Ok(None),
         }
-        Ok(result)
+        Ok(Some(result))
     }
-}
-
-fn spool_failure(error: &io::Error) -> Failure {
-    format!("cannot keep the output in a temporary file: {error}").into()
 }

@@ -1,48 +1,66 @@
-//! A child process in a group of its own, with pipes that never block us.
+//! A job's process, in a group of its own, with pipes that never block the worker.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use signal_hook::consts::{SIGTTIN, SIGTTOU};
 
+use super::groups::{Groups, Registration, Suspensions};
 use super::printer::Stream;
 
 /// The most that is read from a pipe at a time.
 const READ_BYTES: u64 = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Running,
+    /// The kernel stopped it for using the terminal, which only the foreground process group may do.
+    WantsTerminal,
+    Exited,
+}
+
 /// Dropping it before [`reap`](Self::reap) kills the group.
 pub struct Child<'a> {
     process: std::process::Child,
-    is_reaped: bool,
+    /// `None` once the process is reaped.
+    registration: Option<Registration<'a>>,
     stdin: Option<File>,
     unsent: &'a [u8],
     outputs: Vec<(Stream, File)>,
 }
 
 impl<'a> Child<'a> {
-    pub fn spawn(command: &mut Command, input: &'a [u8]) -> io::Result<Self> {
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        let mut process = command.spawn()?;
+    /// Without `input`, standard input is `/dev/null`. Also returns the worker's suspensions so far.
+    pub fn spawn(
+        groups: &'a Groups,
+        command: &mut Command,
+        input: Option<&'a [u8]>,
+    ) -> io::Result<(Self, Suspensions)> {
+        command.stdin(input.map_or_else(Stdio::null, |_| Stdio::piped())).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (mut process, registration, suspensions) = groups.spawn(command)?;
         let stdin = process.stdin.take().map(file);
         let outputs =
             [(Stream::Out, process.stdout.take().map(file)), (Stream::Error, process.stderr.take().map(file))];
         let outputs = outputs.into_iter().filter_map(|(stream, pipe)| Some((stream, pipe?))).collect();
-        let mut child = Self { process, is_reaped: false, stdin, unsent: input, outputs };
+        let mut child =
+            Self { process, registration: Some(registration), stdin, unsent: input.unwrap_or_default(), outputs };
         child.stdin.iter().try_for_each(|stdin| ioctl_fionbio(stdin, true))?;
         child.feed();
-        Ok(child)
+        Ok((child, suspensions))
     }
 
     /// Waits up to `time` for the pipes, feeds the input, and returns the output that is there.
     pub fn exchange(&mut self, time: Duration) -> io::Result<Vec<(Stream, Vec<u8>)>> {
         let outputs = self.outputs.iter().map(|(_, pipe)| PollFd::new(pipe, PollFlags::IN));
         let mut pipes = Vec::from_iter(outputs.chain(self.stdin.iter().map(|pipe| PollFd::new(pipe, PollFlags::OUT))));
+        let exit = (self.is_silent() && !time.is_zero()).then(|| self.exit_notice()).flatten();
+        pipes.extend(exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
         match poll(&mut pipes, Some(&Timespec::try_from(time).map_err(io::Error::other)?)) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
@@ -79,29 +97,42 @@ impl<'a> Child<'a> {
         self.outputs.is_empty()
     }
 
-    /// It stays a zombie, so that its number still names the group and nothing else.
-    pub fn has_exited(&self) -> io::Result<bool> {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        Ok(waitid(WaitId::Pid(Pid::from_child(&self.process)), options)?.is_some())
+    /// A descriptor that becomes readable when the process exits, where the system has such descriptors.
+    fn exit_notice(&self) -> Option<OwnedFd> {
+        #[cfg(target_os = "linux")]
+        return rustix::process::pidfd_open(Pid::from_child(&self.process), rustix::process::PidfdFlags::empty()).ok();
+        #[cfg(not(target_os = "linux"))]
+        None
+    }
+
+    /// A process that has exited stays a zombie, so that its id cannot be reused for another group.
+    pub fn status(&self) -> io::Result<Status> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        Ok(match waitid(WaitId::Pid(Pid::from_child(&self.process)), options)? {
+            Some(status) if matches!(status.stopping_signal(), Some(SIGTTIN | SIGTTOU)) => Status::WantsTerminal,
+            Some(status) if status.exited() || status.killed() || status.dumped() => Status::Exited,
+            _ => Status::Running,
+        })
     }
 
     pub fn signal_group(&self, signal: Signal) {
-        // It fails when nobody is left to signal.
+        // The call fails only when the group has no process left.
         _ = kill_process_group(Pid::from_child(&self.process), signal);
     }
 
     /// Closes the pipes, and leaves alone whatever else is in the group.
     pub fn reap(mut self) -> io::Result<ExitStatus> {
-        self.is_reaped = true;
+        self.registration = None;
         self.process.wait()
     }
 }
 
 impl Drop for Child<'_> {
     fn drop(&mut self) {
-        if !self.is_reaped {
+        if let Some(registration) = self.registration.take() {
             self.signal_group(Signal::KILL);
-            // It may have left its group. One that we may not kill is not waited for.
+            drop(registration);
+            // The process may have left its group. If the worker may not kill it, waiting could last for ever.
             drop(self.process.kill().and_then(|()| self.process.wait()));
         }
     }

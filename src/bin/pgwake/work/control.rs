@@ -8,9 +8,9 @@ use parking_lot::{Condvar, Mutex};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Running,
-    /// No job starts, and those that have may finish.
+    /// No job starts, and the running ones may finish.
     Draining,
-    /// The grace has run out: jobs are asked to end.
+    /// The grace period is over, so jobs are sent SIGTERM.
     Overdue,
     /// Jobs are killed.
     Halted,
@@ -19,42 +19,56 @@ pub enum Phase {
 pub struct Control {
     pub grace: Duration,
     state: Mutex<State>,
-    stopping: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
+    is_stopping: bool,
     grace_ends: Option<Instant>,
-    halted: bool,
+    is_halted: bool,
     error: Option<anyhow::Error>,
 }
 
 impl Control {
     pub fn new(grace: Duration) -> Self {
-        Self { grace, state: Mutex::default(), stopping: Condvar::new() }
+        Self { grace, state: Mutex::default(), changed: Condvar::new() }
     }
 
     pub fn phase(&self) -> Phase {
         match *self.state.lock() {
-            State { halted: true, .. } => Phase::Halted,
-            State { grace_ends: None, .. } => Phase::Running,
-            State { grace_ends: Some(end), .. } if Instant::now() < end => Phase::Draining,
-            State { .. } => Phase::Overdue,
+            State { is_halted: true, .. } => Phase::Halted,
+            State { is_stopping: false, .. } => Phase::Running,
+            State { grace_ends: Some(end), .. } if Instant::now() >= end => Phase::Overdue,
+            State { .. } => Phase::Draining,
         }
+    }
+
+    /// Starts no more jobs, and sets no time limit for the running ones.
+    pub fn stop_starting(&self) {
+        self.state.lock().is_stopping = true;
+        self.changed.notify_all();
+    }
+
+    /// Starts no more jobs, and gives the running ones at most `grace`.
+    pub fn drain_within(&self, grace: Duration) {
+        let (end, mut state) = (Instant::now() + grace, self.state.lock());
+        state.grace_ends = Some(state.grace_ends.map_or(end, |earlier| earlier.min(end)));
+        state.is_stopping = true;
+        self.changed.notify_all();
     }
 
     /// Starts the grace period, unless it has started.
     pub fn drain(&self) {
-        self.state.lock().grace_ends.get_or_insert_with(|| Instant::now() + self.grace);
-        self.stopping.notify_all();
+        self.drain_within(self.grace);
     }
 
     pub fn halt(&self) {
-        self.state.lock().halted = true;
+        self.state.lock().is_halted = true;
         self.drain();
     }
 
-    /// Drains, and makes the first such error the command's own.
+    /// Drains. The first such error becomes the error of the whole command.
     pub fn fail(&self, error: anyhow::Error) {
         self.state.lock().error.get_or_insert(error);
         self.drain();
@@ -65,6 +79,13 @@ impl Control {
     }
 
     pub fn await_stop(&self) {
-        self.stopping.wait_while(&mut self.state.lock(), |state| state.grace_ends.is_none());
+        self.changed.wait_while(&mut self.state.lock(), |state| !state.is_stopping);
+    }
+
+    /// Waits up to `time` for the worker to begin stopping, and returns whether it has.
+    pub fn stops_within(&self, time: Duration) -> bool {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| !state.is_stopping, time);
+        state.is_stopping
     }
 }

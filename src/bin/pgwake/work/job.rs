@@ -1,136 +1,244 @@
-//! One run of the command, from its start to the task's fate.
+//! Runs the command for one task, and decides what becomes of the task.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use pgwake::{Batch, Broker, Claim, Failure, Keyed, Kind, Message, Plain, Stop, Task, TaskId};
+use anyhow::{Context, Result, anyhow};
+use pgwake::{Batch, Claim, Failure, Keyed, Kind, MAX_PAYLOAD_BYTES, Message, Plain, Task, TaskId};
 use rustix::io::Errno;
-use rustix::process::Signal;
+use serde_json::json;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::Args;
-use super::capture::{Lines, Spool, Tail};
+use super::attempt::{Attempt, End};
+use super::capture::Spool;
 use super::child::Child;
-use super::control::{Control, Phase};
-use super::printer::{Printer, Stream};
-use crate::output::Format;
-use crate::text;
+use super::control::Phase;
+use super::groups::Suspensions;
+use super::launch;
+use super::logs::OutputFiles;
+use super::printer::Stream;
+use super::relay::{CANNOT_SPOOL, Relay};
+use super::runner::{Mode, Runner};
+use super::template::CommandLine;
+use crate::{text, time};
 
-/// How often a running job is checked for a timeout, a lost lease or a shutdown.
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a thread pauses when the machine has no process, memory or descriptor to spare.
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
-/// A process closes its pipes just before it exits, so the first pause after that is this short.
-const EXIT_LAG: Duration = Duration::from_micros(50);
-
-/// From SIGTERM to SIGKILL.
-const CLEAN_UP: Duration = Duration::from_secs(2);
-
-/// How long a task is put off when this machine has no process, memory or descriptor to spare.
-const SHORTAGE: Duration = Duration::from_secs(1);
-
-/// What all jobs share.
-pub struct Runner {
-    pub args: Args,
-    pub format: Format,
-    pub broker: Broker,
-    pub control: Arc<Control>,
-    pub printer: Printer,
-}
+/// A service manager signals the jobs and the worker one after another. A job that dies of such a signal is not
+/// blamed if the worker begins to stop within this time.
+const SHUTDOWN_LAG: Duration = Duration::from_millis(200);
 
 /// A task or a keyed message.
 pub struct Job<'a, K: Kind> {
-    claim: &'a Claim<K>,
-    id: TaskId,
+    pub claim: &'a Claim<K>,
+    pub id: TaskId,
+    queue: &'a str,
     key: &'a str,
     payload: &'a [u8],
 }
 
 impl<'a> Job<'a, Plain> {
-    pub fn of_task(task: &'a Task) -> Self {
-        Self { claim: task, id: task.id(), key: "", payload: task.payload() }
+    pub fn of_task(queue: &'a str, task: &'a Task) -> Self {
+        Self { claim: task, id: task.id(), queue, key: "", payload: task.payload() }
     }
 }
 
 impl<'a> Job<'a, Keyed> {
-    pub fn of_message(batch: &'a Batch, message: &'a Message) -> Self {
-        Self { claim: batch, id: message.id(), key: batch.key(), payload: message.payload() }
+    pub fn of_message(queue: &'a str, batch: &'a Batch, message: &'a Message) -> Self {
+        Self { claim: batch, id: message.id(), queue, key: batch.key(), payload: message.payload() }
     }
 }
 
-/// Why we end a job.
-#[derive(Clone, Copy)]
-enum Reason {
-    Shutdown,
-    LeaseLost,
-    Timeout(Duration),
+/// What the job log records of an attempt, as far as it got.
+#[derive(Default)]
+struct Trace {
+    status: Option<ExitStatus>,
+    files: Option<OutputFiles>,
+}
+
+/// Gives the task back with no attempt spent.
+fn give_back() -> Failure {
+    Failure::snooze(Duration::ZERO)
 }
 
 impl Runner {
+    /// The worker's handler.
     pub fn run<K: Kind>(&self, job: &Job<'_, K>) -> Result<(), Failure> {
         if self.control.phase() != Phase::Running {
-            return Err(Failure::snooze(Duration::ZERO));
+            return Err(give_back());
         }
-        let child = Child::spawn(&mut self.command(job), job.payload).map_err(|error| self.cannot_start(error))?;
-        let mut run = Run { runner: self, job, child, began: Instant::now(), ending: None, is_output_lost: false };
-        let (mut spool, mut tail) = (Spool::new(), Tail::default());
-        run.follow(&mut spool, &mut tail).map_err(|error| format!("cannot follow the command: {error}"))?;
-        let cause = match run.ending {
-            Some((Reason::Shutdown, _)) => return Err(Failure::snooze(Duration::ZERO)),
-            Some((Reason::LeaseLost, _)) => Stop::LeaseLost.to_string(),
-            Some((Reason::Timeout(limit), _)) => format!("timed out after {limit:?}"),
-            None if run.is_output_lost => return Err(Failure::snooze(Duration::ZERO)),
-            None => match run.child.reap()? {
-                status if status.success() => return Ok(job.claim.set_result(spool.finish()?)?),
-                status => describe(status),
-            },
+        self.tally.started(job.id);
+        let (started_at, began, mut trace) = (SystemTime::now(), Instant::now(), Trace::default());
+        let line = self.template.fill(job.payload);
+        let outcome = self.attempt(job, &line, &mut trace).unwrap_or_else(|trouble| {
+            self.control.fail(trouble);
+            Err(give_back())
+        });
+        let outcome = outcome.map_err(|failure| self.count_failure(job, failure));
+        if let Some(log) = &self.job_log {
+            let path = |stream| trace.files.as_ref().map(|files| files.path(stream).to_string_lossy());
+            let error = outcome.as_ref().err().map(Failure::message);
+            let mut record = json!({
+                "id": job.id.get(),
+                "queue": job.queue,
+                "attempt": job.claim.attempt(),
+                "command": line.to_json(),
+                "started_at": time::utc(started_at),
+                "seconds": began.elapsed().as_secs_f64(),
+                "outcome": error.map_or("done", |message| message.map_or("returned", |_| "failed")),
+                "exit_status": trace.status.and_then(|status| status.code()),
+                "signal": trace.status.and_then(|status| status.signal()),
+                "error": error.flatten(),
+                "stdout": path(Stream::Out),
+                "stderr": path(Stream::Error),
+            });
+            text::insert_bytes(&mut record, "input", Some(job.payload));
+            log.append(&record).unwrap_or_else(|trouble| self.control.fail(trouble));
+        }
+        outcome
+    }
+
+    /// The outer error is the worker's own trouble, which stops it and costs the task nothing.
+    fn attempt<K: Kind>(&self, job: &Job<'_, K>, line: &CommandLine, trace: &mut Trace) -> Result<Result<(), Failure>> {
+        let directory = self.options.log_dir.as_deref();
+        let files =
+            directory.map(|directory| OutputFiles::create(directory, job.id, job.claim.attempt())).transpose()?;
+        let started = match self.spawn(job, line) {
+            Ok(started) => started,
+            Err(error) => return self.explain_spawn_error(error).map(Err),
         };
-        Err(tail.explain(&cause).into())
+        let mut relay = Relay::new(files, self.options.tag.then_some(job.payload), self.is_grouped);
+        let mut result = if self.mode == Mode::Work { Spool::new() } else { Spool::Unwanted };
+        let end = Attempt::new(self, job, started).follow(&mut relay, &mut result);
+        trace.files = relay.files.take();
+        let status = match end? {
+            End::Exited(status) => *trace.status.insert(status),
+            End::Interrupted => return Ok(Err(give_back())),
+            End::TimedOut(limit) => return Ok(Err(relay.tail.explain(&format!("timed out after {limit:?}")).into())),
+            End::WantedTerminal => {
+                let cause = "it tried to use the terminal, which jobs cannot; turn off its prompts";
+                return Ok(Err(relay.tail.explain(cause).into()));
+            }
+        };
+        Ok(if status.success() {
+            match result.finish().context(CANNOT_SPOOL)? {
+                Some(_) if self.mode != Mode::Work => Ok(()),
+                Some(result) => job.claim.set_result(result).map_err(Failure::from),
+                None => {
+                    let limit = MAX_PAYLOAD_BYTES >> 20;
+                    Err(Failure::permanent(format!("the output is over the limit of {limit} MiB for a result")))
+                }
+            }
+        } else if was_told_to_stop(status) && self.control.stops_within(SHUTDOWN_LAG) {
+            Err(give_back())
+        } else if self.options.no_retry_on.iter().any(|&code| status.code() == Some(code.into())) {
+            Err(Failure::permanent(relay.tail.explain(&describe(status))))
+        } else {
+            Err(relay.tail.explain(&describe(status)).into())
+        })
     }
 
-    fn command<K: Kind>(&self, job: &Job<'_, K>) -> Command {
-        let mut words =
-            self.args.command.iter().map(|word| OsString::from_vec(text::fill(word.as_bytes(), job.payload)));
-        let mut command = Command::new(words.next().unwrap_or_default());
-        command.args(words).envs([
-            ("PGWAKE_TASK_ID", job.id.to_string().as_str()),
-            ("PGWAKE_ATTEMPT", job.claim.attempt().to_string().as_str()),
-            ("PGWAKE_QUEUE", &self.args.queue),
-            ("PGWAKE_KEY", job.key),
-        ]);
-        command
+    fn spawn<'a, K: Kind>(&'a self, job: &Job<'a, K>, line: &CommandLine) -> io::Result<(Child<'a>, Suspensions)> {
+        let (program, arguments) = line.words.split_first().ok_or(ErrorKind::NotFound)?;
+        let spawn = |command: &mut Command| {
+            command.args(arguments).envs(line.variables.iter().cloned()).envs(environment(job));
+            Child::spawn(&self.groups, command, (self.mode == Mode::Work).then_some(job.payload))
+        };
+        spawn(&mut Command::new(program)).or_else(|error| {
+            let script = (Errno::from_io_error(&error) == Some(Errno::NOEXEC)).then(|| launch::script_path(program));
+            spawn(Command::new("/bin/sh").arg("--").arg(script.flatten().ok_or(error)?))
+        })
     }
 
-    /// Only a payload that no argument can hold is the task's fault.
-    fn cannot_start(&self, error: io::Error) -> Failure {
-        let program = self.args.command.first().cloned().unwrap_or_default();
+    /// The task is at fault only if no argument can hold its payload.
+    fn explain_spawn_error(&self, error: io::Error) -> Result<Failure> {
+        let program = self.options.command.first().cloned().unwrap_or_default();
+        let (input, cure) = match self.mode {
+            Mode::Work => ("payload", "; read it from standard input"),
+            Mode::Run { .. } => ("input", ""),
+        };
         match (error.kind(), Errno::from_io_error(&error)) {
             (ErrorKind::ArgumentListTooLong, _) => {
-                Failure::permanent("the payload is too long for an argument; read it from standard input")
+                Ok(Failure::permanent(format!("the {input} is too long for an argument{cure}")))
             }
             (ErrorKind::InvalidInput, None) => {
-                Failure::permanent("the payload holds NUL, which an argument cannot; read it from standard input")
+                Ok(Failure::permanent(format!("the {input} holds NUL, which an argument cannot{cure}")))
             }
             (_, Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::TXTBSY)) => {
                 self.printer.say(format_args!("cannot run {program:?} just now: {error}"));
-                // Holding the seat keeps this worker from claiming the whole queue in vain.
-                std::thread::sleep(SHORTAGE);
-                Failure::snooze(Duration::ZERO)
+                // The thread stays busy meanwhile, or the worker would claim the whole queue in vain.
+                self.control.stops_within(SHORTAGE_PAUSE);
+                Ok(give_back())
             }
-            _ => {
-                self.control.fail(anyhow::Error::new(error).context(format!("cannot run {program:?}")));
-                Failure::snooze(Duration::ZERO)
+            (kind, _) => {
+                let hint = launch::missing_interpreter(&program).filter(|_| kind == ErrorKind::NotFound);
+                Err(anyhow!(
+                    "cannot run {program:?}: {error}{}",
+                    hint.map(|hint| format!("; {hint}")).unwrap_or_default()
+                ))
             }
         }
     }
 
-    /// A wait refuses a task whose outcome is not kept. In doubt, it is kept.
-    fn is_kept(&self, id: TaskId) -> bool {
+    /// Applies `run`'s limit on attempts and `--halt`. It runs before the thread takes another task, so that no
+    /// job starts after the failure that halts the worker.
+    fn count_failure<K: Kind>(&self, job: &Job<'_, K>, failure: Failure) -> Failure {
+        let Some(why) = failure.message().map(str::to_owned) else {
+            self.tally.interrupted(self.control.phase());
+            return failure;
+        };
+        let attempt = job.claim.attempt();
+        let is_final = failure.is_permanent()
+            || match self.mode {
+                Mode::Run { max_attempts } => attempt >= max_attempts,
+                Mode::Work => self.options.halt.is_some() && self.is_last_attempt(job.id),
+            };
+        if self.mode != Mode::Work {
+            let verdict = if is_final { "failed" } else { "will be retried" };
+            self.printer.say(format_args!("{} {verdict}: {}", text::excerpt(job.payload), text::cause(&why)));
+        }
+        if !is_final {
+            return failure;
+        }
+        if let Some(halt) = self.options.halt
+            && self.tally.failed() == halt.failures.get()
+        {
+            match halt.ends_running_jobs {
+                true => self.control.drain_within(Duration::ZERO),
+                false => self.control.stop_starting(),
+            }
+            self.printer.say(format_args!("halting: {} failed", text::jobs(halt.failures.get())));
+        }
+        Failure::permanent(why)
+    }
+
+    fn is_last_attempt(&self, id: TaskId) -> bool {
+        self.broker.task(id).ok().flatten().is_some_and(|task| task.attempt() >= task.max_attempts())
+    }
+
+    /// `wait` refuses a task whose outcome is not kept. After any other error, the outcome is assumed to be kept.
+    pub fn is_kept(&self, id: TaskId) -> bool {
         !self.broker.wait(id, Duration::ZERO).is_err_and(|error| error.kind() == pgwake::ErrorKind::InvalidInput)
     }
+}
+
+fn environment<K: Kind>(job: &Job<'_, K>) -> Vec<(String, OsString)> {
+    let variables = [
+        ("PGWAKE_TASK_ID", job.id.to_string()),
+        ("PGWAKE_ATTEMPT", job.claim.attempt().to_string()),
+        ("PGWAKE_QUEUE", job.queue.into()),
+        ("PGWAKE_KEY", job.key.into()),
+    ];
+    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// Whether the job died of a signal that stops a service. A shell reports that as 128 plus the signal's number.
+fn was_told_to_stop(status: ExitStatus) -> bool {
+    matches!(status.signal().or(status.code().map(|code| code - 128)), Some(SIGHUP | SIGINT | SIGTERM))
 }
 
 fn describe(status: ExitStatus) -> String {
@@ -141,94 +249,5 @@ fn describe(status: ExitStatus) -> String {
             None => format!("killed by signal {signal}"),
         },
         (None, None) => status.to_string(),
-    }
-}
-
-/// A job that has started. Dropping it kills what is left of its process group.
-struct Run<'a, K: Kind> {
-    runner: &'a Runner,
-    job: &'a Job<'a, K>,
-    child: Child<'a>,
-    began: Instant,
-    /// Why and when its group was sent SIGTERM.
-    ending: Option<(Reason, Instant)>,
-    is_output_lost: bool,
-}
-
-impl<K: Kind> Run<'_, K> {
-    /// Relays the output until the child has exited, or must be killed.
-    fn follow(&mut self, spool: &mut Spool, tail: &mut Tail) -> io::Result<()> {
-        let (mut out, mut errors, mut lag) = (Lines::default(), Lines::default(), EXIT_LAG);
-        loop {
-            // A job that we are ending has time for all of its processes to clean up. Otherwise what
-            // is in the pipes at the exit is the last: a grandchild may hold them open for ever.
-            let is_over = match self.child.has_exited()? {
-                true if self.ending.is_none() || self.child.is_silent() => true,
-                _ => self.must_die(),
-            };
-            let pause = match (is_over, self.child.is_silent()) {
-                (true, _) => Duration::ZERO,
-                (false, true) => {
-                    lag = CHECK_INTERVAL.min(lag * 2);
-                    lag / 2
-                }
-                (false, false) => CHECK_INTERVAL,
-            };
-            for (stream, bytes) in self.child.exchange(pause)? {
-                let lines = match stream {
-                    Stream::Out => {
-                        spool.push(&bytes, || self.runner.is_kept(self.job.id));
-                        out.push(&bytes)
-                    }
-                    Stream::Error => {
-                        tail.push(&bytes);
-                        errors.push(&bytes)
-                    }
-                };
-                self.print(stream, lines);
-            }
-            if is_over {
-                self.print(Stream::Out, out.finish());
-                self.print(Stream::Error, errors.finish());
-                return Ok(());
-            }
-        }
-    }
-
-    /// Sends SIGTERM when there is first a reason to. Returns whether the time for SIGKILL has come.
-    fn must_die(&mut self) -> bool {
-        let phase = self.runner.control.phase();
-        if self.ending.is_none()
-            && let Some(reason) = self.reason_to_end(phase)
-        {
-            self.child.signal_group(Signal::TERM);
-            self.ending = Some((reason, Instant::now()));
-        }
-        phase == Phase::Halted || self.ending.is_some_and(|(_, since)| since.elapsed() >= CLEAN_UP)
-    }
-
-    fn reason_to_end(&self, phase: Phase) -> Option<Reason> {
-        if self.job.claim.stop_requested() == Some(Stop::LeaseLost) {
-            Some(Reason::LeaseLost)
-        } else if phase >= Phase::Overdue {
-            Some(Reason::Shutdown)
-        } else {
-            self.runner.args.timeout.filter(|&limit| self.began.elapsed() >= limit).map(Reason::Timeout)
-        }
-    }
-
-    /// Waits until `lines` are written, which holds back a child that is faster than our reader.
-    fn print(&mut self, stream: Stream, lines: Vec<u8>) {
-        if lines.is_empty() || self.is_output_lost {
-            return;
-        }
-        let stream = if self.runner.format == Format::Json { Stream::Error } else { stream };
-        let written = self.runner.printer.print(stream, lines);
-        self.is_output_lost = loop {
-            match written.recv_timeout(CHECK_INTERVAL) {
-                Err(error) if error.is_timeout() && !self.must_die() => {}
-                reply => break reply != Ok(true),
-            }
-        };
     }
 }

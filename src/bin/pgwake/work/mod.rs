@@ -1,31 +1,42 @@
-//! `pgwake work`: a worker whose handler runs a command.
+//! `pgwake work`: a worker whose handler runs a command. `pgwake run` is built on the same parts.
 
+mod attempt;
 mod capture;
 mod child;
-mod control;
+pub mod control;
+pub mod dry_run;
+mod groups;
+pub mod init;
 mod job;
+mod launch;
+mod logs;
+pub mod options;
+mod order;
+mod placeholder;
 mod printer;
+pub mod progress;
+mod relay;
 mod report;
+pub mod runner;
+mod script;
 mod signals;
+pub mod sql;
+pub mod tally;
+pub mod template;
+pub mod watchdog;
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use pgwake::{Batch, Kind, Queue, Snapshot, Task, Worker, WorkerBuilder};
+use anyhow::Result;
+use pgwake::{QueueInfo, Worker};
 
-use self::control::Control;
-use self::job::{Job, Runner};
-use self::printer::Printer;
+use self::options::JobOptions;
+use self::runner::{Mode, Plan, Runner};
+use self::template::{Syntax, Template};
 use crate::database::Database;
-use crate::exit::{Exit, Usage};
-use crate::output::{self, Format};
-use crate::{parse, text, time};
-
-/// How long the last endings may take to reach the server. The leases see to any that don't.
-const SETTLE: Duration = Duration::from_secs(5);
+use crate::exit::Exit;
+use crate::output::Format;
+use crate::{parse, text};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -36,89 +47,79 @@ pub struct Args {
     #[arg(value_parser = parse::name)]
     queue: String,
     /// How many jobs to run at a time
-    #[arg(short, long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    #[arg(short, long, value_name = "N", default_value = "1", value_parser = options::jobs())]
     jobs: u16,
     /// Run the messages that were enqueued with --key: each key's one at a time, in order
     #[arg(long)]
     keyed: bool,
-    /// End a job, and fail its attempt, after this long [default: never]
-    #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
-    timeout: Option<Duration>,
-    /// How long running jobs may go on after SIGINT or SIGTERM
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time::duration)]
-    grace: Duration,
-    /// How soon this worker's tasks return if it is killed
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time::positive_duration)]
-    lease: Duration,
     /// Exit once the queue has no unfinished task
     #[arg(long)]
     until_empty: bool,
-    /// The program and its arguments, in which {} stands for the payload; no shell is involved
-    #[arg(last = true, required = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+    /// Also replace {.}, {/}, {//} and {/.} in the command, as run does
+    #[arg(long)]
+    placeholders: bool,
+    #[command(flatten)]
+    options: JobOptions,
 }
 
 pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
-    let is_fixed = args.command.first().is_some_and(|program| text::placeholder(program.as_bytes()).is_none());
-    ensure!(is_fixed, Usage("{} can stand in the command's arguments, but not in its name"));
-
-    let began = Instant::now();
-    let control = Arc::new(Control::new(args.grace));
-    let bar = if args.until_empty { output::progress_bar(report::BAR)? } else { indicatif::ProgressBar::hidden() };
-    let printer = Printer::start(bar.clone(), control.clone())?;
-    printer.take_log(if args.until_empty { log::LevelFilter::Warn } else { log::LevelFilter::Info });
-    signals::obey(control.clone(), printer.clone())?;
-
-    let work = || -> Result<Exit> {
-        let broker = database.builder().connect()?;
-        let queue = broker.queue(&args.queue)?;
-        let runner = Arc::new(Runner { args, format, broker, control: control.clone(), printer: printer.clone() });
-        let worker = start(&runner)?;
-        report::show_progress(&bar, &worker, &queue)?;
-        let (last, emptied) = supervise(&worker, &runner)?;
-        bar.finish_and_clear();
-        runner.summarize(&last, emptied.then(|| queue.info()).transpose()?, began.elapsed())
-    };
-    let exit = work();
-    bar.finish_and_clear();
-    printer.flush(&control);
-    control.take_error().map_or(exit, Err)
-}
-
-fn start(runner: &Arc<Runner>) -> pgwake::Result<Worker> {
-    fn builder<K: Kind>(queue: Queue<K>, runner: Arc<Runner>) -> WorkerBuilder<K> {
-        let Args { jobs, lease, .. } = runner.args;
-        Worker::builder(&queue.with_lease(lease)).threads(jobs.into()).on_event(move |event| runner.report(event))
+    let Args { queue, jobs, keyed, until_empty, placeholders, options } = args;
+    let queues = vec![queue];
+    let template = Template::new(&options.command, if placeholders { Syntax::Full } else { Syntax::Plain })?;
+    if options.dry_run {
+        let broker = database.open()?;
+        queues.iter().try_for_each(|queue| dry_run::print_ready(&broker, queue, keyed, &template, format))?;
+        return Ok(Exit::Success);
     }
-
-    let (Runner { broker, args, .. }, handler) = (&**runner, runner.clone());
-    if args.keyed {
-        builder(broker.keyed_queue(&args.queue)?.with_batch_count(1), runner.clone()).start(move |batch: &Batch| {
-            let job = |message| Job::of_message(batch, message);
-            batch.messages().iter().try_for_each(|message| handler.run(&job(message)))
+    let plan = Plan { mode: Mode::Work, queues, keyed, threads: jobs.into(), until_empty, template, options };
+    plan.carry_out(database, format, |runner| {
+        let worker = runner.start_worker()?;
+        runner.watch_progress(&worker, until_empty)?;
+        let (last, emptied) = runner.supervise(&worker, || match until_empty {
+            true => await_empty(runner, &worker),
+            false => Ok(worker.wait(Duration::MAX).map(|_| None)?),
+        })?;
+        runner.summarize(&last, &[], "")?;
+        Ok(match emptied? {
+            Some(queues) => judge(runner, &queues),
+            None if runner.has_halted() => judge(runner, &runner.describe_queues()?),
+            None if until_empty => Exit::Unfinished,
+            None => Exit::Success,
         })
-    } else {
-        builder(broker.queue(&args.queue)?, runner.clone()).start(move |task: &Task| handler.run(&Job::of_task(task)))
-    }
+    })
 }
 
-/// Waits for a reason to stop, and then for the jobs. Also returns whether the reason was an empty queue.
-fn supervise(worker: &Worker, runner: &Runner) -> Result<(Snapshot, bool)> {
-    let Runner { control, args, .. } = runner;
-    let emptied = std::thread::scope(|scope| {
-        let stopper = std::thread::Builder::new().spawn_scoped(scope, || {
-            control.await_stop();
-            drop(worker.shutdown(Duration::ZERO));
-        });
-        // An error that ends the worker comes again from the last shutdown.
-        let wait = if args.until_empty { Worker::wait_until_empty } else { Worker::wait };
-        let emptied = stopper.map(|_| wait(worker, Duration::MAX).unwrap_or(false) && args.until_empty);
-        control.drain();
-        emptied
-    });
-    // The jobs end themselves when the grace is over.
-    while worker.snapshot().busy() > 0 {
-        std::thread::sleep(Duration::from_millis(5));
+/// Waits until no task is left that this worker could run, and describes the queues then. Returns `None` if the
+/// worker stops first.
+fn await_empty(runner: &Runner, worker: &Worker) -> Result<Option<Vec<QueueInfo>>> {
+    while worker.wait_until_empty(Duration::MAX)? {
+        let queues = runner.describe_queues()?;
+        // Unfinished tasks are of the other kind, unless they have only just arrived.
+        if queues.iter().all(|queue| progress::unfinished(queue) == 0) || worker.wait_until_empty(Duration::ZERO)? {
+            return Ok(Some(queues));
+        }
     }
-    Ok((worker.shutdown(SETTLE)?, emptied?))
+    Ok(None)
+}
+
+/// A batch has succeeded if none of its tasks is unfinished or dead, whichever worker ran them.
+fn judge(runner: &Runner, queues: &[QueueInfo]) -> Exit {
+    let mut exit = Exit::Success;
+    for queue in queues.iter().filter(|queue| queue.dead() > 0) {
+        let (name, dead) = (queue.name(), text::tasks(queue.dead()));
+        let (list, retry) = (runner.hints.list_dead(name), runner.hints.retry(name));
+        runner.printer.say(format_args!("queue {name:?} has {dead} dead; see `{list}` and `{retry}`"));
+        exit = Exit::Dead;
+    }
+    for queue in queues.iter().filter(|queue| progress::unfinished(queue) > 0) {
+        let (name, left) = (queue.name(), text::tasks(progress::unfinished(queue)));
+        let reason = match (runner.has_halted(), runner.keyed) {
+            (true, _) => "",
+            (false, true) => ", for a worker without --keyed",
+            (false, false) => ", for a worker with --keyed",
+        };
+        runner.printer.say(format_args!("queue {name:?} has {left} left{reason}"));
+        exit = Exit::Unfinished;
+    }
+    exit
 }

@@ -1,29 +1,54 @@
 //! What the worker does on a signal.
 
+use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
 use super::control::Control;
+use super::groups::Groups;
 use super::printer::Printer;
 use crate::time;
 
-/// Starts a thread on which the first SIGINT or SIGTERM drains the worker, and the second halts it.
-pub fn obey(control: Arc<Control>, printer: Printer) -> Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot handle signals")?;
+/// A signal that repeats within this time is one request to stop: `timeout` signals both its command and the
+/// command's process group.
+const REPEAT_WINDOW: Duration = Duration::from_millis(100);
+
+/// Starts the thread that handles signals.
+pub fn obey(control: Arc<Control>, printer: Printer, groups: Arc<Groups>) -> Result<()> {
+    let mut signals = Signals::new(handled()).context("cannot handle signals")?;
     let obey = move || {
-        for (earlier, _) in signals.forever().enumerate() {
-            if earlier == 0 {
-                control.drain();
-                let grace = time::brief(control.grace);
-                printer.say(format_args!("stopping: running jobs have {grace}; signal again to stop at once"));
-            } else {
-                control.halt();
+        let (mut received, mut was_asked_to_stop) = (Vec::new(), false);
+        loop {
+            match received.pop() {
+                None => received.extend(signals.wait()),
+                Some(SIGTSTP) => groups.suspend(),
+                Some(SIGHUP) => control.drain_within(Duration::ZERO),
+                Some(signal @ (SIGINT | SIGTERM)) if !was_asked_to_stop => {
+                    was_asked_to_stop = true;
+                    control.drain();
+                    std::thread::sleep(REPEAT_WINDOW);
+                    received.extend(signals.pending().filter(|&other| other != signal));
+                    let grace = time::brief(control.grace);
+                    printer.say(format_args!("stopping: running jobs have {grace}; signal again to stop at once"));
+                }
+                Some(_) => control.halt(),
             }
         }
     };
     std::thread::Builder::new().name("signals".into()).spawn(obey).context("cannot handle signals")?;
     Ok(())
+}
+
+/// The signals that the worker handles. A terminal's signal that the parent ignores stays ignored, as `nohup` needs.
+pub fn handled() -> Vec<c_int> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    // Without /proc there is no safe way to ask. SIGHUP is then left alone, and the watchdog ends the jobs.
+    let ignored = mask.unwrap_or(1 << (SIGHUP - 1));
+    let of_terminal = [SIGHUP, SIGQUIT, SIGTSTP].into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
+    of_terminal.chain([SIGINT, SIGTERM]).collect()
 }

@@ -1,0 +1,74 @@
+//! The options that `work` and `run` share.
+
+use std::ffi::OsString;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::time;
+
+#[derive(clap::Args)]
+pub struct JobOptions {
+    /// End a job, and fail its attempt, after this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
+    pub timeout: Option<Duration>,
+    /// Wait this long before each retry [default: doubling from 1s to 1h]
+    #[arg(long, value_name = "DURATION", value_parser = time::duration)]
+    pub retry_delay: Option<Duration>,
+    /// Don't retry a job that exits with one of these statuses
+    #[arg(long, value_name = "STATUS,...", value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..))]
+    pub no_retry_on: Vec<u8>,
+    /// Start no more jobs once N have failed for good; now,fail=N also ends the running ones
+    #[arg(long, value_name = "N", value_parser = halt)]
+    pub halt: Option<Halt>,
+    /// How long running jobs may go on after SIGINT or SIGTERM
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time::duration)]
+    pub grace: Duration,
+    /// How soon other workers may take over this one's jobs if it is killed [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
+    pub lease: Option<Duration>,
+    /// Print the commands, and run none
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Start each line of output with the job's input and a tab
+    #[arg(long)]
+    pub tag: bool,
+    /// Print each job's output in one piece when it ends (the default of run)
+    #[arg(long)]
+    pub group: bool,
+    /// Print each line of output as soon as it is complete (the default of work)
+    #[arg(long, conflicts_with_all = ["group", "keep_order"])]
+    pub line_buffer: bool,
+    /// Print each job's output in one piece, in the order of the inputs
+    #[arg(short, long)]
+    pub keep_order: bool,
+    /// Also write each attempt's output to files in this directory
+    #[arg(long, value_name = "DIRECTORY")]
+    pub log_dir: Option<PathBuf>,
+    /// Append a line of JSON to this file for each attempt
+    #[arg(long, value_name = "FILE", alias = "job-log")]
+    pub joblog: Option<PathBuf>,
+    /// The program and its arguments, in which {} stands for the input; no shell is involved
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+/// When to stop because of failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Halt {
+    pub failures: NonZero<u64>,
+    pub ends_running_jobs: bool,
+}
+
+/// Parses a number, or GNU parallel's `soon,fail=N` or `now,fail=N`.
+fn halt(text: &str) -> Result<Halt, &'static str> {
+    let now = text.trim().strip_prefix("now,fail=");
+    let number = now.or(text.trim().strip_prefix("soon,fail=")).unwrap_or(text.trim());
+    let failures = number.parse().map_err(|_| "write a number of failures from 1, soon,fail=N or now,fail=N")?;
+    Ok(Halt { failures, ends_running_jobs: now.is_some() })
+}
+
+/// Parses the number of jobs to run at a time.
+pub fn jobs() -> impl clap::builder::TypedValueParser<Value = u16> {
+    clap::value_parser!(u16).range(1..=10_000)
+}

@@ -1,0 +1,107 @@
+//! `--keep-order`: holds finished jobs' output on disk until every earlier task has finished.
+//!
+//! Task ids follow the order of the inputs. Only the database knows whether an earlier task is unfinished, since that
+//! task may be waiting for a retry or running on another machine.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use pgwake::TaskId;
+use pgwake::postgres::types::{ToSql, Type};
+
+use super::printer::{Part, Printer, Stream};
+use super::sql::Sql;
+
+/// How often the database is asked while output is held.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A new temporary file is started at this size, so that the space of printed output is freed.
+const FILE_BYTES: u64 = 64 << 20;
+
+/// The lowest id from `$2` to `$3` of a task of these queues that is unfinished and was not enqueued for later.
+const FIRST_UNFINISHED: &str = "
+    SELECT least(
+        (SELECT min(id) FROM {schema}.work
+         WHERE NOT $4 AND NOT keyed AND queue = ANY ($1) AND id BETWEEN $2 AND $3 AND (attempt > 0 OR due_at <= now())),
+        (SELECT min(id) FROM {schema}.message
+         WHERE $4 AND queue = ANY ($1) AND id BETWEEN $2 AND $3 AND (attempt > 0 OR due_at <= now())))";
+
+#[derive(Default)]
+pub struct Order {
+    file: Mutex<Option<Arc<File>>>,
+    held: Mutex<BTreeMap<i64, Vec<(Stream, Section)>>>,
+}
+
+impl Order {
+    /// Starts the thread that prints held output when its turn comes.
+    pub fn start(mut sql: Sql, queues: Vec<String>, keyed: bool, printer: Printer) -> Result<Arc<Self>> {
+        let order = Arc::new(Self::default());
+        let shared = order.clone();
+        let release = move || {
+            let mut first = 0_i64;
+            loop {
+                std::thread::sleep(CHECK_INTERVAL);
+                let Some(last) = shared.held.lock().last_key_value().map(|(&id, _)| id) else { continue };
+                let parameters: [(&(dyn ToSql + Sync), Type); 4] =
+                    [(&queues, Type::TEXT_ARRAY), (&first, Type::INT8), (&last, Type::INT8), (&keyed, Type::BOOL)];
+                // The worker itself reports an outage.
+                let Ok(rows) = sql.query(FIRST_UNFINISHED, &parameters) else {
+                    std::thread::sleep(CHECK_INTERVAL * 10);
+                    continue;
+                };
+                first = rows.first().and_then(|row| row.try_get(0).ok()).unwrap_or(first.max(last + 1));
+                shared.print_before(first, &printer);
+            }
+        };
+        std::thread::Builder::new().name("order".into()).spawn(release).context("cannot start a thread")?;
+        Ok(order)
+    }
+
+    /// Keeps the output of one attempt of task `id`.
+    pub fn hold(&self, id: TaskId, parts: Vec<Part>) -> io::Result<()> {
+        let (mut current, mut sections) = (self.file.lock(), Vec::new());
+        for (stream, mut content) in parts {
+            let file = current.take().map_or_else(|| tempfile::tempfile().map(Arc::new), Ok)?;
+            let start = (&*file).stream_position()?;
+            let end = start + io::copy(&mut content, &mut &*file)?;
+            *current = Some(file.clone()).filter(|_| end < FILE_BYTES);
+            sections.push((stream, Section { file, range: start..end }));
+        }
+        self.held.lock().entry(id.get()).or_default().extend(sections);
+        Ok(())
+    }
+
+    /// Prints the held output of the tasks with ids under `limit`.
+    pub fn print_before(&self, limit: i64, printer: &Printer) {
+        // The lock is held until all is queued, so that two callers cannot interleave.
+        let mut held = self.held.lock();
+        let later = held.split_off(&limit);
+        let due = std::mem::replace(&mut *held, later).into_values().flatten();
+        let parts = Vec::from_iter(due.map(|(stream, section)| (stream, Box::new(section) as _)));
+        if !parts.is_empty() {
+            printer.print_parts(parts);
+        }
+    }
+}
+
+/// A range of a file that other threads append to.
+struct Section {
+    file: Arc<File>,
+    range: Range<u64>,
+}
+
+impl Read for Section {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = (self.range.end - self.range.start).min(buffer.len() as u64) as usize;
+        let length = self.file.read_at(&mut buffer[..wanted], self.range.start)?;
+        self.range.start += length as u64;
+        Ok(length)
+    }
+}

@@ -1,0 +1,180 @@
+//! What all jobs of one `work` or `run` command share, and the life of its worker.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use pgwake::{Backoff, Batch, Broker, Kind, Queue, Snapshot, Task, Worker, WorkerBuilder};
+
+use super::control::Control;
+use super::groups::Groups;
+use super::job::Job;
+use super::logs::JobLog;
+use super::options::JobOptions;
+use super::order::Order;
+use super::printer::Printer;
+use super::sql::Sql;
+use super::tally::Tally;
+use super::template::Template;
+use super::{progress, signals};
+use crate::database::Database;
+use crate::exit::Exit;
+use crate::output::{self, Format};
+use crate::shell::Hints;
+
+pub const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+
+/// How long the last outcomes may take to reach the server. A task whose outcome does not runs again.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Which command the jobs belong to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// A job reads its payload on standard input, and its standard output is the task's result.
+    Work,
+    /// A job has no standard input and no result, and the limit on attempts is applied here, not by the database.
+    Run { max_attempts: u32 },
+}
+
+/// What a command asks of its runner.
+pub struct Plan {
+    pub mode: Mode,
+    pub queues: Vec<String>,
+    pub keyed: bool,
+    pub threads: usize,
+    pub until_empty: bool,
+    pub template: Template,
+    pub options: JobOptions,
+}
+
+pub struct Runner {
+    pub mode: Mode,
+    pub queues: Vec<String>,
+    pub template: Template,
+    pub options: JobOptions,
+    pub lease: Duration,
+    pub is_grouped: bool,
+    pub format: Format,
+    pub hints: Hints,
+    pub broker: Broker,
+    pub control: Arc<Control>,
+    pub printer: Printer,
+    pub bar: ProgressBar,
+    pub groups: Arc<Groups>,
+    pub order: Option<Arc<Order>>,
+    pub job_log: Option<JobLog>,
+    pub tally: Tally,
+    pub began: Instant,
+    pub keyed: bool,
+    threads: usize,
+}
+
+impl Plan {
+    /// Sets up signals, output and the connection, calls `body`, and then waits for the last output.
+    pub fn carry_out(
+        self,
+        database: &Database,
+        format: Format,
+        body: impl FnOnce(&Arc<Runner>) -> Result<Exit>,
+    ) -> Result<Exit> {
+        let Self { mode, queues, keyed, threads, until_empty, template, options } = self;
+        let began = Instant::now();
+        let control = Arc::new(Control::new(options.grace));
+        let bar = if until_empty { output::progress_bar(progress::BAR)? } else { ProgressBar::hidden() };
+        let printer = Printer::start(bar.clone(), control.clone())?;
+        let level = if until_empty { log::LevelFilter::Warn } else { log::LevelFilter::Info };
+        printer.take_log(level, if mode == Mode::Work { |_| true } else { |message| !reports_failed_task(message) });
+
+        let work = || -> Result<Exit> {
+            let builder = database.builder();
+            let groups = Arc::new(Groups::new().context("cannot start the process that watches over the jobs")?);
+            signals::obey(control.clone(), printer.clone(), groups.clone())?;
+            let broker = builder.connect()?;
+            if let Some(directory) = &options.log_dir {
+                std::fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+            }
+            let order = || Order::start(Sql::new(&broker, &database.schema), queues.clone(), keyed, printer.clone());
+            body(&Arc::new(Runner {
+                lease: options.lease.unwrap_or(DEFAULT_LEASE),
+                is_grouped: options.group || options.keep_order || (mode != Mode::Work && !options.line_buffer),
+                order: options.keep_order.then(order).transpose()?,
+                job_log: options.joblog.as_deref().map(JobLog::open).transpose()?,
+                tally: Tally::new(mode != Mode::Work),
+                hints: Hints::new(database),
+                control: control.clone(),
+                printer: printer.clone(),
+                bar: bar.clone(),
+                mode,
+                queues,
+                template,
+                options,
+                format,
+                broker,
+                groups,
+                began,
+                keyed,
+                threads,
+            }))
+        };
+        let exit = work();
+        bar.finish_and_clear();
+        printer.flush(&control);
+        control.take_error().map_or(exit, Err)
+    }
+}
+
+/// The library names a failed task by its id. `run` leaves those messages out, and names the input instead.
+fn reports_failed_task(message: &str) -> bool {
+    message.starts_with("task ") && (message.contains(" is dead: ") || message.contains(" will be retried: "))
+}
+
+impl Runner {
+    pub fn start_worker(self: &Arc<Self>) -> pgwake::Result<Worker> {
+        let (name, runner) = (self.queues.concat(), self.clone());
+        if self.keyed {
+            self.builder(self.broker.keyed_queue(&name)?.with_batch_count(1)).start(move |batch: &Batch| {
+                batch.messages().iter().try_for_each(|message| runner.run(&Job::of_message(&name, batch, message)))
+            })
+        } else {
+            self.builder(self.broker.queue(&name)?).start(move |task: &Task| runner.run(&Job::of_task(&name, task)))
+        }
+    }
+
+    fn builder<K: Kind>(self: &Arc<Self>, queue: Queue<K>) -> WorkerBuilder<K> {
+        let backoff = self.options.retry_delay.map(|delay| Backoff::fixed(delay.max(Duration::from_millis(1))));
+        let queue = backoff.into_iter().fold(queue.with_lease(self.lease), Queue::with_retry_backoff);
+        let runner = self.clone();
+        Worker::builder(&queue).threads(self.threads).on_event(move |event| runner.report(event))
+    }
+
+    /// Whether `--halt` has stopped the worker.
+    pub fn has_halted(&self) -> bool {
+        self.options.halt.is_some_and(|halt| self.tally.failures() >= halt.failures.get())
+    }
+
+    /// Runs `wait`, which must return once the worker is stopping. Then waits for the running jobs and their outcomes.
+    pub fn supervise<T>(&self, worker: &Worker, wait: impl FnOnce() -> T) -> Result<(Snapshot, T)> {
+        let waited = std::thread::scope(|scope| {
+            let stopper = std::thread::Builder::new().spawn_scoped(scope, || {
+                self.control.await_stop();
+                drop(worker.shutdown(Duration::ZERO));
+            });
+            let waited = stopper.map(|_| wait());
+            // An error that has ended the worker starts the grace period, and the last shutdown returns it.
+            match worker.wait(Duration::ZERO) {
+                Ok(_) => self.control.stop_starting(),
+                Err(_) => self.control.drain(),
+            }
+            waited
+        });
+        // Each job's thread ends the job when the grace period is over.
+        while worker.snapshot().busy() > 0 {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let last = worker.shutdown(SETTLE_TIMEOUT);
+        self.bar.finish_and_clear();
+        self.order.iter().for_each(|order| order.print_before(i64::MAX, &self.printer));
+        Ok((last?, waited?))
+    }
+}
