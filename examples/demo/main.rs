@@ -3,9 +3,6 @@
 //! This process enqueues the paths. Threads in another process sleep in `fetch_blocking`, count, and
 //! ack with the result. It uses `DATABASE_URL` if that is set, and otherwise a throwaway server.
 
-#[path = "../../tests/support/mod.rs"]
-mod support;
-
 mod counter;
 
 use std::io::{BufRead, BufReader};
@@ -18,10 +15,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
-use pgwake::{Broker, NewTask, Outcome};
+use pgwake::{Broker, LocalServer, NewTask, Outcome};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-/// So many files are sent one at a time, to measure pickup by sleeping threads. The rest go in bulk.
+/// This many files are sent one at a time, to measure pickup by sleeping threads. The rest go in bulk.
 const PACED: usize = 200;
 
 fn main() -> Result<()> {
@@ -40,8 +37,8 @@ fn main() -> Result<()> {
     let url = match std::env::var("DATABASE_URL") {
         Ok(url) if !url.trim().is_empty() => url,
         _ => {
-            server = support::server::Server::start(&[]);
-            server.url()
+            server = LocalServer::temporary()?;
+            server.url().to_owned()
         }
     };
     let schema = format!("pgwake_demo_{:08x}", fastrand::u32(..));

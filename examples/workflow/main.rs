@@ -87,7 +87,7 @@ impl Engine {
     fn work(&'static self) -> Result<()> {
         let deciders = Worker::builder(&self.orders).threads(2).start(|batch| Ok(self.decide(batch)?))?;
         let performers = Worker::builder(&self.steps).threads(2).start(|task| Ok(self.perform(task)?))?;
-        // Work passes between the queues, so only one look at both can tell that none is left.
+        // Work passes between the queues, so only a single query over both can tell that none is left.
         let unfinished =
             "SELECT EXISTS (SELECT FROM pgwake.tasks WHERE queue IN ('orders', 'steps') AND state <> 'dead')";
         let mut client = self.broker.open_client()?;

@@ -1,7 +1,6 @@
 //! The example programs, run as processes. `cargo test` builds them; with `--test`, add `--examples`.
 
 use std::io::{BufRead, BufReader, Write};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use pgwake::postgres::{Client, NoTls};
@@ -24,8 +23,7 @@ impl Site {
     }
 
     fn command(&self, example: &str) -> Command {
-        let mut command =
-            Command::new(std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example));
+        let mut command = program(example);
         command.env("DATABASE_URL", &self.url);
         command
     }
@@ -33,6 +31,10 @@ impl Site {
     fn count(&mut self, from: &str) -> i64 {
         self.client.query_one(&format!("SELECT count(*) FROM {from}"), &[]).unwrap().get(0)
     }
+}
+
+fn program(example: &str) -> Command {
+    Command::new(std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example))
 }
 
 fn stdout_of(command: &mut Command) -> String {
@@ -88,14 +90,13 @@ fn a_diesel_transaction_enqueues_and_acks() {
     assert_eq!(site.count("pgwake.tasks"), 0);
 }
 
+#[cfg(feature = "local")]
 #[test]
 fn the_demo_counts_as_wc_does_and_leaves_no_schema() {
     let (mut site, directory) = (Site::new("demo"), tempfile::tempdir().unwrap());
     let write = |name: &str, text: &str| {
         let path = directory.path().join(name);
-        std::fs::create_dir_all(path.parent().map(Path::to_owned).unwrap())
-            .and_then(|()| std::fs::write(path, text))
-            .unwrap();
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
     };
     (0..210).for_each(|n| write(&format!("many/{n}"), "one\r\ntwo\r\n"));
     [("odd \n name", "a\nno last newline"), ("empty", ""), (".git/ignored", "x\n")]
@@ -104,4 +105,16 @@ fn the_demo_counts_as_wc_does_and_leaves_no_schema() {
     let output = stdout_of(site.command("demo").arg(directory.path()));
     assert!(output.contains("421 lines in 212 files") && output.contains("median"), "{output}");
     assert_eq!(site.count("pg_namespace WHERE nspname LIKE 'pgwake%'"), 0);
+}
+
+#[cfg(all(feature = "local", feature = "cron"))]
+#[test]
+fn the_short_examples_run_on_a_server_of_their_own() {
+    let [worker, keyed, cron, transaction] =
+        ["worker", "keyed", "cron", "transaction"].map(|example| stdout_of(&mut program(example)));
+    assert!(worker.contains("mailed bob@example.com on attempt 2\n") && worker.ends_with("3 done\n"), "{worker}");
+    let events = keyed.lines().filter_map(|line| line.strip_prefix("order-2 was "));
+    assert_eq!(Vec::from_iter(events), ["placed", "paid", "shipped"]);
+    assert!(cron.contains("time to sweep the cache\n") && cron.lines().count() == 2, "{cron}");
+    assert_eq!(transaction, "ann@example.com got a welcome credit\n");
 }

@@ -38,7 +38,7 @@ impl<'a> Db<'a> {
         Self { broker: builder(&server.url(), &schema).connect_lazy().unwrap(), server, schema }
     }
 
-    /// For another broker like ours, which stands for another process.
+    /// Configures another broker like ours, which a test uses in place of another process.
     pub fn builder(&self) -> BrokerBuilder {
         self.builder_at(&self.server.url())
     }
@@ -53,7 +53,7 @@ impl<'a> Db<'a> {
         let broker = self.builder_at(&proxy.url()).connect().unwrap();
         await_listening(&broker);
         proxy.record();
-        // The probe is heard before its sender has had the reply.
+        // The listener receives its test notification before the statement that sent it has returned.
         proxy.await_quiet();
         (proxy, broker)
     }
@@ -119,12 +119,12 @@ pub fn await_listening(broker: &Broker) {
     eventually("the broker listens", || broker.wake_mode() == WakeMode::Listening);
 }
 
-/// Claims what is there, or is about to be.
+/// Claims a task that is ready or soon will be, and fails if no wake-up announced it.
 #[track_caller]
 pub fn fetch<K: Kind>(queue: &Queue<K>) -> Claim<K> {
     let start = std::time::Instant::now();
     let Some(claim) = queue.fetch_blocking(LONG).unwrap() else { panic!("no work came: {:?}", queue.info()) };
-    assert!(start.elapsed() < LONG, "only the last look before the deadline found the work");
+    assert!(start.elapsed() < LONG, "only the last claim before the deadline found the work");
     claim
 }
 
@@ -144,7 +144,7 @@ pub fn fetchers<K: Kind>(queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim
     threads
 }
 
-/// Starts a fetch on another thread, and returns once `proxy` has seen it look and go quiet.
+/// Starts a fetch on another thread, and returns once `proxy` has seen its first claim and no further statement.
 pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>> {
     sleepers(proxy, queue, 1).remove(0)
 }
@@ -152,12 +152,12 @@ pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>>
 pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
     let before = proxy.count(".claim(");
     let threads = fetchers(queue, count);
-    eventually("a fetch looks", || proxy.count(".claim(") > before);
+    eventually("a fetch claims", || proxy.count(".claim(") > before);
     proxy.await_quiet();
     threads
 }
 
-/// Waits until a listening broker's waiters on an empty queue sleep. Only then does a brief fetch need no look.
+/// Waits until a listening broker's waiters on an empty queue sleep. Only then does a brief fetch send no claim.
 pub fn await_asleep<K: Kind>(proxy: &Proxy, queue: &Queue<K>) {
     eventually("the waiters sleep", || {
         let before = proxy.count(".claim(");

@@ -1,6 +1,6 @@
-//! Throwaway servers and unreliable links, for the tests and the examples.
+//! Throwaway servers and unreliable links, for the tests and the benchmarks.
 
-#![allow(dead_code, reason = "each test or example uses a part")]
+#![allow(dead_code, reason = "each test or benchmark uses a part")]
 
 pub mod alone;
 pub mod db;
@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 /// Far longer than anything should take, so that only a bug reaches it.
 pub const LONG: Duration = Duration::from_secs(30);
 
-/// As a poll interval, too slow to explain any wake-up.
+/// A poll interval so long that only a notification can explain a wake-up.
 pub const NEVER: Duration = Duration::from_secs(3600);
 
 pub const fn ms(n: u64) -> Duration {
     Duration::from_millis(n)
 }
 
-/// Waits for a condition that gives no signal.
+/// Waits for a condition by checking it repeatedly.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + LONG;

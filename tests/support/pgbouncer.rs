@@ -8,11 +8,11 @@ use tempfile::TempDir;
 use super::server::{Server, as_server_user, free_port, give_to_server_user, url_at};
 
 /// Stops PgBouncer once standard input closes, so also if this process is killed.
-const JANITOR: &str = r#"PATH="$PATH:/usr/sbin"; pgbouncer pgbouncer.ini 2>log & cat; kill -9 $!; wait"#;
+const SUPERVISOR: &str = r#"PATH="$PATH:/usr/sbin"; pgbouncer pgbouncer.ini 2>log & cat; kill -9 $!; wait"#;
 
 pub struct PgBouncer {
     port: u16,
-    janitor: Child,
+    supervisor: Child,
     _directory: TempDir,
 }
 
@@ -28,15 +28,15 @@ impl PgBouncer {
             server.port()
         );
         std::fs::write(directory.path().join("pgbouncer.ini"), settings).unwrap();
-        let mut janitor = as_server_user("sh");
-        janitor.args(["-c", JANITOR]).current_dir(&directory).stdin(Stdio::piped()).stdout(Stdio::null());
-        let janitor = janitor.spawn().unwrap();
+        let mut supervisor = as_server_user("sh");
+        supervisor.args(["-c", SUPERVISOR]).current_dir(&directory).stdin(Stdio::piped()).stdout(Stdio::null());
+        let supervisor = supervisor.spawn().unwrap();
         super::eventually("PgBouncer starts", || {
             let log = std::fs::read_to_string(directory.path().join("log")).unwrap_or_default();
             assert!(!log.contains("not found") && !log.contains("FATAL"), "is PgBouncer installed? {log}");
             TcpStream::connect(("127.0.0.1", port)).is_ok()
         });
-        Self { port, janitor, _directory: directory }
+        Self { port, supervisor, _directory: directory }
     }
 
     pub fn port(&self) -> u16 {
@@ -51,6 +51,6 @@ impl PgBouncer {
 impl Drop for PgBouncer {
     fn drop(&mut self) {
         // This closes its standard input first.
-        drop(self.janitor.wait());
+        drop(self.supervisor.wait());
     }
 }

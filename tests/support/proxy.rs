@@ -126,7 +126,7 @@ impl Proxy {
         self.shared.state.lock().traps.push((text.into(), fault));
     }
 
-    /// Whether every trap has been sprung.
+    /// Whether every trap has met its statement.
     pub fn traps_sprung(&self) -> bool {
         self.shared.state.lock().traps.is_empty()
     }

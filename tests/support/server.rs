@@ -11,12 +11,12 @@ use std::sync::OnceLock;
 use pgwake::postgres::{Client, NoTls};
 
 /// Stops the server and deletes its directory once standard input closes, so also if this process is killed.
-const JANITOR: &str = r#"trap '' INT TERM HUP; cat; "$1/pg_ctl" -D "$2/data" -m immediate stop; rm -rf "$2""#;
+const SUPERVISOR: &str = r#"trap '' INT TERM HUP; cat; "$1/pg_ctl" -D "$2/data" -m immediate stop; rm -rf "$2""#;
 
 pub struct Server {
     directory: PathBuf,
     port: u16,
-    janitor: Child,
+    supervisor: Child,
 }
 
 impl Server {
@@ -103,10 +103,15 @@ impl Server {
     fn prepare() -> Self {
         let directory = tempfile::Builder::new().prefix("pgwake-").tempdir().unwrap().keep();
         give_to_server_user(&directory);
-        let mut janitor = as_server_user("sh");
-        janitor.args(["-c", JANITOR, "janitor"]).arg(programs()).arg(&directory).current_dir("/").process_group(0);
-        let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        Self { directory, port: 0, janitor }
+        let mut supervisor = as_server_user("sh");
+        supervisor
+            .args(["-c", SUPERVISOR, "supervisor"])
+            .arg(programs())
+            .arg(&directory)
+            .current_dir("/")
+            .process_group(0);
+        let supervisor = supervisor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        Self { directory, port: 0, supervisor }
     }
 
     fn first_boot(&mut self, settings: &[&str]) {
@@ -144,7 +149,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         // This closes its standard input first.
-        drop(self.janitor.wait());
+        drop(self.supervisor.wait());
     }
 }
 

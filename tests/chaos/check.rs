@@ -1,4 +1,4 @@
-//! Holds the ledgers against the promises.
+//! Checks the participants' ledgers against the library's promises.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::faults::History;
 use crate::ledger::{self, Entry, Fact, nanos};
 use crate::plan::{GRACE, Job, LEASE, Number, OPERATOR, TIMEOUT};
-use crate::process::{SEATS, SLACK};
+use crate::process::{PARTICIPANTS, SLACK};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Violation {
@@ -42,7 +42,7 @@ pub struct Evidence<'a> {
 
 /// All that is known of one task.
 #[derive(Debug, Default)]
-struct Story {
+struct TaskRecord {
     id: Option<u64>,
     has_second_id: bool,
     must_run: bool,
@@ -57,7 +57,7 @@ struct Story {
     effects: u32,
 }
 
-impl Story {
+impl TaskRecord {
     fn learn(&mut self, Entry { fact, detail, at, .. }: Entry) {
         let earliest = |known: Option<u64>| Some(known.map_or(at, |known| known.min(at)));
         if matches!(fact, Fact::Confirmed | Fact::Ran | Fact::RanLate) {
@@ -83,16 +83,16 @@ impl Evidence<'_> {
     pub fn check(&self) -> Result<Violations> {
         let mut violations = Violations::new();
         let mut report = |violation, what: String| violations.entry(violation).or_default().push(what);
-        let mut stories = BTreeMap::<Number, Story>::new();
+        let mut records = BTreeMap::<Number, TaskRecord>::new();
         let (mut confirmed, mut awaited, mut revived) = (0, 0, 0);
-        for seat in 0..SEATS.len() {
-            for entry in ledger::read(self.ledgers, seat)? {
+        for participant in 0..PARTICIPANTS.len() {
+            for entry in ledger::read(self.ledgers, participant)? {
                 confirmed += u64::from(entry.fact == Fact::Confirmed && entry.number.source() != OPERATOR);
                 match entry.fact {
-                    Fact::Overran if self.time_awake(seat, entry) > nanos(TIMEOUT + GRACE + SLACK) => {
+                    Fact::Overran if self.time_awake(participant, entry) > nanos(TIMEOUT + GRACE + SLACK) => {
                         report(
                             Violation::Overran,
-                            format!("seat {seat}: {} ms", (entry.at - entry.detail) / 1_000_000),
+                            format!("participant {participant}: {} ms", (entry.at - entry.detail) / 1_000_000),
                         );
                     }
                     Fact::Awaited if entry.detail == 0 => {
@@ -101,63 +101,63 @@ impl Evidence<'_> {
                     Fact::Awaited => awaited += 1,
                     Fact::Revived => revived += entry.detail,
                     Fact::Overran | Fact::Offered => {}
-                    _ => stories.entry(entry.number).or_default().learn(entry),
+                    _ => records.entry(entry.number).or_default().learn(entry),
                 }
             }
         }
-        let hand_offs = stories.iter().filter(|(number, story)| number.job() == Job::HandOff && story.runs > 0);
+        let hand_offs = records.iter().filter(|(number, record)| number.job() == Job::HandOff && record.runs > 0);
         let follow_ups = Vec::from_iter(hand_offs.map(|(number, _)| number.follow_up()));
-        follow_ups.iter().chain(&self.ticks).for_each(|&number| stories.entry(number).or_default().must_run = true);
-        self.effects.iter().for_each(|&number| stories.entry(number).or_default().effects += 1);
+        follow_ups.iter().chain(&self.ticks).for_each(|&number| records.entry(number).or_default().must_run = true);
+        self.effects.iter().for_each(|&number| records.entry(number).or_default().effects += 1);
 
         // A key has one producer, so its confirmed messages were committed in the order of their numbers.
         let mut key_reached = HashMap::new();
-        for (&number, story) in &stories {
-            let key = number.key().filter(|_| story.must_run);
-            let overtook = key.zip(story.first_run).is_some_and(|(key, at)| key_reached.insert(key, at) > Some(at));
-            let ran = story.runs > 0;
+        for (&number, record) in &records {
+            let key = number.key().filter(|_| record.must_run);
+            let overtook = key.zip(record.first_run).is_some_and(|(key, at)| key_reached.insert(key, at) > Some(at));
+            let ran = record.runs > 0;
             let findings = [
-                (Violation::Lost, story.must_run && !ran && !story.cancelled && !story.maybe_cancelled),
-                (Violation::Doubled, story.has_second_id),
-                (Violation::RanThoughRefused, story.refused && ran),
-                (Violation::RanAfterAck, self.ran_after_ack(story)),
-                (Violation::EffectNotOnce, number.job() == Job::Transact && story.must_run && story.effects == 0),
-                (Violation::EffectNotOnce, story.effects > 1),
+                (Violation::Lost, record.must_run && !ran && !record.cancelled && !record.maybe_cancelled),
+                (Violation::Doubled, record.has_second_id),
+                (Violation::RanThoughRefused, record.refused && ran),
+                (Violation::RanAfterAck, self.ran_after_ack(record)),
+                (Violation::EffectNotOnce, number.job() == Job::Transact && record.must_run && record.effects == 0),
+                (Violation::EffectNotOnce, record.effects > 1),
                 (Violation::OutOfOrder, overtook),
-                (Violation::AckedThoughCancelled, story.cancelled && story.first_ack.is_some()),
-                (Violation::RanWhilePaused, ran && story.first_run < story.held_until),
+                (Violation::AckedThoughCancelled, record.cancelled && record.first_ack.is_some()),
+                (Violation::RanWhilePaused, ran && record.first_run < record.held_until),
             ];
             for (violation, _) in findings.into_iter().filter(|&(_, found)| found) {
-                report(violation, format!("source {}, serial {}: {story:?}", number.source(), number.serial()));
+                report(violation, format!("source {}, serial {}: {record:?}", number.source(), number.serial()));
             }
         }
 
-        let count = |test: fn(&Story) -> bool| stories.values().filter(|story| test(story)).count();
+        let count = |test: fn(&TaskRecord) -> bool| records.values().filter(|record| test(record)).count();
         println!(
             "{confirmed} tasks confirmed, {} refused; {} ran more than once\n\
              {} transactional effects, {} hand-offs, {} ticks, {} cancellations, {} pauses, {awaited} outcomes awaited, \
              {revived} dead tasks retried under faults",
-            count(|story| story.refused),
-            count(|story| story.runs > 1),
+            count(|record| record.refused),
+            count(|record| record.runs > 1),
             self.effects.len(),
             follow_ups.len(),
             self.ticks.len(),
-            count(|story| story.cancelled),
-            count(|story| story.held_until.is_some()),
+            count(|record| record.cancelled),
+            count(|record| record.held_until.is_some()),
         );
         Ok(violations)
     }
 
     /// A crash may forget a plain claim, whose holder then believes in its lease while another runs the
     /// task and acks it. That claim came before the ack, so it breaks no promise.
-    fn ran_after_ack(&self, story: &Story) -> bool {
-        let Some((ack, run)) = story.first_ack.zip(story.last_run_under_lease) else { return false };
+    fn ran_after_ack(&self, record: &TaskRecord) -> bool {
+        let Some((ack, run)) = record.first_ack.zip(record.last_run_under_lease) else { return false };
         run > ack && !self.history.crashes.iter().any(|crash| crash.start < ack && run < crash.end + nanos(LEASE))
     }
 
     /// How long a call took, less the time for which its process was frozen.
-    fn time_awake(&self, seat: usize, Entry { detail: began, at: ended, .. }: Entry) -> u64 {
-        let freezes = self.history.freezes.iter().filter(|(frozen, _)| *frozen == seat);
+    fn time_awake(&self, participant: usize, Entry { detail: began, at: ended, .. }: Entry) -> u64 {
+        let freezes = self.history.freezes.iter().filter(|(frozen, _)| *frozen == participant);
         let frozen: u64 = freezes.map(|(_, span)| span.end.min(ended).saturating_sub(span.start.max(began))).sum();
         ended - began - frozen
     }

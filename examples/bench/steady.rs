@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use pgwake::{Ending, Worker};
 
-use crate::common::broker;
-use crate::common::support::server::Server;
+use crate::common::{self, broker};
+use crate::support::server::Server;
 
-pub fn with_vacuum(server: &Server) {
-    run(server);
+pub fn with_vacuum() {
+    run(&common::server());
 }
 
-pub fn with_old_snapshot(server: &Server) {
+pub fn with_old_snapshot() {
+    let server = &common::server();
     let mut client = server.client();
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
     run(server);

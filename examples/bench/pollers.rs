@@ -1,23 +1,23 @@
 //! A worker's pollers through silence, a burst, a steady stream, a trickle and silence, over a link
 //! with 5 ms of delay. It prints the tuned run as it goes, as CSV, and then compares it with fixed counts.
 
-mod common;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::support::db::await_listening;
-use common::support::ms;
-use common::support::proxy::Proxy;
-use common::support::server::Server;
 use parking_lot::Mutex;
 use pgwake::{Ending, Pollers, Queue, Task, Worker};
 
+use crate::common;
+use crate::support::db::await_listening;
+use crate::support::proxy::Proxy;
+use crate::support::server::Server;
+use crate::support::{eventually, ms};
+
 const BURST: usize = 100_000;
 
-struct Rig {
+struct Setup {
     proxy: Proxy,
     producer: Queue,
     worker: Worker,
@@ -25,7 +25,7 @@ struct Rig {
     latency: Arc<Mutex<Duration>>,
 }
 
-impl Rig {
+impl Setup {
     fn start(server: &Server, schema: &str, pollers: Pollers) -> Self {
         let (proxy, latency) = (Proxy::start(server.port()), Arc::new(Mutex::new(Duration::ZERO)));
         let producer = common::broker(&server.url(), schema).queue("q").unwrap();
@@ -45,7 +45,7 @@ impl Rig {
         let done = || self.worker.snapshot().count(Ending::Done);
         let target = done() + BURST as u64;
         self.producer.enqueue_many(vec!["x"; BURST]).unwrap();
-        common::seconds(|| common::support::eventually("the burst drains", || done() >= target))
+        common::seconds(|| eventually("the burst drains", || done() >= target))
     }
 
     /// Enqueues `size` tasks, `times` times, and returns the worker's statements meanwhile.
@@ -59,12 +59,12 @@ impl Rig {
     }
 }
 
-fn main() {
+pub fn run() {
     let server = common::server();
     let contenders = [Pollers::default(), Pollers::fixed(1), Pollers::fixed(4), Pollers::fixed(16), Pollers::fixed(64)];
-    let rigs = std::array::from_fn::<_, 5, _>(|index| Rig::start(&server, &format!("s{index}"), contenders[index]));
+    let setups = std::array::from_fn::<_, 5, _>(|index| Setup::start(&server, &format!("s{index}"), contenders[index]));
 
-    let (tuned, phase, finished) = (&rigs[0], Mutex::new("silence"), AtomicBool::new(false));
+    let (tuned, phase, finished) = (&setups[0], Mutex::new("silence"), AtomicBool::new(false));
     let settled_after = thread::scope(|scope| {
         scope.spawn(|| {
             println!("seconds,phase,backlog,pollers,latency_ms");
@@ -88,14 +88,14 @@ fn main() {
         during("silence", &|| thread::sleep(ms(2000)));
         finished.store(true, Relaxed);
         tuned.burst();
-        common::seconds(|| common::support::eventually("the pollers retire", || tuned.worker.snapshot().pollers() == 1))
+        common::seconds(|| eventually("the pollers retire", || tuned.worker.snapshot().pollers() == 1))
     });
 
-    let bursts: [f64; 5] = common::medians(3, |index| rigs[index].burst());
-    // Or the dead rows of the bursts would cost each look a rescan, until autovacuum happened to come by.
+    let bursts: [f64; 5] = common::medians(3, |index| setups[index].burst());
+    // Without this, the dead rows of the bursts would cost each claim a rescan until autovacuum removed them.
     server.client().batch_execute("VACUUM").unwrap();
     let trickles = thread::scope(|scope| {
-        rigs.each_ref().map(|rig| scope.spawn(|| rig.stream(1, 40, ms(100)))).map(|run| run.join().unwrap())
+        setups.each_ref().map(|setup| scope.spawn(|| setup.stream(1, 40, ms(100)))).map(|run| run.join().unwrap())
     });
     eprintln!("pollers    burst (s)  trickle (statements)");
     for ((name, burst), trickle) in ["tuned", "1", "4", "16", "64"].iter().zip(bursts).zip(trickles) {

@@ -83,12 +83,12 @@ impl Entry {
     }
 }
 
-/// One seat's file. It is unbuffered, so what was noted survives the process.
+/// One participant's file. It is unbuffered, so what was noted survives the process.
 pub struct Ledger(File);
 
 impl Ledger {
-    pub fn open(directory: &Path, seat: usize) -> Result<Self> {
-        Ok(Self(File::options().create(true).append(true).open(directory.join(seat.to_string()))?))
+    pub fn open(directory: &Path, participant: usize) -> Result<Self> {
+        Ok(Self(File::options().create(true).append(true).open(directory.join(participant.to_string()))?))
     }
 
     pub fn note(&self, fact: Fact, number: Number, detail: u64) {
@@ -101,8 +101,8 @@ impl Ledger {
     }
 }
 
-pub fn read(directory: &Path, seat: usize) -> Result<impl Iterator<Item = Entry>> {
-    let mut file = BufReader::with_capacity(1 << 16, File::open(directory.join(seat.to_string()))?);
+pub fn read(directory: &Path, participant: usize) -> Result<impl Iterator<Item = Entry>> {
+    let mut file = BufReader::with_capacity(1 << 16, File::open(directory.join(participant.to_string()))?);
     Ok(std::iter::from_fn(move || {
         let mut bytes = [0; ENTRY_BYTES];
         file.read_exact(&mut bytes).ok()?;

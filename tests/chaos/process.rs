@@ -18,7 +18,7 @@ use crate::{operator, producer, worker};
 /// call's timeout, its grace and this together.
 pub const SLACK: Duration = Duration::from_secs(2);
 
-const VARIABLE: &str = "CHAOS_BRIEF";
+const VARIABLE: &str = "CHAOS_PARTICIPANT";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
@@ -30,8 +30,8 @@ pub enum Role {
     Operator,
 }
 
-/// Each seat's role, and whether its process may be killed. A producer's seat is its source.
-pub const SEATS: [(Role, bool); 7] = [
+/// Each participant's role, and whether its process may be killed. A producer's index is the source in its task numbers.
+pub const PARTICIPANTS: [(Role, bool); 7] = [
     (Role::Producer, false),
     (Role::Producer, true),
     (Role::Worker, false),
@@ -41,36 +41,38 @@ pub const SEATS: [(Role, bool); 7] = [
     (Role::Operator, false),
 ];
 
-/// What a process is told.
+/// What a participant is told when it starts.
 #[derive(Clone)]
-pub struct Brief {
+pub struct Config {
     pub plan: Plan,
-    pub seat: usize,
+    pub participant: usize,
     pub began: u64,
     pub proxy_port: u16,
     pub server_port: u16,
     pub directory: PathBuf,
 }
 
-impl Brief {
-    pub fn hand_to(&self, command: &mut Command) {
-        let Self { plan: Plan { seed, tasks, faults, plant_bugs }, seat, began, proxy_port, server_port, .. } = self;
+impl Config {
+    pub fn pass_to(&self, command: &mut Command) {
+        let Self {
+            plan: Plan { seed, tasks, faults, plant_bugs }, participant, began, proxy_port, server_port, ..
+        } = self;
         let (bugs, directory) = (u8::from(*plant_bugs), self.directory.display());
         command.env(
             VARIABLE,
-            format!("{seed} {tasks} {faults} {bugs} {seat} {began} {proxy_port} {server_port}|{directory}"),
+            format!("{seed} {tasks} {faults} {bugs} {participant} {began} {proxy_port} {server_port}|{directory}"),
         );
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let (numbers, directory) = text.split_once('|').context("the brief has no directory")?;
+        let (numbers, directory) = text.split_once('|').context("the config has no directory")?;
         let numbers: Vec<u64> = numbers.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-        let [seed, tasks, faults, bugs, seat, began, proxy, server] = numbers[..] else {
-            bail!("the brief is malformed")
+        let [seed, tasks, faults, bugs, participant, began, proxy, server] = numbers[..] else {
+            bail!("the config is malformed")
         };
         Ok(Self {
             plan: Plan { seed, tasks, faults, plant_bugs: bugs == 1 },
-            seat: seat.try_into()?,
+            participant: participant.try_into()?,
             began,
             proxy_port: proxy.try_into()?,
             server_port: server.try_into()?,
@@ -78,52 +80,52 @@ impl Brief {
         })
     }
 
-    /// A file that exists once this seat has no more to enqueue.
+    /// A file that exists once this participant has no more to enqueue.
     pub fn done_marker(&self) -> PathBuf {
-        self.directory.join(format!("{}.done", self.seat))
+        self.directory.join(format!("{}.done", self.participant))
     }
 }
 
 pub struct Process {
-    pub brief: Brief,
+    pub config: Config,
     pub ledger: Ledger,
     pub broker: Broker,
     pub plain: Queue,
     pub keyed: KeyedQueue,
 }
 
-/// In a process that a run started, this plays its role until the run ends, and never returns.
-pub fn play_role_if_given() {
-    let Ok(brief) = std::env::var(VARIABLE) else { return };
+/// In a process that a run started, this performs its role until the run ends, and never returns.
+pub fn run_if_participant() {
+    let Ok(config) = std::env::var(VARIABLE) else { return };
     // A panic on any thread, the library's included, must fail the run.
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("{panic}");
         std::process::exit(1);
     }));
-    std::thread::spawn(move || play(&brief).unwrap());
+    std::thread::spawn(move || run_role(&config).unwrap());
     drop(std::io::read_to_string(std::io::stdin()));
     std::process::exit(0);
 }
 
-fn play(brief: &str) -> Result<()> {
-    let brief = Brief::parse(brief)?;
-    let builder = Broker::builder(&url_at(brief.proxy_port)).timeout(TIMEOUT).grace(GRACE).max_connections(4);
+fn run_role(config: &str) -> Result<()> {
+    let config = Config::parse(config)?;
+    let builder = Broker::builder(&url_at(config.proxy_port)).timeout(TIMEOUT).grace(GRACE).max_connections(4);
     let broker = builder.listener_check(ms(1000)).connect()?;
     let retry = Backoff::fixed(ms(20));
     let process = Arc::new(Process {
-        ledger: Ledger::open(&brief.directory, brief.seat)?,
+        ledger: Ledger::open(&config.directory, config.participant)?,
         plain: broker.queue("plain")?.with_lease(LEASE).with_retry_backoff(retry),
         keyed: broker.keyed_queue("keyed")?.with_lease(LEASE).with_retry_backoff(retry),
         broker,
-        brief,
+        config,
     });
-    match SEATS[process.brief.seat].0 {
+    match PARTICIPANTS[process.config.participant].0 {
         Role::Producer => producer::produce(&process)?,
         Role::Operator => operator::operate(&process),
         Role::Worker => worker::work(&process)?,
         Role::Fetcher => worker::fetch(&process),
     }
-    std::fs::write(process.brief.done_marker(), "")?;
+    std::fs::write(process.config.done_marker(), "")?;
     loop {
         std::thread::park();
     }

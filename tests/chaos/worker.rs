@@ -43,13 +43,13 @@ pub fn work(process: &Arc<Process>) -> Result<()> {
 fn start<K: Kind>(process: &Arc<Process>, queue: &Queue<K>, items_of: fn(&Claim<K>) -> Items) -> Result<Worker> {
     // An event names only a batch's first message.
     let handled = Arc::new(Mutex::new(HashMap::<TaskId, Items>::new()));
-    let (witness, awaiting_ack) = (process.clone(), handled.clone());
+    let (observer, awaiting_ack) = (process.clone(), handled.clone());
     let builder = Worker::builder(queue).threads(3).on_event(move |event| {
         if let Event::Ended { id, ending, .. } = event
             && let Some(items) = { awaiting_ack.lock().remove(&id) }
             && ending == Ending::Done
         {
-            note_acked(&witness, &items);
+            note_acked(&observer, &items);
         }
     });
     let process = process.clone();
@@ -82,7 +82,7 @@ fn fetch_from<K: Kind>(process: &Process, queue: &Queue<K>, items_of: fn(&Claim<
             Err(failure) if failure.is_permanent() => drop(process.call(|| claim.fail_permanently(DIED))),
             Err(_) => drop(process.call(|| claim.fail("it failed"))),
         }
-        // A claim and an ack for each task are dear, and would leave the workers little of a small machine.
+        // A claim and an ack for each task are expensive, and would leave the workers little of a small machine.
         std::thread::sleep(ms(10));
     }
 }
@@ -92,8 +92,8 @@ const DIED: &str = "it died";
 fn handle<K: Kind>(process: &Process, claim: &Claim<K>, items: &Items) -> Result<(), Failure> {
     let (id, first) = items[0];
     let has = |job| items.iter().any(|(_, number)| number.job() == job);
-    if has(Job::Stumble) && claim.attempt() == 1 {
-        return Err(std::io::Error::other("it stumbled").into());
+    if has(Job::FailOnce) && claim.attempt() == 1 {
+        return Err(std::io::Error::other("it fails once").into());
     }
     // A task that was retried from the dead keeps its last error.
     if has(Job::Die) && process.call(|| process.broker.task(id))?.is_some_and(|task| task.last_error().is_none()) {
@@ -101,7 +101,7 @@ fn handle<K: Kind>(process: &Process, claim: &Claim<K>, items: &Items) -> Result
     }
 
     let mut work = items.clone();
-    if process.brief.plan.plant_bugs {
+    if process.config.plan.plant_bugs {
         misbehave(process, claim, &mut work)?;
     }
     // The time is read first, so that a lease which is valid afterwards was valid then.
@@ -148,7 +148,7 @@ fn effects(items: &Items) -> String {
 fn with_client(process: &Process, body: impl FnOnce(&mut Client) -> Result<(), Failure>) -> Result<(), Failure> {
     thread_local!(static CLIENT: RefCell<Option<Client>> = const { RefCell::new(None) });
     let connect = || {
-        let client = Client::connect(&url_at(process.brief.server_port), NoTls);
+        let client = Client::connect(&url_at(process.config.server_port), NoTls);
         client.inspect_err(|_| std::thread::sleep(Duration::from_millis(50)))
     };
     let mut client = CLIENT.take().map_or_else(connect, Ok)?;

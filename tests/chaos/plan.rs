@@ -57,7 +57,7 @@ pub enum Job {
     /// Writes a row, and acks in the same transaction.
     Transact,
     /// Fails its first attempt.
-    Stumble,
+    FailOnce,
     /// Acks with a follow-up.
     HandOff,
     /// Is dead until the operator retries it.
@@ -103,7 +103,7 @@ impl Number {
             (OPERATOR, ..) => Job::Answer,
             (PRODUCERS.., ..) => Job::Simple,
             (_, 7 | 57 | 157 | 257 | 357, _) => Job::Transact,
-            (_, 61, _) => Job::Stumble,
+            (_, 61, _) => Job::FailOnce,
             (_, 13, None) => Job::HandOff,
             (_, 17, None) => Job::Die,
             _ => Job::Simple,

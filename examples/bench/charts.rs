@@ -12,7 +12,7 @@ const RIGHT: f64 = 650.0;
 const TOP: f64 = 50.0;
 const BOTTOM: f64 = 290.0;
 
-fn path(name: &str) -> PathBuf {
+pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/benchmarks").join(name)
 }
 
@@ -122,7 +122,7 @@ fn peers() {
     chart.save("peers.svg");
 }
 
-fn main() {
+pub fn draw() {
     waiting();
     pollers();
     peers();

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use pgwake::State;
 
-use crate::common::support::NEVER;
-use crate::common::support::server::Server;
-use crate::common::{self, broker};
-use crate::drain::fill;
-use crate::report;
+use crate::common::{self, broker, fill, report};
+use crate::support::NEVER;
 
-pub fn keys(server: &Server) {
+pub fn keys() {
+    let server = &common::server();
     let queues = ["small", "wide", "deep"]
         .map(|schema| broker(&server.url(), schema).keyed_queue("k").unwrap().with_lease(NEVER));
     queues[1].enqueue_many((0..100_000).map(|key| (key.to_string(), "x"))).unwrap();
@@ -31,7 +29,8 @@ pub fn keys(server: &Server) {
     }
 }
 
-pub fn listing(server: &Server) {
+pub fn listing() {
+    let server = &common::server();
     let queues = [("small", 10_000), ("large", 1_000_000)].map(|(schema, count)| {
         let queue = broker(&server.url(), schema).queue("q").unwrap();
         fill(&queue, count, |_| "x".into());

@@ -9,10 +9,10 @@ use crate::plan::{BATCH, Number, PRODUCERS};
 use crate::process::Process;
 
 pub fn produce(process: &Process) -> Result<()> {
-    let Process { brief, ledger, plain, keyed, .. } = process;
-    // It carries on from where this seat's last process was killed.
+    let Process { config, ledger, plain, keyed, .. } = process;
+    // It carries on from where this participant's last process was killed.
     let (mut serial, mut confirmed) = (0, 0);
-    for entry in ledger::read(&brief.directory, brief.seat)? {
+    for entry in ledger::read(&config.directory, config.participant)? {
         match entry.fact {
             Fact::Offered => serial = entry.number.serial() + BATCH,
             Fact::Confirmed => confirmed += 1,
@@ -20,12 +20,13 @@ pub fn produce(process: &Process) -> Result<()> {
         }
     }
 
-    let share = brief.plan.tasks.div_ceil(PRODUCERS);
+    let share = config.plan.tasks.div_ceil(PRODUCERS);
     while confirmed < share {
-        let due = brief.began + nanos(brief.plan.span().mul_f64(confirmed as f64 / share as f64));
+        let due = config.began + nanos(config.plan.span().mul_f64(confirmed as f64 / share as f64));
         std::thread::sleep(Duration::from_nanos(due.saturating_sub(now())));
 
-        let numbers = Vec::from_iter((serial..serial + BATCH).map(|serial| Number::new(brief.seat as u64, serial)));
+        let numbers =
+            Vec::from_iter((serial..serial + BATCH).map(|serial| Number::new(config.participant as u64, serial)));
         serial += BATCH;
         ledger.note(Fact::Offered, numbers[0], 0);
         let messages = Vec::from_iter(numbers.iter().filter_map(|n| Some((n.key()?.to_string(), n.task()))));

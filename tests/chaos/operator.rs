@@ -10,13 +10,13 @@ use crate::process::Process;
 use crate::support::{NEVER, ms};
 
 /// A resume that failed may still be on its way for this long, and end a later pause.
-const RESUME_LINGERS: Duration = Duration::from_secs(10);
+const RESUME_IN_FLIGHT: Duration = Duration::from_secs(10);
 
 pub fn operate(process: &Process) {
-    let Process { brief, ledger, plain, .. } = process;
-    let mut random = fastrand::Rng::with_seed(brief.plan.seed);
+    let Process { config, ledger, plain, .. } = process;
+    let mut random = fastrand::Rng::with_seed(config.plan.seed);
     let mut trust_pauses_from = 0;
-    for serial in (0..).take_while(|&serial| serial < 8 || now() < brief.began + nanos(brief.plan.span())) {
+    for serial in (0..).take_while(|&serial| serial < 8 || now() < config.began + nanos(config.plan.span())) {
         let number = Number::new(OPERATOR, serial);
         match serial % 8 {
             0 => {
@@ -27,7 +27,7 @@ pub fn operate(process: &Process) {
                     ledger.note(Fact::HeldUntilNow, number, 0);
                 }
                 while process.call(|| plain.resume()).is_err() {
-                    trust_pauses_from = now() + nanos(RESUME_LINGERS);
+                    trust_pauses_from = now() + nanos(RESUME_IN_FLIGHT);
                 }
             }
             1 => drop(process.call(|| plain.retry_dead()).map(|count| ledger.note(Fact::Revived, number, count))),

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::fleet::Seat;
-use crate::process::SEATS;
+use crate::participant::Participant;
+use crate::process::PARTICIPANTS;
 
 const MEASURES: [&str; 3] = ["threads", "descriptors", "KiB resident"];
 
 /// What may be in use at one time and not at another, with no leak: a pool's connections, those that
 /// a stall has made it abandon, and the allocator's arenas.
-const SWING: [u64; 3] = [12, 48, 16 << 10];
+const TOLERANCE: [u64; 3] = [12, 48, 16 << 10];
 
 /// The report divides the run into this many periods.
 const PERIODS: usize = 10;
@@ -20,7 +20,7 @@ const PERIODS: usize = 10;
 pub struct Usage(Vec<(Duration, Vec<[u64; 3]>)>);
 
 fn survivors() -> impl Iterator<Item = usize> {
-    (0..SEATS.len()).filter(|&seat| !SEATS[seat].1)
+    (0..PARTICIPANTS.len()).filter(|&participant| !PARTICIPANTS[participant].1)
 }
 
 fn measure(pid: u32) -> Result<[u64; 3]> {
@@ -33,8 +33,11 @@ fn measure(pid: u32) -> Result<[u64; 3]> {
 }
 
 impl Usage {
-    pub fn sample(&mut self, elapsed: Duration, seats: &[Seat]) -> Result<()> {
-        self.0.push((elapsed, survivors().map(|seat| measure(seats[seat].pid())).collect::<Result<_>>()?));
+    pub fn sample(&mut self, elapsed: Duration, participants: &[Participant]) -> Result<()> {
+        self.0.push((
+            elapsed,
+            survivors().map(|participant| measure(participants[participant].pid())).collect::<Result<_>>()?,
+        ));
         Ok(())
     }
 
@@ -48,7 +51,7 @@ impl Usage {
                 values[values.len() / 2]
             })
         };
-        let names = Vec::from_iter(survivors().map(|seat| format!("{:?}", SEATS[seat].0)));
+        let names = Vec::from_iter(survivors().map(|participant| format!("{:?}", PARTICIPANTS[participant].0)));
         println!("{}, as medians:", MEASURES.join(" / "));
         println!("{:>7}{}", "from", String::from_iter(names.iter().map(|name| format!("{name:>22}"))));
         for (index, period) in periods.iter().enumerate() {
@@ -62,7 +65,7 @@ impl Usage {
             for (measure, unit) in MEASURES.iter().enumerate() {
                 let all = Vec::from_iter((0..periods.len()).map(|period| medians(period, process)[measure]));
                 if let (Some(early), Some(late)) = (all[..all.len() / 2].iter().max(), all.last())
-                    && *late > early + SWING[measure]
+                    && *late > early + TOLERANCE[measure]
                 {
                     grown.push(format!("{name}: from {early} to {late} {unit}"));
                 }

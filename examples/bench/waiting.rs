@@ -3,20 +3,20 @@
 //! Each way and number of waiters has a database of its own, where the server counts its statements.
 //! Prints CSV. The argument is the idle period in seconds; the default is 60.
 
-mod common;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::support::ms;
-use common::support::server::Server;
 use fallible_iterator::FallibleIterator;
 use parking_lot::Mutex;
 use pgwake::Broker;
 use pgwake::crossbeam_channel::{Receiver, Sender, unbounded};
 use pgwake::postgres::{Client, NoTls};
+
+use crate::common;
+use crate::support::ms;
+use crate::support::server::Server;
 
 const TABLE: &str = "CREATE TABLE job (id bigserial PRIMARY KEY, payload bytea, taken boolean DEFAULT false)";
 const INSERT: &str = "INSERT INTO job (payload) VALUES ('x')";
@@ -34,7 +34,7 @@ enum Way {
 }
 
 /// Waiting threads, and a producer for them.
-struct Rig {
+struct Setup {
     way: Way,
     waiters: usize,
     database: String,
@@ -43,7 +43,7 @@ struct Rig {
     stop: Box<dyn Fn()>,
 }
 
-impl Rig {
+impl Setup {
     fn start(server: &Server, way: Way, waiters: usize) -> Self {
         let database = format!("{way:?}_{waiters}").to_lowercase();
         server.client().batch_execute(&format!("CREATE DATABASE {database}")).unwrap();
@@ -111,49 +111,49 @@ fn start_by_hand(url: &str, listen: bool, waiters: usize, fetched: Sender<Instan
     (Box::new(enqueue), Box::new(move || stopped.store(true, Relaxed)))
 }
 
-fn main() {
-    let idle = Duration::from_secs(std::env::args().nth(1).map_or(60, |seconds| seconds.parse().unwrap()));
+pub fn run() {
+    let idle = Duration::from_secs(common::arguments().first().map_or(60, |seconds| seconds.parse().unwrap()));
     let server = common::server();
     let mut client = server.client();
     let start =
-        |ways: &[Way]| Vec::from_iter(ways.iter().flat_map(|&way| [1, 20, 150].map(|n| Rig::start(&server, way, n))));
+        |ways: &[Way]| Vec::from_iter(ways.iter().flat_map(|&way| [1, 20, 150].map(|n| Setup::start(&server, way, n))));
     let (mut listening, mut polling) = (start(&[Way::Listening]), start(&[Way::Backoff, Way::Loop]));
 
     // By now the backoff is at its maximum, and the connections of the start have closed.
     thread::sleep(Duration::from_secs(12));
-    let rigs = || listening.iter().chain(&polling);
-    let before = Vec::from_iter(rigs().map(|rig| common::statements(&mut client, &rig.database, "")));
+    let setups = || listening.iter().chain(&polling);
+    let before = Vec::from_iter(setups().map(|setup| common::statements(&mut client, &setup.database, "")));
     thread::sleep(idle);
-    let loads = Vec::from_iter(rigs().zip(before).map(|(rig, before)| {
-        let rate = (common::statements(&mut client, &rig.database, "") - before) / idle.as_secs_f64();
+    let loads = Vec::from_iter(setups().zip(before).map(|(setup, before)| {
+        let rate = (common::statements(&mut client, &setup.database, "") - before) / idle.as_secs_f64();
         let sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = $1 AND backend_type = 'client backend'";
-        format!("{rate:.3},{}", client.query_one(sql, &[&rig.database]).unwrap().get::<_, i64>(0))
+        format!("{rate:.3},{}", client.query_one(sql, &[&setup.database]).unwrap().get::<_, i64>(0))
     }));
 
     // A task reaches a poller at a random point of its wait, after enough silence for a full backoff.
     let mut samples = vec![Vec::new(); polling.len()];
     for _ in 0..9 {
         thread::sleep(ms(3000 + fastrand::u64(..2000)));
-        let sent = Vec::from_iter(polling.iter_mut().map(|rig| (Instant::now(), (rig.enqueue)()).0));
-        for ((rig, samples), sent) in polling.iter().zip(&mut samples).zip(sent) {
-            samples.push((rig.fetched.recv().unwrap() - sent).as_secs_f64() * 1e3);
+        let sent = Vec::from_iter(polling.iter_mut().map(|setup| (Instant::now(), (setup.enqueue)()).0));
+        for ((setup, samples), sent) in polling.iter().zip(&mut samples).zip(sent) {
+            samples.push((setup.fetched.recv().unwrap() - sent).as_secs_f64() * 1e3);
         }
     }
-    polling.iter().for_each(|rig| (rig.stop)());
+    polling.iter().for_each(|setup| (setup.stop)());
     thread::sleep(ms(1000));
 
     let cpu_before = common::cpu_time();
     thread::sleep(Duration::from_secs(5));
     let cpu = (common::cpu_time() - cpu_before).as_secs_f64() / 5.0 * 100.0;
 
-    listening.push(Rig::start(&server, Way::Bare, 1));
+    listening.push(Setup::start(&server, Way::Bare, 1));
     let quick: [f64; 4] = common::medians(200, |index| (thread::sleep(ms(10)), listening[index].pickup_ms()).1);
-    listening.iter().for_each(|rig| (rig.stop)());
+    listening.iter().for_each(|setup| (setup.stop)());
 
     println!("way,waiters,pickup_ms,idle_statements_per_s,connections");
     let pickups = quick[..3].iter().copied().chain(samples.into_iter().map(common::median));
-    for ((rig, pickup), load) in listening[..3].iter().chain(&polling).zip(pickups).zip(loads) {
-        println!("{:?},{},{pickup:.2},{load}", rig.way, rig.waiters);
+    for ((setup, pickup), load) in listening[..3].iter().chain(&polling).zip(pickups).zip(loads) {
+        println!("{:?},{},{pickup:.2},{load}", setup.way, setup.waiters);
     }
     println!("Bare,1,{:.2},,", quick[3]);
     eprintln!("three idle listening brokers with 171 waiters together use {cpu:.2}% of a core");

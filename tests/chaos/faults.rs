@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::Signal;
 
-use crate::fleet::Seat;
 use crate::ledger::{nanos, now};
+use crate::participant::Participant;
 use crate::plan::{GRACE, LEASE, TIMEOUT};
-use crate::process::{SEATS, SLACK};
+use crate::process::{PARTICIPANTS, SLACK};
 use crate::support::ms;
-use crate::support::proxy::Fault as Break;
+use crate::support::proxy::Fault as LinkFault;
 use crate::support::server::Server;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,8 +29,8 @@ pub enum Fault {
     LoseReply,
 }
 
-/// Dealt in a new order each time through, so that even a short run has every kind.
-const DECK: [(Fault, usize); 8] = [
+/// How often each fault occurs among 20. They are shuffled 20 at a time, so that even a short run has every kind.
+const FAULT_MIX: [(Fault, usize); 8] = [
     (Fault::Kill, 4),
     (Fault::Freeze, 3),
     (Fault::Crash, 1),
@@ -50,23 +50,23 @@ pub struct History {
     pub freezes: Vec<(usize, Range<u64>)>,
 }
 
-pub struct Saboteur {
+pub struct Injector {
     pub history: History,
     random: fastrand::Rng,
-    deck: Vec<Fault>,
-    /// By seat: when it was frozen, and when to thaw it.
+    upcoming: Vec<Fault>,
+    /// When each frozen participant was stopped, and when it is to continue.
     frozen: BTreeMap<usize, Range<u64>>,
-    /// By seat: when to let its link go on.
+    /// When each stalled participant's link is to resume.
     stalled: BTreeMap<usize, u64>,
 }
 
-impl Saboteur {
+impl Injector {
     pub fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
         Self {
             history: History::default(),
             random,
-            deck: Vec::new(),
+            upcoming: Vec::new(),
             frozen: BTreeMap::new(),
             stalled: BTreeMap::new(),
         }
@@ -80,20 +80,22 @@ impl Saboteur {
         self.frozen.is_empty() && self.stalled.is_empty()
     }
 
-    pub fn inject(&mut self, server: &Server, seats: &mut [Seat]) -> Result<()> {
-        if self.deck.is_empty() {
-            self.deck.extend(DECK.iter().flat_map(|&(fault, count)| std::iter::repeat_n(fault, count)));
-            self.random.shuffle(&mut self.deck);
+    pub fn inject(&mut self, server: &Server, participants: &mut [Participant]) -> Result<()> {
+        if self.upcoming.is_empty() {
+            self.upcoming.extend(FAULT_MIX.iter().flat_map(|&(fault, count)| std::iter::repeat_n(fault, count)));
+            self.random.shuffle(&mut self.upcoming);
         }
-        let fault = self.deck.remove(0);
+        let fault = self.upcoming.remove(0);
         *self.history.counts.entry(fault).or_default() += 1;
-        let victims = Vec::from_iter((0..SEATS.len()).filter(|&seat| fault != Fault::Kill || SEATS[seat].1));
+        let victims = Vec::from_iter(
+            (0..PARTICIPANTS.len()).filter(|&participant| fault != Fault::Kill || PARTICIPANTS[participant].1),
+        );
         let victim = victims[self.random.usize(..victims.len())];
-        let (seat, start) = (&mut seats[victim], now());
+        let (participant, start) = (&mut participants[victim], now());
         match fault {
-            Fault::Kill => seat.replace()?,
+            Fault::Kill => participant.replace()?,
             Fault::Freeze => {
-                seat.signal(Signal::STOP)?;
+                participant.signal(Signal::STOP)?;
                 self.frozen.entry(victim).or_insert(start..start).end = start + nanos(LEASE + ms(500));
             }
             Fault::Crash => {
@@ -106,33 +108,33 @@ impl Saboteur {
                  WHERE backend_type = 'client backend' AND pid <> pg_backend_pid() AND pid % 2 = {}",
                 victim % 2
             ))?,
-            Fault::ShortStall => self.stall(seat, victim, ms(700)),
-            Fault::LongStall => self.stall(seat, victim, TIMEOUT + GRACE + SLACK + ms(1000)),
-            Fault::Cut => seat.proxy.cut(),
-            // Whichever the seat's role, one of these is a write that it makes.
+            Fault::ShortStall => self.stall(participant, victim, ms(700)),
+            Fault::LongStall => self.stall(participant, victim, TIMEOUT + GRACE + SLACK + ms(1000)),
+            Fault::Cut => participant.proxy.cut(),
+            // Whichever the participant's role, one of these is a write that it makes.
             Fault::LoseReply => {
-                [".settle(", ".enqueue_all("].iter().for_each(|sql| seat.proxy.trap(sql, Break::LoseReply))
+                [".settle(", ".enqueue_all("].iter().for_each(|sql| participant.proxy.trap(sql, LinkFault::LoseReply))
             }
         }
         Ok(())
     }
 
-    fn stall(&mut self, seat: &Seat, victim: usize, span: Duration) {
-        seat.proxy.stall();
+    fn stall(&mut self, participant: &Participant, victim: usize, span: Duration) {
+        participant.proxy.stall();
         let until = self.stalled.entry(victim).or_default();
         *until = (*until).max(now() + nanos(span));
     }
 
     /// Ends the faults whose time is up.
-    pub fn heal(&mut self, seats: &[Seat]) -> Result<()> {
-        for (index, seat) in seats.iter().enumerate() {
+    pub fn heal(&mut self, participants: &[Participant]) -> Result<()> {
+        for (index, participant) in participants.iter().enumerate() {
             if let Some(freeze) = self.frozen.get(&index).filter(|freeze| freeze.end <= now()) {
-                seat.signal(Signal::CONT)?;
+                participant.signal(Signal::CONT)?;
                 self.history.freezes.push((index, freeze.start..now()));
                 self.frozen.remove(&index);
             }
             if self.stalled.get(&index).is_some_and(|&until| until <= now()) {
-                seat.proxy.resume();
+                participant.proxy.resume();
                 self.stalled.remove(&index);
             }
         }

@@ -1,16 +1,15 @@
-//! A worker's time and memory for each task. It runs in a process of its own, so that the memory is its own.
+//! A worker's time and memory for each task. The worker is a separate process, so that only its memory is counted.
 
 use std::process::Command;
 
-use pgwake::{Ending, NewTask, Queue, Worker};
+use pgwake::{Ending, NewTask, Worker};
 
-use crate::common::support::server::Server;
-use crate::common::support::{NEVER, ms};
-use crate::common::{self, broker};
-use crate::report;
+use crate::common::{self, broker, fill, report};
+use crate::support::server::Server;
+use crate::support::{NEVER, ms};
 
 /// Prints the microseconds for each task, and the peak memory.
-pub fn child(url: &str, schema: &str, count: u64) {
+fn child(url: &str, schema: &str, count: u64) {
     let queue = broker(url, schema).queue("q").unwrap();
     let seconds = common::seconds(|| {
         let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
@@ -21,21 +20,21 @@ pub fn child(url: &str, schema: &str, count: u64) {
     println!("{} {}", seconds * 1e6 / count as f64, common::peak_mib());
 }
 
-pub fn fill(queue: &Queue, count: usize, task: impl Fn(usize) -> NewTask) {
-    (0..count)
-        .step_by(50_000)
-        .for_each(|first| _ = queue.enqueue_many((first..count.min(first + 50_000)).map(&task)).unwrap());
-}
-
 fn drain(server: &Server, schema: &str, count: usize) -> (f64, f64) {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command.args(["--drain", &server.url(), schema, &count.to_string()]).output().unwrap();
+    let output = command.args(["backlog", "--child", &server.url(), schema, &count.to_string()]).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     let (micros, mib) = text.trim().split_once(' ').expect("the worker failed");
     (micros.parse().unwrap(), mib.parse().unwrap())
 }
 
-pub fn backlog(server: &Server) {
+pub fn backlog() {
+    if let [flag, url, schema, count] = &common::arguments()[..]
+        && flag == "--child"
+    {
+        return child(url, schema, count.parse().unwrap());
+    }
+    let server = &common::server();
     let cases = [
         ("a backlog of 50,000", 50_000),
         ("a backlog of 500,000", 500_000),
@@ -52,13 +51,13 @@ pub fn backlog(server: &Server) {
     server.client().batch_execute(dead).unwrap();
     (0..1000).for_each(|n| fill(&brokers[4].queue(&n.to_string()).unwrap(), 100, |_| "x".into()));
 
-    // Or autovacuum's first pass over these rows would fall into the measurements.
+    // Without this, autovacuum's first pass over these rows would fall into the measurements.
     server.client().batch_execute("VACUUM ANALYZE").unwrap();
 
     let mut memory = [0.0_f64; 5];
     let times: [f64; 5] = common::medians(3, |index| {
         fill(&queues[index], cases[index].1, |n| format!(r#"{{"id":{n}}}"#).into());
-        // Or the writing of one case's rows would fall into the time of another's.
+        // Without this, the writing of one case's rows would fall into the time of another's.
         server.client().batch_execute("CHECKPOINT").unwrap();
         let (micros, mib) = drain(server, &format!("s{index}"), cases[index].1);
         memory[index] = memory[index].max(mib);
@@ -69,7 +68,8 @@ pub fn backlog(server: &Server) {
     }
 }
 
-pub fn payloads(server: &Server) {
+pub fn payloads() {
+    let server = &common::server();
     let mut payload = vec![0; 1 << 20];
     fastrand::fill(&mut payload);
     let queue = broker(&server.url(), "s").queue("q").unwrap();

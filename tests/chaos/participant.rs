@@ -8,32 +8,33 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::ledger::{Ledger, now};
 use crate::plan::Plan;
-use crate::process::{Brief, Role, SEATS};
+use crate::process::{Config, PARTICIPANTS, Role};
 use crate::support::proxy::Proxy;
 
-/// Dropping it kills its process.
-pub struct Seat {
+/// A child process and its proxy. Dropping it kills the process.
+pub struct Participant {
     pub proxy: Proxy,
-    brief: Brief,
+    config: Config,
     command: Command,
     child: Child,
 }
 
-/// Starts a copy of this program, with `arguments`, for each seat.
-pub fn start(plan: Plan, server_port: u16, directory: &Path, arguments: &[&str]) -> Result<Vec<Seat>> {
+/// Starts a copy of this program, with `arguments`, for each participant.
+pub fn start(plan: Plan, server_port: u16, directory: &Path, arguments: &[&str]) -> Result<Vec<Participant>> {
     let began = now();
-    let start = |seat| {
-        Ledger::open(directory, seat)?;
+    let start = |participant| {
+        Ledger::open(directory, participant)?;
         let proxy = Proxy::start(server_port);
-        let brief = Brief { plan, seat, began, proxy_port: proxy.port(), server_port, directory: directory.into() };
+        let config =
+            Config { plan, participant, began, proxy_port: proxy.port(), server_port, directory: directory.into() };
         let mut command = Command::new(std::env::current_exe()?);
-        brief.hand_to(command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::null()));
-        Ok(Seat { child: command.spawn()?, proxy, brief, command })
+        config.pass_to(command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::null()));
+        Ok(Participant { child: command.spawn()?, proxy, config, command })
     };
-    (0..SEATS.len()).map(start).collect()
+    (0..PARTICIPANTS.len()).map(start).collect()
 }
 
-impl Seat {
+impl Participant {
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -53,21 +54,23 @@ impl Seat {
 
     pub fn check_alive(&mut self) -> Result<()> {
         match self.child.try_wait()? {
-            Some(status) => bail!("the {:?} in seat {} ended by itself: {status}", self.role(), self.brief.seat),
+            Some(status) => {
+                bail!("the {:?} with number {} ended by itself: {status}", self.role(), self.config.participant)
+            }
             None => Ok(()),
         }
     }
 
     pub fn is_still_enqueueing(&self) -> bool {
-        matches!(self.role(), Role::Producer | Role::Operator) && !self.brief.done_marker().exists()
+        matches!(self.role(), Role::Producer | Role::Operator) && !self.config.done_marker().exists()
     }
 
     fn role(&self) -> Role {
-        SEATS[self.brief.seat].0
+        PARTICIPANTS[self.config.participant].0
     }
 }
 
-impl Drop for Seat {
+impl Drop for Participant {
     fn drop(&mut self) {
         drop((self.child.kill(), self.child.wait()));
     }

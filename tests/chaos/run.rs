@@ -7,15 +7,15 @@ use pgwake::Broker;
 use pgwake::postgres::Client;
 
 use crate::check::{Evidence, Violation, Violations};
-use crate::faults::Saboteur;
-use crate::fleet::{self, Seat};
+use crate::faults::Injector;
+use crate::participant::{self, Participant};
 use crate::plan::{FAULT_EVERY, Number, Plan, TABLES, TICK};
 use crate::support::ms;
 use crate::support::server::Server;
 use crate::usage::Usage;
 
-/// With the faults over, a backlog that has not shrunk for this long never will.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Once the faults are over, a backlog that has not shrunk for this long counts as stuck.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Prints a report, and returns the promises that were broken. The processes get `arguments`.
 pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
@@ -26,39 +26,42 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
     broker.migrate()?;
     server.client().batch_execute(TABLES)?;
     let directory = tempfile::tempdir()?;
-    let mut seats = fleet::start(plan, server.port(), directory.path(), arguments)?;
+    let mut participants = participant::start(plan, server.port(), directory.path(), arguments)?;
 
-    let (began, mut saboteur, mut usage) = (Instant::now(), Saboteur::new(plan.seed), Usage::default());
+    let (began, mut injector, mut usage) = (Instant::now(), Injector::new(plan.seed), Usage::default());
     let (mut next_fault, mut next_sample) = (began + FAULT_EVERY, began);
-    while saboteur.injected() < plan.faults || !saboteur.is_healed() || seats.iter().any(Seat::is_still_enqueueing) {
-        seats.iter_mut().try_for_each(Seat::check_alive)?;
-        saboteur.heal(&seats)?;
-        if saboteur.injected() < plan.faults && Instant::now() >= next_fault {
-            saboteur.inject(&server, &mut seats)?;
+    while injector.injected() < plan.faults
+        || !injector.is_healed()
+        || participants.iter().any(Participant::is_still_enqueueing)
+    {
+        participants.iter_mut().try_for_each(Participant::check_alive)?;
+        injector.heal(&participants)?;
+        if injector.injected() < plan.faults && Instant::now() >= next_fault {
+            injector.inject(&server, &mut participants)?;
             next_fault = (next_fault + FAULT_EVERY).max(Instant::now() + FAULT_EVERY / 2);
         }
         if Instant::now() >= next_sample {
-            usage.sample(began.elapsed(), &seats)?;
+            usage.sample(began.elapsed(), &participants)?;
             next_sample = Instant::now() + ms(250);
         }
         anyhow::ensure!(
-            began.elapsed() < (plan.span() + PATIENCE) * 5 + ms(plan.tasks),
+            began.elapsed() < (plan.span() + DRAIN_TIMEOUT) * 5 + ms(plan.tasks),
             "the producers never finished"
         );
         std::thread::sleep(ms(10));
     }
-    println!("{} faults in {:.0?}: {:?}", saboteur.injected(), began.elapsed(), saboteur.history.counts);
-    let downtime = Duration::from_nanos(saboteur.history.crashes.iter().map(|crash| crash.end - crash.start).sum());
+    println!("{} faults in {:.0?}: {:?}", injector.injected(), began.elapsed(), injector.history.counts);
+    let downtime = Duration::from_nanos(injector.history.crashes.iter().map(|crash| crash.end - crash.start).sum());
     println!("crashes kept the server down for {downtime:.1?} in all");
 
     let mut client = server.client();
     let ticks = column(&mut client, "SELECT millis FROM ticks")?.map(|millis| Number::new(TICK, millis)).collect();
-    let left = drain(&broker, &mut client, &mut seats)?;
+    let left = drain(&broker, &mut client, &mut participants)?;
     println!("drained after {:.0?}", began.elapsed());
-    drop(seats);
+    drop(participants);
 
     let effects = column(&mut client, "SELECT number FROM effects")?.map(Number).collect();
-    let mut violations = Evidence { ledgers: directory.path(), history: &saboteur.history, effects, ticks }.check()?;
+    let mut violations = Evidence { ledgers: directory.path(), history: &injector.history, effects, ticks }.check()?;
     for (violation, examples) in [(Violation::Stuck, left), (Violation::Leak, usage.report())] {
         if !examples.is_empty() {
             violations.insert(violation, examples);
@@ -74,12 +77,12 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
 }
 
 /// Waits until no task is unfinished or dead. Returns those that stay so.
-fn drain(broker: &Broker, client: &mut Client, seats: &mut [Seat]) -> Result<Vec<String>> {
+fn drain(broker: &Broker, client: &mut Client, participants: &mut [Participant]) -> Result<Vec<String>> {
     const LEFT: &str = "FROM pgwake.tasks WHERE state NOT IN ('done', 'cancelled')";
     let plain = broker.queue("plain")?;
     let (mut fewest, mut since) = (i64::MAX, Instant::now());
-    while since.elapsed() < PATIENCE {
-        seats.iter_mut().try_for_each(Seat::check_alive)?;
+    while since.elapsed() < DRAIN_TIMEOUT {
+        participants.iter_mut().try_for_each(Participant::check_alive)?;
         // A pause that a stalled link held back may have come after the operator's last resume.
         plain.resume()?;
         plain.retry_dead()?;

@@ -7,16 +7,14 @@ use std::time::{Duration, Instant};
 use pgwake::crossbeam_channel::unbounded;
 use pgwake::{Backoff, Batch, Broker, Ending, NewTask, Task, Worker};
 
-use crate::common::support::db::await_listening;
-use crate::common::support::server::Server;
-use crate::common::support::{LONG, eventually, ms};
-use crate::common::{self, broker};
-use crate::drain::fill;
-use crate::report;
+use crate::common::{self, broker, fill, report};
+use crate::support::db::await_listening;
+use crate::support::{LONG, eventually, ms};
 
 /// A workflow that passes between a keyed and a plain queue 20 times.
-pub fn hops(server: &Server) {
-    let rigs = [("listening", true), ("polling", false)].map(|(schema, listen)| {
+pub fn hops() {
+    let server = &common::server();
+    let setups = [("listening", true), ("polling", false)].map(|(schema, listen)| {
         broker(&server.url(), schema);
         let builder =
             Broker::builder(&server.url()).schema(schema).listen(listen).poll_backoff(Backoff::fixed(ms(100)));
@@ -35,14 +33,15 @@ pub fn hops(server: &Server) {
     });
     let times: [f64; 2] = common::medians(7, |index| {
         thread::sleep(ms(200));
-        let (orders, finished, _) = &rigs[index];
+        let (orders, finished, _) = &setups[index];
         common::seconds(|| orders.enqueue("order", [0]).map(|_| finished.recv().unwrap()).unwrap()) * 1e3
     });
     report("20 hops, listening", times[0], times[0], "ms");
     report("20 hops, polling every 100 ms", times[1], times[0], "ms");
 }
 
-pub fn reply(server: &Server) {
+pub fn reply() {
+    let server = &common::server();
     let (client, (began, beginnings)) = (broker(&server.url(), "s"), unbounded());
     let queue = client.queue("q").unwrap();
     let handler = move |task: &Task| Ok(began.send(Instant::now()).map(|()| task.set_result("reply"))??);
@@ -60,14 +59,15 @@ pub fn reply(server: &Server) {
 }
 
 /// 32 connections that enqueue in transactions of their own, on a disk that takes 1 ms longer to flush.
-pub fn doorbell(server: &Server) {
+pub fn notify() {
+    let server = &common::server();
     server.configure(&["commit_delay = 1000", "commit_siblings = 0"]);
     server.reload();
     let queue = broker(&server.url(), "s").queue("q").unwrap();
     let mut clients = Vec::from_iter((0..32).map(|_| server.client()));
     let mut listener = server.client();
     listener.batch_execute("LISTEN s").unwrap();
-    let ways = ["no notification", "the doorbell", "NOTIFY in every transaction"];
+    let ways = ["no notification", "pgwake's notifications", "NOTIFY in every transaction"];
     let rates: [f64; 3] = common::medians(3, |way| {
         let (count, start) = (AtomicU64::new(0), Instant::now());
         let produce = |client: &mut pgwake::postgres::Client| {
@@ -89,7 +89,8 @@ pub fn doorbell(server: &Server) {
 }
 
 /// Brokers share nothing, so each stands for a process.
-pub fn processes(server: &Server) {
+pub fn processes() {
+    let server = &common::server();
     let (queue, mut client) = (broker(&server.url(), "s").queue("q").unwrap(), server.client());
     let mut claims_during = |work: &dyn Fn()| {
         let before = common::statements(&mut client, "postgres", ".claim(");

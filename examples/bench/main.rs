@@ -1,0 +1,93 @@
+//! The benchmarks: `cargo run --release --all-features --example bench -- NAME [ARGUMENT...]`.
+//!
+//! Each starts a server of its own, and prints its figures beside a baseline from the same run. Without a
+//! name, the program lists them. To add one, write a module on the helpers in `common.rs` and add it to `BENCHMARKS`.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod charts;
+mod cli;
+mod common;
+mod drain;
+mod link;
+mod lookup;
+mod pollers;
+mod steady;
+mod waiting;
+mod waking;
+
+use std::fs::File;
+use std::process::{Command, ExitCode};
+
+/// What `all` does with a benchmark.
+#[derive(Clone, Copy)]
+enum InAll {
+    /// It runs the benchmark and shows the output.
+    Run,
+    /// It runs the benchmark and saves the standard output as `docs/benchmarks/NAME.csv`.
+    SaveCsv,
+    /// It leaves the benchmark out, because that is very slow or measures nothing by itself.
+    Skip,
+}
+
+/// A subcommand's name, its function, its part in `all`, and what it measures.
+type Benchmark = (&'static str, fn(), InAll, &'static str);
+
+#[rustfmt::skip]
+const BENCHMARKS: &[Benchmark] = &[
+    ("backlog", drain::backlog, InAll::Run, "time and memory of a drain as the tables grow"),
+    ("cli", cli::run, InAll::Run, "`pgwake work` beside xargs; the argument is the pgwake binary"),
+    ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
+    ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
+    ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),
+    ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
+    ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
+    ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
+    ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
+    ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
+    ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
+
+    ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),
+    ("snapshot", steady::with_old_snapshot, InAll::Skip, "the same while a transaction holds an old snapshot"),
+    ("link", link::run, InAll::Skip, "a proxy with 5 ms of delay before the loopback port in the argument"),
+    ("charts", charts::draw, InAll::Skip, "redraws the charts from the CSV files"),
+    ("all", all, InAll::Skip, "runs the first group, saves the CSV files and redraws the charts"),
+];
+
+fn main() -> ExitCode {
+    let name = std::env::args().nth(1).unwrap_or_default();
+    let Some((_, run, ..)) = BENCHMARKS.iter().find(|benchmark| benchmark.0 == name) else {
+        eprintln!("usage: bench NAME [ARGUMENT...]\n");
+        BENCHMARKS.iter().for_each(|(name, .., about)| eprintln!("  {name:<12} {about}"));
+        return ExitCode::from(2);
+    };
+    run();
+    ExitCode::SUCCESS
+}
+
+/// Runs each benchmark in a process of its own, so that none inherits another's threads or memory.
+fn all() {
+    let mut failed = Vec::new();
+    for &(name, _, in_all, _) in BENCHMARKS {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let csv = charts::path(&format!("{name}.csv"));
+        // The old figures are replaced only after a successful run.
+        let unfinished = csv.with_extension("csv.new");
+        match in_all {
+            InAll::Skip => continue,
+            InAll::SaveCsv => command.arg(name).stdout(File::create(&unfinished).unwrap()),
+            InAll::Run => command.arg(name),
+        };
+        println!("{name}");
+        let succeeded = command.status().unwrap().success();
+        match in_all {
+            InAll::SaveCsv if succeeded => std::fs::rename(unfinished, csv).unwrap(),
+            InAll::SaveCsv => std::fs::remove_file(unfinished).unwrap(),
+            _ => {}
+        }
+        failed.extend((!succeeded).then_some(name));
+    }
+    charts::draw();
+    assert!(failed.is_empty(), "these benchmarks failed: {failed:?}");
+}
