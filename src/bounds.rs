@@ -1,6 +1,6 @@
 //! The bounds on the sizes of names, payloads and options, and the checks that enforce them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, Result};
 
@@ -43,6 +43,16 @@ pub(crate) fn check_size(field: &str, bytes: &[u8]) -> Result<()> {
 pub(crate) fn check_span(field: &str, span: Duration) -> Result<()> {
     if span < Duration::from_millis(1) {
         return Err(Error::invalid(format!("{field} must be at least 1ms, not {span:?}")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_time(field: &str, time: SystemTime) -> Result<()> {
+    /// 9999-12-30, the last day that every time zone can write with four digits.
+    const LATEST: Duration = Duration::from_secs(253_402_128_000);
+
+    if time > SystemTime::UNIX_EPOCH + LATEST {
+        return Err(Error::invalid(format!("{field} must be before the year 10000")));
     }
     Ok(())
 }

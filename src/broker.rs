@@ -11,8 +11,9 @@ use crate::db::Deadline;
 use crate::error::Result;
 use crate::info::{Health, Outcome, QueueInfo, TaskInfo};
 use crate::queue::{Context, KeyedQueue, Queue};
+use crate::reschedule::Reschedule;
 use crate::schedule::{Periodic, Schedule};
-use crate::store::{Store, migration_sql};
+use crate::store::Store;
 use crate::task::{Envelope, TaskId};
 use crate::time::after;
 use crate::wake::{PollHint, Signal, Topic, WaitMode, WakeMode};
@@ -58,13 +59,22 @@ impl Broker {
 
     /// Installs or upgrades the schema. Any number of processes may call it at once, and on a current
     /// schema it only reads the version.
+    ///
+    /// An upgrade needs the tables to itself. While another transaction uses them, it tries again and again
+    /// without holding up the queues, for as long as the broker's [timeout](crate::BrokerBuilder::timeout).
+    /// Once it has them, it may take up to an hour to build indexes.
+    ///
+    /// # Errors
+    ///
+    /// [`Database`](crate::ErrorKind::Database) with SQLSTATE 55006, naming the backend whose transaction
+    /// outlasted the timeout. Nothing has changed then.
     pub fn migrate(&self) -> Result<()> {
         self.store().migrate().map_err(|error| error.context(format_args!("migrating {:?}", self.store().schema.name)))
     }
 
     /// The SQL that [`migrate`](Self::migrate) runs, for your own migration tool. It is one statement.
     pub fn migration_sql(&self) -> String {
-        migration_sql(&self.store().schema)
+        self.store().migration_sql()
     }
 
     /// A queue of independent tasks. Queues need no creating.
@@ -182,8 +192,21 @@ impl Broker {
     /// Makes a dead task ready again, with all its attempts. Returns `false` if it is not dead.
     ///
     /// A keyed message goes to the end of its key.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if an unfinished task has taken its dedup key since.
     pub fn retry(&self, id: TaskId) -> Result<bool> {
         self.store().retry_dead(id).map_err(|error| error.context(format_args!("retrying task {id}")))
+    }
+
+    /// Changes a waiting task's due time or priority, and wakes a waiter. The task keeps its id. Returns
+    /// `false` if it is running, finished or unknown.
+    ///
+    /// A keyed message that has not run yet takes the place in its key that its new time gives it. A task
+    /// that waits for a group goes on waiting for it.
+    pub fn reschedule(&self, id: TaskId, change: Reschedule) -> Result<bool> {
+        self.store().reschedule(id, change).map_err(|error| error.context(format_args!("rescheduling task {id}")))
     }
 
     /// Reads one task or keyed message.

@@ -55,11 +55,14 @@ mod broker;
 mod builder;
 mod db;
 mod error;
+mod host;
 mod info;
 #[cfg(all(feature = "local", unix))]
 mod local;
+mod maintenance;
 mod queue;
 mod random;
+mod reschedule;
 mod schedule;
 mod store;
 mod task;
@@ -77,9 +80,13 @@ pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
+pub use reschedule::Reschedule;
 pub use schedule::{Periodic, Schedule};
 pub use store::{Cursor, Receipt};
-pub use task::{Enqueued, Envelope, Failed, Message, NewTask, State, TaskId};
+pub use task::{
+    Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
+    TaskId,
+};
 pub use wake::{Signal, WakeMode};
 pub use worker::{Ending, Event, Failure, Pollers, Scaler, Snapshot, Worker, WorkerBuilder};
 pub use {crossbeam_channel, postgres};

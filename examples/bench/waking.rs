@@ -93,9 +93,9 @@ pub fn processes() {
     let server = &common::server();
     let (queue, mut client) = (broker(&server.url(), "s").queue("q").unwrap(), server.client());
     let mut claims_during = |work: &dyn Fn()| {
-        let before = common::statements(&mut client, "postgres", ".claim(");
+        let before = common::statements(&mut client, "postgres", ".claim_v2(");
         work();
-        common::statements(&mut client, "postgres", ".claim(") - before
+        common::statements(&mut client, "postgres", ".claim_v2(") - before
     };
     let start = |count: usize, pause: Duration| {
         Vec::from_iter((0..count).map(|_| {

@@ -1,8 +1,10 @@
 //! One open connection, and the way that statements are run on it.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use fallible_iterator::FallibleIterator;
+use postgres::row::RowIndex;
 use postgres::types::{FromSql, ToSql, Type};
 use postgres::{Client, GenericClient, Row};
 
@@ -137,7 +139,7 @@ pub(crate) fn query(client: &mut impl GenericClient, sql: &str, params: &[Param<
     row.map_err(|error| if error.is_in_doubt() { error.outcome_unknown() } else { error })
 }
 
-pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T> {
+pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: impl RowIndex + Display) -> Result<T> {
     row.try_get(index).map_err(|error| Error::caused_by(ErrorKind::Database, error))
 }
 

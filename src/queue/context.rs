@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use super::renewer::Renewer;
 use super::stats_cache::StatsCache;
 use crate::backoff::Backoff;
+use crate::maintenance::{Consumer, Maintenance};
 use crate::store::{ClaimOptions, Claimer, Store};
 use crate::wake::{Notifier, WakeMode};
 
@@ -17,6 +18,7 @@ pub(crate) struct Context {
     pub notifier: Arc<Notifier>,
     pub poll_backoff: Backoff,
     pub(super) renewer: Renewer,
+    pub maintenance: Maintenance,
     sources: Mutex<HashMap<QueueKey, Vec<Weak<Source>>>>,
 }
 
@@ -29,6 +31,8 @@ pub(super) struct Source {
     pub stats: StatsCache,
     /// Counts this broker's successful claims from the queue, with any options.
     pub claims: Arc<AtomicU64>,
+    /// Set at the first poll, because a handle that only reads statistics does no upkeep.
+    pub consumer: OnceLock<Arc<Consumer>>,
     options: ClaimOptions,
 }
 
@@ -37,6 +41,7 @@ impl Context {
         let (store, notifier) = (Arc::new(store), Arc::new(notifier));
         Self {
             renewer: Renewer::new(store.clone(), &notifier),
+            maintenance: Maintenance::new(store.clone(), &notifier),
             store,
             notifier,
             poll_backoff,
@@ -66,7 +71,8 @@ impl Context {
             claims = source.claims.clone();
         }
         let claimer = Claimer::new(self.store.schema.clone(), name.clone(), keyed, options);
-        let source = Arc::new(Source { claimer, stats: StatsCache::default(), claims, options });
+        let source =
+            Arc::new(Source { claimer, stats: StatsCache::default(), claims, consumer: OnceLock::new(), options });
         of_queue.push(Arc::downgrade(&source));
         source
     }

@@ -44,11 +44,7 @@ impl Claim<Keyed> {
 
 impl<K: Kind> Claim<K> {
     fn without_queue(key: &str, payloads: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        let message = |(payload, id): (_, i64)| Message {
-            id: id.into(),
-            attempt: 1,
-            payload: Payload(Vec::from(AsRef::as_ref(&payload))),
-        };
+        let message = |(payload, id): (_, i64)| Message::new(id.into(), 1, Payload(Vec::from(AsRef::as_ref(&payload))));
         Self {
             queue: None,
             lease: Arc::new(Lease::new(Receipt { id: 0, token: 0 }, 1.into(), Duration::MAX, Instant::now())),

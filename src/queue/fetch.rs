@@ -62,9 +62,12 @@ impl<'a, K: Kind> Fetch<'a, K> {
         let (slept, renewer) = (self.began.elapsed(), &queue.context().renewer);
         let cancellations = renewer.cancellations();
         let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
+        let maintenance = &queue.context().maintenance;
         if !result.claims.is_empty() {
+            maintenance.note_activity();
             source.claims.fetch_add(1, Relaxed);
         }
+        source.consumer.get_or_init(|| maintenance.consume(&queue.shared_name()));
         if let Some(stats) = result.stats {
             source.stats.note(stats, result.sent);
         }

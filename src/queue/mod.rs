@@ -4,6 +4,7 @@ mod admin;
 mod claim;
 mod context;
 mod detached;
+mod details;
 mod enqueue;
 mod fetch;
 mod handle;

@@ -1,21 +1,22 @@
-//! One poll at a queue, shared by the callers who are waiting for it.
+//! The statement that polls a queue. Callers that wait for the same queue share it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use postgres::types::{FromSql, Type};
+use postgres::Row;
+use postgres::types::Type;
 
-use super::inspect::stats_from;
+use super::claimed::{Claimed, claims_from};
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
 use super::settle::Settler;
-use super::settlement::{Receipt, Settlement};
+use super::settlement::Settlement;
 use super::{Schema, Store};
 use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column};
 use crate::error::Result;
+use crate::host::process_name;
 use crate::info::Stats;
 use crate::random::random_bits;
-use crate::task::{Message, Payload, TaskId};
 use crate::time::{from_seconds, to_seconds};
 use crate::wake::PollHint;
 
@@ -27,7 +28,7 @@ pub(crate) struct ClaimOptions {
     pub batch_bytes: usize,
 }
 
-/// What to do about tasks that may have killed their holders.
+/// How many poison candidates a claim may take. Those are tasks that may have crashed their holders.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum PoisonPolicy {
     #[default]
@@ -36,7 +37,17 @@ pub(crate) enum PoisonPolicy {
     None,
 }
 
-/// How much a caller wants. Nothing at all only asks whether there is work.
+impl PoisonPolicy {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Any => "any",
+            Self::One => "one",
+            Self::None => "none",
+        }
+    }
+}
+
+/// How much a caller wants. A demand for nothing only asks whether there is work.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Demand {
     /// Claims that it can start at once.
@@ -53,18 +64,6 @@ pub(crate) struct ClaimRequest {
     pub deadline: Instant,
 }
 
-/// A task, or a batch.
-pub(crate) struct Claimed {
-    pub receipt: Receipt,
-    pub key: Option<String>,
-    pub first: TaskId,
-    pub last: TaskId,
-    /// One for a task.
-    pub messages: Vec<Message>,
-    pub ready_for: Duration,
-    pub poison_candidate: bool,
-}
-
 pub(crate) struct ClaimResult {
     pub claims: Vec<Claimed>,
     pub hint: PollHint,
@@ -78,28 +77,33 @@ struct ClaimStatement {
     schema: Schema,
     queue: Arc<str>,
     keyed: bool,
-    terms: ClaimOptions,
+    options: ClaimOptions,
     scan: Arc<Mutex<ScanCursor>>,
 }
 
-/// Claims from one queue on one set of terms.
+/// Claims from one queue with one set of options.
 pub(crate) struct Claimer {
     batcher: Arc<Batcher<ClaimStatement>>,
 }
 
 impl Claimer {
-    pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, terms: ClaimOptions) -> Self {
-        let statement =
-            ClaimStatement { schema, queue, keyed, terms, scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))) };
+    pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, options: ClaimOptions) -> Self {
+        let statement = ClaimStatement {
+            schema,
+            queue,
+            keyed,
+            options,
+            scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))),
+        };
         Self { batcher: Batcher::new(statement, Urgency::Normal) }
     }
 
-    /// Requests for a single claim share statements. Any other goes apart, so that a worker has as
+    /// Requests for a single claim share statements. Any other gets its own, so that a worker has as
     /// many claims in flight as it has pollers.
-    pub fn claim(&self, store: &Store, limit: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
+    pub fn claim(&self, store: &Store, deadline: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
         let result = match request.demand == (Demand { now: 1, ..Demand::default() }) {
-            true => self.batcher.call(&store.pool, limit, Retry::Harmless, request),
-            false => self.batcher.call_alone(&store.pool, limit, Retry::Harmless, request),
+            true => self.batcher.call(&store.pool, deadline, Retry::Harmless, request),
+            false => self.batcher.call_alone(&store.pool, deadline, Retry::Harmless, request),
         }?;
         Ok(if result.claims.is_empty() { result } else { store.wrote(result) })
     }
@@ -123,7 +127,7 @@ impl Statement for ClaimStatement {
         Ok(requests.iter().map(split_replies).collect())
     }
 
-    /// If this fails too, the leases run out.
+    /// Releases claims whose caller has stopped waiting. If this fails, their leases run out.
     fn undo(&self, connection: &mut Connection, result: ClaimResult) {
         let unspent =
             Vec::from_iter(result.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.last)));
@@ -137,82 +141,72 @@ impl ClaimStatement {
     fn poll(&self, connection: &mut Connection, demand: Demand, deadline: Instant) -> Result<ClaimResult> {
         let sent = Instant::now();
         let plan = self.scan.lock().plan(sent);
-        // Random, so that a claim which a crash undid cannot be mistaken for a later one.
+        // The token is random, so that a claim which a crash undid cannot be mistaken for a later one.
         let token = random_bits().cast_signed();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
-        let poison_policy = match demand.poison_policy {
-            PoisonPolicy::Any => None,
-            PoisonPolicy::One => Some(true),
-            PoisonPolicy::None => Some(false),
-        };
         let row = self.schema.query_one(
             connection,
-            "SELECT * FROM pgwake.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)",
+            "SELECT * FROM pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)",
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
                 (&int(demand.now), Type::INT4),
                 (&int(demand.ahead), Type::INT4),
                 (&i64::from(int(demand.ahead_bytes)), Type::INT8),
-                (&poison_policy, Type::BOOL),
+                (&demand.poison_policy.as_str(), Type::TEXT),
                 (&token, Type::INT8),
-                (&to_seconds(self.terms.lease), Type::FLOAT8),
-                (&int(self.terms.batch_count), Type::INT4),
-                (&i64::from(int(self.terms.batch_bytes)), Type::INT8),
+                (&to_seconds(self.options.lease), Type::FLOAT8),
+                (&process_name(), Type::TEXT),
+                (&int(self.options.batch_count), Type::INT4),
+                (&i64::from(int(self.options.batch_bytes)), Type::INT8),
                 (&plan.stats, Type::BOOL),
-                (&plan.tidy, Type::BOOL),
                 (&plan.resume.map(|position| position.priority), Type::INT2),
                 (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
                 (&plan.resume.map(|position| position.id), Type::INT8),
             ],
         )?;
 
-        let claims = claims_from(&row, token)?;
-        let position = match claims.is_empty() {
-            true => None,
-            false => Some(Position {
-                priority: column(&row, 0)?,
-                due_at: column::<SystemTime>(&row, 1)?,
-                id: column(&row, 2)?,
-            }),
+        let seen = ScanResult {
+            position: position_from(&row)?,
+            hint: hint_from(&row)?,
+            seek: from_seconds(column(&row, "seek_time")?),
         };
-        let ready = usize::try_from(column::<i32>(&row, 10)?).unwrap_or(0);
-        let hint = PollHint::new(ready, column(&row, 12)?, column::<Option<f64>>(&row, 11)?.map(from_seconds));
-        let stats = column::<Option<Vec<f64>>>(&row, 14)?.map(stats_from);
-        let seen = ScanResult { position, hint, untidy: column(&row, 13)?, seek: from_seconds(column(&row, 15)?) };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
-        Ok(ClaimResult { claims, hint, stats, sent })
+        Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
     }
 }
 
-/// The arrays have an element for each task or message. A batch's messages are neighbours.
-fn claims_from(row: &postgres::Row, token: i64) -> Result<Vec<Claimed>> {
-    fn array<'a, T: FromSql<'a>>(row: &'a postgres::Row, index: usize) -> Result<std::vec::IntoIter<T>> {
-        Ok(column::<Option<Vec<T>>>(row, index)?.unwrap_or_default().into_iter())
+impl Store {
+    /// Says for each queue, given by its name and whether it is keyed, when to poll it. It claims nothing.
+    #[allow(dead_code, reason = "the worker does not survey its queues yet")]
+    pub fn survey(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<PollHint>> {
+        let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.survey($1, $2)";
+            let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
+            rows.iter().map(hint_from).collect()
+        })
     }
-    let rows = array::<i64>(row, 3)?.zip(array::<i32>(row, 4)?).zip(array::<f64>(row, 5)?).zip(array(row, 6)?);
-    let (mut holders, mut keys) = (array::<i64>(row, 7)?, array::<&str>(row, 8)?);
-    let poison_candidate: Option<i64> = column(row, 9)?;
+}
 
-    let mut claims: Vec<Claimed> = Vec::with_capacity(rows.len());
-    for (((id, attempt), ready_for), payload) in rows {
-        let (holder, key) = (holders.next().unwrap_or(id), keys.next());
-        let message = Message { id: id.into(), attempt: attempt.unsigned_abs(), payload: Payload(payload) };
-        match claims.last_mut() {
-            Some(batch) if batch.receipt.id == holder => {
-                batch.last = message.id;
-                batch.messages.push(message);
-            }
-            _ => claims.push(Claimed {
-                receipt: Receipt { id: holder, token },
-                key: key.map(String::from),
-                first: message.id,
-                last: message.id,
-                messages: vec![message],
-                ready_for: from_seconds(ready_for),
-                poison_candidate: poison_candidate == Some(holder),
-            }),
-        }
-    }
-    Ok(claims)
+fn hint_from(row: &Row) -> Result<PollHint> {
+    let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
+    Ok(PollHint::new(ready, column(row, "contended")?, column::<Option<f64>>(row, "next_in")?.map(from_seconds)))
+}
+
+/// The position of the last claim, if there was one.
+fn position_from(row: &Row) -> Result<Option<Position>> {
+    let Some(id) = column(row, "last_id")? else { return Ok(None) };
+    Ok(Some(Position { priority: column(row, "last_priority")?, due_at: column(row, "last_due")?, id }))
+}
+
+/// The queue's statistics, if the row has them.
+pub(super) fn stats_of(row: &Row) -> Result<Option<Stats>> {
+    let Some(backlog) = column::<Option<i64>>(row, "backlog")? else { return Ok(None) };
+    Ok(Some(Stats {
+        backlog: backlog.unsigned_abs(),
+        backlog_age: from_seconds(column(row, "backlog_age")?),
+        add_rate: column(row, "add_rate")?,
+        dispatch_rate: column(row, "dispatch_rate")?,
+    }))
 }

@@ -11,12 +11,15 @@ use crate::error::{Error, Result};
 use crate::task::{State, TaskId};
 use crate::time::to_seconds;
 
-/// The number of tasks in each transaction of a bulk operation. A purge may take an advisory lock for each task.
+/// The number of tasks in each transaction of a bulk operation.
 const STEP: usize = 500;
 
 impl Schema {
     fn retry_dead(&self, connection: &mut Connection, ids: &[i64]) -> Result<i64> {
-        column(&self.query_one(connection, "SELECT pgwake.revive($1)", &[(&ids, Type::INT8_ARRAY)])?, 0)
+        column(
+            &self.query_one(connection, "SELECT * FROM pgwake.retry_dead($1)", &[(&ids, Type::INT8_ARRAY)])?,
+            "retried",
+        )
     }
 }
 
@@ -64,7 +67,14 @@ impl Store {
 
     pub fn retry_dead(&self, id: TaskId) -> Result<bool> {
         self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            Ok(schema.retry_dead(connection, &[id.get()])? > 0)
+            let sql = "SELECT * FROM pgwake.retry_dead($1)";
+            let row = schema.query_one(connection, sql, &[(&vec![id.get()], Type::INT8_ARRAY)])?;
+            match column::<Option<i64>>(&row, "blocked_by")? {
+                Some(holder) => {
+                    Err(Error::invalid(format!("its dedup key now belongs to task {holder}, which is unfinished")))
+                }
+                None => Ok(column::<i64>(&row, "retried")? > 0),
+            }
         }))
     }
 

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use postgres::GenericClient;
-use postgres::types::Type;
+use postgres::types::{ToSql, Type};
 
 use super::{Schema, Store, sparse, split_replies};
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
 use crate::db::{Connection, Params, Retry, Statement, column};
 use crate::error::{Error, Result};
-use crate::task::{Enqueued, Envelope};
+use crate::task::{Enqueued, Envelope, Expiry, OnDuplicate};
 use crate::time::to_seconds;
 
 /// A call with more tasks than this gets its own statement, so that small calls need not wait for it.
@@ -23,28 +23,70 @@ pub(super) enum Locks {
     Refuse,
 }
 
-/// Adds the parameters that enqueue `tasks`, and returns the SQL expression that does it.
+/// Adds the parameters that enqueue `tasks`, and returns the SQL call that does it.
 pub(super) fn enqueue_call<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope], locks: Locks) -> String {
     let mut queues = Vec::from_iter(tasks.iter().map(|envelope| envelope.queue()));
     if queues.windows(2).all(|pair| pair[0] == pair[1]) {
         queues.truncate(1);
     }
-    let attempts = |envelope: &Envelope| envelope.task.max_attempts.map(|n| i32::try_from(n).unwrap_or(i32::MAX));
-    let arguments = [
-        params.add(queues, Type::TEXT_ARRAY),
-        params.add(sparse(tasks, Envelope::key), Type::TEXT_ARRAY),
-        params.add(Vec::from_iter(tasks.iter().map(|envelope| envelope.payload())), Type::BYTEA_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.delay.map(to_seconds)), Type::FLOAT8_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.run_at), Type::TIMESTAMPTZ_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.priority), Type::INT2_ARRAY),
-        params.add(sparse(tasks, attempts), Type::INT4_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.dedup_key.as_deref()), Type::TEXT_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.dedup_window.map(to_seconds)), Type::FLOAT8_ARRAY),
-        params.add(sparse(tasks, |envelope| envelope.task.keep.map(to_seconds)), Type::FLOAT8_ARRAY),
-        params.add(notify_flags(tasks), Type::BOOL_ARRAY),
-        params.add(locks == Locks::Wait, Type::BOOL),
-    ];
-    format!("pgwake.enqueue_all({})", arguments.join(", "))
+    let payloads = params.add(Vec::from_iter(tasks.iter().map(|envelope| envelope.payload())), Type::BYTEA_ARRAY);
+    let wait = locks == Locks::Wait;
+    let jobs = named_option(params, tasks, "_jobs", Type::TEXT_ARRAY, Envelope::job_name);
+    let options = option_arguments(params, tasks);
+    match queues[..] {
+        [queue] if options.is_empty() && tasks.iter().all(|envelope| !envelope.task.silent) => {
+            format!("pgwake.enqueue_plain({}, {payloads}, {wait}{jobs})", params.add(queue, Type::TEXT))
+        }
+        _ => {
+            let (queues, notify) =
+                (params.add(queues, Type::TEXT_ARRAY), params.add(notify_flags(tasks), Type::BOOL_ARRAY));
+            format!("pgwake.enqueue_tasks({queues}, {payloads}, {wait}, {notify}{jobs}{options})")
+        }
+    }
+}
+
+/// The named arguments of `enqueue_tasks` for the options that any of the tasks has.
+fn option_arguments<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope]) -> String {
+    let attempts = |e: &Envelope| e.task.max_attempts.map(|n| i32::try_from(n).unwrap_or(i32::MAX));
+    let replaces = |e: &Envelope| (e.task.options().on_duplicate == OnDuplicate::Replace).then_some(true);
+    let expires_in = |e: &Envelope| match e.task.options().expiry? {
+        Expiry::In(time) => Some(to_seconds(time)),
+        Expiry::At(_) => None,
+    };
+    let expires_at = |e: &Envelope| match e.task.options().expiry? {
+        Expiry::In(_) => None,
+        Expiry::At(time) => Some(time),
+    };
+    [
+        named_option(params, tasks, "_keys", Type::TEXT_ARRAY, Envelope::key),
+        named_option(params, tasks, "_delays", Type::FLOAT8_ARRAY, |e| e.delay().map(to_seconds)),
+        named_option(params, tasks, "_run_ats", Type::TIMESTAMPTZ_ARRAY, Envelope::run_at),
+        named_option(params, tasks, "_priorities", Type::INT2_ARRAY, |e| e.task.priority),
+        named_option(params, tasks, "_max_attempts", Type::INT4_ARRAY, attempts),
+        named_option(params, tasks, "_dedup_keys", Type::TEXT_ARRAY, Envelope::dedup_key),
+        named_option(params, tasks, "_dedup_windows", Type::FLOAT8_ARRAY, |e| e.task.dedup_window.map(to_seconds)),
+        named_option(params, tasks, "_keeps", Type::FLOAT8_ARRAY, |e| e.task.keep.map(to_seconds)),
+        named_option(params, tasks, "_headers", Type::TEXT_ARRAY, |e| e.task.options().headers.to_array_literal()),
+        named_option(params, tasks, "_tenants", Type::TEXT_ARRAY, Envelope::tenant),
+        named_option(params, tasks, "_expires_in", Type::FLOAT8_ARRAY, expires_in),
+        named_option(params, tasks, "_expires_at", Type::TIMESTAMPTZ_ARRAY, expires_at),
+        named_option(params, tasks, "_replaces", Type::BOOL_ARRAY, replaces),
+        named_option(params, tasks, "_max_delays", Type::FLOAT8_ARRAY, |e| e.task.options().max_delay.map(to_seconds)),
+        named_option(params, tasks, "_group_ids", Type::INT8_ARRAY, |e| e.task.options().group.map(i64::from)),
+        named_option(params, tasks, "_after_groups", Type::INT8_ARRAY, |e| e.task.options().after_group.map(i64::from)),
+    ]
+    .concat()
+}
+
+/// One option of all the tasks as `, name => $n`. It is empty if no task has the option.
+fn named_option<'a, T: ToSql + Sync + 'a>(
+    params: &mut Params<'a>,
+    tasks: &[&'a Envelope],
+    name: &str,
+    sql_type: Type,
+    option: impl Fn(&'a Envelope) -> Option<T>,
+) -> String {
+    sparse(tasks, option).map_or_else(String::new, |values| format!(", {name} => {}", params.add(values, sql_type)))
 }
 
 /// Says which inserts send a notification. Trailing `false` values are left out.
@@ -64,10 +106,11 @@ fn notify_flags(tasks: &[&Envelope]) -> Vec<bool> {
     flags
 }
 
-/// Decodes the returned ids. A negated id is that of an existing task which holds the dedup key.
-fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
-    let ids: Vec<i64> = column(row, 0)?;
-    Ok(ids.into_iter().map(|id| Enqueued { id: id.saturating_abs().into(), is_new: id > 0 }).collect())
+pub(super) fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
+    let mut duplicates = column::<Option<Vec<Option<&str>>>>(row, "duplicates")?.unwrap_or_default().into_iter();
+    let action = |word| if word == "replaced" { OnDuplicate::Replace } else { OnDuplicate::Keep };
+    let enqueued = |id: i64| Enqueued { id: id.into(), duplicate: duplicates.next().flatten().map(action) };
+    Ok(column::<Vec<i64>>(row, "ids")?.into_iter().map(enqueued).collect())
 }
 
 pub(super) struct Enqueuer(pub Schema);
@@ -81,7 +124,7 @@ impl Statement for Enqueuer {
     fn run(&self, connection: &mut Connection, requests: &[&Vec<Envelope>]) -> Result<Vec<Vec<Enqueued>>> {
         let tasks: Vec<_> = requests.iter().copied().flatten().collect();
         let mut params = Params::default();
-        let sql = format!("SELECT {}", enqueue_call(&mut params, &tasks, Locks::Refuse));
+        let sql = format!("SELECT * FROM {}", enqueue_call(&mut params, &tasks, Locks::Refuse));
         let row = self.0.query_one(connection, &sql, &params.list())?;
         Ok(split_replies(requests, enqueued(&row)?))
     }
@@ -147,7 +190,7 @@ impl Store {
             return Ok(Vec::new());
         }
         let mut params = Params::default();
-        let sql = format!("SELECT {}", enqueue_call(&mut params, &Vec::from_iter(&tasks), Locks::Wait));
+        let sql = format!("SELECT * FROM {}", enqueue_call(&mut params, &Vec::from_iter(&tasks), Locks::Wait));
         enqueued(&self.wrote(self.schema.query_in(client, &sql, &params.list()))?)
     }
 }

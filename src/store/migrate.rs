@@ -1,53 +1,98 @@
 //! Installs and upgrades the schema.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Schema, Store};
 use crate::db::{Deadline, Retry, column};
 use crate::error::Result;
 use crate::info::Health;
+use crate::time::to_seconds;
 
-/// What takes the tables from each format to the next. A released entry never changes, and a
+/// The files that take the tables from each format to the next. A released entry never changes, and a
 /// release that changes only functions adds an empty one.
-const FORMATS: &[&str] = &[include_str!("sql/format_1.sql")];
+const FORMATS: &[&[&str]] = &[&[include_str!("sql/format_1.sql")], FORMAT_2];
+
+#[rustfmt::skip]
+const FORMAT_2: &[&str] = &[
+    include_str!("sql/format_2/tasks.sql"),
+    include_str!("sql/format_2/types.sql"),
+];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
 
-/// Replaced whole by every migration, each after those that it binds to.
+/// Every migration replaces all the functions and views. A view, or a function in plain SQL, must come after
+/// whatever it calls.
 const FUNCTIONS: &[&str] = &[
+    include_str!("sql/basics.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/notify.sql"),
+    include_str!("sql/scan.sql"),
+    include_str!("sql/dedup.sql"),
     include_str!("sql/enqueue.sql"),
+    include_str!("sql/enqueue_public.sql"),
+    include_str!("sql/replace.sql"),
     include_str!("sql/keys.sql"),
+    include_str!("sql/history.sql"),
+    include_str!("sql/finish.sql"),
     include_str!("sql/settle.sql"),
-    include_str!("sql/pick.sql"),
+    include_str!("sql/renew.sql"),
+    include_str!("sql/progress.sql"),
+    include_str!("sql/claim_rules.sql"),
+    include_str!("sql/claim_tasks.sql"),
+    include_str!("sql/claim_keys.sql"),
     include_str!("sql/claim.sql"),
     include_str!("sql/stats.sql"),
     include_str!("sql/inspect.sql"),
     include_str!("sql/control.sql"),
-    include_str!("sql/settings.sql"),
+    include_str!("sql/reschedule.sql"),
+    include_str!("sql/expiry.sql"),
+    include_str!("sql/schedules.sql"),
+    include_str!("sql/maintenance.sql"),
+    include_str!("sql/clients_v1.sql"),
 ];
 
-pub(crate) fn migration_sql(schema: &Schema) -> String {
-    let formats = FORMATS.iter().zip(1..).map(|(sql, format)| format!("IF _version < {format} THEN\n{sql}END IF;\n"));
-    // `$` is escaped too, or a name could end the block that it stands in.
-    let literal = schema.name.replace('\\', r"\\").replace('\'', "''").replace('$', r"\x24");
-    include_str!("sql/migrate.sql")
-        .replace("{formats}", &formats.collect::<String>())
-        .replace("{functions}", &FUNCTIONS.join("\n"))
-        .replace("{version}", &FORMAT.to_string())
-        .replace("{schema}", &format!("E'{literal}'"))
-}
+/// Stands for `{index_plans}` in a function's header. It keeps plans on the indexes, and since such plans
+/// seem costly to the planner, it turns compilation off.
+const INDEX_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off \
+    SET enable_bitmapscan = off SET enable_sort = off SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off";
+
+/// Stands for `{insert_plans}`: the part of those settings that an enqueue needs. Each one costs it time.
+const INSERT_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off";
+
+/// How long a migration may run once it has its locks. It builds indexes, and sending it again would not help.
+const BUILD_TIME: Duration = Duration::from_secs(3600);
 
 impl Store {
+    pub fn migration_sql(&self) -> String {
+        let format =
+            |(files, format): (&&[&str], i32)| format!("IF _version < {format} THEN\n{}END IF;\n", files.join("\n"));
+        // `$` is escaped too, or a name could end the block that it stands in.
+        let literal = self.schema.name.replace('\\', r"\\").replace('\'', "''").replace('$', r"\x24");
+        include_str!("sql/migrate.sql")
+            .replace("{lock_tables}", include_str!("sql/lock_tables.sql"))
+            .replace("{formats}", &FORMATS.iter().zip(1..).map(format).collect::<String>())
+            .replace("{functions}", &FUNCTIONS.join("\n"))
+            .replace("{grants}", include_str!("sql/grants.sql"))
+            .replace("{index_plans}", INDEX_PLANS)
+            .replace("{insert_plans}", INSERT_PLANS)
+            .replace("{lock_wait}", &to_seconds(self.timeout).to_string())
+            .replace("{version}", &FORMAT.to_string())
+            .replace("{schema}", &format!("E'{literal}'"))
+    }
+
     pub fn migrate(&self) -> Result<()> {
-        self.call(self.default_deadline(), Retry::Idempotent, |schema, connection| {
-            if schema.version(connection)? < FORMAT {
-                let sql = format!("SET LOCAL statement_timeout = 0; {}", migration_sql(schema));
-                connection.transaction(|client| client.batch_execute(&sql))?;
-            }
-            Ok(())
+        let deadline = self.default_deadline();
+        deadline.retry(Retry::Idempotent, |_, _| match self.call(deadline, Retry::Harmless, Schema::version)? {
+            FORMAT.. => Ok(()),
+            // Only an upgrade waits for other transactions and has rows to index.
+            0 => self.run_migration(deadline, Retry::Idempotent),
+            _ => self.run_migration(Deadline { grace: BUILD_TIME, ..self.deadline_at(Instant::now()) }, Retry::Never),
         })
+    }
+
+    fn run_migration(&self, deadline: Deadline<'_>, retry: Retry) -> Result<()> {
+        let sql = format!("SET LOCAL statement_timeout = 0; {}", self.migration_sql());
+        self.call(deadline, retry, move |_, connection| connection.transaction(|client| client.batch_execute(&sql)))
     }
 
     pub fn check_schema(&self, limit: Deadline<'_>) -> Result<()> {

@@ -1,11 +1,15 @@
 //! The only layer that knows the database's schema. The SQL functions are in `sql/`, and this module calls them.
 
 mod claim;
+mod claimed;
 mod control;
 mod enqueue;
 mod inspect;
+mod maintain;
 mod migrate;
+mod progress;
 mod renew;
+mod reschedule;
 mod scan_cursor;
 mod schedule;
 mod schema;
@@ -16,9 +20,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimed, Claimer, Demand, PoisonPolicy};
+pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy};
+pub(crate) use claimed::Claimed;
 pub use inspect::Cursor;
-pub(crate) use migrate::migration_sql;
 pub(crate) use renew::RenewResult;
 pub(crate) use schema::Schema;
 pub use settlement::Receipt;
@@ -31,6 +35,7 @@ use crate::time::after;
 pub(crate) struct Store {
     pub schema: Schema,
     pub pool: Arc<Pool>,
+    pub progress: progress::ProgressBuffer,
     timeout: Duration,
     grace: Duration,
     closed: AtomicBool,
@@ -46,6 +51,7 @@ impl Store {
             settlements: Batcher::new(settle::Settler(schema.clone()), Urgency::Normal),
             schema,
             pool,
+            progress: progress::ProgressBuffer::default(),
             timeout,
             grace,
             closed: false.into(),

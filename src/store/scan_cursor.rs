@@ -1,4 +1,4 @@
-//! Where each poll starts, and which chores ride on it: a state machine with no I/O and no clock.
+//! Decides where each poll starts, and whether it brings statistics. It has no I/O and no clock.
 //!
 //! A poll that resumes after the last claim need not step over the rows before it, which stay in the
 //! index until they are vacuumed. But it misses what committed late or came back, so only a poll from
@@ -20,7 +20,6 @@ const REST: u32 = 50;
 const MAX_REST: Duration = Duration::from_secs(30);
 
 const STATS_EVERY: Duration = Duration::from_secs(1);
-const TIDY_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Position {
@@ -33,16 +32,14 @@ pub(super) struct Position {
 pub(super) struct Plan {
     pub resume: Option<Position>,
     pub stats: bool,
-    pub tidy: bool,
 }
 
 /// What a poll reported.
 #[derive(Clone, Copy, Default)]
 pub(super) struct ScanResult {
-    /// That of the last claim, if there was one.
+    /// The position of the last claim, if there was one.
     pub position: Option<Position>,
     pub hint: PollHint,
-    pub untidy: bool,
     pub seek: Duration,
 }
 
@@ -56,7 +53,6 @@ pub(super) struct ScanCursor {
     rest_until: Instant,
     rescan_at: Instant,
     stats_at: Instant,
-    tidy_at: Instant,
 }
 
 impl ScanCursor {
@@ -69,7 +65,6 @@ impl ScanCursor {
             rest_until: now,
             rescan_at: now,
             stats_at: now,
-            tidy_at: now,
         }
     }
 
@@ -81,12 +76,8 @@ impl ScanCursor {
             // Polls that start before this one ends should not all rescan.
             self.rescan_at = now + RESCAN;
         }
-        let tidy = now >= self.tidy_at;
-        if tidy {
-            self.tidy_at = now + TIDY_EVERY;
-        }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
-        Plan { resume, stats: resume.is_none() && now >= self.stats_at, tidy }
+        Plan { resume, stats: resume.is_none() && now >= self.stats_at }
     }
 
     /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
@@ -97,9 +88,6 @@ impl ScanCursor {
         self.draining = seen.position.is_some() && hint.is_ready();
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
-        }
-        if seen.untidy {
-            (self.tidy_at, hint) = (now, hint.within(Duration::ZERO));
         }
 
         if plan.resume.is_none() {
@@ -146,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn looks_that_start_during_a_rescan_resume() {
+    fn polls_that_start_during_a_rescan_resume() {
         let start = Instant::now();
         let mut scan = ScanCursor::new(start);
         poll(&mut scan, start, claimed(5));
@@ -154,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn an_empty_resumed_look_owes_a_rescan() {
+    fn an_empty_resumed_poll_owes_a_rescan() {
         let now = Instant::now();
         let mut scan = ScanCursor::new(now);
         poll(&mut scan, now, claimed(5));
@@ -186,16 +174,12 @@ mod tests {
     }
 
     #[test]
-    fn chores_come_once_a_second_unless_rows_are_left() {
+    fn statistics_come_once_a_second_with_a_poll_that_claims() {
         let start = Instant::now();
         let mut scan = ScanCursor::new(start);
-        let chores =
-            [0, 999, 1000].map(|at| poll(&mut scan, start + ms(at), claimed(0)).0).map(|plan| (plan.stats, plan.tidy));
-        assert_eq!(chores, [(true, true), (false, false), (true, true)]);
+        assert_eq!([0, 999, 1000].map(|at| poll(&mut scan, start + ms(at), claimed(0)).0.stats), [true, false, true]);
 
-        let (_, hint) = poll(&mut scan, start + ms(2000), ScanResult { untidy: true, ..ScanResult::default() });
-        assert_eq!(hint, PollHint::At(Duration::ZERO));
-        let plan = scan.plan(start + ms(2001));
-        assert!(plan.tidy && plan.stats, "an empty poll brings no statistics, so they are still due");
+        poll(&mut scan, start + ms(2000), ScanResult::default());
+        assert!(scan.plan(start + ms(2001)).stats, "an empty poll brings no statistics, so they are still due");
     }
 }

@@ -39,6 +39,11 @@ impl Schema {
         self.topic("revoked".into())
     }
 
+    /// Says that upkeep has something new to do.
+    pub fn maintenance_topic(&self) -> Topic {
+        self.topic("maintenance".into())
+    }
+
     fn topic(&self, payload: String) -> Topic {
         Topic { channel: self.name.to_string(), payload: Some(payload) }
     }

@@ -9,7 +9,7 @@ use postgres::{GenericClient, Row};
 
 use super::enqueue::{Locks, enqueue_call};
 use super::settlement::{SettleResult, Settlement};
-use super::{Schema, Store, sparse, split_replies};
+use super::{Action, Schema, Store, sparse, split_replies};
 use crate::db::{Connection, Deadline, Params, Retry, Statement, Urgency, column};
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::Envelope;
@@ -110,6 +110,10 @@ impl Store {
         until: Instant,
         settlements: &Arc<Vec<Settlement>>,
     ) -> Result<Vec<SettleResult>> {
+        let unfinished = settlements.iter().filter(|settlement| !matches!(settlement.action, Action::Ack { .. }));
+        // A lost report only makes the next attempt resume from an earlier one, so it must not stop the settlement.
+        let one_try = Deadline { deadline: Instant::now(), ..deadline };
+        drop(self.store_progress_of(one_try, unfinished.map(|settlement| settlement.receipt)));
         let results = self.wrote(self.settlements.try_once(&self.pool, deadline, until, settlements.clone()));
         results.inspect_err(|error| note_lost_reply(settlements, error))
     }

@@ -113,7 +113,7 @@ impl Injector {
             Fault::Cut => participant.proxy.cut(),
             // Whichever the participant's role, one of these is a write that it makes.
             Fault::LoseReply => {
-                [".settle(", ".enqueue_all("].iter().for_each(|sql| participant.proxy.trap(sql, LinkFault::LoseReply))
+                [".settle(", ".enqueue_"].iter().for_each(|sql| participant.proxy.trap(sql, LinkFault::LoseReply))
             }
         }
         Ok(())

@@ -159,3 +159,13 @@ fn purge_asks_first_or_takes_yes() {
     cli.run("purge q --yes").exits(0).says("deleted 2 tasks");
     assert_eq!(cli.payloads(), [&b"running"[..], b"spared"]);
 }
+
+#[test]
+fn reschedule_changes_waiting_tasks_and_names_the_others() {
+    let cli = Cli::new();
+    let id = cli.enqueue("x --delay 1h");
+    assert_eq!(cli.run(&format!("reschedule {id} --priority -3 --json")).exits(0).json()[0]["rescheduled"], true);
+    assert!(is_empty(&cli.db.queue()));
+    cli.run(&format!("reschedule 999 {id}")).exits(1).says("task 999 is running, finished or unknown");
+    assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND priority = -3"), 1);
+}

@@ -111,7 +111,7 @@ fn an_enqueue_says_that_its_outcome_is_unknown_and_a_dedup_key_settles_it() {
         let committed = case.fault == Fault::LoseReply;
         let once = NewTask::new("once").dedup_key(queue.name()).dedup_window(NEVER);
         for task in [NewTask::new("a"), once.clone()] {
-            let error = case.breaking(".enqueue_all(", || enqueue(task)).unwrap_err();
+            let error = case.breaking(".enqueue_", || enqueue(task)).unwrap_err();
             assert_eq!((error.kind(), error.is_transient()), (ErrorKind::OutcomeUnknown, false));
         }
         assert_eq!(case.db.count("tasks"), 2 * i64::from(committed));
@@ -125,7 +125,7 @@ fn an_enqueue_says_that_its_outcome_is_unknown_and_a_dedup_key_settles_it() {
 fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
-        let claim = case.breaking(".claim(", || fetch(&queue.clone().with_lease(ms(300))));
+        let claim = case.breaking(".claim_v2(", || fetch(&queue.clone().with_lease(ms(300))));
         assert_eq!(claim.attempt(), 1 + u32::from(case.fault == Fault::LoseReply));
         claim.ack().unwrap();
     }
@@ -149,7 +149,7 @@ fn an_enqueue_that_broke_before_its_commit_is_retried() {
     let url = format!("{}?options=-c%20synchronous_commit%3Doff", proxy.url());
     // A listener's probe has a COMMIT too, which could spring the trap.
     let queue = db.builder_at(&url).listen(false).connect().unwrap().queue("q").unwrap();
-    proxy.trap(".enqueue_all(", Fault::LoseReply);
+    proxy.trap(".enqueue_", Fault::LoseReply);
     queue.enqueue("a").unwrap();
     assert_eq!((proxy.traps_sprung(), db.count("tasks")), (true, 1));
     proxy.trap("COMMIT\0", Fault::LoseReply);
@@ -163,9 +163,12 @@ fn a_retried_ack_does_not_take_anothers_progress_for_its_own() {
     let proxy = Proxy::start(db.server.port());
     let broker = db.builder_at(&proxy.url()).listen(false).max_connections(1).connect().unwrap();
     db.keyed().enqueue_many([("key", "a"), ("key", "b")]).unwrap();
+    proxy.record();
     let batch = fetch(&broker.keyed_queue("k").unwrap());
     assert_eq!(batch.messages().len(), 2);
-    proxy.record();
+    // The first round of upkeep would otherwise be what stalls on the only connection.
+    eventually("upkeep has run", || proxy.count(".maintain(") > 0);
+    proxy.await_quiet();
     proxy.stall();
     let acker = thread::spawn(|| batch.ack());
     eventually("the ack is sent", || proxy.count(".settle(") > 0);
@@ -184,7 +187,7 @@ fn a_retried_ack_does_not_take_anothers_progress_for_its_own() {
 fn an_enqueue_on_the_callers_connection_is_not_called_safe_to_repeat() {
     let case = Case::new(Fault::LoseReply);
     let (queue, mut client) = (case.broker.queue("q").unwrap(), case.broker.open_client().unwrap());
-    let error = case.breaking(".enqueue_all(", || queue.enqueue_in(&mut client, "a")).unwrap_err();
+    let error = case.breaking(".enqueue_", || queue.enqueue_in(&mut client, "a")).unwrap_err();
     assert_eq!((error.kind(), case.db.count("tasks")), (ErrorKind::OutcomeUnknown, 1));
 }
 

@@ -117,8 +117,8 @@ fn a_claim_whose_reply_comes_late_is_given_back_unspent() {
     db.keyed().enqueue("key", "a").unwrap();
     let proxy = Proxy::start(db.server.port());
     let (first, second) = (hasty(&db, &proxy), hasty(&db, &proxy));
-    proxy.trap(".claim(", Fault::StallReply);
-    proxy.trap(".claim(", Fault::StallReply);
+    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".claim_v2(", Fault::StallReply);
     let plain = first.queue("q").unwrap().with_lease(NEVER).fetch_blocking(ms(1000)).unwrap_err();
     let keyed = second.keyed_queue("k").unwrap().with_lease(NEVER).fetch_blocking(ms(1000)).unwrap_err();
     assert_eq!([plain.kind(), keyed.kind()], [ErrorKind::Timeout; 2]);
@@ -132,7 +132,7 @@ fn closing_ends_a_fetch_whose_query_is_stalled() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
-    proxy.trap(".claim(", Fault::StallReply);
+    proxy.trap(".claim_v2(", Fault::StallReply);
     let fetcher = thread::spawn(move || queue.fetch_blocking(Duration::MAX).map(drop));
     eventually("its query is sent", || proxy.traps_sprung());
     proxy.stall();

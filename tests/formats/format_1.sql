@@ -1100,7 +1100,7 @@ BEGIN
         -- The ringer's lock changes every 20 ms, so a stalled ringer silences nobody for longer.
         _quiet := pg_try_advisory_xact_lock_shared(lock_id('committing', _topic))
             AND NOT pg_try_advisory_xact_lock(
-                lock_id('ringer', _topic) # floor(date_part('epoch', clock_timestamp()) * 50)::bigint);
+                lock_id('notifier', _topic) # floor(date_part('epoch', clock_timestamp()) * 50)::bigint);
     END IF;
     IF NOT _quiet THEN
         _quiet := announce(_topic);

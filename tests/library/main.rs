@@ -3,8 +3,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bursts;
 mod control;
+mod debounce;
+mod dedup;
+mod details;
+mod drift;
 mod examples;
+mod expiry;
 mod input;
 mod keyed;
 #[cfg(feature = "local")]
@@ -14,6 +20,7 @@ mod periodic;
 mod plain;
 mod renewal;
 mod repair;
+mod reschedule;
 mod schema;
 mod settling;
 mod stats;

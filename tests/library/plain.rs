@@ -339,7 +339,7 @@ fn concurrent_calls_share_statements_and_a_bad_row_fails_alone() {
     proxy.delay(ms(100));
     assert_eq!(in_parallel(&|n| queue.enqueue(format!("task {n}")).is_ok()), [true; 32]);
     assert_eq!(in_parallel(&|_| fetch(&queue).ack().is_ok()), [true; 32]);
-    for function in [".enqueue_all(", ".claim(", ".settle("] {
+    for function in [".enqueue_", ".claim_v2(", ".settle("] {
         assert!(proxy.count(function) <= 16, "{} statements of {function}", proxy.count(function));
     }
     proxy.delay(ms(10));
@@ -356,7 +356,7 @@ fn a_closed_broker_ends_its_waits_and_still_settles() {
     let held = fetch(&queue);
     thread::scope(|scope| {
         let blocked = scope.spawn(|| queue.fetch_blocking(Duration::MAX));
-        eventually("it looks", || proxy.count(".claim(") >= 2);
+        eventually("it looks", || proxy.count(".claim_v2(") >= 2);
         broker.close();
         assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::Closed);
     });
@@ -372,7 +372,7 @@ fn an_empty_fetch_lasts_its_timeout_and_a_zero_one_looks_once() {
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
     assert!(is_empty(&queue));
-    assert_eq!(proxy.count(".claim("), 1);
+    assert_eq!(proxy.count(".claim_v2("), 1);
     let start = Instant::now();
     assert!(queue.fetch_blocking(ms(200)).unwrap().is_none());
     assert!(start.elapsed() >= ms(200));

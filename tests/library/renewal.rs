@@ -63,7 +63,7 @@ fn a_cancel_that_overtakes_the_claims_reply_still_reaches_the_holder() {
     let (proxy, broker) = db.behind_proxy();
     let _long = hold_a_long_lease(&proxy, &broker);
     let id = db.queue().enqueue("x").unwrap().id();
-    proxy.trap(".claim(", Fault::StallReply);
+    proxy.trap(".claim_v2(", Fault::StallReply);
     let queue = broker.queue("q").unwrap().with_lease(NEVER).with_renewal(true);
     let fetching = thread::spawn(move || fetch(&queue));
     eventually("the server has made the claim", || db.count("tasks WHERE state = 'running'") == 2);

@@ -108,7 +108,7 @@ fn bulk_repairs_go_in_steps_and_pass_over_locked_tasks() {
     queue.enqueue_many((0..1200).map(|n| NewTask::new("x").max_attempts(1).dedup_key(n.to_string()))).unwrap();
     db.execute("UPDATE pgwake.work SET attempt = 1, token = 1, lease_until = now()");
     assert!(is_empty(&queue), "one look buries them all");
-    assert_eq!((queue.retry_dead().unwrap(), proxy.count(".revive(")), (1200, 3));
+    assert_eq!((queue.retry_dead().unwrap(), proxy.count(".retry_dead(")), (1200, 3));
     assert_eq!((db.count("tasks WHERE state = 'ready' AND attempt = 0"), db.count("dedup")), (1200, 1200));
 
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work ORDER BY id LIMIT 1 FOR UPDATE");

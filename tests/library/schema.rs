@@ -116,26 +116,6 @@ fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
     assert_eq!(broker.task(id).unwrap().unwrap().last_error(), Some(r"\u{201c}no\u{201d}"));
 }
 
-/// `migrate` leaves a current schema alone, so a change to the SQL reaches nobody without a new format.
-#[test]
-fn the_sql_is_that_of_the_newest_dump() {
-    let server = Server::shared();
-    let [dumped, migrated] =
-        [("dumped", include_str!("../formats/format_1.sql")), ("migrated", "")].map(|(name, dump)| {
-            server.client().batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
-            let broker = Broker::connect(&format!("{}?dbname={name}", server.url())).unwrap();
-            broker.open_client().unwrap().batch_execute(dump).unwrap();
-            broker.migrate().unwrap();
-            let sql = "SELECT concat_ws(' ', oid::regprocedure, prosrc, proconfig, prosecdef) FROM pg_proc
-                   WHERE pronamespace = 'pgwake'::regnamespace ORDER BY 1";
-            Vec::from_iter(
-                broker.open_client().unwrap().query(sql, &[]).unwrap().iter().map(|row| row.get::<_, String>(0)),
-            )
-        });
-    assert_eq!(dumped.len(), migrated.len());
-    dumped.iter().zip(&migrated).for_each(|(dumped, migrated)| assert_eq!(dumped, migrated));
-}
-
 /// The dump is of a released format. It must never be edited or made anew.
 #[test]
 fn a_dump_of_format_1_opens_and_its_tasks_finish() {

@@ -272,7 +272,7 @@ fn an_outage_never_ends_a_worker_but_a_dropped_schema_does() {
 
     // A claim that the drop interrupts would fail on whatever object it missed first, so the poller is held.
     await_listening(&broker);
-    proxy.trap(".claim(", Fault::StallReply);
+    proxy.trap(".claim_v2(", Fault::StallReply);
     db.execute(&format!("NOTIFY {}, 'plain:q'", db.schema));
     eventually("the poller claims", || proxy.traps_sprung());
     proxy.await_quiet();
@@ -324,7 +324,7 @@ fn an_overloaded_server_halves_the_pollers_and_gets_no_hot_loop() {
     let worker = builder.start(|_| Ok(())).unwrap();
     assert_eq!(targets.recv_timeout(LONG), Ok(4));
     eventually("one poller is left", || worker.snapshot().pollers() == 1);
-    assert!(proxy.count(".claim(") < 60, "{} claims", proxy.count(".claim("));
+    assert!(proxy.count(".claim_v2(") < 60, "{} claims", proxy.count(".claim_v2("));
     db.execute("DROP TRIGGER overload ON pgwake.work");
     assert!(worker.wait_until_empty(LONG).unwrap());
 }

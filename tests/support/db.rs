@@ -150,9 +150,9 @@ pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>>
 }
 
 pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
-    let before = proxy.count(".claim(");
+    let before = proxy.count(".claim_v2(");
     let threads = fetchers(queue, count);
-    eventually("a fetch claims", || proxy.count(".claim(") > before);
+    eventually("a fetch claims", || proxy.count(".claim_v2(") > before);
     proxy.await_quiet();
     threads
 }
@@ -160,8 +160,8 @@ pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<J
 /// Waits until a listening broker's waiters on an empty queue sleep. Only then does a brief fetch send no claim.
 pub fn await_asleep<K: Kind>(proxy: &Proxy, queue: &Queue<K>) {
     eventually("the waiters sleep", || {
-        let before = proxy.count(".claim(");
+        let before = proxy.count(".claim_v2(");
         assert!(queue.fetch_blocking(ms(1)).unwrap().is_none());
-        proxy.count(".claim(") == before
+        proxy.count(".claim_v2(") == before
     });
 }

@@ -67,6 +67,8 @@ pub enum Command {
         #[arg(value_name = "ID", required = true)]
         ids: Vec<TaskId>,
     },
+    /// Change waiting tasks' time or priority; with no option, run them now
+    Reschedule(crate::reschedule::Args),
     /// Stop all workers from starting a queue's tasks
     Pause {
         /// The queue's name

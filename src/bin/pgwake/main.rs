@@ -17,6 +17,7 @@ mod inspect;
 mod output;
 mod parse;
 mod records;
+mod reschedule;
 mod shell;
 mod stats;
 mod table;
@@ -57,6 +58,7 @@ fn run(Cli { database, json, command }: Cli) -> Result<Exit> {
         Command::Retry { queue: Some(queue), .. } => admin::retry_queue(&queue, &database, format),
         Command::Retry { ids, .. } => admin::RETRY.apply(&ids, &database, format),
         Command::Cancel { ids } => admin::CANCEL.apply(&ids, &database, format),
+        Command::Reschedule(args) => reschedule::run(&args, &database, format),
         Command::Pause { queue } => admin::pause(&queue, &database, format),
         Command::Resume { queue } => admin::resume(&queue, &database, format),
         Command::Purge(args) => admin::purge(&args, &database, format),

@@ -4,12 +4,19 @@ DO $pgwake$
 DECLARE
     _schema constant text := {schema};
     _callers_path constant text := current_setting('search_path');
+    _callers_lock_timeout constant text := current_setting('lock_timeout');
+    _callers_role constant text := current_setting('role');
+    _give_up_at timestamptz;
+    _blockers text[];
     _version integer := 0;
-    _function record;
+    _old_objects oid[];
+    _object record;
 BEGIN
     IF current_setting('server_version_num')::integer < 140000 THEN
         RAISE feature_not_supported USING MESSAGE = 'pgwake needs PostgreSQL 14 or later';
     END IF;
+    -- Building an index may take longer than a limit that was meant for ordinary transactions.
+    PERFORM set_config(name, '0', true) FROM pg_settings WHERE name IN ('transaction_timeout', 'lock_timeout');
     PERFORM pg_advisory_xact_lock(hashtextextended('pgwake migration ' || _schema, 0));
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = _schema) THEN
         EXECUTE format('CREATE SCHEMA %I', _schema);
@@ -17,17 +24,22 @@ BEGIN
                   WHERE n.nspname = _schema AND p.proname = 'schema_version') THEN
         EXECUTE format('SELECT version FROM %I.schema_version()', _schema) INTO _version;
     ELSIF EXISTS (SELECT FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace WHERE n.nspname = _schema) THEN
-        -- Ours have common names, and would replace them or change their settings.
+        -- Our functions have common names, so they might replace the user's.
         RAISE duplicate_function
             USING MESSAGE = format('schema %I holds other functions; give pgwake a schema of its own', _schema);
     END IF;
-    IF _version >= {version} THEN
-        RETURN;
-    END IF;
+
+IF _version < {version} THEN
     PERFORM set_config('search_path', format('%I, pg_temp', _schema), true);
     IF current_schema() IS DISTINCT FROM _schema THEN
         RAISE insufficient_privilege USING MESSAGE = format('permission denied for schema %I', _schema);
     END IF;
+    _old_objects := ARRAY(SELECT oid FROM pg_class WHERE relnamespace = quote_ident(_schema)::regnamespace
+                          UNION ALL SELECT oid FROM pg_proc WHERE pronamespace = quote_ident(_schema)::regnamespace);
+
+IF _version > 0 THEN
+{lock_tables}
+END IF;
 
 {formats}
 {functions}
@@ -35,6 +47,10 @@ BEGIN
 CREATE OR REPLACE FUNCTION schema_version(OUT version integer, OUT oldest_client integer)
 LANGUAGE sql STABLE AS 'SELECT {version}, 1';
 
-    PERFORM set_config('search_path', _callers_path, true);
+{grants}
+END IF;
+
+    PERFORM set_config('role', _callers_role, true), set_config('search_path', _callers_path, true),
+            set_config('lock_timeout', _callers_lock_timeout, true);
 END
 $pgwake$;

@@ -1,5 +1,5 @@
 -- Every notification goes out on the channel named after the schema, with a topic as its payload.
-CREATE OR REPLACE FUNCTION announce(_topic text) RETURNS boolean
+CREATE OR REPLACE FUNCTION notify(_topic text) RETURNS boolean
 LANGUAGE sql
 RETURN pg_notify(current_schema(), _topic) IS NULL;
 
@@ -7,49 +7,74 @@ CREATE OR REPLACE FUNCTION work_topic(_queue text, _keyed boolean) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN _keyed THEN 'keyed:' ELSE 'plain:' END || _queue;
 
--- The advisory lock for one _purpose and _name in this schema.
-CREATE OR REPLACE FUNCTION lock_id(_purpose text, _name text) RETURNS bigint
-LANGUAGE sql STABLE
-RETURN hashtextextended(_name, hashtextextended(_purpose || current_schema()::text, 0));
-
--- For the library's own transactions, which must not hold a shared connection behind a long lock.
-CREATE OR REPLACE FUNCTION limit_lock_waits() RETURNS text
-LANGUAGE sql
-RETURN set_config('lock_timeout', '2s', true);
-
--- A commit that notifies holds a server-wide lock through its flush. So, of the enqueues that are
--- committing together, only one notifies: the ringer. The others hold `committing` until they are
--- visible, and a consumer that finds that lock taken looks again rather than sleep.
+-- Notifies, unless another transaction that is committing now does. Call it only just before the commit.
 --
--- Before PostgreSQL 18 a deferred trigger runs as whoever commits, who may have no rights in this schema.
-CREATE OR REPLACE FUNCTION ring() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER AS $$
+-- A commit that notifies holds a server-wide lock through its flush, so such commits cannot share one.
+-- Of the enqueues that commit together, only the one that gets the `notifier` lock notifies. All hold
+-- `committing` until they are visible, and a consumer that finds that lock taken polls again.
+CREATE OR REPLACE FUNCTION notify_once(_topic text) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
-    _topic text := work_topic(NEW.queue, NEW.keyed);
-    _rung text := coalesce(current_setting('pgwake.rung', true), '');
-    _quiet boolean := false;
+    _calls integer := coalesce(nullif(current_setting('pgwake.notify_calls', true), ''), '0')::integer;
+    _ignored text;
 BEGIN
-    -- A transaction takes these locks at most 8 times, as the lock table is small. A serializable
-    -- one may yet fail to commit, so nobody may rely on it.
-    IF length(_rung) < 8 AND current_setting('transaction_isolation') <> 'serializable' THEN
-        _rung := set_config('pgwake.rung', _rung || '.', true);
-        -- The ringer's lock changes every 20 ms, so a stalled ringer silences nobody for longer.
-        _quiet := pg_try_advisory_xact_lock_shared(lock_id('committing', _topic))
-            AND NOT pg_try_advisory_xact_lock(
-                lock_id('ringer', _topic) # floor(date_part('epoch', clock_timestamp()) * 50)::bigint);
+    -- A transaction takes these locks at most 8 times, as the lock table is small. A serializable one
+    -- may yet fail to commit, so nobody may rely on it.
+    IF _calls >= 8 OR current_setting('transaction_isolation') = 'serializable' THEN
+        RETURN notify(_topic);
     END IF;
-    IF NOT _quiet THEN
-        _quiet := announce(_topic);
+    _ignored := set_config('pgwake.notify_calls', (_calls + 1)::text, true);
+    RETURN CASE
+        WHEN NOT pg_try_advisory_xact_lock_shared(lock_id('committing', _topic)) THEN notify(_topic)
+        -- The lock changes every 20 ms, so a stalled notifier silences nobody for longer.
+        WHEN pg_try_advisory_xact_lock(
+            lock_id('notifier', _topic) # floor(date_part('epoch', clock_timestamp()) * 50)::bigint) THEN notify(_topic)
+    END;
+END $$;
+
+-- Marks a transaction as the library's own, which commits straight after its one statement.
+CREATE OR REPLACE FUNCTION begin_own_transaction() RETURNS text
+LANGUAGE sql
+RETURN limit_lock_waits() || set_config('pgwake.own_transaction', 'on', true);
+
+-- Fires for a new row that asks for a notification.
+--
+-- In a caller's transaction a deferred trigger is no proof that the commit is next: SET CONSTRAINTS can
+-- fire it early, and a later one can be slow or fail. So it queues a second deferred trigger, which runs
+-- after all the others. Before PostgreSQL 18 both run as whoever commits, who may have no rights here.
+CREATE OR REPLACE FUNCTION notify_on_commit() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    _place tid;
+    _ignored boolean;
+BEGIN
+    IF current_setting('pgwake.own_transaction', true) = 'on' THEN
+        _ignored := notify_once(work_topic(NEW.queue, NEW.keyed));
+    ELSE
+        INSERT INTO commit_notification VALUES (work_topic(NEW.queue, NEW.keyed)) RETURNING ctid INTO _place;
+        DELETE FROM commit_notification WHERE ctid = _place;
     END IF;
     RETURN NULL;
 END $$;
 
-IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'work'::regclass AND tgname = 'doorbell') THEN
-    CREATE CONSTRAINT TRIGGER doorbell AFTER INSERT ON work DEFERRABLE INITIALLY DEFERRED
-    FOR EACH ROW WHEN (NEW.rings) EXECUTE FUNCTION ring();
+CREATE OR REPLACE FUNCTION notify_last() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+DECLARE
+    -- It runs inside the first trigger only if constraints are immediate, and then the commit may be far off.
+    _ignored boolean := CASE WHEN pg_trigger_depth() > 1 THEN notify(NEW.topic) ELSE notify_once(NEW.topic) END;
+BEGIN
+    RETURN NULL;
+END $$;
+
+IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'work'::regclass AND tgname = 'notify_on_commit') THEN
+    CREATE CONSTRAINT TRIGGER notify_on_commit AFTER INSERT ON work DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW WHEN (NEW.rings) EXECUTE FUNCTION notify_on_commit();
+    CREATE CONSTRAINT TRIGGER notify_last AFTER INSERT ON commit_notification DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW EXECUTE FUNCTION notify_last();
 END IF;
 
--- Whether an enqueue may be about to become visible without a notification of its own.
+-- Whether an enqueue may be about to become visible without a notification of its own. It takes the lock
+-- only to test it, and CASE makes sure that the unlock follows.
 CREATE OR REPLACE FUNCTION is_committing(_lock bigint) RETURNS boolean
 LANGUAGE sql
-RETURN NOT (pg_try_advisory_lock(_lock) AND pg_advisory_unlock(_lock));
+RETURN CASE WHEN pg_try_advisory_lock(_lock) THEN NOT pg_advisory_unlock(_lock) ELSE true END;

@@ -1,148 +1,167 @@
--- Ends locked tasks or messages as done, dead, cancelled or purged: keeps the outcome if that is
--- wanted, frees the dedup key, and tells those who wait.
-CREATE OR REPLACE FUNCTION finish(_ids bigint[], _state text, _error text, _result bytea) RETURNS void
+-- Settling claims of either kind. An action is ack, fail, bury (fail for good) or release, and NULL means
+-- ack. An outcome is done, retry, dead, lost, or locked if another transaction has the row.
+
+-- Makes locked tasks wait for their next attempt. The arrays are parallel.
+CREATE OR REPLACE FUNCTION requeue_tasks(_ids bigint[], _delays float8[], _released boolean[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    _task record;
+    _requeued record;
 BEGIN
-    FOR _task IN
-        WITH tasks AS (
-            DELETE FROM work WHERE id = ANY (_ids) AND ticket IS NULL
-            RETURNING id, created_at, attempt, max_attempts, priority, queue, key, keep, dedup_key, last_error, payload
-        ), messages AS (
-            DELETE FROM message WHERE id = ANY (_ids)
-            RETURNING id, created_at, attempt, max_attempts, priority, queue, key, keep, dedup_key, last_error, payload
-        )
-        SELECT * FROM (TABLE tasks UNION ALL TABLE messages) t
-        WHERE keep IS NOT NULL OR dedup_key IS NOT NULL OR _state IN ('dead', 'cancelled')
-    LOOP
-        IF _state IN ('dead', 'cancelled') OR (_state = 'done' AND _task.keep IS NOT NULL) THEN
-            INSERT INTO finished (id, created_at, finished_at, expires_at, attempt, max_attempts, priority,
-                                  state, queue, key, keep, dedup_key, last_error, payload, result)
-            VALUES (_task.id, _task.created_at, _now,
-                    CASE WHEN _state <> 'dead' THEN _now + coalesce(_task.keep, '1 hour') END,
-                    _task.attempt, _task.max_attempts, _task.priority, _state, _task.queue, _task.key,
-                    _task.keep, _task.dedup_key, coalesce(_error, _task.last_error), _task.payload, _result);
-        END IF;
-        IF _task.dedup_key IS NOT NULL THEN
-            DELETE FROM dedup
-            WHERE queue = _task.queue AND dedup_key = _task.dedup_key AND id = _task.id
-              AND (window_end <= _now OR _state = 'purged');
-            IF NOT FOUND THEN
-                UPDATE dedup SET finished = true
-                WHERE queue = _task.queue AND dedup_key = _task.dedup_key AND id = _task.id;
-            END IF;
-        END IF;
-        IF _task.keep IS NOT NULL THEN
-            PERFORM announce('outcome:' || _task.id);
-        END IF;
-    END LOOP;
-END $$;
-
--- Settles one claim of either kind. _action is ack, fail, bury (fail for good) or release.
--- The verdict is done, retry, dead, lost, or, without _wait, locked.
-CREATE OR REPLACE FUNCTION settle_one(
-    _id bigint, _token bigint, _action text, _delay float8, _error text, _result bytea, _wait boolean)
-RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE
-    _row work;
-    _ids bigint[];
-    _due_at timestamptz;
-    _refund integer := (_action = 'release')::integer;
-    _verdict text := 'retry';
-    _ignored text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
-BEGIN
-    IF _wait THEN
-        SELECT * INTO _row FROM work WHERE id = _id AND token = _token FOR UPDATE;
-    ELSE
-        SELECT * INTO _row FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
-    END IF;
-    IF NOT FOUND THEN
-        RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id AND token = _token), 'lost');
-    END IF;
-
-    _ids := coalesce(_row.members, ARRAY[_id]);
-    _due_at := clock_timestamp() + seconds(coalesce(_delay, 0));
-    IF _row.revoked THEN
-        _verdict := 'lost';
-    ELSIF _action = 'ack' THEN
-        PERFORM finish(_ids, 'done', NULL, _result);
-        _verdict := 'done';
-    -- A batch of several kills nobody: its messages come back one at a time, to find the culprit.
-    ELSIF cardinality(_ids) = 1 AND (_action = 'bury' OR (_action = 'fail' AND _row.attempt >= _row.max_attempts)) THEN
-        PERFORM finish(_ids, 'dead', _error, NULL);
-        _verdict := 'dead';
-    ELSIF _row.keyed THEN
-        PERFORM hand_back(_ids, _due_at, _refund, _error);
-    ELSE
-        UPDATE work
-        SET token = NULL, lease_until = NULL, attempt = attempt - _refund, last_error = coalesce(_error, last_error),
+    WITH requeued AS (
+        UPDATE work w
+        SET token = NULL, lease_until = NULL, worker = NULL, started_at = NULL, first_due_at = NULL,
+            attempt = w.attempt - r.released::integer,
             -- A task that is released with no delay keeps its place.
-            due_at = CASE WHEN _action = 'release' AND _delay = 0 THEN least(due_at, _due_at) ELSE _due_at END
-        WHERE id = _id;
+            due_at = CASE WHEN r.released AND r.delay = 0 THEN least(coalesce(w.first_due_at, w.due_at), _now)
+                          ELSE _now + seconds(coalesce(r.delay, 0)) END
+        FROM (SELECT (SELECT ctid FROM work WHERE id = c.id) AS place, delay, released
+              FROM unnest(_ids, _delays, _released) c (id, delay, released) OFFSET 0) r
+        WHERE w.ctid = r.place
+        RETURNING w.id, w.queue, w.successor
+    )
+    SELECT count(notify(work_topic(queue, false))) AS notified, array_agg(id) FILTER (WHERE is_replaced(successor)) AS replaced
+    INTO _requeued FROM requeued;
+    IF _requeued.replaced IS NOT NULL THEN
+        PERFORM finish_tasks(_requeued.replaced, 'cancelled', 'replaced', NULL);
     END IF;
-
-    IF (CASE WHEN _row.keyed THEN free_key(_row.queue, _row.key) ELSE _verdict = 'retry' END) THEN
-        PERFORM announce(work_topic(_row.queue, _row.keyed));
-    END IF;
-    RETURN _verdict;
 END $$;
 
--- Settles many claims without waiting for any. A NULL action is an ack. Returns a verdict for each,
--- or NULL when all are done.
-CREATE OR REPLACE FUNCTION settle(
+-- Settles claims without waiting for any, and returns their outcomes. The arrays are parallel.
+CREATE OR REPLACE FUNCTION settle_claims(
     _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[])
 RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    _deleted bigint[];
-    _deleted_tokens bigint[];
-    _verdicts text[];
+    _claims settlement[];
+    _all record;
     _claim record;
 BEGIN
-    -- Most claims are plain tasks that leave nothing behind.
-    -- Locking them first would write each row twice, so a lock is met with a short timeout instead.
-    DECLARE
-        _ignored text := set_config('lock_timeout', '5ms', true);
-    BEGIN
-        WITH deleted AS (
-            DELETE FROM work
-            WHERE ctid = ANY (ARRAY(
-                SELECT w.ctid
-                FROM (SELECT token, array_agg(id) AS ids
-                      FROM (SELECT unnest(_ids) id, unnest(_tokens) token, unnest(_actions) AS action) c
-                      WHERE action IS NULL GROUP BY token) c
-                CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
-              -- The token is checked again, in case the row was claimed while this waited for it.
-              AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens)))
-              AND ticket IS NULL AND keep IS NULL AND dedup_key IS NULL
-            RETURNING id, token
-        )
-        SELECT array_agg(id), array_agg(token), limit_lock_waits() INTO _deleted, _deleted_tokens FROM deleted;
-    EXCEPTION WHEN lock_not_available THEN
-        NULL;
-    END;
-    IF cardinality(_deleted) = cardinality(_ids) THEN
-        RETURN NULL;
+    _claims := ARRAY(
+        SELECT ROW(c.id, w.queue, w.key, coalesce(w.members, ARRAY[c.id]), c.action, c.delay, c.error, c.result,
+                   CASE WHEN w.queue IS NULL
+                            THEN coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token), 'lost')
+                        WHEN w.revoked THEN 'lost'
+                        WHEN coalesce(c.action, 'ack') = 'ack' THEN 'done'
+                        -- A batch of several messages kills none: they come back one at a time, to find the culprit.
+                        WHEN cardinality(w.members) > 1 THEN 'retry'
+                        WHEN c.action = 'bury' OR (c.action = 'fail' AND w.attempt >= w.max_attempts) THEN 'dead'
+                        ELSE 'retry' END)::settlement
+        FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
+            WITH ORDINALITY c (id, token, action, delay, error, result, n)
+        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts FROM work
+                           WHERE id = c.id AND token = c.token FOR UPDATE SKIP LOCKED) w ON true
+        ORDER BY c.n);
+
+    SELECT array_agg(outcome ORDER BY ordinality) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all
+    FROM unnest(_claims) WITH ORDINALITY;
+
+    IF _all.outcomes && '{retry, dead}' THEN
+        PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims)
+        WHERE outcome IN ('retry', 'dead') AND action <> 'release' HAVING count(*) > 0;
+
+        PERFORM finish_tasks(array_agg(task_ids[1]), 'dead', NULL, NULL) FROM unnest(_claims)
+        WHERE outcome = 'dead' HAVING count(*) > 0;
+
+        PERFORM requeue_tasks(array_agg(id), array_agg(delay), array_agg(action = 'release')) FROM unnest(_claims)
+        WHERE outcome = 'retry' AND key IS NULL HAVING count(*) > 0;
+
+        PERFORM requeue_messages(task_ids, clock_timestamp() + seconds(coalesce(delay, 0)), action = 'release')
+        FROM unnest(_claims) WHERE outcome = 'retry' AND key IS NOT NULL;
     END IF;
 
-    _verdicts := array_fill('done'::text, ARRAY[cardinality(_ids)]);
-    FOR _claim IN
-        SELECT * FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
-            WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        WHERE (id, token) NOT IN (SELECT * FROM unnest(_deleted, _deleted_tokens))
-    LOOP
-        _verdicts[_claim.n] := settle_one(
-            _claim.id, _claim.token, coalesce(_claim.action, 'ack'), _claim.delay, _claim.error, _claim.result, false);
-    END LOOP;
-    RETURN _verdicts;
+    IF 'done' = ANY (_all.outcomes) THEN
+        PERFORM finish_tasks(array_agg(task_id), 'done', NULL, array_agg(result))
+        FROM (SELECT unnest(task_ids) AS task_id, result FROM unnest(_claims) WHERE outcome = 'done') done;
+    END IF;
+
+    IF _all.has_keys THEN
+        FOR _claim IN SELECT queue, array_agg(key) AS keys FROM unnest(_claims) WHERE key IS NOT NULL GROUP BY queue LOOP
+            PERFORM notify(work_topic(_claim.queue, true)) WHERE free_keys(_claim.queue, _claim.keys);
+        END LOOP;
+    END IF;
+    RETURN _all.outcomes;
+END $$;
+
+-- Settles one claim. With _wait, it waits for a transaction that has the row locked.
+CREATE OR REPLACE FUNCTION settle_one(
+    _id bigint, _token bigint, _action text, _delay float8, _error text, _result bytea, _wait boolean)
+RETURNS text
+LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} AS $$
+DECLARE
+    _ignored text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
+    _needs_finish boolean;
+BEGIN
+    IF _wait THEN
+        SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE;
+    ELSE
+        SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
+    END IF;
+    IF _action = 'ack' AND NOT _needs_finish THEN
+        _ignored := delete_acked(ARRAY[_id], ARRAY[_token], NULL);
+        RETURN 'done';
+    END IF;
+    RETURN (settle_claims(ARRAY[_id], ARRAY[_token], ARRAY[_action], ARRAY[_delay], ARRAY[_error], ARRAY[_result]))[1];
+END $$;
+
+-- Deletes those of the acked tasks that leave nothing behind, and returns their ids and tokens.
+CREATE OR REPLACE FUNCTION delete_acked(
+    _ids bigint[], _tokens bigint[], _actions text[], OUT ids bigint[], OUT tokens bigint[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH deleted AS (
+        DELETE FROM work
+        WHERE ctid = ANY (ARRAY(
+            SELECT w.ctid
+            FROM (SELECT token, array_agg(id) AS ids
+                  FROM (SELECT unnest(_ids) AS id, unnest(_tokens) AS token, unnest(_actions) AS action) c
+                  WHERE action IS NULL GROUP BY token) c
+            CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
+          -- The token is checked again, in case the row was claimed while this waited for it.
+          AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens))) AND NOT needs_finish
+        RETURNING id, token
+    )
+    SELECT array_agg(id), array_agg(token) INTO ids, tokens FROM deleted;
+END $$;
+
+-- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done.
+CREATE OR REPLACE FUNCTION settle(
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[])
+RETURNS text[]
+LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+DECLARE
+    _deleted record;
+    _deleted_ids bigint[];
+    _deleted_tokens bigint[];
+    _ignored text;
+BEGIN
+    -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
+    BEGIN
+        _ignored := set_config('lock_timeout', '5ms', true);
+        _deleted := delete_acked(_ids, _tokens, _actions);
+        _deleted_ids := _deleted.ids;
+        _deleted_tokens := _deleted.tokens;
+        _ignored := limit_lock_waits();
+    EXCEPTION WHEN lock_not_available THEN
+        _deleted_ids := NULL;
+    END;
+    IF cardinality(_deleted_ids) = cardinality(_ids) THEN
+        RETURN NULL;
+    ELSIF _deleted_ids IS NULL THEN
+        RETURN settle_claims(_ids, _tokens, _actions, _delays, _errors, _results);
+    END IF;
+
+    -- The claims that were just deleted are gone, so settle_claims reports them as lost.
+    RETURN ARRAY(
+        SELECT CASE WHEN (id, token) IN (SELECT * FROM unnest(_deleted_ids, _deleted_tokens)) THEN 'done' ELSE outcome END
+        FROM unnest(_ids, _tokens, settle_claims(_ids, _tokens, _actions, _delays, _errors, _results))
+            WITH ORDINALITY c (id, token, outcome, n)
+        ORDER BY n);
 END $$;
 
 -- Public: acks a claim. A lost claim is an error, so that its transaction commits nothing.
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result bytea DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     IF octet_length(result) > 67108864 THEN
         RAISE invalid_parameter_value USING MESSAGE = 'pgwake: result must be at most 67108864 bytes long';
@@ -156,31 +175,3 @@ END $$;
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result text) RETURNS void
 LANGUAGE sql
 BEGIN ATOMIC SELECT ack(id, token, convert_to(result, 'UTF8')); END;
-
--- Extends leases to at least _seconds from now; NULL only checks. A renewed row moves to its lease's
--- end, so that claims need not step over it. The verdicts are done, lost, and locked for a lease
--- that is held but was not extended.
-CREATE OR REPLACE FUNCTION renew(_ids bigint[], _tokens bigint[], _seconds float8[]) RETURNS text[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    _renewed bigint[];
-BEGIN
-    WITH locked AS MATERIALIZED (
-        SELECT w.ctid AS place, c.n, greatest(w.lease_until, clock_timestamp() + seconds(c.span)) AS until
-        FROM unnest(_ids, _tokens, _seconds) WITH ORDINALITY c (id, token, span, n)
-        CROSS JOIN LATERAL (
-            SELECT ctid, lease_until FROM work WHERE id = c.id AND token = c.token AND NOT revoked
-            FOR UPDATE SKIP LOCKED) w
-        WHERE c.span IS NOT NULL
-    ), renewed AS (
-        UPDATE work w SET lease_until = l.until, due_at = l.until FROM locked l WHERE w.ctid = l.place
-        RETURNING l.n
-    )
-    SELECT array_agg(n) INTO _renewed FROM renewed;
-
-    RETURN ARRAY(
-        SELECT CASE WHEN c.n IN (SELECT unnest(_renewed)) THEN 'done'
-                    ELSE coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token AND NOT revoked), 'lost')
-               END
-        FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) ORDER BY c.n);
-END $$;

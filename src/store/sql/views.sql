@@ -14,53 +14,29 @@ RETURN CASE WHEN _lease_until > statement_timestamp() THEN 'running'
 -- the view is the only grant that a reader needs.
 CREATE OR REPLACE VIEW tasks AS
 SELECT id, queue, key, state_of(due_at, lease_until) AS state, attempt, max_attempts,
-       priority::integer, payload, last_error, NULL::bytea AS result, dedup_key, keep,
-       created_at, due_at, NULL::timestamptz AS finished_at
+       priority::integer, payload, last_error, NULL::bytea AS result, dedup_key, keep, created_at,
+       CASE WHEN lease_until <= statement_timestamp() THEN greatest(due_at, lease_until)
+            ELSE coalesce(first_due_at, due_at) END AS due_at,
+       NULL::timestamptz AS finished_at,
+       job, jsonb_object(headers) AS headers, tenant, start_by AS expires_at, group_id,
+       CASE WHEN lease_until > statement_timestamp() THEN worker END AS worker,
+       CASE WHEN lease_until > statement_timestamp() THEN started_at END AS started_at,
+       after_group, progress_count, progress_note
 FROM work
 WHERE NOT keyed
 UNION ALL
 SELECT m.id, m.queue, m.key, state_of(m.due_at, w.lease_until), m.attempt, m.max_attempts,
-       m.priority, m.payload, m.last_error, NULL, m.dedup_key, m.keep,
-       m.created_at, m.due_at, NULL
+       m.priority, m.payload, m.last_error, NULL, m.dedup_key, m.keep, m.created_at,
+       CASE WHEN m.due_at = 'infinity' THEN m.first_due_at ELSE m.due_at END, NULL,
+       m.job, jsonb_object(m.headers), m.tenant, m.start_by, m.group_id, w.worker, w.started_at,
+       m.after_group, m.progress_count, m.progress_note
 FROM message m
 LEFT JOIN work w ON w.queue = m.queue AND w.key = m.key AND w.ticket = 0 AND m.id = ANY (w.members)
+                AND w.lease_until > statement_timestamp()
 UNION ALL
 SELECT id, queue, key, state COLLATE "default", attempt, max_attempts,
-       priority, payload, last_error, result, dedup_key, keep,
-       created_at, NULL, finished_at
+       priority, payload, last_error, result, dedup_key, keep, created_at, NULL, finished_at,
+       job, jsonb_object(headers), tenant, start_by, group_id, NULL, NULL,
+       after_group, progress_count, progress_note
 FROM finished
 WHERE expires_at IS NULL OR expires_at > statement_timestamp();
-
--- The highest priority under _below among a queue's unfinished tasks of one kind.
-CREATE OR REPLACE FUNCTION next_priority(_queue text, _keyed boolean, _below integer) RETURNS smallint
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF _keyed THEN
-        RETURN (SELECT priority FROM message
-                WHERE queue = _queue AND priority < _below AND due_at > '-infinity'
-                ORDER BY priority DESC, due_at LIMIT 1);
-    END IF;
-    RETURN (SELECT priority FROM work
-            WHERE lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority < _below
-            ORDER BY priority DESC, due_at LIMIT 1);
-END $$;
-
--- Unfinished tasks of one kind and priority, in index order, from after (_after, _after_id) to
--- _until. It is inlined, so a LIMIT in the caller ends the scan.
-CREATE OR REPLACE FUNCTION span(
-    _queue text, _keyed boolean, _priority smallint, _after timestamptz, _after_id bigint, _until timestamptz)
-RETURNS TABLE (id bigint, due_at timestamptz, created_at timestamptz, state text)
-LANGUAGE sql STABLE AS $$
-    (SELECT id, due_at, created_at, state_of(due_at, lease_until)
-     FROM work
-     WHERE NOT _keyed AND lane(queue, keyed) = lane(_queue, false) AND queue = _queue AND priority = _priority
-       AND (due_at, id) > (_after, _after_id) AND due_at <= _until
-     ORDER BY due_at, id)
-    UNION ALL
-    (SELECT id, due_at, created_at,
-            state_of(due_at, CASE WHEN attempt > 0 THEN message_lease(queue, key, id) END)
-     FROM message
-     WHERE _keyed AND queue = _queue AND priority = _priority
-       AND (due_at, id) > (_after, _after_id) AND due_at <= _until
-     ORDER BY due_at, id)
-$$;

@@ -1,0 +1,139 @@
+//! The thread that does a broker's upkeep: clean-up, expiry, stored schedules and progress reports.
+//!
+//! There is no daemon and no leader. The thread starts when the broker first polls a queue, so a process
+//! that only enqueues has none.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::backoff::Backoff;
+use crate::db::Deadline;
+use crate::error::{ErrorKind, Result};
+use crate::store::Store;
+use crate::thread::spawn;
+use crate::time::after;
+use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
+
+/// The time between rounds while tasks are being claimed, and between writes of progress.
+const BUSY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The time between rounds otherwise. It keeps an idle worker well under 0.2 statements a second.
+const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+
+/// Dropping it ends the thread.
+pub(crate) struct Maintenance(Arc<Shared>);
+
+/// While one of these exists, the broker does the upkeep of its queue.
+pub(crate) struct Consumer(());
+
+struct Shared {
+    store: Arc<Store>,
+    /// Woken when something has changed that upkeep must see at once, such as a stored schedule.
+    waiters: Arc<Waiters>,
+    consumers: Mutex<HashMap<Arc<str>, Weak<Consumer>>>,
+    started: AtomicBool,
+    /// Whether a task was claimed, or a queue was added, since the last round.
+    busy: AtomicBool,
+}
+
+impl Maintenance {
+    pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
+        let waiters = notifier.private(store.schema.maintenance_topic(), Backoff::fixed(IDLE_INTERVAL));
+        Self(Arc::new(Shared {
+            store,
+            waiters,
+            consumers: Mutex::default(),
+            started: false.into(),
+            busy: false.into(),
+        }))
+    }
+
+    /// Adds a queue to those that are maintained, and starts the thread if it is the first.
+    pub fn consume(&self, queue: &Arc<str>) -> Arc<Consumer> {
+        let mut consumers = self.0.consumers.lock();
+        if let Some(consumer) = consumers.get(queue).and_then(Weak::upgrade) {
+            return consumer;
+        }
+        let consumer = Arc::new(Consumer(()));
+        consumers.insert(queue.clone(), Arc::downgrade(&consumer));
+        self.note_activity();
+        if !self.0.started.swap(true, Relaxed) {
+            let shared = self.0.clone();
+            if let Err(error) = spawn("maintenance", move || shared.run()) {
+                log::error!("finished tasks are not being cleaned up: {error}");
+                self.0.started.store(false, Relaxed);
+            }
+        }
+        consumer
+    }
+
+    /// Brings the next round forward to within a second.
+    pub fn note_activity(&self) {
+        self.0.busy.store(true, Relaxed);
+    }
+}
+
+impl Drop for Maintenance {
+    fn drop(&mut self) {
+        self.0.waiters.close();
+    }
+}
+
+impl Shared {
+    fn run(&self) {
+        let (mut next_round, mut next_tick) = (Instant::now(), Instant::now());
+        let (mut notifications, mut failing) = (self.waiters.notifications(), false);
+        loop {
+            let now = Instant::now();
+            let is_tick = now >= next_tick;
+            if is_tick {
+                next_tick = now + BUSY_INTERVAL;
+                // A report that could not be stored stays in the buffer for the next tick.
+                drop(self.store.store_all_progress(self.deadline()));
+            }
+            let was_notified = std::mem::replace(&mut notifications, self.waiters.notifications()) != notifications;
+            if (is_tick && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
+                let pause = match self.round() {
+                    Ok(needed_in) => {
+                        failing = false;
+                        needed_in.map_or(IDLE_INTERVAL, |time| time.min(IDLE_INTERVAL))
+                    }
+                    Err(error) => {
+                        // An outage is reported by the calls that it holds up, and upkeep can wait for its end.
+                        let is_news = !error.is_transient() && error.kind() != ErrorKind::Closed;
+                        if is_news && !std::mem::replace(&mut failing, true) {
+                            log::warn!("cannot do the upkeep of the queues, and will keep trying: {error}");
+                        }
+                        if error.is_transient() { BUSY_INTERVAL } else { IDLE_INTERVAL }
+                    }
+                };
+                next_round = after(Instant::now(), pause);
+            }
+            if self.sleep_until(next_round.min(next_tick)).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn round(&self) -> Result<Option<Duration>> {
+        let mut consumers = self.consumers.lock();
+        consumers.retain(|_, consumer| consumer.strong_count() > 0);
+        let queues = Vec::from_iter(consumers.keys().map(|name| name.to_string()));
+        drop(consumers);
+        if queues.is_empty() { Ok(None) } else { self.store.maintain(self.deadline(), queues) }
+    }
+
+    /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.
+    fn deadline(&self) -> Deadline<'_> {
+        Deadline { deadline: Instant::now(), grace: IDLE_INTERVAL, interrupt: Some(self.waiters.closed()) }
+    }
+
+    /// Returns early when woken, and fails once the broker is closed or dropped.
+    fn sleep_until(&self, moment: Instant) -> Result<Option<()>> {
+        self.waiters.wait(moment, WaitMode::Resume, || Ok((Some(()), PollHint::Idle)))
+    }
+}

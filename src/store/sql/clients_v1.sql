@@ -1,0 +1,62 @@
+-- The entry points of release 0.1.0 that have a successor. They call it, so that a 0.1.0 process follows
+-- the same rules as any other. Their signatures must never change.
+
+-- Returns the ids, negated where the dedup key was taken.
+CREATE OR REPLACE FUNCTION enqueue_all(
+    _queues text[], _keys text[], _payloads bytea[], _delays float8[], _run_ats timestamptz[],
+    _priorities smallint[], _max_attempts integer[], _dedup_keys text[], _dedup_windows float8[],
+    _keeps float8[], _rings boolean[], _wait boolean)
+RETURNS bigint[]
+LANGUAGE plpgsql SET search_path FROM CURRENT {insert_plans} AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT CASE WHEN duplicate IS NULL THEN id ELSE -id END
+        FROM enqueue_tasks(_queues, _payloads, _wait, _rings, _keys, _delays, _run_ats, _priorities, _max_attempts,
+                           _dedup_keys, _dedup_windows, _keeps) added,
+             unnest(added.ids, added.duplicates) WITH ORDINALITY t (id, duplicate, n)
+        ORDER BY n);
+END $$;
+
+CREATE OR REPLACE FUNCTION claim(
+    _queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _suspects boolean,
+    _token bigint, _lease float8, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _tidy boolean,
+    INOUT after_priority smallint, INOUT after_due timestamptz, INOUT after_id bigint,
+    OUT ids bigint[], OUT attempts integer[], OUT ready_for float8[], OUT payloads bytea[],
+    OUT holders bigint[], OUT keys text[], OUT suspect bigint, OUT more integer, OUT next_in float8,
+    OUT unsure boolean, OUT untidy boolean, OUT stats float8[], OUT seek_time float8)
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    _result claim_result;
+    _nap float8 := 0.001;
+BEGIN
+    -- 0.1.0 has no maintenance thread, and asks for upkeep with a claim once a second.
+    untidy := _tidy AND current_setting('transaction_read_only') = 'off' AND maintain(ARRAY[_queue]) IS NOT DISTINCT FROM 0;
+    LOOP
+        _result := claim_v2(_queue, _keyed, _wanted, _ahead, _ahead_bytes,
+                            CASE WHEN _suspects THEN 'one' WHEN NOT _suspects THEN 'none' ELSE 'any' END,
+                            _token, _lease, NULL, _batch_count, _batch_bytes, _with_stats, after_priority, after_due, after_id);
+        -- 0.1.0 relies on the server to wait out a rival claim before it reports a queue empty.
+        EXIT WHEN _result.ids IS NOT NULL OR NOT _result.contended OR _result.ready > 0 OR _nap > 0.02;
+        PERFORM pg_sleep(_nap);
+        _nap := _nap * 2;
+    END LOOP;
+    SELECT _result.last_priority, _result.last_due, _result.last_id, _result.ids, _result.attempts, _result.ready_for,
+           _result.payloads, _result.holders, _result.keys, _result.poison_id, _result.ready, _result.next_in,
+           _result.contended, _result.seek_time,
+           CASE WHEN _result.backlog IS NOT NULL
+                THEN ARRAY[_result.backlog, _result.backlog_age, _result.add_rate, _result.dispatch_rate] END
+    INTO after_priority, after_due, after_id, ids, attempts, ready_for, payloads, holders, keys, suspect, more, next_in,
+         unsure, seek_time, stats;
+END $$;
+
+CREATE OR REPLACE FUNCTION describe(_queue text, _keyed boolean) RETURNS float8[]
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN (SELECT ARRAY[backlog, backlog_age, add_rate, dispatch_rate, running] FROM queue_stats(_queue, _keyed));
+END $$;
+
+CREATE OR REPLACE FUNCTION revive(_ids bigint[]) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN (retry_dead(_ids)).retried;
+END $$;

@@ -1,0 +1,56 @@
+-- Ends locked tasks or messages as done, dead, cancelled or purged. Every task ends here, except one whose
+-- needs_finish is false and that is acked. _error replaces their last error, and _results runs parallel
+-- to _ids.
+CREATE OR REPLACE FUNCTION finish_tasks(_ids bigint[], _state text, _error text, _results bytea[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _ended record;
+BEGIN
+    WITH given AS MATERIALIZED (
+        SELECT id, result, (SELECT ctid FROM work WHERE id = g.id AND NOT keyed) AS place
+        FROM unnest(_ids, _results) g (id, result)
+    ), tasks AS (
+        DELETE FROM work w USING given g WHERE w.ctid = g.place
+        RETURNING w.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
+                  job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
+                  g.result, successor, lease_until
+    ), messages AS (
+        DELETE FROM message m
+        USING (SELECT result, (SELECT ctid FROM message WHERE id = given.id) AS place FROM given WHERE place IS NULL OFFSET 0) g
+        WHERE m.ctid = g.place
+        RETURNING m.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
+                  job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
+                  g.result, NULL::bigint, NULL::timestamptz
+    ), ended AS MATERIALIZED (
+        TABLE tasks UNION ALL TABLE messages
+    ), kept AS (
+        INSERT INTO finished (id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error,
+                              payload, job, headers, tenant, start_by, group_id, after_group, history,
+                              progress_count, progress_note, result, state, finished_at, expires_at)
+        SELECT id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, coalesce(_error, last_error),
+               payload, job, headers, tenant, start_by, group_id, after_group, history,
+               progress_count, progress_note, result, _state, _now,
+               CASE WHEN _state <> 'dead' THEN _now + coalesce(keep, '1 hour') END
+        FROM ended WHERE _state IN ('dead', 'cancelled') OR (_state = 'done' AND keep IS NOT NULL)
+    ), dedup_keys AS MATERIALIZED (
+        -- A task that was cancelled or purged has not done its work, so its window does not hold its key.
+        SELECT d.ctid AS place, _state IN ('done', 'dead') AND d.window_end > _now AS stays_taken
+        FROM ended e, LATERAL (SELECT ctid, window_end FROM dedup
+                               WHERE queue = e.queue AND dedup_key = e.dedup_key AND id = e.id OFFSET 0) d
+        WHERE e.dedup_key IS NOT NULL
+    ), freed AS (
+        DELETE FROM dedup WHERE ctid = ANY (ARRAY(SELECT place FROM dedup_keys WHERE NOT stays_taken))
+    ), in_window AS (
+        UPDATE dedup SET finished = true WHERE ctid = ANY (ARRAY(SELECT place FROM dedup_keys WHERE stays_taken))
+    )
+    SELECT count(notify('outcome:' || id)) FILTER (WHERE keep IS NOT NULL) AS notified,
+           array_agg(successor) FILTER (WHERE successor IS NOT NULL) AS successors,
+           array_agg(CASE WHEN _state IN ('cancelled', 'purged') AND _error IS NULL THEN lease_until END)
+               FILTER (WHERE successor IS NOT NULL) AS successors_wait_until
+    INTO _ended FROM ended;
+
+    IF _ended.successors IS NOT NULL THEN
+        PERFORM release_successors(_ended.successors, _ended.successors_wait_until);
+    END IF;
+END $$;

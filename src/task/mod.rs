@@ -1,0 +1,32 @@
+//! Tasks on their way in and out, and the names of what becomes of them.
+
+mod envelope;
+mod headers;
+mod id;
+mod message;
+mod new_task;
+mod options;
+mod state;
+
+use std::fmt;
+
+pub use envelope::{Enqueued, Envelope};
+pub(crate) use headers::Headers;
+pub use headers::{MAX_HEADER_BYTES, MAX_HEADERS};
+pub use id::{GroupId, TaskId};
+pub(crate) use message::Details;
+pub use message::{Message, Progress};
+pub use new_task::NewTask;
+pub use options::OnDuplicate;
+pub(crate) use options::{Expiry, Options};
+pub use state::{Failed, State};
+
+/// Users' bytes. `Debug` shows only their number, since they may be large or private.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Payload(pub Vec<u8>);
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "<{} bytes>", self.0.len())
+    }
+}
