@@ -192,6 +192,7 @@ pub enum Outcome {
 pub struct Health {
     pub(crate) server_version: String,
     pub(crate) encrypted: bool,
+    pub(crate) local: bool,
     pub(crate) round_trip: Duration,
     pub(crate) schema: crate::Result<()>,
 }
@@ -207,6 +208,11 @@ impl Health {
     /// With a [connector](crate::BrokerBuilder::connector), this is what the server says of its end.
     pub fn is_encrypted(&self) -> bool {
         self.encrypted
+    }
+
+    /// Whether the connection is a Unix socket or goes to a loopback address.
+    pub fn is_local(&self) -> bool {
+        self.local
     }
 
     /// The time that one trivial statement took.

@@ -11,7 +11,7 @@ use postgres::{Client, GenericClient, Row};
 use crate::error::{Error, ErrorKind, Result};
 use crate::time::{CENTURY, from_seconds};
 
-/// Typed, so that no statement is named: a transaction pooler would lose it.
+/// A parameter with its type. Giving the types avoids named prepared statements, which a transaction pooler would lose.
 pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
 
 /// The timeout frees the locks of a client that vanishes before its commit.
@@ -20,10 +20,12 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_tra
 pub(crate) struct Connection {
     pub client: Client,
     pub encrypted: bool,
+    /// Whether it is a Unix socket or goes to a loopback address.
+    pub is_local: bool,
     /// Whether the schema's version was checked on this connection.
     pub schema_checked: bool,
-    /// Well short of the server's `idle_session_timeout`. A statement that crossed that on the wire
-    /// would have an unknown outcome.
+    /// How long the connection may stay idle. This is half of the server's `idle_session_timeout`, because a
+    /// statement sent just as the server hangs up would have an unknown outcome.
     pub(super) max_idle: Duration,
     /// How to begin a transaction, if the session's defaults will not do.
     begin: Option<String>,
@@ -32,12 +34,12 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Refuses a read-only server, and notes which of its defaults must be overridden.
-    pub(super) fn examine(mut client: Client, encrypted: Option<bool>) -> Result<Self> {
+    pub(super) fn examine(mut client: Client, encrypted: Option<bool>, is_local: bool) -> Result<Self> {
         let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
                    pg_catalog.current_setting('transaction_isolation'), \
                    pg_catalog.current_setting('synchronous_commit'), \
                    pg_catalog.date_part('epoch', pg_catalog.current_setting('idle_session_timeout', true)::interval)";
-        let row = client.query_typed_one(sql, &[]).map_err(Error::from_driver)?;
+        let row = client.query_typed_one(sql, &[]).map_err(classify)?;
         if column::<&str>(&row, 0)? == "on" {
             return Err(read_only());
         }
@@ -52,7 +54,7 @@ impl Connection {
             let sql = "SELECT ssl FROM pg_catalog.pg_stat_ssl WHERE pid = pg_catalog.pg_backend_pid()";
             client.query_typed_one(sql, &[]).and_then(|row| row.try_get(0)).unwrap_or(false)
         });
-        Ok(Self { client, encrypted, schema_checked: false, max_idle, begin, broken: false })
+        Ok(Self { client, encrypted, is_local, schema_checked: false, max_idle, begin, broken: false })
     }
 
     /// Runs one statement in a READ COMMITTED transaction of its own, and waits for the flush.
@@ -105,7 +107,7 @@ impl Connection {
     /// Runs `wait`, then notices whether the server hung up meanwhile, without a round trip. That
     /// spares the next statement an unknown outcome. It also drops a pooler's stray notifications.
     pub(super) fn idle<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        /// The driver's timers tick in milliseconds, so a younger one would make us wait.
+        /// The driver's timers tick in milliseconds, so polling a younger timer would block.
         const SURELY_EXPIRED: Duration = Duration::from_millis(2);
 
         let since = Instant::now();
@@ -119,14 +121,20 @@ impl Connection {
     }
 }
 
-/// A handshake that fails with neither an I/O error nor a SQLSTATE is misconfigured: a password is
-/// missing, say, or the server has no TLS.
+/// Classifies an error that came while connecting.
+///
+/// One with neither an I/O cause nor a SQLSTATE means bad settings, such as a missing password. Of the server's
+/// errors, only those known to need a person are permanent, because proxies report overload with codes such as XX000.
 pub(super) fn classify(error: postgres::Error) -> Error {
     let is_io = std::error::Error::source(&error).is_none_or(|source| source.is::<std::io::Error>());
-    match is_io || error.code().is_some() {
-        true => Error::from_driver(error),
-        false => Error::caused_by(ErrorKind::Database, error),
+    if !is_io && error.code().is_none() {
+        return Error::caused_by(ErrorKind::Database, error);
     }
+    // These are a refused login, an unknown database, a missing grant, a bad setting and an unsupported request.
+    const PERMANENT: [&str; 6] = ["28", "3D", "42", "22", "55P02", "0A"];
+    let error = Error::from_driver(error);
+    let is_permanent = error.sqlstate().is_some_and(|code| PERMANENT.iter().any(|prefix| code.starts_with(prefix)));
+    if is_permanent || error.is_transient() { error } else { error.explained(ErrorKind::Unavailable, "this may pass") }
 }
 
 fn read_only() -> Error {

@@ -13,11 +13,15 @@ pub(super) fn parse(text: &str) -> Result<Parameters> {
     if text.contains('\0') {
         return Err(Error::invalid("it contains NUL"));
     }
+    let is_plain_name = |text: &str| text.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'));
     match text.split_once("://") {
-        Some((scheme, rest)) if !scheme.contains('=') => match scheme.to_ascii_lowercase().as_str() {
-            "postgres" | "postgresql" => parse_url(rest),
+        // SQLAlchemy adds the name of its driver to the scheme, as in `postgresql+psycopg2`.
+        Some((scheme, rest)) if !scheme.contains('=') => match scheme.to_ascii_lowercase().split('+').next() {
+            Some("postgres" | "postgresql") => parse_url(rest),
             _ => Err(Error::invalid("a URL must start with postgres:// or postgresql://")),
         },
+        // `psql app` means the database of that name.
+        None if !text.is_empty() && is_plain_name(text) => Ok([("dbname".into(), text.into())].into()),
         _ => parse_pairs(text),
     }
 }
@@ -26,7 +30,7 @@ fn parse_url(url: &str) -> Result<Parameters> {
     let mut parameters = Parameters::new();
     let mut set = |key: &str, value: &str| -> Result<()> {
         if !value.is_empty() {
-            parameters.insert(key.trim().to_ascii_lowercase(), percent_decode(value)?);
+            parameters.insert(percent_decode(key)?.trim().to_ascii_lowercase(), percent_decode(value)?);
         }
         Ok(())
     };
@@ -53,6 +57,8 @@ fn parse_url(url: &str) -> Result<Parameters> {
         match pair.split_once('=') {
             Some((key, _)) if key.contains('@') => return Err(stray_at()),
             Some(("ssl", "true")) => set("sslmode", "require")?,
+            // This is how SQLAlchemy's asyncpg driver spells `sslmode`.
+            Some(("ssl", mode)) => set("sslmode", mode)?,
             Some((key, value)) => set(key, value)?,
             None => return Err(Error::invalid("a parameter after the ? has no =")),
         }
@@ -122,6 +128,7 @@ mod tests {
         for text in [
             "postgres://ann:p%40ss%20w@db:5433/app?sslmode=require",
             "\u{FEFF}  PostgreSQL://ann:p@ss%20w@db:5433/app?SSLMODE=require&\r\n",
+            "postgresql+asyncpg://ann:p%40ss%20w@db:5433/app?ssl=require",
             "postgres:///app?host=db&port=5433&user=ann&password=p%40ss%20w&ssl=true",
             "host=db port = 5433\r\n\r\n USER=ann password='p@ss w' dbname=app sslmode=require ",
             r"host=db port=5433 user=ann password=p@ss\ w dbname='app' sslmode=require",
@@ -135,6 +142,7 @@ mod tests {
         assert_eq!(flat("postgres://a:1,[::1]:2,c"), "host=a,::1,c|port=1,2,");
         assert_eq!(flat("postgres://%2Frun%2Fpg/app"), "dbname=app|host=/run/pg");
         assert_eq!(flat("postgres://"), "");
+        assert_eq!(flat("my_app"), "dbname=my_app");
         assert_eq!(flat("password=a://b"), "password=a://b");
     }
 

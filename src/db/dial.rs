@@ -9,9 +9,12 @@ use postgres::config::SslMode as DriverSslMode;
 use postgres::{Client, Config};
 
 use super::connection::{Connection, classify};
+use super::passfile;
 use super::retry::{Deadline, Retry};
 use super::stuck::StuckThreads;
-use super::target::{Host, SslMode, Target};
+use super::target::{Host, SOCKET_DIRECTORIES, Target};
+use super::tls_options::SslMode;
+use super::warnings::Warnings;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::thread::spawn;
 use crate::time::{CENTURY, after};
@@ -24,18 +27,26 @@ pub(crate) struct Dialer {
     /// The host that worked last, which is tried first.
     last_good_host: AtomicUsize,
     has_connected: AtomicBool,
+    warnings: Warnings,
     pub stuck: Arc<StuckThreads>,
 }
 
 impl Dialer {
     pub fn new(target: Target, connector: Option<Connector>, stuck: Arc<StuckThreads>) -> Result<Arc<Self>> {
         let over_network = target.hosts.iter().any(|host| !host.is_socket);
-        if cfg!(not(feature = "tls")) && connector.is_none() && over_network && target.ssl_mode >= SslMode::Require {
+        if cfg!(not(feature = "tls")) && connector.is_none() && over_network && target.tls.mode >= SslMode::Require {
             return Err(Error::invalid(
                 "its sslmode demands TLS; enable pgwake's \"tls\" feature, or give the broker a connector",
             ));
         }
-        Ok(Arc::new(Self { target, connector, last_good_host: 0.into(), has_connected: false.into(), stuck }))
+        Ok(Arc::new(Self {
+            target,
+            connector,
+            last_good_host: 0.into(),
+            has_connected: false.into(),
+            warnings: Warnings::default(),
+            stuck,
+        }))
     }
 
     /// Tries each host for at most `connect_timeout`. `role` is added to the application name.
@@ -55,7 +66,7 @@ impl Dialer {
         for index in (first..hosts.len()).chain(0..first) {
             let timeout = self.target.connect_timeout.min(end.saturating_duration_since(Instant::now()));
             if timeout.is_zero() && failure.is_some() {
-                // This host's turn comes first next time, or short calls would never get past a stalled one.
+                // This host is tried first next time, or short calls would never get past a stalled one.
                 self.last_good_host.store(index, Relaxed);
                 break;
             }
@@ -77,11 +88,22 @@ impl Dialer {
                 }
             }
         }
-        Err(failure.unwrap_or_else(|| Error::invalid("the connection string has no host")))
+        let error = failure.unwrap_or_else(|| Error::invalid("the connection string has no host"));
+        if self.target.has_default_host && error.is_transient() && !self.has_connected.load(Relaxed) {
+            let (kind, directories) = (error.kind(), SOCKET_DIRECTORIES.join(" or "));
+            return Err(error.explained(
+                kind,
+                format_args!(
+                    "no host was given, so pgwake looked for a socket in {directories}, and failing that for localhost; \
+                     start that server, or name another in the connection string (DATABASE_URL for the command) or PGHOST"
+                ),
+            ));
+        }
+        Err(error)
     }
 
-    /// A handshake that fails with no SQLSTATE is not misconfigured if it has worked before. To the driver,
-    /// a server that cannot fork looks like one that has no TLS.
+    /// Makes a handshake failure with no SQLSTATE transient if the same settings have worked before. To the
+    /// driver, a server that cannot fork looks like one that has no TLS.
     fn reclassify(&self, error: Error) -> Error {
         match error.before_sending() {
             error
@@ -103,7 +125,7 @@ impl Dialer {
         let (sender, receiver) = crossbeam_channel::bounded(0);
         let dialer = self.clone();
         let thread = spawn("connect", move || {
-            drop(sender.send(dialer.open(host).and_then(|(client, encrypted)| Connection::examine(client, encrypted))));
+            drop(sender.send(dialer.open(host)));
         })?;
         receiver.recv_timeout(timeout).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => {
@@ -115,9 +137,40 @@ impl Dialer {
         })
     }
 
+    /// Connects, with the password file's password if none was given. The file is read for each connection,
+    /// so that a changed password takes effect.
+    fn open(&self, mut host: Host) -> Result<Connection> {
+        let mut note = None;
+        if let Some(path) = &self.target.passfile {
+            match passfile::look_up(path, host.passfile_key.each_ref().map(String::as_str)) {
+                Ok(None) => {
+                    note = path.exists().then(|| format!("no line of {path:?} matches {}", host.passfile_key.join(":")))
+                }
+                Ok(Some(password)) => {
+                    host.config.password(password);
+                    note = Some(format!("the password came from {path:?}"));
+                }
+                Err(why) => {
+                    let warning = format!("the password file {path:?} is ignored, because {why}");
+                    self.warnings.once(warning.clone());
+                    note = Some(warning);
+                }
+            }
+        }
+        let is_local = host.is_local;
+        let (client, encrypted) = self.open_client(host).map_err(|error| match note {
+            // The driver reports a missing password with no SQLSTATE.
+            Some(note) if error.sqlstate() == Some("28P01") || error.to_string().ends_with("password missing") => {
+                error.explained(ErrorKind::Database, note)
+            }
+            _ => error,
+        })?;
+        Connection::examine(client, encrypted, is_local)
+    }
+
     /// Returns the client, and whether it uses TLS if that is known.
-    fn open(&self, Host { mut config, is_socket, .. }: Host) -> Result<(Client, Option<bool>)> {
-        let mode = if is_socket { SslMode::Disable } else { self.target.ssl_mode };
+    fn open_client(&self, Host { mut config, is_socket, .. }: Host) -> Result<(Client, Option<bool>)> {
+        let mode = if is_socket { SslMode::Disable } else { self.target.tls.mode };
         config.ssl_mode(match mode {
             SslMode::Disable => DriverSslMode::Disable,
             SslMode::Allow | SslMode::Prefer => DriverSslMode::Prefer,
@@ -132,20 +185,34 @@ impl Dialer {
         })
     }
 
+    /// As in libpq, `allow` and `prefer` try the other way when their first choice is refused.
     #[cfg(feature = "tls")]
     fn open_built_in(&self, config: &Config, mode: SslMode) -> Result<(Client, bool)> {
-        let tls = || super::tls::connect(config, mode, &self.target.ssl_files);
-        // As in libpq, the two lenient modes try the other way when the first is refused.
-        let or_else = |first: Error, second: &dyn Fn() -> Result<(Client, bool)>| match first.kind() {
-            ErrorKind::Database => second().map_err(|second| if second.is_transient() { second } else { first }),
-            _ => Err(first),
+        let tls = || super::tls::connect(config, &self.target.tls, &self.warnings);
+        let (first, second) = match mode {
+            SslMode::Disable => return open_plain(config),
+            SslMode::Allow => match open_plain(config) {
+                Err(error) if !error.is_transient() => (error, tls()),
+                opened => return opened,
+            },
+            SslMode::Prefer => match tls() {
+                Err(error) if !error.is_transient() => (error, open_plain(config)),
+                opened => return opened,
+            },
+            _ => return tls(),
         };
-        match mode {
-            SslMode::Disable => open_plain(config),
-            SslMode::Allow => open_plain(config).or_else(|error| or_else(error, &tls)),
-            SslMode::Prefer => tls().or_else(|error| or_else(error, &|| open_plain(config))),
-            _ => tls(),
+        if mode == SslMode::Prefer && second.is_ok() && first.sqlstate().is_none() {
+            self.warnings
+                .once(format!("connecting without TLS, which sslmode=prefer allows, because TLS failed: {first}"));
         }
+        second.map_err(|second| {
+            // When only the second try reached the server's login, its error is the one to act on.
+            match (second.is_transient(), first.sqlstate(), second.sqlstate()) {
+                (true, ..) => second,
+                (false, None, Some(_)) => second.context(format_args!("{first}; on the second try")),
+                _ => first,
+            }
+        })
     }
 
     #[cfg(not(feature = "tls"))]

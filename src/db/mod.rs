@@ -5,16 +5,21 @@ mod batcher;
 mod connection;
 mod conninfo;
 mod dial;
+mod keywords;
+mod os_user;
 mod params;
 mod passfile;
 mod pool;
 mod reply;
 mod retry;
 mod run;
+mod service;
 mod stuck;
 mod target;
 #[cfg(feature = "tls")]
 mod tls;
+mod tls_options;
+mod warnings;
 
 pub(crate) use batcher::{Batcher, Statement};
 pub(crate) use connection::{Connection, Param, column, query, quote_identifier};

@@ -1,48 +1,19 @@
 //! What a connection string means, with the `PG*` variables and libpq's defaults filled in.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use postgres::Config;
 use postgres::config::SslNegotiation;
 
-use super::conninfo::{self, Parameters};
-use super::passfile;
+use super::conninfo::Parameters;
+use super::tls_options::{SslMode, TlsOptions};
+use super::{keywords, os_user};
 use crate::error::{Error, Result};
 use crate::time::CENTURY;
 
-/// The parameters that a variable can supply.
-const VARIABLES: &[(&str, &str)] = &[
-    ("host", "PGHOST"),
-    ("hostaddr", "PGHOSTADDR"),
-    ("port", "PGPORT"),
-    ("dbname", "PGDATABASE"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("passfile", "PGPASSFILE"),
-    ("service", "PGSERVICE"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("channel_binding", "PGCHANNELBINDING"),
-    ("gssencmode", "PGGSSENCMODE"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslnegotiation", "PGSSLNEGOTIATION"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("sslcrl", "PGSSLCRL"),
-    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
-    // Checks that we cannot make. They are read so that they are refused, rather than left out unseen.
-    ("require_auth", "PGREQUIREAUTH"),
-    ("requirepeer", "PGREQUIREPEER"),
-    ("requiressl", "PGREQUIRESSL"),
-    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
-    ("sslcertmode", "PGSSLCERTMODE"),
-    ("sslcrldir", "PGSSLCRLDIR"),
-];
-
-/// Parameters that the driver understands, with our defaults. These notice a dead peer in about 20 s.
+/// Parameters that the driver understands, with our defaults. The defaults detect a dead peer in about 20 s.
 const DRIVER: &[(&str, Option<&str>)] = &[
     ("user", None),
     ("password", None),
@@ -59,58 +30,31 @@ const DRIVER: &[(&str, Option<&str>)] = &[
     ("tcp_user_timeout", Some("20000")),
 ];
 
-/// Parameters that make no difference here: libpq's own, and hints that providers add for other clients.
-const IGNORED: &[&str] = &[
-    "client_encoding",
-    "connection_limit",
-    "gssencmode",
-    "load_balance_hosts",
-    "pgbouncer",
-    "pool_timeout",
-    "sslcompression",
-    "sslsni",
-    "supa",
-];
-
 /// Where libpq's usual builds look for the local server. The password file calls these `localhost`.
-const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum SslMode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
-
-/// The files that TLS uses, where they are named or exist by default.
-#[derive(Debug, Default)]
-#[cfg_attr(not(feature = "tls"), expect(dead_code))]
-pub(super) struct SslFiles {
-    pub root: Option<PathBuf>,
-    pub cert: Option<PathBuf>,
-    pub key: Option<PathBuf>,
-    pub crl: Option<PathBuf>,
-}
+pub(super) const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 /// One server to try.
 #[derive(Clone)]
 pub(super) struct Host {
     pub config: Config,
-    /// Host and port, for messages.
+    /// The host and port, or the socket's path, for messages.
     pub label: String,
     pub is_socket: bool,
+    /// Whether traffic to it stays on this machine.
+    pub is_local: bool,
+    /// What to look for in the password file: the host, port, database and user.
+    pub passfile_key: [String; 4],
 }
 
 /// A checked connection string.
 pub(crate) struct Target {
     pub(super) hosts: Vec<Host>,
-    pub(super) ssl_mode: SslMode,
-    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
-    pub(super) ssl_files: SslFiles,
+    pub(super) tls: TlsOptions,
+    /// The password file. It is `None` if a password was given.
+    pub(super) passfile: Option<PathBuf>,
     pub(super) connect_timeout: Duration,
+    /// Whether nothing named a host, so that the default one is used.
+    pub(super) has_default_host: bool,
 }
 
 impl Target {
@@ -119,57 +63,26 @@ impl Target {
     }
 
     fn resolve(text: &str, variable: impl Fn(&str) -> Option<String>, home: Option<&Path>) -> Result<Self> {
-        let mut given = conninfo::parse(text)?;
-        for &(key, name) in VARIABLES {
-            if let Some(value) = variable(name) {
-                given.entry(key.into()).or_insert(value);
-            }
-        }
-        given.retain(|_, value| !value.is_empty());
-        for (alias, key) in
-            [("fallback_application_name", "application_name"), ("keepalives_count", "keepalives_retries")]
-        {
-            if let Some(value) = given.remove(alias) {
-                given.entry(key.into()).or_insert(value);
-            }
-        }
-
-        refuse_unsupported(&mut given)?;
+        let mut given = keywords::gather(text, variable, home)?;
         let mut config = driver_config(&mut given)?;
         let connect_timeout = config.get_connect_timeout().map_or(CENTURY, |&timeout| timeout.min(CENTURY));
-        // The driver's is for the socket to one address, and must leave time for the name's next address.
+        // The driver's timeout is for the socket to one address, and must leave time for the name's next address.
         config.connect_timeout(connect_timeout / 2);
-        let (ssl_mode, ssl_files) = ssl(&mut given, home)?;
-        if config.get_ssl_negotiation() == SslNegotiation::Direct && ssl_mode < SslMode::Require {
+        let tls = TlsOptions::take(&mut given, home)?;
+        if config.get_ssl_negotiation() == SslNegotiation::Direct && tls.mode < SslMode::Require {
             return Err(Error::invalid("sslnegotiation=direct needs sslmode=require, verify-ca or verify-full"));
         }
         let passfile = given.remove("passfile").map(PathBuf::from).or_else(|| Some(home?.join(".pgpass")));
-        let hosts = hosts(&mut given, &config, passfile.as_deref())?;
-        if let Some(key) = given.keys().find(|key| !IGNORED.contains(&key.as_str())) {
-            let name =
-                VARIABLES.iter().find(|pair| pair.0 == key).map_or(String::new(), |pair| format!(" ({})", pair.1));
-            return Err(Error::invalid(format!("the parameter {key:?}{name} is unknown or not supported")));
+        let passfile = passfile.filter(|_| config.get_password().is_none());
+        let has_default_host = !given.contains_key("host") && !given.contains_key("hostaddr");
+        let hosts = hosts(&mut given, &config)?;
+        if !has_default_host && !hosts.iter().any(|host| host.is_socket) {
+            // libpq applies this check only to Unix sockets.
+            given.remove("requirepeer");
         }
-        Ok(Self { hosts, ssl_mode, ssl_files, connect_timeout })
+        keywords::refuse_unsupported(&given)?;
+        Ok(Self { hosts, tls, passfile, connect_timeout, has_default_host })
     }
-}
-
-fn keyword(value: &str) -> String {
-    value.trim().to_ascii_lowercase()
-}
-
-fn refuse_unsupported(given: &mut Parameters) -> Result<()> {
-    let problem = if given.contains_key("service") {
-        "service files (service, PGSERVICE) are not supported; give the parameters themselves"
-    } else if given.get("gssencmode").is_some_and(|mode| keyword(mode) == "require") {
-        "gssencmode=require is not supported; use sslmode"
-    } else {
-        match given.remove("target_session_attrs").as_deref().map(keyword).as_deref() {
-            None | Some("any" | "read-write" | "primary") => return Ok(()),
-            Some(_) => "target_session_attrs must be any, read-write or primary, since a queue needs to write",
-        }
-    };
-    Err(Error::invalid(problem))
 }
 
 fn driver_config(given: &mut Parameters) -> Result<Config> {
@@ -177,7 +90,7 @@ fn driver_config(given: &mut Parameters) -> Result<Config> {
     for &(key, default) in DRIVER {
         let Some(value) = given.remove(key).or(default.map(String::from)) else { continue };
         let is_text = matches!(key, "user" | "password" | "dbname" | "options" | "application_name");
-        let value = if is_text { value } else { keyword(&value) };
+        let value = if is_text { value } else { keywords::normalise(&value) };
         let pair = format!(" {key}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"));
         pair.parse::<Config>().map_err(|_| Error::invalid(format!("the value of {key} is not valid")))?;
         pairs += &pair;
@@ -185,35 +98,7 @@ fn driver_config(given: &mut Parameters) -> Result<Config> {
     pairs.parse().map_err(|_| Error::invalid("its parameters are not valid"))
 }
 
-fn ssl(given: &mut Parameters, home: Option<&Path>) -> Result<(SslMode, SslFiles)> {
-    let system_roots = given.get("sslrootcert").is_some_and(|root| root == "system");
-    let mode = match given.remove("sslmode").as_deref().map(keyword).as_deref() {
-        Some("verify-full") => SslMode::VerifyFull,
-        None if system_roots => SslMode::VerifyFull,
-        _ if system_roots => return Err(Error::invalid("sslrootcert=system needs sslmode=verify-full")),
-        Some("disable") => SslMode::Disable,
-        Some("allow") => SslMode::Allow,
-        Some("prefer") | None => SslMode::Prefer,
-        Some("require") => SslMode::Require,
-        Some("verify-ca") => SslMode::VerifyCa,
-        Some(_) => {
-            return Err(Error::invalid("sslmode must be disable, allow, prefer, require, verify-ca or verify-full"));
-        }
-    };
-    let mut file = |key: &str, default: &str| {
-        let default = || Some(home?.join(".postgresql").join(default)).filter(|path| path.exists());
-        given.remove(key).map(PathBuf::from).or_else(default)
-    };
-    let files = SslFiles {
-        root: file("sslrootcert", "root.crt"),
-        cert: file("sslcert", "postgresql.crt"),
-        key: file("sslkey", "postgresql.key"),
-        crl: file("sslcrl", "root.crl"),
-    };
-    Ok((mode, files))
-}
-
-fn hosts(given: &mut Parameters, base: &Config, passfile: Option<&Path>) -> Result<Vec<Host>> {
+fn hosts(given: &mut Parameters, base: &Config) -> Result<Vec<Host>> {
     let mut list = |key: &str| -> Vec<String> {
         given.remove(key).map_or_else(Vec::new, |list| list.split(',').map(|item| item.trim().into()).collect())
     };
@@ -225,29 +110,37 @@ fn hosts(given: &mut Parameters, base: &Config, passfile: Option<&Path>) -> Resu
         return Err(Error::invalid("host, hostaddr and port must list the same number of items"));
     }
 
+    let user = base.get_user().map(String::from).or_else(os_user::name).unwrap_or_default();
     let host = |index: usize| -> Result<Host> {
         let item = |list: &[String], index: usize| list.get(index).filter(|item| !item.is_empty()).cloned();
         let port = item(&ports, if ports.len() == 1 { 0 } else { index }).unwrap_or_else(|| "5432".into());
         let port: u16 = port.parse().map_err(|_| Error::invalid("port must be a number up to 65535"))?;
         let address = item(&addresses, index);
         let name = item(&names, index).or(address.clone()).unwrap_or_else(|| default_host(port));
-        let is_socket = name.starts_with('/') && address.is_none();
+        let address: Option<IpAddr> = address
+            .map(|text| text.parse().map_err(|_| Error::invalid("hostaddr must be an IP address")))
+            .transpose()?;
+        let is_socket = name.starts_with(['/', '@']) && address.is_none();
+        let is_loopback = match address.or(name.parse().ok()) {
+            Some(address) => address.to_canonical().is_loopback(),
+            None => name.eq_ignore_ascii_case("localhost"),
+        };
 
         let mut config = base.clone();
-        config.host(&name).port(port);
+        match name.strip_prefix('@') {
+            // A name in Linux's abstract namespace starts with NUL, which libpq spells as `@`.
+            #[cfg(unix)]
+            Some(abstract_name) if is_socket => config.host_path(format!("\0{abstract_name}")),
+            _ => config.host(&name),
+        };
+        config.port(port);
         if let Some(address) = address {
-            config.hostaddr(address.parse().map_err(|_| Error::invalid("hostaddr must be an IP address"))?);
+            config.hostaddr(address);
         }
-        if let (None, Some(passfile)) = (base.get_password(), passfile) {
-            let login = std::env::var("USER").unwrap_or_default();
-            let user = base.get_user().unwrap_or(&login);
-            let name = if SOCKET_DIRECTORIES.contains(&name.as_str()) { "localhost" } else { &name };
-            let wanted = [name, &port.to_string(), base.get_dbname().unwrap_or(user), user];
-            if let Some(password) = passfile::look_up(passfile, wanted) {
-                config.password(password);
-            }
-        }
-        Ok(Host { config, label: format!("{name}:{port}"), is_socket })
+        let label = if is_socket { format!("the socket {name}/.s.PGSQL.{port}") } else { format!("{name}:{port}") };
+        let name = if SOCKET_DIRECTORIES.contains(&name.as_str()) { "localhost".into() } else { name };
+        let passfile_key = [name, port.to_string(), base.get_dbname().unwrap_or(&user).into(), user.clone()];
+        Ok(Host { config, label, is_socket, is_local: is_socket || is_loopback, passfile_key })
     };
     (0..count).map(host).collect()
 }
@@ -289,6 +182,13 @@ mod tests {
     }
 
     #[test]
+    fn only_sockets_and_loopback_addresses_are_local() {
+        let is_local = |text| resolve(text, &[]).unwrap().hosts[0].is_local;
+        assert!(["host=/run/pg", "host=localhost", "host=::1", "host=db hostaddr=127.0.0.2"].into_iter().all(is_local));
+        assert!(!["host=db", "host=192.0.2.1", "host=localhost hostaddr=192.0.2.1"].into_iter().any(is_local));
+    }
+
+    #[test]
     fn each_host_gets_its_port() {
         let labels = |text| resolve(text, &[]).unwrap().hosts.into_iter().map(|host| host.label).collect::<Vec<_>>();
         assert_eq!(labels("postgres://a:1,b/app"), ["a:1", "b:5432"]);
@@ -301,10 +201,12 @@ mod tests {
             ("sslmode=require&channel_binding=require&options=endpoint%3Dep-1", SslMode::Require),
             ("pgbouncer=true&connection_limit=1", SslMode::Prefer),
             ("sslmode=Verify-Full&sslrootcert=ca.pem&target_session_attrs=read-write", SslMode::VerifyFull),
+            ("schema=public&socket_timeout=5&pool_timeout=0", SslMode::Prefer),
+            ("requiressl=1&sslcertmode=allow&gssdelegation=0&max_protocol_version=latest", SslMode::Require),
             ("sslrootcert=system", SslMode::VerifyFull),
             ("sslmode=allow&keepalives_count=3&gssencmode=disable", SslMode::Allow),
         ] {
-            assert_eq!(resolve(&format!("postgres://u:p@h/d?{query}"), &[]).unwrap().ssl_mode, mode, "{query}");
+            assert_eq!(resolve(&format!("postgres://u:p@h/d?{query}"), &[]).unwrap().tls.mode, mode, "{query}");
         }
     }
 
@@ -319,7 +221,14 @@ mod tests {
             ("sslrootcert=system sslmode=require", "verify-full"),
             ("target_session_attrs=standby", "target_session_attrs"),
             ("gssencmode=require", "gssencmode"),
-            ("service=main", "service"),
+            ("service=main servicefile=/dev/null", "\"main\" is not defined"),
+            ("require_auth=scram-sha-256", "require_auth"),
+            ("host=/run/pg requirepeer=postgres", "requirepeer"),
+            ("sslcertmode=require", "sslcertmode"),
+            ("replication=database", "replication"),
+            ("min_protocol_version=3.2", "min_protocol_version"),
+            ("sslaccept=strict", "sslaccept"),
+            ("ssl_max_protocol_version=TLSv1.1", "ssl_max_protocol_version"),
             ("sslnegotiation=direct", "sslmode=require"),
         ] {
             assert!(resolve(text, &[]).err().unwrap().to_string().contains(word), "{text}");

@@ -113,7 +113,13 @@ impl Store {
                 Err(error) if error.is_transient() => return Err(error),
                 verdict => verdict,
             };
-            Ok(Health { server_version: column(&row, 0)?, encrypted: connection.encrypted, round_trip, schema })
+            Ok(Health {
+                server_version: column(&row, 0)?,
+                encrypted: connection.encrypted,
+                local: connection.is_local,
+                round_trip,
+                schema,
+            })
         })
     }
 }

@@ -14,21 +14,21 @@ fn findings(ended: &Ended) -> Vec<String> {
 }
 
 #[test]
-fn a_working_server_passes_with_its_timings_and_a_warning_about_tls() {
+fn a_working_server_passes_with_its_timings_and_needs_no_tls_on_loopback() {
     let cli = Cli::new();
     let ended = cli.run("doctor --json").exits(0);
-    assert_eq!(findings(&ended), ["server ok", "tls warning", "schema ok", "notifications ok"]);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok"]);
     assert!([0, 3].iter().all(|&index| ended.json()[index]["seconds"].as_f64() > Some(0.0)));
     let report = cli.ok("doctor");
-    assert!(report.contains("they arrive in ") && report.contains("cure: unless the server is on this machine"));
+    assert!(report.contains("they arrive in ") && report.contains("stays on this machine"));
 }
 
 #[test]
-fn a_missing_schema_and_a_deaf_listener_get_their_cures() {
+fn a_missing_schema_and_a_listener_on_another_database_get_their_cures() {
     let cli = Cli::unmigrated();
     let elsewhere = format!("{}?dbname=template1", cli.db.server.url());
     let ended = run(cli.command("doctor --json --listener-url").arg(elsewhere)).exits(1);
-    assert_eq!(findings(&ended), ["server ok", "tls warning", "schema failed", "notifications failed"]);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema failed", "notifications failed"]);
     assert!(ended.json()[2]["cure"].as_str().unwrap().contains("pgwake migrate"));
     assert!(ended.json()[3]["cure"].as_str().unwrap().contains("--listener-url"));
 }
@@ -71,7 +71,39 @@ fn tls_is_built_in_and_a_wrong_password_is_not_shown() {
     };
     with("right", "migrate").exits(0);
     let ended = with("right", "doctor --json").exits(0);
-    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok"]);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok"]);
     let refused = with("hunter2", "doctor").exits(1);
     assert!(refused.stdout.contains("correct the password") && !format!("{refused:?}").contains("hunter2"));
+}
+
+#[test]
+fn a_renamed_schema_fails_with_its_old_name() {
+    let cli = Cli::new();
+    let (old, new) = (&cli.db.schema, format!("{}_renamed", cli.db.schema));
+    cli.db.execute(&format!("ALTER SCHEMA {old} RENAME TO {new}"));
+    cli.run(&format!("enqueue q x --schema {new}")).exits(1);
+    let ended = cli.run(&format!("doctor --json --schema {new}")).exits(1);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema failed", "notifications ok"]);
+    assert!(ended.json()[2]["detail"].as_str().unwrap().contains(&format!("renamed from {old},")));
+    cli.db.execute(&format!("ALTER SCHEMA {new} RENAME TO {old}"));
+    cli.ok("doctor");
+}
+
+#[test]
+fn work_that_is_paused_or_of_both_kinds_gets_a_warning() {
+    let cli = Cli::new();
+    for command in [
+        "enqueue both a",
+        "enqueue both b --key k",
+        "enqueue held a --key k",
+        "pause held",
+        "pause idle",
+        "enqueue fine a",
+    ] {
+        cli.ok(command);
+    }
+    let ended = cli.run("doctor --json").exits(0);
+    assert_eq!(findings(&ended)[4..], ["queues warning"; 2]);
+    assert_eq!(ended.json()[4]["detail"], r#""both" holds both plain tasks and keyed messages"#);
+    assert_eq!(ended.json()[5]["detail"], r#""held" is paused, and holds unfinished work"#);
 }

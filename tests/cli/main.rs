@@ -11,6 +11,7 @@ mod doctor;
 mod enqueue;
 mod harness;
 mod job_options;
+mod psql;
 mod signals;
 mod usage;
 mod walk_through;

@@ -1,5 +1,7 @@
 //! How many connections there are, how long they live, and what happens when they are refused or killed.
 
+use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
@@ -202,4 +204,33 @@ fn threads_and_connections_end_when_everything_is_dropped() {
         assert!(use_and_drop() > before);
         eventually("threads and descriptors are as before", || usage() == before);
     });
+}
+
+/// Starts a server that answers one login with an error, and returns its port.
+fn refuse_once(sqlstate: &str) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, fields) = (listener.local_addr().unwrap().port(), format!("SFATAL\0VFATAL\0C{sqlstate}\0Mno\0\0"));
+    thread::spawn(move || {
+        let (mut socket, mut length) = (listener.accept().unwrap().0, [0; 4]);
+        socket.read_exact(&mut length).unwrap();
+        socket.read_exact(&mut vec![0; u32::from_be_bytes(length) as usize - 4]).unwrap();
+        socket.write_all(&[b"E", &(fields.len() as u32 + 4).to_be_bytes()[..], fields.as_bytes()].concat()).unwrap();
+    });
+    port
+}
+
+#[test]
+fn only_a_refusal_that_is_known_to_need_a_person_is_permanent() {
+    let db = Db::new();
+    let passing = ["XX000", "55000", "F0000", "P0001", "ZZ999"].map(|code| (code, None));
+    let permanent = ["28P01", "28000", "3D000", "42501"].map(|code| (code, Some(ErrorKind::Database)));
+    for (code, expected) in passing.into_iter().chain(permanent) {
+        let (refusing, calls) = (url_at(refuse_once(code)), AtomicUsize::new(0));
+        let builder = db.builder().connector(move |config| match calls.fetch_add(1, SeqCst) {
+            0 => Ok(pgwake::postgres::Client::connect(&refusing, NoTls)?),
+            _ => Ok(config.connect(NoTls)?),
+        });
+        let sent = builder.connect_lazy().unwrap().queue("q").unwrap().enqueue("a");
+        assert_eq!(sent.err().map(|error| error.kind()), expected, "{code}");
+    }
 }

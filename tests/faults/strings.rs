@@ -163,3 +163,37 @@ fn a_connector_without_tls_cannot_downgrade_a_demand_for_it() {
     let error = builder.connector(|config| Ok(config.connect(NoTls)?)).connect().unwrap_err();
     assert!(error.to_string().contains("TLS"), "{error}");
 }
+
+#[test]
+fn a_changed_password_file_takes_effect_at_the_next_connection() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "*:*:*:*:stale").unwrap();
+    let text = format!("{}?user=ann&passfile={}", server().url(), file.path().display());
+    let broker = Broker::builder(&text).connect_lazy().unwrap();
+    let error = broker.open_client().err().unwrap();
+    assert!(error.to_string().contains("the password came from"), "{error}");
+    std::fs::write(&file, format!("*:*:*:*:{}", PASSWORD.replace(':', r"\:"))).unwrap();
+    broker.open_client().unwrap();
+}
+
+#[test]
+fn an_unreachable_server_is_named_by_what_was_tried() {
+    let failure = |builder: pgwake::BrokerBuilder| {
+        builder.timeout(ms(1)).grace(LONG).connect_lazy().unwrap().health().unwrap_err().to_string()
+    };
+    let directory = tempfile::tempdir().unwrap();
+    let error = failure(Broker::builder(&format!("host={} hostaddr='' port=7", directory.path().display())));
+    assert!(error.contains(&format!("the socket {}/.s.PGSQL.7", directory.path().display())), "{error}");
+    // The connector stands in for the default server, which the test does not own.
+    let error = failure(Broker::builder("host='' hostaddr=''").connector(|_| Err("it is down".into())));
+    assert!(error.contains("no host was given") && error.contains("PGHOST"), "{error}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_abstract_socket_connects() {
+    let (server, name) = (Server::start(&[]), format!("@pgwake-test-{}", fastrand::u64(..)));
+    server.configure(&[&format!("unix_socket_directories = '{name}'")]);
+    server.restart();
+    assert!(identity(&format!("host={name} port={} user=postgres", server.port())).ends_with("|t"));
+}

@@ -5,6 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use pgwake::{Broker, BrokerBuilder};
 
+use crate::output;
+
 /// Someone is waiting for a one-shot command, so it soon stops retrying a server that is down.
 const RETRIES: Duration = Duration::from_secs(2);
 
@@ -26,7 +28,7 @@ pub struct Database {
 }
 
 impl Database {
-    /// With the library's own timeouts, which suit a process that outlives outages.
+    /// For a long-running process. It keeps the library's own timeouts.
     pub fn builder(&self) -> BrokerBuilder {
         let builder = Broker::builder(self.database_url.as_deref().unwrap_or_default()).schema(&self.schema);
         match self.listener_url.as_deref() {
@@ -35,7 +37,11 @@ impl Database {
         }
     }
 
+    /// For a command that someone is waiting for. Warnings about the connection's settings go to standard error.
     pub fn one_shot(&self) -> BrokerBuilder {
+        if log::set_logger(&ConnectWarnings).is_ok() {
+            log::set_max_level(log::LevelFilter::Warn);
+        }
         self.builder().timeout(RETRIES).grace(STATEMENT)
     }
 
@@ -43,6 +49,23 @@ impl Database {
     pub fn open(&self) -> Result<Broker> {
         Ok(self.one_shot().connect_lazy()?)
     }
+}
+
+/// Prints the library's warnings about the connection's settings, such as a password file that is ignored.
+struct ConnectWarnings;
+
+impl log::Log for ConnectWarnings {
+    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+        metadata.target() == "pgwake::connect"
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        if self.enabled(record.metadata()) {
+            output::say(format_args!("warning: {}", record.args()));
+        }
+    }
+
+    fn flush(&self) {}
 }
 
 /// Fails unless the server answers and the schema is usable.

@@ -13,14 +13,20 @@ use crate::exit::{self, Exit};
 use crate::output::{self, Format};
 use crate::text;
 
-/// Longer than the listener takes to prove itself, or to fail to.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// This is longer than the listener's first health check takes to pass or fail.
+const LISTENER_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Notifications to time. The median is reported.
+/// How many notifications are timed. The median is reported.
 const SAMPLES: usize = 7;
 
-const TLS_CURE: &str = "unless the server is on this machine, set ssl = on in postgresql.conf, and add \
-                        sslmode=verify-full to the connection string";
+const TLS_CURE: &str = "set ssl = on in postgresql.conf, and add sslmode=verify-full to the connection string";
+
+const GRANT_CURE: &str = "have the schema's owner grant this user access to it";
+
+const RENAME_CURE: &str =
+    "give it its old name back with ALTER SCHEMA ... RENAME TO; until then, enqueues and workers fail";
+
+const KINDS_CURE: &str = "a worker takes only one kind, so run `pgwake work` on it both with and without --keyed";
 
 const NOTIFICATIONS_CURE: &str = "set --listener-url or PGWAKE_LISTENER_URL to a direct connection to the same \
                                   database; until then workers poll, and tasks start up to 2 s late";
@@ -55,11 +61,17 @@ pub fn run(database: &Database, format: Format) -> Result<Exit> {
             let answer = format!("PostgreSQL {} answers", health.server_version());
             report(Check { time: Some(health.round_trip()), ..Check::new("server", Status::Ok, answer) })?;
             report(tls(&health))?;
-            report(schema(&health, &database.schema))?;
+            let schema = schema(&broker, &health, &database.schema);
+            let is_usable = matches!(schema.status, Status::Ok);
+            report(schema)?;
             report(match await_listener(&broker).and_then(|()| time_notifications(&broker)) {
                 Ok(time) => Check { time: Some(time), ..Check::new("notifications", Status::Ok, "they arrive") },
                 Err(error) => Check::new("notifications", Status::Failed(NOTIFICATIONS_CURE), exit::describe(&error)),
             })?;
+            if is_usable {
+                let unread = |error| vec![Check::new("queues", Status::Warning(GRANT_CURE), exit::describe(&error))];
+                queues(&broker, &database.schema).unwrap_or_else(unread).into_iter().try_for_each(&mut report)?;
+            }
         }
     }
     Ok(exit)
@@ -78,26 +90,67 @@ fn server_cure(error: &pgwake::Error) -> &'static str {
 }
 
 fn tls(health: &Health) -> Check {
-    match health.is_encrypted() {
-        true => Check::new("tls", Status::Ok, "the connection is encrypted"),
-        false => Check::new("tls", Status::Warning(TLS_CURE), "the connection is not encrypted"),
+    match (health.is_encrypted(), health.is_local()) {
+        (true, _) => Check::new("tls", Status::Ok, "the connection is encrypted"),
+        (false, true) => Check::new("tls", Status::Ok, "not needed, as the connection stays on this machine"),
+        (false, false) => Check::new("tls", Status::Warning(TLS_CURE), "the connection is not encrypted"),
     }
 }
 
-fn schema(health: &Health, name: &str) -> Check {
-    let Some(problem) = health.schema_problem() else {
-        return Check::new("schema", Status::Ok, format_args!("{name:?} is current"));
-    };
-    let cure = match problem.kind() {
-        ErrorKind::Schema => "run `pgwake migrate` with the newest pgwake that you use, or correct --schema",
-        _ => "have the schema's owner grant this user access to it",
-    };
-    Check::new("schema", Status::Failed(cure), problem)
+fn schema(broker: &Broker, health: &Health, name: &str) -> Check {
+    if let Some(problem) = health.schema_problem() {
+        let cure = match problem.kind() {
+            ErrorKind::Schema => "run `pgwake migrate` with the newest pgwake that you use, or correct --schema",
+            _ => GRANT_CURE,
+        };
+        return Check::new("schema", Status::Failed(cure), problem);
+    }
+    match former_name(broker, name) {
+        Ok(None) => Check::new("schema", Status::Ok, format_args!("{name:?} is current")),
+        Ok(Some(former)) => {
+            let detail =
+                format!("{name:?} was renamed from {former}, and its functions still look for their tables there");
+            Check::new("schema", Status::Failed(RENAME_CURE), detail)
+        }
+        Err(error) => Check::new("schema", Status::Failed(GRANT_CURE), exit::describe(&error)),
+    }
 }
 
-/// The reason for polling changes when the listener has its verdict.
+/// Each function carries the schema's name in its `search_path`, which `ALTER SCHEMA ... RENAME` does not update.
+fn former_name(broker: &Broker, name: &str) -> Result<Option<String>> {
+    let sql = "SELECT path FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace, \
+               pg_catalog.unnest(p.proconfig) setting, substring(setting FROM '^search_path=(.*), pg_temp$') path \
+               WHERE n.nspname = $1 AND path <> pg_catalog.quote_ident($1) LIMIT 1";
+    let rows = broker.open_client()?.query_typed(sql, &[(&name, Type::TEXT)])?;
+    Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
+}
+
+/// Finds work that a worker would not take: that of a paused queue, and that of the other kind than its own.
+fn queues(broker: &Broker, schema: &str) -> Result<Vec<Check>> {
+    let sql = "SELECT name, NOT pgwake.is_empty(name, false), NOT pgwake.is_empty(name, true) \
+               FROM pgwake.queue_names() name ORDER BY name";
+    let sql = sql.replace("pgwake.", &format!("\"{}\".", schema.replace('"', "\"\"")));
+    let (rows, mut checks) = (broker.open_client()?.query_typed(&sql, &[])?, Vec::new());
+    for row in rows {
+        let (name, plain, keyed): (&str, bool, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+        if (plain || keyed) && broker.queue(name)?.info()?.is_paused() {
+            let detail = format!("{name:?} is paused, and holds unfinished work");
+            checks.push(Check::new("queues", Status::Warning("run `pgwake resume` on it"), detail));
+        }
+        if plain && keyed {
+            let detail = format!("{name:?} holds both plain tasks and keyed messages");
+            checks.push(Check::new("queues", Status::Warning(KINDS_CURE), detail));
+        }
+    }
+    if checks.is_empty() {
+        checks.push(Check::new("queues", Status::Ok, "none holds work that is paused or of both kinds"));
+    }
+    Ok(checks)
+}
+
+/// The reason for polling changes when the listener's first health check ends.
 fn await_listener(broker: &Broker) -> Result<()> {
-    let (starting, deadline) = (broker.polling_reason(), Instant::now() + PATIENCE);
+    let (starting, deadline) = (broker.polling_reason(), Instant::now() + LISTENER_TIMEOUT);
     while broker.wake_mode() != WakeMode::Listening {
         if let Some(reason) = broker.polling_reason()
             && (starting.as_ref() != Some(&reason) || Instant::now() >= deadline)
@@ -109,14 +162,14 @@ fn await_listener(broker: &Broker) -> Result<()> {
     Ok(())
 }
 
-/// From sending a notification to the waking of a thread that waits for it.
+/// Measures the time from sending a notification to the waking of a thread that waits for it.
 fn time_notifications(broker: &Broker) -> Result<Duration> {
     let signal = broker.signal(&format!("pgwake_doctor_{}", std::process::id()))?;
     let mut client = broker.open_client()?;
     let mut times = Vec::new();
     for _ in 0..SAMPLES {
         let mut sent: Option<Instant> = None;
-        let time = signal.wait_for(PATIENCE, || match sent {
+        let time = signal.wait_for(LISTENER_TIMEOUT, || match sent {
             Some(sent) => Ok(Some(sent.elapsed())),
             None => {
                 sent = Some(Instant::now());
@@ -126,7 +179,7 @@ fn time_notifications(broker: &Broker) -> Result<Duration> {
             }
         })?;
         match time {
-            Some(time) if broker.wake_mode() == WakeMode::Listening && time < PATIENCE / 2 => times.push(time),
+            Some(time) if broker.wake_mode() == WakeMode::Listening && time < LISTENER_TIMEOUT / 2 => times.push(time),
             _ => bail!("a notification did not arrive"),
         }
         // The start of listening also ends a wait. Its notification must not end the next one early.
