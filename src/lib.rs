@@ -95,5 +95,6 @@ pub use {crossbeam_channel, postgres};
 #[cfg(all(doctest, feature = "cron", feature = "json"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/connecting.md")]
 #[doc = include_str!("../docs/operations.md")]
 struct Manual;

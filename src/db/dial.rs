@@ -157,13 +157,13 @@ impl Dialer {
                 }
             }
         }
-        let is_local = host.is_local;
-        let (client, encrypted) = self.open_client(host).map_err(|error| match note {
+        let (is_local, oddity) = (host.is_local, host.config.get_password().and_then(password_oddity));
+        let (client, encrypted) = self.open_client(host).map_err(|error| {
             // The driver reports a missing password with no SQLSTATE.
-            Some(note) if error.sqlstate() == Some("28P01") || error.to_string().ends_with("password missing") => {
-                error.explained(ErrorKind::Database, note)
-            }
-            _ => error,
+            let is_about_password =
+                error.sqlstate() == Some("28P01") || error.to_string().ends_with("password missing");
+            let notes = note.as_deref().into_iter().chain(oddity).filter(|_| is_about_password);
+            notes.fold(error, |error, note| error.explained(ErrorKind::Database, note))
         })?;
         Connection::examine(client, encrypted, is_local)
     }
@@ -218,6 +218,15 @@ impl Dialer {
     #[cfg(not(feature = "tls"))]
     fn open_built_in(&self, config: &Config, _: SslMode) -> Result<(Client, bool)> {
         open_plain(config)
+    }
+}
+
+/// Names a likely slip in a password that was refused. Neither can be corrected, as both are valid in a password.
+fn password_oddity(password: &[u8]) -> Option<&'static str> {
+    match password {
+        [b' ' | b'\t', ..] | [.., b' ' | b'\t'] => Some("the spaces around the password were taken as part of it"),
+        [b'"', .., b'"'] | [b'\'', .., b'\''] => Some("the quotes around the password were taken as part of it"),
+        _ => None,
     }
 }
 

@@ -42,14 +42,11 @@ fn find(file: &[u8], name: &str) -> Result<Option<Parameters>> {
         return Err(Error::invalid("it is not UTF-8 text; save it as UTF-8"));
     }
     let mut found: Option<Parameters> = None;
-    for (line, number) in String::from_utf8_lossy(file).lines().zip(1..) {
+    for (line, number) in String::from_utf8_lossy(file).replace("\r\n", "\n").split(['\r', '\n']).zip(1..) {
         let bad_line = |problem: &str| Error::invalid(format!("line {number} {problem}"));
         let line = line.trim_start_matches('\u{FEFF}').trim();
         if line.is_empty() || line.starts_with('#') {
             continue;
-        }
-        if line.contains('\r') {
-            return Err(bad_line("holds a carriage return; save the file with LF or CRLF line endings"));
         }
         match (line.strip_prefix('['), &mut found) {
             (Some(_), Some(_)) => break,
@@ -89,6 +86,7 @@ mod tests {
         let expected = Parameters::from([("host".into(), "db".into()), ("password".into(), "a=b #c".into())]);
         for file in [
             &b"[other]\nhost=no\n[app]\nhost=db\nhost=later\npassword=a=b #c\n[next]\nport=1"[..],
+            b"# note\r[app]\rhost=db\rpassword=a=b #c\r",
             b"\xef\xbb\xbf[app] \r\n\r\n# caf\xe9\r\n  HOST = db \r\npassword=a=b #c\r\n",
         ] {
             assert_eq!(find(file, "app").unwrap().unwrap(), expected);

@@ -167,11 +167,14 @@ fn a_connector_without_tls_cannot_downgrade_a_demand_for_it() {
 #[test]
 fn a_changed_password_file_takes_effect_at_the_next_connection() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "*:*:*:*:stale").unwrap();
+    std::fs::write(&file, "*:*:*:*:stale ").unwrap();
     let text = format!("{}?user=ann&passfile={}", server().url(), file.path().display());
     let broker = Broker::builder(&text).connect_lazy().unwrap();
     let error = broker.open_client().err().unwrap();
-    assert!(error.to_string().contains("the password came from"), "{error}");
+    assert!(
+        error.to_string().contains("the password came from") && error.to_string().contains("spaces around"),
+        "{error}"
+    );
     std::fs::write(&file, format!("*:*:*:*:{}", PASSWORD.replace(':', r"\:"))).unwrap();
     broker.open_client().unwrap();
 }
