@@ -45,7 +45,7 @@ impl Broker {
         Self(Arc::new(context))
     }
 
-    fn store(&self) -> &Store {
+    pub(crate) fn store(&self) -> &Store {
         &self.0.store
     }
 

@@ -81,7 +81,7 @@ pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
 pub use local::LocalServer;
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use reschedule::Reschedule;
-pub use schedule::{Periodic, Schedule};
+pub use schedule::{MissedTicks, Periodic, Schedule, ScheduleInfo};
 pub use store::{Cursor, Receipt};
 pub use task::{
     Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
@@ -97,4 +97,5 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/connecting.md")]
 #[doc = include_str!("../docs/operations.md")]
+#[doc = include_str!("../docs/schedules.md")]
 struct Manual;

@@ -1,7 +1,13 @@
-//! Periodic tasks.
+//! Periodic tasks: schedules that are declared in code, and schedules that are stored in the database.
 
+mod admin;
+#[cfg(feature = "cron")]
+mod cron;
+mod info;
 mod periodic;
 mod rule;
 
+pub use info::ScheduleInfo;
 pub use periodic::Periodic;
-pub use rule::Schedule;
+pub(crate) use rule::RuleText;
+pub use rule::{MissedTicks, Schedule};

@@ -1,4 +1,4 @@
-//! The thread that enqueues a schedule's ticks.
+//! The thread that enqueues the ticks of a schedule that is declared in code.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,11 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use super::rule::{Next, Schedule};
+use super::admin::with_name;
+use super::rule::{Next, RuleText, Schedule};
 use crate::backoff::Backoff;
-use crate::bounds::{MAX_NAME_BYTES, check_name};
+use crate::db::Deadline;
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::store::Store;
+use crate::store::{Declaration, Store};
 use crate::task::Envelope;
 use crate::thread::spawn;
 
@@ -35,6 +36,8 @@ struct Ticker<F> {
     name: Arc<str>,
     schedule: Schedule,
     make: F,
+    /// Whether the database has recorded this process's rule.
+    declared: bool,
 }
 
 impl Periodic {
@@ -42,15 +45,14 @@ impl Periodic {
     where
         F: Fn(SystemTime) -> Result<Envelope, BoxError> + Send + 'static,
     {
-        check_name("the schedule's name", name, MAX_NAME_BYTES)?;
-        schedule.check()?;
-        if let Err(error) = store.last_tick(store.deadline_at(Instant::now()), name)
-            && !error.is_transient()
-        {
-            return Err(error.context(format_args!("declaring schedule {name:?}")));
-        }
+        let deadline = store.deadline_at(Instant::now());
+        let mut ticker = Ticker { store, name: name.into(), schedule, make, declared: false };
+        with_name("declaring", name, || {
+            ticker.schedule.check()?;
+            // After a transient error, the thread declares the schedule.
+            ticker.declare(deadline).map(drop).or_else(|error| if error.is_transient() { Ok(()) } else { Err(error) })
+        })?;
         let (sender, stop) = crossbeam_channel::bounded(0);
-        let ticker = Ticker { store, name: name.into(), schedule, make };
         let name = ticker.name.clone();
         spawn("schedule", move || ticker.run(&stop))?;
         Ok(Self { name, _stop: sender })
@@ -63,7 +65,7 @@ impl Periodic {
 }
 
 impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
-    fn run(&self, stop: &Receiver<()>) {
+    fn run(&mut self, stop: &Receiver<()>) {
         let mut failures = 0_u32;
         loop {
             let sleep = match self.step() {
@@ -87,17 +89,60 @@ impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
     }
 
     /// Enqueues a tick if one is due. Returns how long to sleep.
-    fn step(&self) -> Result<Duration> {
-        let (last, now) = self.store.last_tick(self.store.default_deadline(), &self.name)?;
-        match self.schedule.next(last, now) {
-            Next::Sleep(time) => Ok(time),
-            Next::Enqueue(tick) => {
+    fn step(&mut self) -> Result<Duration> {
+        let deadline = self.store.default_deadline();
+        let (state, now) = self.declare(deadline)?;
+        match self.schedule.next(state.handled_until, now) {
+            Next::Sleep(time) => return Ok(time),
+            Next::Enqueue(tick) if !state.paused => {
                 let task = catch_unwind(AssertUnwindSafe(|| (self.make)(tick)));
                 let task = task.unwrap_or_else(|_| Err("its closure panicked".into()));
                 let task = task.map_err(|error| Error::caused_by(ErrorKind::Callback, error))?;
-                self.store.tick(self.store.default_deadline(), &self.name, tick, task).map(|()| Duration::ZERO)
+                self.store.tick(self.store.default_deadline(), &self.name, &self.schedule, tick, task)?;
+            }
+            Next::Enqueue(_) | Next::Restart => {
+                self.store.declare_schedule(deadline, &self.name, &self.schedule, Some(state.handled_until), now)?;
             }
         }
+        Ok(Duration::ZERO)
+    }
+
+    /// Returns the schedule's state and the database's time, after recording the rule if that is needed.
+    ///
+    /// A process records its rule once. Otherwise two versions of a program would take turns at it
+    /// during a deployment, and each turn would drop the ticks that were owed.
+    fn declare(&mut self, deadline: Deadline<'_>) -> Result<(Declaration, SystemTime)> {
+        loop {
+            let (state, now) = self.store.declaration(deadline, &self.name)?;
+            let (seen, start) = match state {
+                None => (None, now),
+                Some(state) if state.stored => {
+                    return Err(Error::invalid("a stored schedule has that name; remove it, or use another name"));
+                }
+                Some(state) if self.declared || self.is_recorded(&state) => {
+                    self.declared = true;
+                    return Ok((state, now));
+                }
+                Some(state) if self.has_same_rule(&state) => (Some(state.handled_until), state.handled_until),
+                // The ticks that a new rule would have had in the past were never owed.
+                Some(state) => (Some(state.handled_until), state.handled_until.max(now)),
+            };
+            self.declared |= self.store.declare_schedule(deadline, &self.name, &self.schedule, seen, start)?;
+        }
+    }
+
+    fn is_recorded(&self, state: &Declaration) -> bool {
+        state.rule == self.schedule.text()
+            && state.missed == self.schedule.missed
+            && state.skip_while_unfinished == self.schedule.skip_while_unfinished
+    }
+
+    fn has_same_rule(&self, state: &Declaration) -> bool {
+        if state.rule == RuleText::default() {
+            // Release 0.1.0 recorded no rule, so the only evidence is whether its last tick fits this one.
+            return self.schedule.latest(state.handled_until) == Some(state.handled_until);
+        }
+        state.rule == self.schedule.text()
     }
 }
 

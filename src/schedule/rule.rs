@@ -1,18 +1,23 @@
 //! When a periodic task ticks. No I/O and no clock.
 
+use std::fmt;
+use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::bounds::check_span;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::time::CENTURY;
 
-/// Ticks that are later than this were missed rather than delayed.
+/// Ticks that are later than this were missed rather than delayed. `advance_schedule` has the same value.
 const CATCH_UP: Duration = Duration::from_secs(60);
+
+/// A clock that goes back by less than this is waited for, so that no tick is enqueued twice.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(60);
 
 /// When a periodic task ticks, by the database's clock.
 ///
-/// A new schedule starts with its next tick. If the oldest tick that is owed is at most a minute late,
-/// all are enqueued. After a longer gap, as when every process was down, only the latest is.
+/// Declare it in code with [`Broker::schedule`](crate::Broker::schedule), or store it in the database with
+/// [`Broker::set_schedule`](crate::Broker::set_schedule). A new or edited schedule starts with its next tick.
 ///
 /// # Example
 ///
@@ -21,31 +26,77 @@ const CATCH_UP: Duration = Duration::from_secs(60);
 /// # use pgwake::Schedule;
 /// # let broker = pgwake::Broker::connect("")?;
 /// let reports = broker.queue("reports")?;
-/// let hourly = Schedule::every(Duration::from_secs(3600));
+/// let hourly = Schedule::every(Duration::from_secs(3600)).skip_while_unfinished(true);
 /// let ticking = broker.schedule("usage report", hourly, move |_tick| Ok(reports.envelope("usage")))?;
 /// # Ok::<(), pgwake::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Schedule(Rule);
+pub struct Schedule {
+    rule: Rule,
+    pub(crate) missed: MissedTicks,
+    pub(crate) skip_while_unfinished: bool,
+}
 
 #[derive(Clone, Debug)]
 enum Rule {
     Every(Duration),
     #[cfg(feature = "cron")]
-    Cron(Box<croner::Cron>, jiff::tz::TimeZone),
+    Cron(Box<super::cron::Cron>),
+}
+
+/// What a schedule does when the oldest tick that it owes is more than a minute late, as after an outage.
+///
+/// Ticks that are less late are always enqueued. It parses from, and displays as, its name in lower case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MissedTicks {
+    /// Enqueues only the latest tick.
+    #[default]
+    Latest,
+    /// Enqueues every tick, oldest first.
+    All,
+    /// Enqueues the latest tick if that is at most a minute late, and otherwise waits for the next.
+    Skip,
+}
+
+/// A rule as the database records it: either `cron` and `zone`, or `every`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RuleText {
+    pub cron: Option<String>,
+    pub zone: Option<String>,
+    pub every: Option<Duration>,
+}
+
+/// The values of a cron expression's fields, from which SQL finds its ticks. See the SQL type `tick_rule`.
+#[derive(Default)]
+pub(crate) struct CronFields {
+    pub fixed_time: bool,
+    pub seconds: Vec<i32>,
+    pub minutes: Vec<i32>,
+    pub hours: Vec<i32>,
+    pub days: Vec<i32>,
+    pub months: Vec<i32>,
+    pub years: Option<Vec<i32>>,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Next {
     Enqueue(SystemTime),
     Sleep(Duration),
+    /// Forget the ticks that are owed, and count from the present time.
+    Restart,
 }
 
 impl Schedule {
+    fn new(rule: Rule) -> Self {
+        Self { rule, missed: MissedTicks::default(), skip_while_unfinished: false }
+    }
+
     /// Ticks at each multiple of `interval` since 1970 began in UTC, so hourly means on the hour.
     /// It must be at least 1 ms.
     pub fn every(interval: Duration) -> Self {
-        Self(Rule::Every(interval))
+        // The database keeps no finer time, and a tick must equal its stored value.
+        Self::new(Rule::Every(Duration::from_micros(interval.min(CENTURY).as_micros() as u64)))
     }
 
     /// Ticks by a cron expression in an IANA time zone. Needs the `cron` feature.
@@ -53,10 +104,9 @@ impl Schedule {
     /// It has five fields, or six with seconds first. As in Vixie cron, a day must match both the day of the
     /// month and the day of the week if either field starts with `*`, and otherwise one of them.
     ///
-    /// When clocks go forward, a fixed time that is
-    /// skipped ticks at the end of the gap. When they go back, one that is repeated ticks once.
-    /// Expressions with a wildcard or step in the time follow the clock: they have no ticks in a gap,
-    /// and tick in both passes of a repeated hour.
+    /// When clocks go forward, a fixed time that is skipped ticks at the end of the gap. When they go back,
+    /// one that is repeated ticks once. Expressions with a wildcard or step in the time follow the clock:
+    /// they have no ticks in a gap, and tick in both passes of a repeated hour.
     ///
     /// # Errors
     ///
@@ -70,83 +120,110 @@ impl Schedule {
     /// ```
     #[cfg(feature = "cron")]
     pub fn cron(expression: &str, time_zone: &str) -> Result<Self> {
-        use crate::error::Error;
-        use croner::parser::{CronParser, FixedTimeRule};
-
-        let bad =
-            |problem: &dyn std::fmt::Display| Error::invalid(format!("bad cron expression {expression:?}: {problem}"));
-        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard);
-        let parser = parser.dom_and_dow(has_starred_day_field(expression)).build();
-        let cron = parser.parse(expression.trim()).map_err(|error| bad(&error))?;
-        let zone = jiff::tz::TimeZone::get(time_zone.trim());
-        let zone = zone.map_err(|error| Error::invalid(format!("bad time zone {time_zone:?}: {error}")))?;
-        let schedule = Self(Rule::Cron(Box::new(cron), zone));
-        schedule.after(UNIX_EPOCH).ok_or_else(|| bad(&"it never ticks"))?;
-        Ok(schedule)
+        Ok(Self::new(Rule::Cron(Box::new(super::cron::Cron::parse(expression, time_zone)?))))
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        match self.0 {
-            Rule::Every(interval) => check_span("interval", interval),
+    /// What to do about ticks that were missed. The default is [`MissedTicks::Latest`].
+    #[must_use]
+    pub fn missed_ticks(self, missed: MissedTicks) -> Self {
+        Self { missed, ..self }
+    }
+
+    /// Whether to leave out a tick while the schedule's last task is waiting, running or due for a retry.
+    /// The default is `false`.
+    #[must_use]
+    pub fn skip_while_unfinished(self, skip: bool) -> Self {
+        Self { skip_while_unfinished: skip, ..self }
+    }
+
+    /// The first tick after `time`, or `None` if there are no more.
+    pub fn tick_after(&self, time: SystemTime) -> Option<SystemTime> {
+        match &self.rule {
+            Rule::Every(interval) => self.latest(time)?.checked_add(*interval),
             #[cfg(feature = "cron")]
-            Rule::Cron(..) => Ok(()),
-        }
-    }
-
-    /// What to do at `now`, given the last tick that was enqueued.
-    pub(super) fn next(&self, last: SystemTime, now: SystemTime) -> Next {
-        let Some(tick) = self.after(last) else { return Next::Sleep(CENTURY) };
-        match now.duration_since(tick) {
-            Err(early) => Next::Sleep(early.duration()),
-            Ok(late) if late <= CATCH_UP => Next::Enqueue(tick),
-            Ok(_) => Next::Enqueue(self.latest(now).map_or(tick, |latest| latest.max(tick))),
-        }
-    }
-
-    /// The first tick after `time`.
-    fn after(&self, time: SystemTime) -> Option<SystemTime> {
-        match &self.0 {
-            Rule::Every(interval) => self.latest(time)?.checked_add(whole_micros(*interval)),
-            #[cfg(feature = "cron")]
-            Rule::Cron(cron, zone) => {
-                Some(cron.find_next_occurrence(&zoned(time, zone)?, false).ok()?.timestamp().try_into().ok()?)
-            }
+            Rule::Cron(cron) => cron.after(time),
         }
     }
 
     /// The last tick at or before `time`.
-    fn latest(&self, time: SystemTime) -> Option<SystemTime> {
-        match &self.0 {
+    pub(super) fn latest(&self, time: SystemTime) -> Option<SystemTime> {
+        match &self.rule {
             Rule::Every(interval) => {
-                let past =
-                    time.duration_since(UNIX_EPOCH).ok()?.as_nanos().checked_rem(whole_micros(*interval).as_nanos())?;
+                let past = time.duration_since(UNIX_EPOCH).ok()?.as_nanos().checked_rem(interval.as_nanos())?;
                 Some(time - Duration::from_nanos(past.try_into().ok()?))
             }
             #[cfg(feature = "cron")]
-            Rule::Cron(cron, zone) => {
-                Some(cron.find_previous_occurrence(&zoned(time, zone)?, true).ok()?.timestamp().try_into().ok()?)
+            Rule::Cron(cron) => cron.latest(time),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.text().every.map_or(Ok(()), |interval| check_span("interval", interval))
+    }
+
+    pub(crate) fn text(&self) -> RuleText {
+        match &self.rule {
+            Rule::Every(interval) => RuleText { every: Some(*interval), ..RuleText::default() },
+            #[cfg(feature = "cron")]
+            Rule::Cron(cron) => {
+                RuleText { cron: Some(cron.expression.clone()), zone: Some(cron.zone_name.clone()), every: None }
             }
+        }
+    }
+
+    pub(crate) fn cron_fields(&self) -> CronFields {
+        match &self.rule {
+            Rule::Every(_) => CronFields::default(),
+            #[cfg(feature = "cron")]
+            Rule::Cron(cron) => cron.fields(),
+        }
+    }
+
+    /// What to do at `now`, given that the ticks up to `handled_until` were enqueued or skipped.
+    pub(super) fn next(&self, handled_until: SystemTime, now: SystemTime) -> Next {
+        if handled_until > now + CLOCK_TOLERANCE && self.tick_after(now).is_some_and(|tick| tick < handled_until) {
+            // The clock was set back, and waiting for it to catch up would leave out ticks.
+            return Next::Restart;
+        }
+        let Some(oldest) = self.tick_after(handled_until) else { return Next::Sleep(CENTURY) };
+        if let Err(early) = now.duration_since(oldest) {
+            return Next::Sleep(early.duration());
+        }
+        let was_missed = |tick: SystemTime| tick + CATCH_UP < now;
+        if !was_missed(oldest) || self.missed == MissedTicks::All {
+            return Next::Enqueue(oldest);
+        }
+        let latest = self.latest(now).map_or(oldest, |latest| latest.max(oldest));
+        if was_missed(latest) && self.missed == MissedTicks::Skip { Next::Restart } else { Next::Enqueue(latest) }
+    }
+}
+
+impl MissedTicks {
+    /// Its name in the `schedules` view.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Latest => "latest",
+            Self::All => "all",
+            Self::Skip => "skip",
         }
     }
 }
 
-/// The database keeps no finer time, and a tick must equal its stored self.
-fn whole_micros(interval: Duration) -> Duration {
-    Duration::from_micros(interval.min(CENTURY).as_micros() as u64)
+impl fmt::Display for MissedTicks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
 }
 
-/// Vixie cron looks only at a day field's first character, so `*/2` counts as a wildcard too.
-#[cfg(feature = "cron")]
-fn has_starred_day_field(expression: &str) -> bool {
-    let fields = Vec::from_iter(expression.split_whitespace());
-    let day_of_month = if fields.len() == 5 { 2 } else { 3 };
-    [day_of_month, day_of_month + 2].iter().filter_map(|&index| fields.get(index)).any(|field| field.starts_with('*'))
-}
+impl FromStr for MissedTicks {
+    type Err = Error;
 
-#[cfg(feature = "cron")]
-fn zoned(time: SystemTime, zone: &jiff::tz::TimeZone) -> Option<jiff::ZonedDateTime> {
-    let second = jiff::Timestamp::try_from(time).ok()?.as_second();
-    Some(jiff::Timestamp::from_second(second).ok()?.to_zoned_datetime(zone.clone()))
+    fn from_str(text: &str) -> Result<Self> {
+        let mut policies = [Self::Latest, Self::All, Self::Skip].into_iter();
+        policies
+            .find(|policy| policy.as_str().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| Error::invalid(format!("{text:?} is no policy for missed ticks; use latest, all or skip")))
+    }
 }
 
 #[cfg(test)]
@@ -157,9 +234,13 @@ mod tests {
         UNIX_EPOCH + Duration::from_secs(second)
     }
 
+    fn every(seconds: u64) -> Schedule {
+        Schedule::every(Duration::from_secs(seconds))
+    }
+
     #[test]
     fn delayed_ticks_all_come_and_missed_ones_collapse() {
-        let schedule = Schedule::every(Duration::from_secs(10));
+        let schedule = every(10);
         assert_eq!(schedule.next(at(1003), at(1004)), Next::Sleep(Duration::from_secs(6)));
         assert_eq!(schedule.next(at(1000), at(1010)), Next::Enqueue(at(1010)));
         assert_eq!(schedule.next(at(1000), at(1070)), Next::Enqueue(at(1010)));
@@ -167,50 +248,18 @@ mod tests {
         assert!(matches!(Schedule::every(Duration::MAX).next(at(5), at(9)), Next::Sleep(_)));
     }
 
-    #[cfg(feature = "cron")]
     #[test]
-    fn a_fixed_time_ticks_once_on_the_days_that_clocks_change() {
-        let time = |text: &str| SystemTime::try_from(text.parse::<jiff::Timestamp>().unwrap()).unwrap();
-        let nightly = Schedule::cron("30 2 * * *", "Europe/Berlin").unwrap();
-        assert_eq!(nightly.after(time("2026-03-28T01:30Z")), Some(time("2026-03-29T01:00Z")));
-        assert_eq!(nightly.after(time("2026-10-24T00:30Z")), Some(time("2026-10-25T00:30Z")));
-        assert_eq!(nightly.after(time("2026-10-25T00:30Z")), Some(time("2026-10-26T01:30Z")));
-        let hourly = Schedule::cron("30 * * * *", "Europe/Berlin").unwrap();
-        assert_eq!(hourly.after(time("2026-10-25T00:30Z")), Some(time("2026-10-25T01:30Z")));
-        assert_eq!(
-            nightly.next(time("2026-06-01T00:30Z"), time("2026-06-09T12:00:00.5Z")),
-            Next::Enqueue(time("2026-06-09T00:30Z"))
-        );
+    fn missed_ticks_can_all_be_enqueued_or_be_skipped() {
+        assert_eq!(every(100).missed_ticks(MissedTicks::All).next(at(1000), at(5090)), Next::Enqueue(at(1100)));
+        let skipping = every(100).missed_ticks(MissedTicks::Skip);
+        assert_eq!(skipping.next(at(1000), at(5090)), Next::Restart);
+        assert_eq!(skipping.next(at(1000), at(5030)), Next::Enqueue(at(5000)));
     }
 
-    #[cfg(feature = "cron")]
     #[test]
-    fn day_fields_combine_as_in_vixie_cron() {
-        let time = |text: &str| SystemTime::try_from(text.parse::<jiff::Timestamp>().unwrap()).unwrap();
-        // 1 June 2026 is a Monday.
-        for (expression, next) in [
-            ("0 0 */2 * 1", "06-15"),
-            ("0 0 0 */2 * MON", "06-15"),
-            ("0 0 10 * */2", "09-10"),
-            ("0 0 1-31/2 * 1", "06-03"),
-            ("0 0 20 * 1", "06-08"),
-            ("0 0 */2 * *", "06-03"),
-        ] {
-            let tick = Schedule::cron(expression, "UTC").unwrap().after(time("2026-06-01T00:00Z"));
-            assert_eq!(tick, Some(time(&format!("2026-{next}T00:00Z"))), "{expression}");
-        }
-    }
-
-    #[cfg(feature = "cron")]
-    #[test]
-    fn bad_expressions_and_zones_are_refused() {
-        for (expression, zone, word) in [
-            ("61 * * * *", "UTC", "61"),
-            ("", "UTC", "cron"),
-            ("0 0 30 2 *", "UTC", "never"),
-            ("* * * * *", "Mars/Gale", "Mars"),
-        ] {
-            assert!(Schedule::cron(expression, zone).unwrap_err().to_string().contains(word), "{expression}");
-        }
+    fn a_clock_that_went_back_is_waited_for_only_if_that_is_brief_or_costs_no_tick() {
+        assert_eq!(every(10).next(at(1000), at(950)), Next::Sleep(Duration::from_secs(60)));
+        assert_eq!(every(1000).next(at(2000), at(1700)), Next::Sleep(Duration::from_secs(1300)));
+        assert_eq!(every(10).next(at(2000), at(1700)), Next::Restart);
     }
 }

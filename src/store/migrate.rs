@@ -16,6 +16,7 @@ const FORMATS: &[&[&str]] = &[&[include_str!("sql/format_1.sql")], FORMAT_2];
 const FORMAT_2: &[&str] = &[
     include_str!("sql/format_2/tasks.sql"),
     include_str!("sql/format_2/types.sql"),
+    include_str!("sql/format_2/schedules.sql"),
 ];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
@@ -46,6 +47,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/control.sql"),
     include_str!("sql/reschedule.sql"),
     include_str!("sql/expiry.sql"),
+    include_str!("sql/schedule_rules.sql"),
     include_str!("sql/schedules.sql"),
     include_str!("sql/maintenance.sql"),
     include_str!("sql/clients_v1.sql"),

@@ -24,6 +24,7 @@ pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy
 pub(crate) use claimed::Claimed;
 pub use inspect::Cursor;
 pub(crate) use renew::RenewResult;
+pub(crate) use schedule::Declaration;
 pub(crate) use schema::Schema;
 pub use settlement::Receipt;
 pub(crate) use settlement::{Action, SettleResult, Settlement};

@@ -12,6 +12,7 @@ mod enqueue;
 mod harness;
 mod job_options;
 mod psql;
+mod schedule;
 mod signals;
 mod usage;
 mod walk_through;

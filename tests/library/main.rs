@@ -24,5 +24,6 @@ mod reschedule;
 mod schema;
 mod settling;
 mod stats;
+mod stored_schedules;
 mod waking;
 mod worker;

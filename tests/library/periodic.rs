@@ -1,7 +1,7 @@
-//! Schedules.
+//! Schedules that are declared in code.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pgwake::{Broker, ErrorKind, Periodic, Schedule};
 
@@ -9,6 +9,8 @@ use crate::support::db::{Db, fetch};
 use crate::support::proxy::{Fault, Proxy};
 use crate::support::server::Server;
 use crate::support::{NEVER, eventually, ms};
+
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 /// Each payload is its tick's time in milliseconds.
 fn declare(broker: &Broker, schedule: Schedule) -> pgwake::Result<Periodic> {
@@ -29,7 +31,7 @@ fn five_schedulers_give_each_tick_once_although_one_is_slow_and_one_dies_in_mid_
     let proxies = [0; 5].map(|_| Proxy::start(db.server.port()));
     proxies[0].delay(ms(150));
     let brokers = proxies.each_ref().map(|proxy| db.builder_at(&proxy.url()).connect().unwrap());
-    proxies[1].trap(".tick(", Fault::LoseReply);
+    proxies[1].trap(".end_tick(", Fault::LoseReply);
     let _schedulers = brokers.each_ref().map(|broker| declare(broker, Schedule::every(ms(50))).unwrap());
 
     // Each task is gone long before the slow scheduler gets to its tick.
@@ -79,4 +81,96 @@ fn a_cron_schedule_ticks() {
     let _ticking = declare(&db.broker, Schedule::cron("* * * * * *", "Asia/Kolkata").unwrap()).unwrap();
     let [first, second] = [0; 2].map(|_| take_tick(&db));
     assert_eq!((first % 1000, second - first), (0, 1000));
+}
+
+/// Moves the schedule's state in time, which is the same as moving the clock the other way.
+fn shift(db: &Db, interval: &str) {
+    db.execute(&format!("UPDATE pgwake.schedule SET last_tick = last_tick + '{interval}'::interval"));
+}
+
+/// A tick from the past would be enqueued before this is true.
+fn await_next_tick_ahead(db: &Db) {
+    eventually("the next tick is ahead", || db.count("schedules WHERE next_tick > now()") == 1);
+}
+
+#[test]
+fn an_edited_rule_enqueues_no_tick_from_the_past() {
+    let mut edits = vec![(Schedule::every(YEAR), Schedule::every(YEAR * 2))];
+    #[cfg(feature = "cron")]
+    {
+        let cron = |expression, zone| Schedule::cron(expression, zone).unwrap();
+        edits.push((cron("0 0 1 1 *", "UTC"), cron("0 0 1 1,7 *", "UTC")));
+        edits.push((cron("0 0 1 1 *", "UTC"), cron("0 0 1 1 *", "Asia/Tokyo")));
+    }
+    let db = Db::new();
+    for (old, new) in edits.drain(..) {
+        drop(declare(&db.broker, old).unwrap());
+        // The old rule's thread may still be on its first step, and must not see the state move.
+        let edited = db.builder().connect().unwrap();
+        db.execute(
+            "INSERT INTO pgwake.schedule (name, last_tick, cron, zone, every)
+             SELECT 'edited', last_tick - '10 years'::interval, cron, zone, every FROM pgwake.schedule WHERE name = 's'",
+        );
+        let queue = edited.queue("q").unwrap();
+        let next = new.tick_after(SystemTime::now());
+        let _ticking = edited.schedule("edited", new, move |_| Ok(queue.envelope("tick"))).unwrap();
+        assert_eq!(edited.schedules().unwrap()[0].next_tick(), next);
+        assert_eq!(db.count("tasks"), 0);
+        edited.close();
+        db.execute("DELETE FROM pgwake.schedule WHERE name = 'edited'");
+    }
+}
+
+#[test]
+fn state_from_release_0_1_0_owes_a_tick_only_if_it_fits_the_rule() {
+    for (last_tick, owed) in [("1970-01-01", 1), ("1970-01-02", 0)] {
+        let db = Db::new();
+        db.execute(&format!("INSERT INTO pgwake.schedule VALUES ('s', '{last_tick} 00:00+00')"));
+        let _ticking = declare(&db.broker, Schedule::every(YEAR)).unwrap();
+        await_next_tick_ahead(&db);
+        assert_eq!(db.count("tasks"), owed, "{last_tick}");
+    }
+}
+
+#[test]
+fn a_last_tick_in_the_future_does_not_silence_a_schedule() {
+    let db = Db::new();
+    let _ticking = declare(&db.broker, Schedule::every(ms(50))).unwrap();
+    take_tick(&db);
+    shift(&db, "1 year");
+    let shifted: i64 = db.value("SELECT (extract(epoch FROM now()) * 1000)::bigint");
+    eventually("it ticks again", || take_tick(&db) > shifted as u128 + 50);
+}
+
+#[test]
+fn a_declared_schedule_is_listed_paused_and_resumed() {
+    let db = Db::new();
+    let _ticking = declare(&db.broker, Schedule::every(ms(50))).unwrap();
+    take_tick(&db);
+    let listed = db.broker.schedules().unwrap().remove(0);
+    assert_eq!((listed.is_stored(), listed.queue(), listed.interval()), (false, Some("q"), Some(ms(50))));
+    assert_eq!(listed.next_tick(), listed.last_tick().map(|tick| tick + ms(50)));
+    assert!(db.broker.run_schedule("s").unwrap_err().to_string().contains("declared in code"));
+
+    assert!(db.broker.pause_schedule("s").unwrap());
+    let tasks = db.count("tasks");
+    let paused_at: String = db.value("SELECT now()::text");
+    eventually("ticks pass", || {
+        db.count(&format!("schedule WHERE last_tick - interval '0.2s' > '{paused_at}'::timestamptz")) == 1
+    });
+    assert!(!db.value::<bool>("SELECT pgwake.tick('s', clock_timestamp())"), "release 0.1.0 is paused too");
+    assert_eq!(db.count("tasks"), tasks);
+    assert!(db.broker.resume_schedule("s").unwrap());
+    eventually("it ticks again", || db.count("tasks") > tasks);
+}
+
+#[test]
+fn a_declared_schedule_skips_ticks_while_its_last_task_is_unfinished() {
+    let db = Db::new();
+    let _ticking = declare(&db.broker, Schedule::every(ms(20)).skip_while_unfinished(true)).unwrap();
+    let running = fetch(&db.queue());
+    eventually("ticks are skipped", || db.broker.schedules().unwrap()[0].skipped() >= 3);
+    assert_eq!(db.count("tasks"), 1);
+    running.ack().unwrap();
+    take_tick(&db);
 }

@@ -83,6 +83,9 @@ pub enum Command {
     },
     /// Delete a queue's tasks, except running ones
     Purge(crate::admin::PurgeArgs),
+    /// Store, list and control periodic tasks
+    #[command(subcommand)]
+    Schedule(crate::schedule::Command),
     /// Check the server, TLS, the schema and notifications
     Doctor,
     /// Print a completion script

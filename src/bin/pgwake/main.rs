@@ -18,6 +18,7 @@ mod output;
 mod parse;
 mod records;
 mod reschedule;
+mod schedule;
 mod shell;
 mod stats;
 mod table;
@@ -62,6 +63,7 @@ fn run(Cli { database, json, command }: Cli) -> Result<Exit> {
         Command::Pause { queue } => admin::pause(&queue, &database, format),
         Command::Resume { queue } => admin::resume(&queue, &database, format),
         Command::Purge(args) => admin::purge(&args, &database, format),
+        Command::Schedule(command) => schedule::run(&command, &database, format),
         Command::Doctor => doctor::run(&database, format),
         Command::Completions { shell } => {
             let mut script = Vec::new();

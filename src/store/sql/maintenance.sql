@@ -48,5 +48,6 @@ BEGIN
     _more := cancel_expired(_limit) OR _more;
     -- Tasks that expire one after the other are cancelled together, a second at a time.
     _next := next_expiry() + interval '1 second';
+    _next := least(_next, tick_schedules(_queues));
     RETURN CASE WHEN _more THEN 0 ELSE float8larger(date_part('epoch', _next - clock_timestamp()), 0) END;
 END $$;
