@@ -98,4 +98,5 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/connecting.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
+#[doc = include_str!("../docs/timing.md")]
 struct Manual;
