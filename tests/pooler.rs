@@ -150,3 +150,21 @@ fn no_wake_up_is_lost_when_many_transactions_commit_through_the_pooler() {
     }
     assert_eq!(db.count("tasks"), 0);
 }
+
+#[test]
+fn statements_are_prepared_only_on_a_direct_connection() {
+    let db = Db::new();
+    let pooler = PgBouncer::start(db.server, "transaction", 1);
+    // The trigger runs in the broker's own session, which no other client can look into.
+    db.execute(
+        "CREATE FUNCTION pgwake.note_prepared() RETURNS trigger LANGUAGE plpgsql AS $$
+         BEGIN NEW.job := EXISTS (SELECT FROM pg_prepared_statements); RETURN NEW; END $$;
+         CREATE TRIGGER note_prepared BEFORE INSERT ON pgwake.work FOR EACH ROW EXECUTE FUNCTION pgwake.note_prepared()",
+    );
+    for (name, url) in [("direct", db.server.url()), ("pooled", pooler.url())] {
+        let queue = db.builder_at(&url).max_connections(1).connect().unwrap().queue(name).unwrap();
+        (0..20).for_each(|_| _ = queue.enqueue("x").unwrap());
+    }
+    let prepared: Vec<String> = db.value("SELECT array_agg(DISTINCT queue) FROM pgwake.tasks WHERE job = 'true'");
+    assert_eq!(prepared, ["direct"]);
+}

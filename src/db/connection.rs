@@ -8,10 +8,11 @@ use postgres::row::RowIndex;
 use postgres::types::{FromSql, ToSql, Type};
 use postgres::{Client, GenericClient, Row};
 
+use super::prepared::{PreparedStatements, is_outdated};
 use crate::error::{Error, ErrorKind, Result};
 use crate::time::{CENTURY, from_seconds};
 
-/// A parameter with its type. Giving the types avoids named prepared statements, which a transaction pooler would lose.
+/// A parameter has its type, so that a statement can be sent without being prepared first.
 pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
 
 /// The timeout frees the locks of a client that vanishes before its commit.
@@ -29,12 +30,18 @@ pub(crate) struct Connection {
     pub(super) max_idle: Duration,
     /// How to begin a transaction, if the session's defaults will not do.
     begin: Option<String>,
+    prepared: PreparedStatements,
     broken: bool,
 }
 
 impl Connection {
     /// Refuses a read-only server, and notes which of its defaults must be overridden.
-    pub(super) fn examine(mut client: Client, encrypted: Option<bool>, is_local: bool) -> Result<Self> {
+    pub(super) fn examine(
+        mut client: Client,
+        application_name: String,
+        encrypted: Option<bool>,
+        is_local: bool,
+    ) -> Result<Self> {
         let sql = "SELECT pg_catalog.current_setting('transaction_read_only'), \
                    pg_catalog.current_setting('transaction_isolation'), \
                    pg_catalog.current_setting('synchronous_commit'), \
@@ -54,11 +61,23 @@ impl Connection {
             let sql = "SELECT ssl FROM pg_catalog.pg_stat_ssl WHERE pid = pg_catalog.pg_backend_pid()";
             client.query_typed_one(sql, &[]).and_then(|row| row.try_get(0)).unwrap_or(false)
         });
-        Ok(Self { client, encrypted, is_local, schema_checked: false, max_idle, begin, broken: false })
+        let prepared = PreparedStatements::new(application_name);
+        Ok(Self { client, encrypted, is_local, schema_checked: false, max_idle, begin, prepared, broken: false })
     }
 
     /// Runs one statement in a READ COMMITTED transaction of its own, and waits for the flush.
     pub fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
+        if let Err(error) = self.prepared.prepare_if_due(&mut self.client, sql, params) {
+            self.broken = true;
+            return Err(Error::from_driver(error).before_sending());
+        }
+        if let Some(statement) = self.prepared.get(sql) {
+            let values = Vec::from_iter(params.iter().map(|(value, _)| *value));
+            match self.transaction(|client| client.query(&statement, &values)) {
+                Err(error) if is_outdated(error.sqlstate()) => self.prepared.clear(),
+                rows => return rows,
+            }
+        }
         self.transaction(|client| client.query_typed(sql, params))
     }
 

@@ -158,6 +158,7 @@ impl Dialer {
             }
         }
         let (is_local, oddity) = (host.is_local, host.config.get_password().and_then(password_oddity));
+        let application_name = host.config.get_application_name().unwrap_or_default().into();
         let (client, encrypted) = self.open_client(host).map_err(|error| {
             // The driver reports a missing password with no SQLSTATE.
             let is_about_password =
@@ -165,7 +166,7 @@ impl Dialer {
             let notes = note.as_deref().into_iter().chain(oddity).filter(|_| is_about_password);
             notes.fold(error, |error, note| error.explained(ErrorKind::Database, note))
         })?;
-        Connection::examine(client, encrypted, is_local)
+        Connection::examine(client, application_name, encrypted, is_local)
     }
 
     /// Returns the client, and whether it uses TLS if that is known.

@@ -10,6 +10,7 @@ mod os_user;
 mod params;
 mod passfile;
 mod pool;
+mod prepared;
 mod reply;
 mod retry;
 mod run;

@@ -150,3 +150,13 @@ fn a_dump_of_format_1_opens_and_its_tasks_finish() {
     ];
     assert_eq!(last.map(|snapshot| snapshot.count(pgwake::Ending::Done)), [4, 4]);
 }
+
+#[test]
+fn a_prepared_statement_survives_a_migration_that_widens_its_result() {
+    let db = Db::new();
+    let queue = db.builder().max_connections(1).connect().unwrap().queue("q").unwrap();
+    (0..20).for_each(|_| assert!(queue.fetch_blocking(Duration::ZERO).unwrap().is_none()));
+    db.execute("ALTER TYPE pgwake.claim_result ADD ATTRIBUTE newer text");
+    queue.enqueue("x").unwrap();
+    fetch(&queue).ack().unwrap();
+}

@@ -253,6 +253,7 @@ impl Shared {
             startup = read_message(&mut reader, 0)?;
         }
         let mut pending = startup;
+        let mut prepared = std::collections::HashMap::new();
         loop {
             if reader.buffer().is_empty() && !send(To::Server, std::mem::take(&mut pending)) {
                 return Ok(());
@@ -261,8 +262,18 @@ impl Shared {
             if matches!(message[0], b'S' | b'Q') {
                 link.unanswered.fetch_add(1, SeqCst);
             }
-            if matches!(message[0], b'P' | b'Q') {
-                match self.note_statement(link, String::from_utf8_lossy(&message[5..]).into()) {
+            // A named statement counts each time that it is bound, and not when it is prepared.
+            let mut fields =
+                message[5..].split(|&byte| byte == 0).map(|field| String::from_utf8_lossy(field).into_owned());
+            let statement = match (message[0], fields.next().unwrap_or_default(), fields.next().unwrap_or_default()) {
+                (b'Q', sql, _) => Some(sql),
+                (b'P', name, sql) if name.is_empty() => Some(sql),
+                (b'P', name, sql) => prepared.insert(name, sql).and(None),
+                (b'B', _, name) => prepared.get(&name).cloned(),
+                _ => None,
+            };
+            if let Some(sql) = statement {
+                match self.note_statement(link, sql) {
                     Some(Fault::LoseRequest) => return Ok(()),
                     fault => *link.on_reply.lock() = fault,
                 }
