@@ -13,6 +13,7 @@ mod drain;
 mod link;
 mod lookup;
 mod pollers;
+mod shapes;
 mod steady;
 mod waiting;
 mod waking;
@@ -46,6 +47,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
     ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
+    ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
+    ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
     ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
 
     ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),

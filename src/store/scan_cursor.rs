@@ -19,6 +19,10 @@ const SLOW_SEEK: Duration = Duration::from_micros(500);
 const REST: u32 = 50;
 const MAX_REST: Duration = Duration::from_secs(30);
 
+/// While rescans are spaced out, a poll that has caught up starts this long before the last claim's due time.
+/// So it finds the task of a transaction that committed up to this late, without waiting for a rescan.
+const OVERLAP: Duration = Duration::from_secs(1);
+
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,7 +75,10 @@ impl ScanCursor {
     pub fn plan(&mut self, now: Instant) -> Plan {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
         let owed = std::mem::take(&mut self.rescan_owed);
-        let resume = self.position.filter(|_| resumes && !owed);
+        let resume = self.position.filter(|_| resumes && !owed).map(|last| match last.due_at.checked_sub(OVERLAP) {
+            Some(due_at) if !self.draining => Position { due_at, ..last },
+            _ => last,
+        });
         if resume.is_none() {
             // Polls that start before this one ends should not all rescan.
             self.rescan_at = now + RESCAN;
@@ -159,9 +166,10 @@ mod tests {
         poll(&mut scan, now, ScanResult { seek: ms(900), ..claimed(0) });
         let (plan, _) = poll(&mut scan, now, ScanResult { seek: ms(20), ..claimed(0) });
         assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
+        let overlapping = POSITION.map(|last| Position { due_at: last.due_at - OVERLAP, ..last });
         let (plan, hint) = poll(&mut scan, now + ms(400), ScanResult::default());
-        assert_eq!((plan.resume, hint), (POSITION, PollHint::At(ms(600))));
-        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [POSITION, None]);
+        assert_eq!((plan.resume, hint), (overlapping, PollHint::At(ms(600))));
+        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [overlapping, None]);
 
         let mut hurried = |seen| {
             let plan = scan.plan(now + ms(400));
@@ -169,7 +177,7 @@ mod tests {
         };
         assert_eq!(
             [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
-            [(POSITION, PollHint::Rescan), (POSITION, PollHint::Rescan), (None, PollHint::Idle)]
+            [(overlapping, PollHint::Rescan), (overlapping, PollHint::Rescan), (None, PollHint::Idle)]
         );
     }
 

@@ -103,3 +103,23 @@ fn a_slow_deferred_trigger_of_the_callers_silences_no_other_transaction() {
     first.batch_execute("ROLLBACK").unwrap();
     committing.join().unwrap().unwrap();
 }
+
+#[test]
+fn a_poll_moves_many_long_running_tasks_out_of_the_way_and_a_release_puts_one_back() {
+    let db = Db::new();
+    let queue = db.queue();
+    queue.enqueue_many((0..601).map(|_| "x")).unwrap();
+    let first = fetch(&queue);
+    db.execute(
+        "SELECT pgwake.claim('q', false, 600, 0, 0, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL);
+         UPDATE pgwake.work SET started_at = now() - interval '2s'",
+    );
+    // Another broker's first poll starts at the head of the queue.
+    assert!(is_empty(&db.builder().connect().unwrap().queue("q").unwrap()));
+    assert_eq!((db.count("work WHERE due_at <= now()"), db.count("tasks WHERE due_at <= now()")), (0, 601));
+
+    queue.enqueue("later").unwrap();
+    let id = first.id();
+    first.release(std::time::Duration::ZERO).unwrap();
+    assert_eq!(fetch(&queue).id(), id);
+}

@@ -71,7 +71,7 @@ fn a_replaced_task_is_not_tried_again_however_its_attempt_ends() {
         let running = fetch(&queue);
         queue.enqueue(edit("v2")).unwrap();
         match ending {
-            "fail" => drop(running.fail("no").unwrap()),
+            "fail" => _ = running.fail("no").unwrap(),
             "release" => running.release(Duration::ZERO).unwrap(),
             _ => db.expire_leases(),
         }

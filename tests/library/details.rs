@@ -98,7 +98,7 @@ fn the_history_has_each_failed_or_lapsed_attempt_up_to_a_bound() {
     assert_eq!(db.count("attempts"), 0);
     drop(fetch(&queue));
     db.expire_leases();
-    (2..=25).for_each(|attempt| drop(fetch(&queue).fail(format!("error {attempt}")).unwrap()));
+    (2..=25).for_each(|attempt| _ = fetch(&queue).fail(format!("error {attempt}")).unwrap());
 
     let kept: Vec<i32> = db.value("SELECT array_agg(attempt ORDER BY attempt) FROM pgwake.attempts");
     assert_eq!(kept, Vec::from_iter([1].into_iter().chain(7..=25)));

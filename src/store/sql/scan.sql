@@ -112,20 +112,43 @@ BEGIN
         LIMIT 16) ready);
 END $$;
 
+-- Moves up to 5,000 rows that have been leased for a second to the ends of their leases, as a renewal would.
+-- A claim leaves a row where it is, so every scan steps over those whose holders neither settle nor renew.
+CREATE OR REPLACE FUNCTION move_running_aside(_queue text, _range scan_range, _now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE work SET due_at = lease_until, first_due_at = coalesce(first_due_at, due_at)
+    WHERE ctid = ANY (ARRAY(
+        SELECT running.ctid FROM priorities(_range) p, LATERAL (
+            SELECT ctid FROM work
+            WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
+              AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
+              AND lease_until > _now AND started_at < _now - interval '1 second'
+            ORDER BY due_at, id LIMIT 5000 FOR UPDATE SKIP LOCKED) running
+        LIMIT 5000));
+END $$;
+
 -- When the next delay or lease in a range ends, and whether the claim passed over a row that is ready,
 -- which is usually because another transaction has it locked.
 CREATE OR REPLACE FUNCTION next_due(
     _queue text, _range scan_range, _now timestamptz, OUT next_at timestamptz, OUT passed_over boolean)
 LANGUAGE plpgsql AS $$
+DECLARE
+    _long_running bigint;
 BEGIN
-    SELECT min(free_at) FILTER (WHERE free_at > _now), bool_or(free_at <= _now) IS TRUE INTO next_at, passed_over
+    SELECT min(free_at) FILTER (WHERE free_at > _now), bool_or(free_at <= _now) IS TRUE,
+           count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second')
+    INTO next_at, passed_over, _long_running
     FROM priorities(_range) p, LATERAL (
-        (SELECT greatest(due_at, lease_until) AS free_at FROM work
+        (SELECT greatest(due_at, lease_until) AS free_at, started_at FROM work
          WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
            AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now AND (start_by IS NULL OR start_by > _now))
         UNION ALL
-        (SELECT due_at FROM work
+        (SELECT due_at, NULL FROM work
          WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
            AND due_at > _now AND due_at < 'infinity'
          ORDER BY due_at LIMIT 1)) level;
+    IF _long_running > 500 THEN
+        PERFORM move_running_aside(_queue, _range, _now);
+    END IF;
 END $$;
