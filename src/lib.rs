@@ -88,7 +88,10 @@ pub use task::{
     TaskId,
 };
 pub use wake::{Signal, WakeMode};
-pub use worker::{Ending, Event, Failure, Pollers, Scaler, Snapshot, Worker, WorkerBuilder};
+pub use worker::{
+    Bulk, Ending, Event, Failure, Failures, Handler, HandlerCall, Obstacle, Pollers, PoolBuilder, QueueOptions,
+    QueueSnapshot, Scaler, Snapshot, Worker, WorkerBuilder,
+};
 pub use {crossbeam_channel, postgres};
 
 /// The manual's snippets, as doctests.

@@ -182,6 +182,15 @@ impl<K: Kind> Claim<K> {
         &self.lease
     }
 
+    pub(crate) fn all_messages(&self) -> &[Message] {
+        &self.messages
+    }
+
+    /// Forgets the result and the follow-ups, before a handler is run again on the same claim.
+    pub(crate) fn discard_staged(&self) {
+        *self.staged.lock() = Staged::default();
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.messages.iter().map(|message| message.payload().len()).sum()
     }

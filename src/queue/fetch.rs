@@ -37,6 +37,11 @@ impl<K: Kind> Queue<K> {
         });
         fetched.map_err(self.doing("fetching from"))
     }
+
+    /// Makes this broker do the queue's upkeep for as long as a handle like this one lives.
+    pub(crate) fn register_consumer(&self) {
+        self.source().consumer.get_or_init(|| self.context().maintenance.consume(&self.shared_name()));
+    }
 }
 
 /// One wait for work, which may poll many times.
@@ -48,7 +53,12 @@ pub(crate) struct Fetch<'a, K: Kind> {
 
 impl<'a, K: Kind> Fetch<'a, K> {
     pub fn new(queue: &'a Queue<K>) -> Self {
-        Self { queue, began: Instant::now(), saw_empty: false }
+        Self::resume(queue, Instant::now(), false)
+    }
+
+    /// Continues a wait that started at `began`. `saw_empty` is whether it has already found this queue empty.
+    pub fn resume(queue: &'a Queue<K>, began: Instant, saw_empty: bool) -> Self {
+        Self { queue, began, saw_empty }
     }
 
     /// Sends one claim statement. `deadline` is when the caller stops waiting, so a rescan is not put off past it.
@@ -67,7 +77,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
             maintenance.note_activity();
             source.claims.fetch_add(1, Relaxed);
         }
-        source.consumer.get_or_init(|| maintenance.consume(&queue.shared_name()));
+        queue.register_consumer();
         if let Some(stats) = result.stats {
             source.stats.note(stats, result.sent);
         }

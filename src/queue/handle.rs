@@ -68,7 +68,7 @@ struct Handle {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Options {
+pub(crate) struct Options {
     pub claim: ClaimOptions,
     pub poll_backoff: Backoff,
     pub retry_backoff: Backoff,
@@ -146,6 +146,10 @@ impl<K: Kind> Queue<K> {
         &self.0.context
     }
 
+    pub(crate) fn shared_context(&self) -> Arc<Context> {
+        self.0.context.clone()
+    }
+
     pub(crate) fn store(&self) -> &Store {
         &self.0.context.store
     }
@@ -154,7 +158,7 @@ impl<K: Kind> Queue<K> {
         self.0.name.clone()
     }
 
-    pub(super) fn options(&self) -> &Options {
+    pub(crate) fn options(&self) -> &Options {
         &self.0.options
     }
 
@@ -167,7 +171,7 @@ impl<K: Kind> Queue<K> {
         self.0.waiters.get_or_init(|| self.context().notifier.shared(self.topic(), self.options().poll_backoff))
     }
 
-    /// Creates waiters for one worker or watch, which closes them when it ends.
+    /// Creates waiters for one watch, which closes them when it ends.
     pub(crate) fn private_waiters(&self) -> Arc<Waiters> {
         self.context().notifier.start();
         self.context().notifier.private(self.topic(), self.options().poll_backoff)

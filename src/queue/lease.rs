@@ -106,6 +106,10 @@ impl Lease {
         self.state.lock().timeout_at = Some(at);
     }
 
+    pub fn timeout_at(&self) -> Option<Instant> {
+        self.state.lock().timeout_at
+    }
+
     pub fn request_stop(&self, reason: Stop) {
         let mut state = self.state.lock();
         state.stop = most_severe([state.stop, Some(reason)]);

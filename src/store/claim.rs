@@ -178,7 +178,6 @@ impl ClaimStatement {
 
 impl Store {
     /// Says for each queue, given by its name and whether it is keyed, when to poll it. It claims nothing.
-    #[allow(dead_code, reason = "the worker does not survey its queues yet")]
     pub fn survey(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<PollHint>> {
         let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
         self.call(deadline, Retry::Harmless, move |schema, connection| {

@@ -116,14 +116,6 @@ impl Store {
         })
     }
 
-    pub fn is_empty(&self, deadline: Deadline<'_>, queue: &str, keyed: bool) -> Result<bool> {
-        let queue = queue.to_owned();
-        self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let sql = "SELECT pgwake.is_empty($1, $2)";
-            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
-        })
-    }
-
     pub fn overview(&self, queue: &str) -> Result<QueueInfo> {
         let name = queue.to_owned();
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {

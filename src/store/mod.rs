@@ -2,6 +2,7 @@
 
 mod claim;
 mod claimed;
+mod contents;
 mod control;
 mod enqueue;
 mod inspect;

@@ -1,4 +1,4 @@
-//! One broker's waking: hands out waiters, and starts the listener when it is first needed.
+//! One broker's notifications. It hands out subscriptions, and starts the listener when it is first needed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::monitor::Monitor;
 use super::registry::{Registry, Topic};
+use super::subscription::{Notice, Subscription};
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
 use crate::db::{Dialer, Pool};
@@ -50,6 +51,16 @@ impl Notifier {
     /// Waiters that get every notification of the topic for themselves, and may be closed alone.
     pub fn private(&self, topic: Topic, backoff: Backoff) -> Arc<Waiters> {
         self.registry.subscribe(topic, backoff, self.options.safety_poll, false)
+    }
+
+    /// Passes the topic's notices to `callback` for as long as the subscription lives. It is told at once
+    /// whether the topic is being listened on.
+    pub fn subscribe(&self, topic: Topic, callback: impl Fn(Notice) + Send + Sync + 'static) -> Arc<Subscription> {
+        self.registry.subscribe_callback(topic, Box::new(callback))
+    }
+
+    pub fn safety_poll(&self) -> Duration {
+        self.options.safety_poll
     }
 
     /// Starts the listener unless it is running. Processes that only produce never call this.

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::subscription::{Notice, Subscription};
 use super::waiters::Waiters;
 use crate::backoff::Backoff;
 
@@ -34,7 +35,7 @@ struct State {
     /// Listened on even with no subscriber, so that a new one need not wait for its LISTEN.
     standing: String,
     listened: BTreeSet<String>,
-    /// Counts the listener's connections. One that was given up on must change nothing.
+    /// Counts the listener's connections, so that a late report from an abandoned one can be ignored.
     session: u64,
     polling_reason: Option<String>,
     closed: bool,
@@ -42,14 +43,19 @@ struct State {
 
 #[derive(Default)]
 struct Channel {
-    any_payload: Vec<Subscriber>,
-    by_payload: HashMap<String, Vec<Subscriber>>,
+    any_payload: Vec<Entry>,
+    by_payload: HashMap<String, Vec<Entry>>,
 }
 
-struct Subscriber {
-    waiters: Weak<Waiters>,
-    /// Set if others who want the same topic and backoff may join these waiters.
-    shared_for: Option<Backoff>,
+/// Receives the notices of one topic. It must call [`Registry::prune`] when it is dropped.
+pub(super) trait Subscriber: Send + Sync {
+    fn tell(&self, notice: Notice);
+}
+
+struct Entry {
+    subscriber: Weak<dyn Subscriber>,
+    /// Set if the subscriber is a set of waiters that others with the same backoff may join.
+    shared: Option<(Backoff, Weak<Waiters>)>,
 }
 
 impl Registry {
@@ -72,31 +78,46 @@ impl Registry {
         shared: bool,
     ) -> Arc<Waiters> {
         let mut state = self.0.lock();
-        let (listening, closed) = (state.listened.contains(&topic.channel), state.closed);
-        let channel = state.channels.entry(topic.channel.clone()).or_default();
-        let subscribers = match &topic.payload {
-            Some(payload) => channel.by_payload.entry(payload.clone()).or_default(),
-            None => &mut channel.any_payload,
-        };
-        let shared_for = shared.then_some(backoff);
-        let mut alike = subscribers.iter().filter(|subscriber| shared && subscriber.shared_for == shared_for);
-        if let Some(waiters) = alike.find_map(|subscriber| subscriber.waiters.upgrade()) {
+        let joinable = state.entries(&topic).iter().filter_map(|entry| entry.shared.as_ref());
+        if let Some(waiters) =
+            joinable.filter(|(other, _)| shared && *other == backoff).find_map(|(_, weak)| weak.upgrade())
+        {
             return waiters;
         }
-        let waiters = Arc::new(Waiters::new(self.clone(), topic, backoff, safety_poll));
-        waiters.set_listening(listening);
-        if closed {
-            waiters.close();
-        }
-        subscribers.push(Subscriber { waiters: Arc::downgrade(&waiters), shared_for });
+        let waiters = Arc::new(Waiters::new(self.clone(), topic.clone(), backoff, safety_poll));
+        Self::register(state, &topic, &waiters, shared.then(|| (backoff, Arc::downgrade(&waiters))));
         waiters
+    }
+
+    pub fn subscribe_callback(
+        self: &Arc<Self>,
+        topic: Topic,
+        callback: Box<dyn Fn(Notice) + Send + Sync>,
+    ) -> Arc<Subscription> {
+        let subscription = Arc::new(Subscription { registry: self.clone(), topic, callback });
+        Self::register(self.0.lock(), &subscription.topic, &subscription, None);
+        subscription
+    }
+
+    fn register<S: Subscriber + 'static>(
+        mut state: MutexGuard<'_, State>,
+        topic: &Topic,
+        subscriber: &Arc<S>,
+        shared: Option<(Backoff, Weak<Waiters>)>,
+    ) {
+        state.entries(topic).push(Entry { subscriber: Arc::<S>::downgrade(subscriber), shared });
+        subscriber.tell(Notice::Listening(state.listened.contains(&topic.channel)));
+        if state.closed {
+            drop(state);
+            subscriber.tell(Notice::Closed);
+        }
     }
 
     /// Forgets a topic's dropped subscribers.
     pub fn prune(&self, topic: &Topic) {
         let mut state = self.0.lock();
         let Some(channel) = state.channels.get_mut(&topic.channel) else { return };
-        let is_live = |subscriber: &Subscriber| subscriber.waiters.strong_count() > 0;
+        let is_live = |entry: &Entry| entry.subscriber.strong_count() > 0;
         match &topic.payload {
             None => channel.any_payload.retain(is_live),
             Some(payload) => {
@@ -115,10 +136,10 @@ impl Registry {
     pub fn deliver(&self, channel: &str, payload: &str) {
         let state = self.0.lock();
         let Some(channel) = state.channels.get(channel) else { return };
-        let waiters = live(channel.by_payload.get(payload).into_iter().flatten().chain(&channel.any_payload));
-        // Dropping the last reference to waiters takes the lock.
+        let subscribers = live(channel.by_payload.get(payload).into_iter().flatten().chain(&channel.any_payload));
+        // Dropping the last reference to a subscriber takes the lock.
         drop(state);
-        waiters.iter().for_each(|waiters| waiters.notify());
+        subscribers.iter().for_each(|subscriber| subscriber.tell(Notice::Notified));
     }
 
     pub fn wanted_channels(&self) -> BTreeSet<String> {
@@ -159,26 +180,36 @@ impl Registry {
         self.0.lock().polling_reason.clone()
     }
 
-    /// Makes a change, and tells all waiters where they now stand.
+    /// Makes a change, and tells all subscribers whether their topics are now being listened on.
     fn update(&self, change: impl FnOnce(&mut State)) {
-        // Declared first, so that it is dropped after the lock is released.
         let mut told = Vec::new();
         let mut state = self.0.lock();
         change(&mut state);
+        let closed = state.closed;
         for (name, channel) in &state.channels {
-            for waiters in live(channel.by_payload.values().flatten().chain(&channel.any_payload)) {
-                if state.closed {
-                    waiters.close();
-                } else {
-                    waiters.set_listening(state.listened.contains(name));
+            for subscriber in live(channel.by_payload.values().flatten().chain(&channel.any_payload)) {
+                if !closed {
+                    // The lock is held, so that two changes reach each subscriber in the right order.
+                    subscriber.tell(Notice::Listening(state.listened.contains(name)));
                 }
-                told.push(waiters);
+                told.push(subscriber);
             }
         }
+        // Closing or dropping a subscriber may unsubscribe it, which takes the lock.
+        drop(state);
+        told.iter().filter(|_| closed).for_each(|subscriber| subscriber.tell(Notice::Closed));
     }
 }
 
 impl State {
+    fn entries(&mut self, topic: &Topic) -> &mut Vec<Entry> {
+        let channel = self.channels.entry(topic.channel.clone()).or_default();
+        match &topic.payload {
+            Some(payload) => channel.by_payload.entry(payload.clone()).or_default(),
+            None => &mut channel.any_payload,
+        }
+    }
+
     fn end_session(&mut self, reason: String) {
         self.session += 1;
         self.listened.clear();
@@ -186,8 +217,8 @@ impl State {
     }
 }
 
-fn live<'a>(subscribers: impl Iterator<Item = &'a Subscriber>) -> Vec<Arc<Waiters>> {
-    subscribers.filter_map(|subscriber| subscriber.waiters.upgrade()).collect()
+fn live<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Arc<dyn Subscriber>> {
+    entries.filter_map(|entry| entry.subscriber.upgrade()).collect()
 }
 
 #[cfg(test)]

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::poll_hint::PollHint;
 use super::poll_schedule::PollSchedule;
-use super::registry::{Registry, Topic};
+use super::registry::{Registry, Subscriber, Topic};
+use super::subscription::Notice;
 use super::wait_queue::{Id, Step, WaitMode, WaitQueue};
 use crate::backoff::Backoff;
 use crate::error::Error;
@@ -108,11 +109,6 @@ impl Waiters {
         }
     }
 
-    pub(super) fn notify(&self) {
-        self.notifications.fetch_add(1, Relaxed);
-        self.wake();
-    }
-
     /// Wakes a waiter, as a notification does.
     pub fn wake(&self) {
         self.change(|state| state.wait_queue.notify());
@@ -134,10 +130,6 @@ impl Waiters {
         &self.closed
     }
 
-    pub(super) fn set_listening(&self, listening: bool) {
-        self.change(|state| state.wait_queue.set_listening(listening));
-    }
-
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let value = change(&mut state);
@@ -147,6 +139,19 @@ impl Waiters {
             let _ = waker.try_send(());
         }
         value
+    }
+}
+
+impl Subscriber for Waiters {
+    fn tell(&self, notice: Notice) {
+        match notice {
+            Notice::Notified => {
+                self.notifications.fetch_add(1, Relaxed);
+                self.wake();
+            }
+            Notice::Listening(listening) => self.change(|state| state.wait_queue.set_listening(listening)),
+            Notice::Closed => self.close(),
+        }
     }
 }
 

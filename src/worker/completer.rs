@@ -1,111 +1,112 @@
-//! The completer settles what handlers have finished, so that they need not wait for the server, and gives
-//! back what they could not start.
+//! A completer settles what handlers have finished on one broker, many claims in each statement, so that
+//! handlers need not wait for the server.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::event::{Ending, Event};
-use super::prefetch::STALE;
-use super::state::{PendingSettlement, Shared};
-use crate::queue::Kind;
+use super::runner::ServedQueue;
+use super::shared::Shared;
+use super::state::{BrokerId, CompleterStep, SettleBatch, WorkerState};
+use crate::backoff::Backoff;
+use crate::error::Result;
 use crate::store::{Action, SettleResult, Settlement};
-
-const MAX_STATEMENT_BYTES: usize = 4 << 20;
+use crate::task::TaskId;
+use crate::thread::spawn;
 
 /// How soon a settlement whose row was locked is tried again.
 const LOCKED_PAUSE: Duration = Duration::from_millis(20);
 
-type SettleBatch = Vec<(Settlement, PendingSettlement)>;
+/// The pauses after failed statements.
+const ERROR_PAUSE: Backoff = Backoff::exponential(LOCKED_PAUSE, Duration::from_secs(2)).jitter(0.5);
 
-impl<K: Kind> Shared<K> {
-    pub fn completer(&self) {
-        let mut retries = SettleBatch::new();
-        while let Some(batch) = self.collect(retries) {
-            retries = self.settle(batch);
-        }
+pub(super) struct Completer {
+    shared: Arc<Shared>,
+    broker: BrokerId,
+    /// Settlements that must be sent again, with the next statement or at `retry_at`.
+    retries: SettleBatch,
+    retry_at: Instant,
+    failures: u32,
+}
+
+impl Completer {
+    pub fn spawn(shared: &Arc<Shared>, broker: BrokerId) -> Result<()> {
+        let completer =
+            Self { shared: shared.clone(), broker, retries: Vec::new(), retry_at: Instant::now(), failures: 0 };
+        spawn("completer", move || completer.run()).map(drop)
     }
 
-    /// Waits for something to settle. `None` means that the worker has ended.
-    fn collect(&self, mut batch: SettleBatch) -> Option<SettleBatch> {
-        let retry_at = (!batch.is_empty()).then(|| Instant::now() + LOCKED_PAUSE);
-        let mut state = self.state.lock();
+    fn run(mut self) {
+        let (waker, wakes) = crossbeam_channel::bounded(1);
         loop {
-            let idle = state.running.len() - state.busy;
-            let stale_at = state.buffer.get(idle).map(|&(_, claimed)| claimed + STALE);
-            let now = Instant::now();
-            if stale_at.is_some_and(|at| now >= at) {
-                state.give_back_buffer(idle);
-            }
-            if !state.outbox.is_empty() || retry_at.is_some_and(|at| now >= at) {
-                break;
-            }
-            match stale_at.into_iter().chain(retry_at).min() {
-                _ if state.has_ended() => return None,
-                Some(moment) => drop(self.settle_ready.wait_until(&mut state, moment)),
-                None => self.settle_ready.wait(&mut state),
+            let retry_at = (!self.retries.is_empty()).then_some(self.retry_at);
+            match self.shared.update(|state| state.next_for_completer(self.broker, &waker, Instant::now())) {
+                CompleterStep::Settle(batch) => self.settle(batch),
+                CompleterStep::Sleep(_) if retry_at.is_some_and(|at| Instant::now() >= at) => self.settle(Vec::new()),
+                CompleterStep::Sleep(until) => match until.into_iter().chain(retry_at).min() {
+                    Some(moment) => drop(wakes.recv_deadline(moment)),
+                    None => drop(wakes.recv()),
+                },
+                CompleterStep::Exit => return,
             }
         }
-        let mut bytes = 0;
-        while bytes < MAX_STATEMENT_BYTES
-            && let Some(item) = state.outbox.pop_front()
-        {
-            bytes += item.0.bytes();
-            batch.push(item);
-        }
-        Some(batch)
     }
 
-    /// Returns what must be tried again.
-    fn settle(&self, batch: SettleBatch) -> SettleBatch {
-        let (settlements, pendings): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let (settlements, store) = (Arc::new(settlements), self.queue.store());
-        let results =
-            store.settle_all(store.default_deadline(), &settlements).inspect_err(|error| self.on_error(error));
-        let stopping = results.is_err() && self.state.lock().stopping;
-        let mut results = results.unwrap_or_default().into_iter();
-
-        let (mut retries, mut ended) = (SettleBatch::new(), Vec::with_capacity(pendings.len()));
-        for (settlement, pending) in settlements.iter().zip(pendings) {
+    fn settle(&mut self, mut batch: SettleBatch) {
+        batch.append(&mut self.retries);
+        let (settlements, claims): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+        let Some(queue) = claims.first().map(|first| first.queue.clone()) else { return };
+        let settlements = Arc::new(settlements);
+        let results = queue.store().settle_all(queue.store().default_deadline(), &settlements);
+        self.failures = if results.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        let gives_up = results.as_ref().is_err_and(|error| {
+            self.shared.on_error(self.broker, error);
             // A worker that is stopping does not retry after an error. The leases run out instead.
-            match results.next().or(stopping.then_some(SettleResult::Unknown)) {
-                None | Some(SettleResult::Locked) => retries.push((settlement.clone(), pending)),
-                Some(result) => ended.push((self.report(settlement, &pending, result), settlement.bytes(), pending)),
+            self.shared.wait_until(Instant::now() + ERROR_PAUSE.delay(self.failures - 1), WorkerState::is_stopping)
+        });
+
+        let (mut results, mut ended) = (results.unwrap_or_default().into_iter(), Vec::with_capacity(claims.len()));
+        for (settlement, claim) in settlements.iter().zip(claims) {
+            match results.next().or(gives_up.then_some(SettleResult::Unknown)) {
+                None | Some(SettleResult::Locked) => self.retries.push((settlement.clone(), claim)),
+                Some(result) => {
+                    let id = claim.record.lease.first;
+                    let ending = report(&self.shared, &claim.queue, id, settlement, claim.ran_for, result);
+                    ended.push((claim, ending));
+                }
             }
         }
-
-        let mut state = self.state.lock();
-        for (ending, bytes, pending) in &ended {
-            state.count(pending, *ending);
-            state.unsettled -= 1;
-            state.unsettled_bytes -= bytes;
-        }
-        self.offer_capacity(&state);
-        self.state_changed.notify_all();
-        retries
+        self.retry_at = Instant::now() + LOCKED_PAUSE;
+        self.shared.update(|state| state.settled(self.broker, &ended, Instant::now()));
     }
+}
 
-    /// Tells the log and the hook what became of a claim.
-    pub fn report(&self, settlement: &Settlement, pending: &PendingSettlement, verdict: SettleResult) -> Ending {
-        let ending = match (verdict, &settlement.action, pending.ran_for) {
-            (SettleResult::Lost, ..) => Ending::Lost,
-            (SettleResult::Locked | SettleResult::Unknown, ..) => Ending::Unconfirmed,
-            (SettleResult::Done, ..) => Ending::Done,
-            (SettleResult::Dead, ..) => Ending::Dead,
-            (SettleResult::Retry, _, None) => Ending::GivenBack,
-            (SettleResult::Retry, Action::Release { .. }, _) => Ending::Snoozed,
-            (SettleResult::Retry, ..) => Ending::Retry,
-        };
-        let (id, queue, error) = (pending.lease.first, self.queue.name(), settlement.error());
-        match (ending, error.unwrap_or_default()) {
-            (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),
-            (Ending::Retry, why) => log::warn!("task {id} of queue {queue:?} failed, and will be retried: {why:?}"),
-            (Ending::Lost, _) => log::warn!("task {id} of queue {queue:?} was cancelled, or its lease was lost"),
-            (Ending::Unconfirmed, _) => {
-                log::warn!("task {id} of queue {queue:?} could not be settled, and may run again")
-            }
-            _ => {}
-        }
-        self.emit(Event::Ended { id, ending, ran_for: pending.ran_for.unwrap_or_default(), error });
-        ending
+/// Tells the log and the event hook what became of a claim. `ran_for` is `None` if its handler never started.
+pub(super) fn report(
+    shared: &Shared,
+    queue: &ServedQueue,
+    id: TaskId,
+    settlement: &Settlement,
+    ran_for: Option<Duration>,
+    result: SettleResult,
+) -> Ending {
+    let ending = match (result, &settlement.action, ran_for) {
+        (SettleResult::Lost, ..) => Ending::Lost,
+        (SettleResult::Locked | SettleResult::Unknown, ..) => Ending::Unconfirmed,
+        (SettleResult::Done, ..) => Ending::Done,
+        (SettleResult::Dead, ..) => Ending::Dead,
+        (SettleResult::Retry, _, None) => Ending::GivenBack,
+        (SettleResult::Retry, Action::Release { .. }, _) => Ending::Snoozed,
+        (SettleResult::Retry, ..) => Ending::Retry,
+    };
+    let (queue, error) = (&*queue.name, settlement.error());
+    match (ending, error.unwrap_or_default()) {
+        (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),
+        (Ending::Retry, why) => log::warn!("task {id} of queue {queue:?} failed, and will be retried: {why:?}"),
+        (Ending::Lost, _) => log::warn!("task {id} of queue {queue:?} was cancelled, or its lease was lost"),
+        (Ending::Unconfirmed, _) => log::warn!("task {id} of queue {queue:?} could not be settled, and may run again"),
+        _ => {}
     }
+    shared.emit(Event::Ended { queue, id, ending, ran_for: ran_for.unwrap_or_default(), error });
+    ending
 }

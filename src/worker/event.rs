@@ -1,11 +1,11 @@
-//! What a worker tells of itself.
+//! The events that a worker reports.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::error::Error;
 use crate::queue::PollInfo;
 use crate::task::TaskId;
-use crate::wake::WakeMode;
 
 /// What became of a task or batch that a worker claimed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +34,8 @@ pub enum Event<'a> {
     /// A poll claimed work.
     #[non_exhaustive]
     Claimed {
+        /// The queue's name.
+        queue: &'a str,
         /// How many tasks or batches.
         count: usize,
         /// The first one's poll data.
@@ -42,6 +44,8 @@ pub enum Event<'a> {
     /// A task or batch was settled.
     #[non_exhaustive]
     Ended {
+        /// The queue's name.
+        queue: &'a str,
         /// The task, or the batch's first message.
         id: TaskId,
         /// What became of it.
@@ -51,85 +55,95 @@ pub enum Event<'a> {
         /// Why it failed, if it did.
         error: Option<&'a str>,
     },
-    /// The scaler chose another number of pollers.
+    /// One broker's scaler chose another number of pollers.
     #[non_exhaustive]
     Scaled {
         /// The new number.
         pollers: usize,
     },
-    /// A statement failed. The worker carries on if the error is transient.
+    /// A statement failed. The worker carries on, unless the error is known to need a person.
     Error(&'a Error),
+    /// A handler ignored its timeout, so its attempt is failed. See
+    /// [`abandon_overruns`](crate::PoolBuilder::abandon_overruns).
+    #[non_exhaustive]
+    Overran {
+        /// The queue's name.
+        queue: &'a str,
+        /// The task, or the first of the batch or bulk.
+        id: TaskId,
+        /// Whether a new thread has taken the handler's place.
+        replaced: bool,
+    },
+    /// A queue has work that this worker cannot take. It is reported once, and again only if it has been away.
+    #[non_exhaustive]
+    Blocked {
+        /// The queue's name.
+        queue: &'a str,
+        /// What is in the way.
+        obstacle: Obstacle,
+    },
+}
+
+/// Why a worker cannot take work that is waiting in one of its queues.
+///
+/// It displays as the rest of a sentence that begins with the queue's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// The queue is [paused](crate::Queue::pause).
+    Paused,
+    /// The worker serves the plain queue, and the keyed queue of the same name has unfinished messages.
+    KeyedMessages,
+    /// The worker serves the keyed queue, and the plain queue of the same name has unfinished tasks.
+    PlainTasks,
+}
+
+impl Obstacle {
+    pub(super) const ALL: [Self; 3] = [Self::Paused, Self::KeyedMessages, Self::PlainTasks];
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Paused => "is paused, so its tasks wait until it is resumed",
+            Self::KeyedMessages => "has messages with keys, which only a keyed worker takes",
+            Self::PlainTasks => "has tasks without keys, which a keyed worker does not take",
+        })
+    }
 }
 
 /// How many claims have had each [`Ending`].
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Counts([u64; Ending::Unconfirmed as usize + 1]);
+pub(super) struct Counts([u64; ENDINGS.len()]);
+
+const ENDINGS: [Ending; 7] =
+    [Ending::Done, Ending::Retry, Ending::Dead, Ending::Snoozed, Ending::GivenBack, Ending::Lost, Ending::Unconfirmed];
 
 impl Counts {
     pub fn add(&mut self, ending: Ending) {
-        self.0[ending as usize] += 1;
+        self.0[Self::index(ending)] += 1;
+    }
+
+    pub fn get(&self, ending: Ending) -> u64 {
+        self.0[Self::index(ending)]
+    }
+
+    /// The position in `ENDINGS`. The match is exhaustive, so a new ending does not compile until it is added.
+    fn index(ending: Ending) -> usize {
+        match ending {
+            Ending::Done => 0,
+            Ending::Retry => 1,
+            Ending::Dead => 2,
+            Ending::Snoozed => 3,
+            Ending::GivenBack => 4,
+            Ending::Lost => 5,
+            Ending::Unconfirmed => 6,
+        }
     }
 }
 
-impl std::fmt::Debug for Counts {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        use Ending::{Dead, Done, GivenBack, Lost, Retry, Snoozed, Unconfirmed};
-        f.debug_map()
-            .entries([Done, Retry, Dead, Snoozed, GivenBack, Lost, Unconfirmed].into_iter().zip(self.0))
-            .finish()
-    }
-}
-
-/// A worker at one moment. [`Worker::shutdown`](crate::Worker::shutdown) returns the last.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub(super) pollers: usize,
-    pub(super) running: Vec<TaskId>,
-    pub(super) prefetched: usize,
-    pub(super) unsettled: usize,
-    pub(super) counts: Counts,
-    pub(super) wake_mode: WakeMode,
-    pub(super) min_poll_latency: Option<Duration>,
-}
-
-impl Snapshot {
-    /// The number of pollers, each of which can have one claim in flight.
-    pub fn pollers(&self) -> usize {
-        self.pollers
-    }
-
-    /// The number of handlers that are running.
-    pub fn busy(&self) -> usize {
-        self.running.len()
-    }
-
-    /// What they are running: each task, or each batch's first message.
-    pub fn running(&self) -> &[TaskId] {
-        &self.running
-    }
-
-    /// Tasks or batches that are claimed and have not started.
-    pub fn prefetched(&self) -> usize {
-        self.prefetched
-    }
-
-    /// Those whose ending the server has not yet confirmed. If the process ends now, they may run again.
-    pub fn unsettled(&self) -> usize {
-        self.unsettled
-    }
-
-    /// How many tasks or batches have had this ending since the start.
-    pub fn count(&self, ending: Ending) -> u64 {
-        self.counts.0[ending as usize]
-    }
-
-    /// The broker's wake mode.
-    pub fn wake_mode(&self) -> WakeMode {
-        self.wake_mode
-    }
-
-    /// See [`Scaler::min_poll_latency`](crate::Scaler::min_poll_latency).
-    pub fn min_poll_latency(&self) -> Option<Duration> {
-        self.min_poll_latency
+impl fmt::Debug for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(ENDINGS.into_iter().zip(self.0)).finish()
     }
 }

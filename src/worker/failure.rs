@@ -41,6 +41,7 @@ pub struct Failure(pub(super) Reason);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
     Retry(String),
+    RetryAfter(String, Duration),
     Permanent(String),
     Snooze(Duration),
 }
@@ -49,6 +50,14 @@ impl Failure {
     /// A failure that retrying cannot cure. See [`fail_permanently`](crate::Claim::fail_permanently).
     pub fn permanent(why: impl Display + 'static) -> Self {
         Self(Reason::Permanent(text_of(&why)))
+    }
+
+    /// A failure that is retried after `delay` in place of the backoff's delay, as for an HTTP 429.
+    ///
+    /// Unlike a [snooze](Self::snooze), it spends the attempt and stores `why`, so a task that keeps failing
+    /// this way ends up dead. The task keeps its id.
+    pub fn retry_after(why: impl Display + 'static, delay: Duration) -> Self {
+        Self(Reason::RetryAfter(text_of(&why), delay))
     }
 
     /// Not a failure at all: the task comes again after `delay`, without having spent an attempt.
@@ -66,9 +75,17 @@ impl Failure {
         if let Reason::Snooze(delay) = self.0 { Some(delay) } else { None }
     }
 
+    /// The delay, if this failure names [its own](Self::retry_after).
+    pub fn retry_delay(&self) -> Option<Duration> {
+        if let Reason::RetryAfter(_, delay) = self.0 { Some(delay) } else { None }
+    }
+
     /// The text that will be stored, unless this is a snooze.
     pub fn message(&self) -> Option<&str> {
-        if let Reason::Retry(text) | Reason::Permanent(text) = &self.0 { Some(text) } else { None }
+        match &self.0 {
+            Reason::Retry(text) | Reason::RetryAfter(text, _) | Reason::Permanent(text) => Some(text),
+            Reason::Snooze(_) => None,
+        }
     }
 
     pub(super) fn from_panic(panic: &(dyn Any + Send)) -> Self {

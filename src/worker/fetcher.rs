@@ -1,199 +1,168 @@
-//! The pollers: each waits until the handlers have capacity, and then for work.
+//! A fetcher claims tasks from one broker's queues, with one statement in flight at a time.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
+use crossbeam_channel::Receiver;
 
+use super::empty::Leftovers;
 use super::event::Event;
-use super::state::{Shared, WorkerState};
-use crate::backoff::Backoff;
+use super::runner::ServedQueue;
+use super::scaler::Scaler;
+use super::shared::Shared;
+use super::state::{BrokerId, ClaimOrder, FetcherStep, QueueId, Waker};
 use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
-use crate::queue::{Fetch, Kind, PollInfo};
-use crate::store::{Demand, PoisonPolicy};
+use crate::queue::PollInfo;
+use crate::random::noise;
 use crate::thread::spawn;
-use crate::time::{CENTURY, after};
-use crate::wake::{PollHint, WaitMode};
+use crate::wake::PollHint;
 
-/// An empty poll lasts this long. It sends no statement, and only lets surplus pollers retire.
-const POLL: Duration = Duration::from_secs(2);
+/// A fetcher that has found no work for this long tells the scaler, which lets surplus fetchers end.
+const EMPTY_WAIT: Duration = Duration::from_secs(2);
 
-/// How soon a poller that is waiting for capacity notices that the broker was closed.
-const CLOSE_CHECK: Duration = Duration::from_millis(250);
-
-/// Claiming pauses while this much is waiting to be settled.
-const MAX_UNSETTLED: usize = 2000;
-const MAX_UNSETTLED_BYTES: usize = 16 << 20;
-
-const AFTER_ERROR: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(2)).jitter(0.5);
-
-/// Why a poll ended without a poll, or with a failed one.
-enum PollError {
-    /// Other pollers took the capacity while this one slept.
-    NoCapacity,
-    Failed(Error),
+pub(super) struct Fetcher {
+    shared: Arc<Shared>,
+    broker: BrokerId,
+    waker: Waker,
+    wakes: Receiver<()>,
+    /// When the present wait for work began.
+    waiting_since: Instant,
+    /// The queue that was last found empty during that wait.
+    saw_empty: Option<QueueId>,
 }
 
-impl From<Error> for PollError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-/// What a poll claimed: the first claim's poll data and their number, or nothing that could go ahead.
-type PollOutcome = Option<(PollInfo, usize)>;
-
-impl<K: Kind> WorkerState<K> {
-    pub fn demand(&self) -> Option<Demand> {
-        let clogged = self.unsettled >= MAX_UNSETTLED || self.unsettled_bytes >= MAX_UNSETTLED_BYTES;
-        self.prefetch.demand(self.scaler.target()).filter(|_| !clogged && !self.stopping)
-    }
-}
-
-impl<K: Kind> Shared<K> {
-    /// Starts pollers until there are as many as the scaler wants.
-    pub fn spawn_pollers(self: &Arc<Self>) -> Result<()> {
-        let mut state = self.state.lock();
-        while state.pollers < state.scaler.target() && !state.stopping {
-            let shared = self.clone();
-            spawn("poller", move || shared.run_fetcher())?;
-            state.pollers += 1;
+impl Fetcher {
+    /// Starts fetchers until the broker has as many as its scaler wants.
+    pub fn spawn_missing(shared: &Arc<Shared>, broker: BrokerId) -> Result<()> {
+        while shared.update(|state| state.add_fetcher(broker)) {
+            let (waker, wakes) = crossbeam_channel::bounded(1);
+            let fetcher =
+                Self { shared: shared.clone(), broker, waker, wakes, waiting_since: Instant::now(), saw_empty: None };
+            spawn("poller", move || fetcher.run())
+                .inspect_err(|_| shared.update(|state| state.remove_fetcher(broker)))?;
         }
         Ok(())
     }
 
-    /// Wakes a poller that is waiting for capacity, if there is some.
-    pub fn offer_capacity(&self, state: &WorkerState<K>) {
-        if state.pollers_waiting_for_capacity > 0 && state.demand().is_some() {
-            self.capacity_freed.notify_one();
-        }
-    }
-
-    fn run_fetcher(self: Arc<Self>) {
-        let mut failures = 0_u32;
-        while self.wait_for_capacity() {
-            // A claim that is slow rather than stalled gets more time on each try.
-            let time_limit = STALL.saturating_mul(1 << failures.min(4));
-            let mut fetch = Fetch::new(&self.queue);
-            let polled =
-                self.waiters.wait(Instant::now() + POLL, WaitMode::Resume, || self.poll(&mut fetch, time_limit));
-            self.rescale(&polled);
-            match polled {
-                Err(PollError::Failed(error)) => {
-                    self.on_error(&error);
-                    let mut state = self.state.lock();
-                    self.state_changed.wait_while_for(&mut state, |state| !state.stopping, AFTER_ERROR.delay(failures));
-                    failures = failures.saturating_add(1);
-                }
-                _ => failures = 0,
+    fn run(mut self) {
+        loop {
+            match self.shared.update(|state| state.next_for_fetcher(self.broker, &self.waker, Instant::now(), noise()))
+            {
+                FetcherStep::Claim(order) => self.claim(&order),
+                FetcherStep::Survey { queues, failures } => self.survey(queues, failures),
+                FetcherStep::CheckObstacles(queues) => self.check_obstacles(&queues),
+                FetcherStep::Sleep { until, handlers_busy } => self.sleep(until, handlers_busy),
+                FetcherStep::Exit => return,
             }
         }
     }
 
-    /// Returns `false`, having signed off, if this poller should end instead.
-    fn wait_for_capacity(&self) -> bool {
-        let mut state = self.state.lock();
-        while !state.stopping && state.pollers <= state.scaler.target() {
-            if state.demand().is_some() {
-                return true;
-            }
-            state.scaler.on_handlers_busy(Instant::now());
-            state.pollers_waiting_for_capacity += 1;
-            self.capacity_freed.wait_for(&mut state, CLOSE_CHECK);
-            state.pollers_waiting_for_capacity -= 1;
-            if self.queue.store().check_open().is_err() {
-                MutexGuard::unlocked(&mut state, || self.stop());
-            }
+    fn sleep(&mut self, until: Instant, handlers_busy: bool) {
+        let empty_at = self.waiting_since + EMPTY_WAIT;
+        let _ = self.wakes.recv_deadline(until.min(empty_at));
+        if handlers_busy {
+            self.restart_wait();
+        } else if Instant::now() >= empty_at {
+            self.restart_wait();
+            self.rescale(Scaler::on_empty);
         }
-        state.pollers -= 1;
-        self.offer_capacity(&state);
-        self.settle_ready.notify_one();
-        self.state_changed.notify_all();
-        false
     }
 
-    fn poll(
-        &self,
-        fetch: &mut Fetch<'_, K>,
-        time_limit: Duration,
-    ) -> Result<(Option<PollOutcome>, PollHint), PollError> {
-        let mut state = self.state.lock();
-        let mut demand = state.demand().ok_or(PollError::NoCapacity)?;
-        demand.poison_policy = if std::mem::replace(&mut state.has_poison_candidate, true) {
-            PoisonPolicy::None
-        } else {
-            PoisonPolicy::One
+    fn claim(&mut self, order: &ClaimOrder) {
+        let saw_empty = self.saw_empty == Some(order.id);
+        let fetched = match order.runner.claim(one_try(order.failures), order.demand, self.waiting_since, saw_empty) {
+            Ok(fetched) => fetched,
+            Err(error) => {
+                self.shared.update(|state| state.claim_failed(order, &error, Instant::now(), noise()));
+                return self.on_error(&error.context(format_args!("claiming from queue {:?}", order.queue.name)));
+            }
         };
-        state.prefetch.asked(demand);
-        self.offer_capacity(&state);
-        drop(state);
-
-        // One try, so that the scaler hears of each failure. A shutdown does not interrupt it, but
-        // waits to give back what it brings.
-        let now = Instant::now();
-        let polled =
-            fetch.poll(Deadline { deadline: now, grace: time_limit, interrupt: None }, demand, after(now, CENTURY));
-        let (claims, hint, failure) = match polled {
-            Ok((claims, hint)) => (claims, hint, None),
-            Err(error) => (Vec::new(), PollHint::default(), Some(error)),
-        };
-        let claimed = claims.first().map(|first| (first.poll_info(), claims.len()));
-        if let Some((info, count)) = claimed {
-            self.emit(Event::Claimed { count, info });
+        let (info, count, hint) = (fetched.info, fetched.claims.len(), fetched.hint);
+        if let Some(info) = info {
+            self.shared.emit(Event::Claimed { queue: &order.queue.name, count, info });
         }
-
-        let mut state = self.state.lock();
-        state.prefetch.received(demand, claims.len(), claims.iter().map(|claim| claim.bytes()).sum(), hint.is_ready());
-        if demand.poison_policy == PoisonPolicy::One {
-            state.has_poison_candidate = claims.iter().any(|claim| claim.is_poison_candidate());
+        let recovered = self.shared.update(|state| {
+            state.claim_succeeded(order, fetched, Instant::now(), noise());
+            state.end_outage(self.broker)
+        });
+        log_recovery(recovered);
+        match info {
+            Some(info) => self.on_claimed(order, &info, count, hint),
+            None if hint.polls_wanted() == 0 => self.saw_empty = Some(order.id),
+            None => {}
         }
-        let now = Instant::now();
-        state.buffer.extend(claims.into_iter().map(|claim| (claim, now)));
-        if state.stopping {
-            state.give_back_buffer(0);
-        }
-        if state.busy + state.buffer.len() > state.running.len() {
-            // The completer watches that these don't go stale.
-            self.settle_ready.notify_one();
-        }
-        if failure.is_none() && std::mem::take(&mut state.failing) {
-            log::info!("the worker of queue {:?} has reached the database again", self.queue.name());
-        }
-        self.offer_capacity(&state);
-        drop(state);
-        if claimed.is_some() {
-            self.work_ready.notify_one();
-        }
-        failure.map_or(Ok(((claimed.is_some() || hint.is_ready()).then_some(claimed), hint)), |error| Err(error.into()))
     }
 
-    fn rescale(self: &Arc<Self>, polled: &Result<Option<PollOutcome>, PollError>) {
-        // Statistics normally come with the claims. Only a backlog without them is worth asking about.
-        let asked = match polled {
-            Ok(Some(Some((info, _)))) if !info.sync_match() && info.stats().is_none() && info.queue_time() > POLL => {
-                self.queue.recent_stats().ok()
+    fn on_claimed(&mut self, order: &ClaimOrder, info: &PollInfo, count: usize, hint: PollHint) {
+        let limited = matches!(hint, PollHint::Limited(_));
+        // Statistics normally come with the claims. Only an old backlog without them is worth a statement.
+        let wants_stats = !limited && !info.sync_match() && info.stats().is_none() && info.queue_time() > EMPTY_WAIT;
+        let stats = wants_stats.then(|| order.runner.recent_stats().ok()).flatten();
+        self.rescale(|scaler, now| {
+            stats.into_iter().for_each(|stats| scaler.on_stats(now, stats));
+            if limited {
+                // More fetchers cannot get past a limit, just as they cannot help busy handlers.
+                scaler.on_handlers_busy(now);
             }
-            _ => None,
-        };
-        let mut state = self.state.lock();
-        let (scaler, now) = (&mut state.scaler, Instant::now());
-        let before = scaler.target();
-        asked.into_iter().for_each(|stats| scaler.on_stats(now, stats));
-        match polled {
-            Ok(Some(Some((info, count)))) => scaler.on_fetch(now, info, *count),
-            Ok(None) => scaler.on_empty(now),
-            Err(PollError::Failed(error)) if matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::Timeout) => {
-                scaler.on_overload(now)
-            }
-            Err(PollError::Failed(_)) => scaler.on_empty(now),
-            Ok(Some(None)) | Err(PollError::NoCapacity) => {}
+            scaler.on_fetch(now, info, count);
+        });
+        self.restart_wait();
+    }
+
+    fn survey(&mut self, queues: Vec<(QueueId, Arc<ServedQueue>)>, failures: u32) {
+        let (ids, queues): (Vec<_>, Vec<_>) = queues.into_iter().unzip();
+        let hints = survey(&queues, one_try(failures));
+        self.shared.update(|state| state.survey_ended(&ids, hints.as_deref(), Instant::now(), noise()));
+        match hints {
+            Ok(_) => log_recovery(self.shared.update(|state| state.end_outage(self.broker))),
+            Err(error) => self.on_error(&error.context(format_args!("polling {} queues", queues.len()))),
         }
-        let pollers = scaler.target();
-        drop(state);
-        if pollers != before {
-            self.emit(Event::Scaled { pollers });
-            self.spawn_pollers().unwrap_or_else(|error| self.on_error(&error));
+    }
+
+    fn check_obstacles(&self, queues: &[Arc<ServedQueue>]) {
+        // The check is only advice, and the next claim reports any trouble with the server.
+        if let Ok(leftovers) = Leftovers::of(queues, one_try(0)) {
+            self.shared.report_obstacles(queues, &leftovers);
         }
+    }
+
+    fn on_error(&mut self, error: &Error) {
+        let overloaded = matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::Timeout);
+        self.rescale(if overloaded { Scaler::on_overload } else { Scaler::on_empty });
+        self.shared.on_error(self.broker, error);
+        self.restart_wait();
+    }
+
+    fn rescale(&self, report: impl FnOnce(&mut Scaler, Instant)) {
+        if let Some(pollers) =
+            self.shared.update(|state| state.rescale(self.broker, |scaler| report(scaler, Instant::now())))
+        {
+            self.shared.emit(Event::Scaled { pollers });
+            Self::spawn_missing(&self.shared, self.broker)
+                .unwrap_or_else(|error| self.shared.on_error(self.broker, &error));
+        }
+    }
+
+    fn restart_wait(&mut self) {
+        (self.waiting_since, self.saw_empty) = (Instant::now(), None);
+    }
+}
+
+/// Asks which of one broker's queues have work.
+fn survey(queues: &[Arc<ServedQueue>], deadline: Deadline<'_>) -> Result<Vec<PollHint>> {
+    let keys = Vec::from_iter(queues.iter().map(|queue| (queue.name.clone(), queue.keyed)));
+    queues.first().map_or(Ok(Vec::new()), |first| first.store().survey(deadline, &keys))
+}
+
+/// A statement is tried only once, so that the scaler hears of each failure. One that is slow rather than
+/// stalled gets more time after each failure. A shutdown does not interrupt it, but gives back what it brings.
+fn one_try(failures: u32) -> Deadline<'static> {
+    Deadline { deadline: Instant::now(), grace: STALL.saturating_mul(1 << failures.min(4)), interrupt: None }
+}
+
+fn log_recovery(recovered: bool) {
+    if recovered {
+        log::info!("the worker has reached the database again");
     }
 }

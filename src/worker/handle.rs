@@ -4,17 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::event::Snapshot;
-use super::state::Shared;
-use crate::backoff::Backoff;
+use super::handler::Handler;
+use super::options::QueueOptions;
+use super::runner::NewQueue;
+use super::shared::Shared;
+use super::snapshot::Snapshot;
+use super::state::WorkerState;
 use crate::error::Result;
-use crate::queue::Kind;
+use crate::queue::{Kind, Queue};
 use crate::time::after;
+use crate::wake::WakeMode;
 
-/// No notification says that a queue is empty, so `wait_until_empty` asks whenever the worker is idle.
-const EMPTY_CHECK: Backoff = Backoff::exponential(Duration::from_millis(5), Duration::from_millis(500));
-
-/// Threads that run a handler on a queue's tasks, with renewal, retries, prefetch and scaling built in.
+/// Threads that run handlers on the tasks of one or more queues, with lease renewal, retries, prefetch and
+/// scaling built in. Make one with [`Worker::pool`], or with [`Worker::builder`] for a single queue.
 ///
 /// It claims ahead only what its handlers should start within 50 ms, and at most 2,000 tasks and 8 MiB.
 /// What has not started after 100 ms is given back. A newly arrived high priority can be overtaken by
@@ -42,48 +44,69 @@ const EMPTY_CHECK: Backoff = Backoff::exponential(Duration::from_millis(5), Dura
 #[must_use = "the worker stops when this is dropped"]
 pub struct Worker(Arc<Owner>);
 
-struct Owner(Arc<dyn Running>);
-
-/// A worker of either kind.
-trait Running: Send + Sync {
-    fn stop(&self);
-    fn snapshot(&self) -> Snapshot;
-    fn wait(&self, deadline: Instant) -> Result<bool>;
-    fn wait_until_empty(&self, deadline: Instant) -> Result<bool>;
-    fn shutdown(&self, deadline: Instant) -> Result<Snapshot>;
-}
+/// Stops the worker when the last clone of its handle is dropped.
+struct Owner(Arc<Shared>);
 
 impl Worker {
-    pub(super) fn new<K: Kind>(shared: Arc<Shared<K>>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
         Self(Arc::new(Owner(shared)))
     }
 
-    /// Its pollers, busy handlers, counts and wake mode. It does no I/O.
+    fn shared(&self) -> &Arc<Shared> {
+        &self.0.0
+    }
+
+    /// Starts serving another queue from the same threads.
+    ///
+    /// # Errors
+    ///
+    /// A bad option, a queue that the worker already serves, a missing schema, or
+    /// [`Closed`](crate::ErrorKind::Closed) if the worker is shutting down.
+    pub fn add_queue<K: Kind>(&self, queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<()> {
+        self.shared().add_queues(vec![NewQueue::new(queue, options, handler)?])
+    }
+
+    /// Stops serving a queue, and returns whether the worker served it.
+    ///
+    /// Its tasks that have not started are given back. Its running handlers finish undisturbed, and this
+    /// call does not wait for them.
+    pub fn remove_queue<K: Kind>(&self, queue: &Queue<K>) -> bool {
+        self.shared().update(|state| {
+            let id = state.find_queue(queue.context(), queue.name(), K::KEYED);
+            id.map(|id| state.remove_queue(id, Instant::now())).is_some()
+        })
+    }
+
+    /// Its pollers, busy handlers, counts and wake mode, in all and for each queue. It does no I/O.
     pub fn snapshot(&self) -> Snapshot {
-        self.0.0.snapshot()
+        let contexts = self.shared().read(WorkerState::contexts);
+        let listening = contexts.iter().all(|context| context.wake_mode() == WakeMode::Listening);
+        self.shared().read(|state| state.snapshot(if listening { WakeMode::Listening } else { WakeMode::Polling }))
     }
 
     /// Blocks until the worker is stopping, or for `timeout`. Returns whether it is.
     ///
-    /// It stops on [`shutdown`](Self::shutdown) from another thread, or when the broker is closed.
+    /// It stops on [`shutdown`](Self::shutdown) from another thread, or when its last broker is closed.
     ///
     /// # Errors
     ///
-    /// The error that ended it: one that waiting cannot cure, such as a missing schema or grant.
+    /// The error that ended it: one that needs a person, such as a missing schema or grant.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
-        self.0.0.wait(after(Instant::now(), timeout))
+        let stopping = self.shared().wait_until(after(Instant::now(), timeout), WorkerState::is_stopping);
+        self.shared().read(WorkerState::fatal_error).map(|()| stopping)
     }
 
-    /// Blocks until the queue has no unfinished task, or for `timeout`. Returns whether it is empty.
+    /// Blocks until its queues have no unfinished task, or for `timeout`. Returns whether they are empty.
     ///
-    /// Tasks that are delayed, waiting for a retry, or running elsewhere all count as unfinished. The
+    /// Tasks that are delayed, paused, waiting for a retry, or running elsewhere all count as unfinished. The
     /// worker goes on running. If it stops first, the answer is `false`.
     ///
     /// # Errors
     ///
-    /// As for [`wait`](Self::wait).
+    /// As for [`wait`](Self::wait), or [`InvalidInput`](crate::ErrorKind::InvalidInput) if all that is left in
+    /// a queue is work of the other kind, such as keyed messages for a worker of the plain queue.
     pub fn wait_until_empty(&self, timeout: Duration) -> Result<bool> {
-        self.0.0.wait_until_empty(after(Instant::now(), timeout))
+        self.shared().wait_until_empty(after(Instant::now(), timeout))
     }
 
     /// Stops claiming, gives back what has not started, [asks](crate::Stop::Shutdown) running handlers
@@ -96,77 +119,19 @@ impl Worker {
     ///
     /// The error that had ended the worker, if one had.
     pub fn shutdown(&self, grace: Duration) -> Result<Snapshot> {
-        self.0.0.shutdown(after(Instant::now(), grace))
-    }
-}
-
-impl<K: Kind> Running for Shared<K> {
-    fn stop(&self) {
-        self.stop();
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        let wake_mode = self.queue.context().wake_mode();
-        let state = self.state.lock();
-        Snapshot {
-            pollers: state.pollers,
-            running: state.running.iter().flatten().map(|lease| lease.first).collect(),
-            prefetched: state.buffer.len(),
-            unsettled: state.unsettled,
-            counts: state.counts,
-            wake_mode,
-            min_poll_latency: state.scaler.min_poll_latency(),
-        }
-    }
-
-    fn wait(&self, deadline: Instant) -> Result<bool> {
-        let mut state = self.state.lock();
-        self.state_changed.wait_while_until(&mut state, |state| !state.stopping, deadline);
-        state.fatal.clone().map_or(Ok(state.stopping), Err)
-    }
-
-    fn wait_until_empty(&self, deadline: Instant) -> Result<bool> {
-        let store = self.queue.store();
-        let (mut checks, mut counts) = (0_u32, None);
-        loop {
-            let mut state = self.state.lock();
-            self.state_changed.wait_while_until(&mut state, |state| !state.stopping && !state.is_quiet(), deadline);
-            let worth_asking = !state.stopping && state.is_quiet();
-            checks = if counts.replace(state.counts) == Some(state.counts) { checks.saturating_add(1) } else { 0 };
-            drop(state);
-            if worth_asking {
-                let limit = store.deadline_at(Instant::now());
-                match store.is_empty(limit, self.queue.name(), K::KEYED) {
-                    Ok(true) => return Ok(true),
-                    Ok(false) => {}
-                    Err(error) => self.on_error(&error),
-                }
-            }
-            if self.wait(deadline.min(Instant::now() + EMPTY_CHECK.delay(checks)))? || Instant::now() >= deadline {
-                return Ok(false);
-            }
-        }
-    }
-
-    fn shutdown(&self, deadline: Instant) -> Result<Snapshot> {
-        self.stop();
-        let mut state = self.state.lock();
-        self.state_changed.wait_while_until(&mut state, |state| state.busy > 0, deadline);
-        let limit = self.queue.store().deadline_at(deadline);
-        self.state_changed.wait_while_until(
-            &mut state,
-            |state| state.pollers > 0 || state.unsettled > 0,
-            after(deadline, limit.grace),
-        );
-        state.fatal.clone().map_or(Ok(()), Err)?;
-        drop(state);
-        Ok(self.snapshot())
+        let (shared, deadline) = (self.shared(), after(Instant::now(), grace));
+        shared.update(WorkerState::stop);
+        shared.wait_until(deadline, |state| !state.is_running_handlers());
+        let contexts = shared.read(WorkerState::contexts);
+        let statement_grace = contexts.iter().map(|context| context.store.deadline_at(deadline).grace).max();
+        shared.wait_until(after(deadline, statement_grace.unwrap_or_default()), |state| !state.is_talking_to_server());
+        shared.read(WorkerState::fatal_error).map(|()| self.snapshot())
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.stop();
+        self.0.update(WorkerState::stop);
     }
 }
 

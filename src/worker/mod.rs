@@ -1,21 +1,40 @@
-//! Handler threads, fed by pollers that scale themselves.
+//! A pool of handler threads that serves any number of queues.
 //!
-//! Pollers claim into a buffer, handlers run from it, and a completer settles what they finish. They meet
-//! on the state, under one lock that is never held across I/O or user code.
+//! Three kinds of thread drive one [`WorkerState`](state::WorkerState):
+//!
+//! - Each broker has one or more fetchers, which claim tasks into their queues' buffers.
+//! - Executors take tasks from the buffers of all queues, and run the handlers.
+//! - Each broker has a completer, which writes the results in batches.
+//!
+//! The state is behind one lock, which is never held during I/O or user code.
 
 mod builder;
+mod bulk;
 mod completer;
+mod empty;
 mod event;
 mod executor;
 mod failure;
 mod fetcher;
 mod handle;
+mod handler;
+mod options;
+mod pool;
 mod prefetch;
+mod runner;
 mod scaler;
+mod shared;
+mod snapshot;
 mod state;
+mod watchdog;
 
 pub use builder::WorkerBuilder;
-pub use event::{Ending, Event, Snapshot};
+pub use bulk::{Bulk, Failures};
+pub use event::{Ending, Event, Obstacle};
 pub use failure::Failure;
 pub use handle::Worker;
+pub use handler::{Handler, HandlerCall};
+pub use options::QueueOptions;
+pub use pool::PoolBuilder;
 pub use scaler::{Pollers, Scaler};
+pub use snapshot::{QueueSnapshot, Snapshot};

@@ -1,8 +1,9 @@
-//! How much to claim: a state machine with no I/O and no clock.
+//! How much to claim from one queue: a state machine with no I/O and no clock.
 
 use std::time::Duration;
 
 use crate::store::Demand;
+use crate::time::from_seconds;
 
 /// A worker claims ahead what its handlers should start within this time...
 const HORIZON: Duration = Duration::from_millis(50);
@@ -14,50 +15,47 @@ const MAX_AHEAD: usize = 2000;
 const MAX_AHEAD_BYTES: usize = 8 << 20;
 
 /// Larger claims are hardly cheaper for each task, and keep handlers waiting longer.
-const MAX_CLAIM: usize = 1000;
+pub(super) const MAX_CLAIM: usize = 1000;
 
 /// The weight of each new sample in the running means.
 const WEIGHT: f64 = 1.0 / 32.0;
 
-#[derive(Debug)]
+/// The part of the pool that a queue's next claim can use.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    /// The threads that can be expected to run the queue's tasks.
+    pub threads: usize,
+    /// The threads that have no task, and for which none has been requested.
+    pub idle: usize,
+    /// The tasks that are buffered or requested, beyond those for which there is a thread.
+    pub waiting: usize,
+    /// The payload bytes that are buffered or requested.
+    pub bytes: usize,
+}
+
+/// Estimates from a queue's past tasks how many can be claimed ahead.
+#[derive(Debug, Default)]
 pub(super) struct Prefetch {
-    threads: usize,
-    /// Claims that are running, buffered, or asked for by a poll in flight.
-    committed: usize,
-    /// Of those that are buffered or asked for.
-    committed_bytes: usize,
     mean_seconds: f64,
     mean_bytes: f64,
-    /// Handlers finished since the last misjudgement. No more than this is claimed ahead, so window
-    /// doubles with each round.
+    /// The number of tasks that have finished since claims were last given back. No more than this is claimed
+    /// ahead, so the amount starts small and doubles with each round.
     window: usize,
-    /// The next tasks cannot be claimed ahead, so asking is useless until a handler is idle.
+    /// The next tasks cannot be claimed ahead, so asking is useless until a thread is idle.
     blocked: bool,
 }
 
 impl Prefetch {
-    pub fn new(threads: usize) -> Self {
-        Self {
-            threads,
-            committed: 0,
-            committed_bytes: 0,
-            mean_seconds: 0.0,
-            mean_bytes: 0.0,
-            window: 0,
-            blocked: false,
-        }
-    }
-
     /// What one of `pollers` should ask for, if asking is worth a statement.
-    pub fn demand(&self, pollers: usize) -> Option<Demand> {
-        let ahead = self.ahead();
-        let share = (self.threads + ahead).div_ceil(pollers).min(MAX_CLAIM);
-        let count = (self.threads + ahead).saturating_sub(self.committed).min(share);
-        let now = self.threads.saturating_sub(self.committed).min(count);
+    pub fn demand(&self, room: Room, pollers: usize) -> Option<Demand> {
+        let ahead = self.ahead(room.threads);
+        let share = (room.threads + ahead).div_ceil(pollers).min(MAX_CLAIM);
+        let count = (room.idle + ahead.saturating_sub(room.waiting)).min(share);
+        let now = room.idle.min(count);
         if now == 0 && (self.blocked || count == 0 || count < share.min(ahead) / 2) {
             return None;
         }
-        let free_bytes = MAX_AHEAD_BYTES.saturating_sub(self.committed_bytes).min(MAX_AHEAD_BYTES / pollers);
+        let free_bytes = MAX_AHEAD_BYTES.saturating_sub(room.bytes).min(MAX_AHEAD_BYTES / pollers);
         Some(Demand {
             now,
             ahead: count - now,
@@ -66,45 +64,40 @@ impl Prefetch {
         })
     }
 
-    fn ahead(&self) -> usize {
+    pub fn mean_time(&self) -> Duration {
+        from_seconds(self.mean_seconds)
+    }
+
+    /// Whether a task takes longer than the horizon, or nothing is known yet.
+    pub fn is_slow(&self) -> bool {
+        self.window == 0 || self.mean_seconds > HORIZON.as_secs_f64()
+    }
+
+    fn ahead(&self, threads: usize) -> usize {
         // A mean of zero gives infinity, which the cast saturates.
-        let by_time = (HORIZON.as_secs_f64() * self.threads as f64 / self.mean_seconds) as usize;
+        let by_time = (HORIZON.as_secs_f64() * threads as f64 / self.mean_seconds) as usize;
         let by_bytes = (MAX_AHEAD_BYTES as f64 / self.mean_bytes) as usize;
         by_time.min(by_bytes).min(self.window).min(MAX_AHEAD)
     }
 
-    pub fn asked(&mut self, demand: Demand) {
-        self.committed += demand.now + demand.ahead;
-        self.committed_bytes += demand.ahead_bytes;
-    }
-
-    /// The poll that asked for `demand` claimed `count` claims. `more` is whether it left work behind.
-    pub fn received(&mut self, demand: Demand, count: usize, bytes: usize, more: bool) {
-        self.committed = self.committed + count - (demand.now + demand.ahead);
-        self.committed_bytes = self.committed_bytes + bytes - demand.ahead_bytes;
+    /// The poll that asked for `demand` brought `count` claims. `more` is whether it left work behind.
+    pub fn received(&mut self, demand: Demand, count: usize, bytes: usize, more: bool, threads: usize) {
         self.blocked = more && count <= demand.now && demand.ahead > 0;
         if self.blocked {
             // A poll locks all that it asks for, so it should not keep asking for much in vain.
-            self.window = self.window.min(self.threads);
+            self.window = self.window.min(threads);
         }
         if count > 0 {
             self.mean_bytes = bytes as f64 / count as f64;
         }
     }
 
-    pub fn started(&mut self, bytes: usize) {
-        self.committed_bytes -= bytes;
-    }
-
     pub fn finished(&mut self, ran_for: Duration) {
-        self.committed -= 1;
         self.window = self.window.saturating_add(1);
         self.mean_seconds += (ran_for.as_secs_f64() - self.mean_seconds) * WEIGHT.max(1.0 / self.window as f64);
     }
 
-    pub fn gave_back(&mut self, bytes: usize) {
-        self.committed -= 1;
-        self.committed_bytes -= bytes;
+    pub fn gave_back(&mut self) {
         self.window = 0;
     }
 }
@@ -113,115 +106,101 @@ impl Prefetch {
 mod tests {
     use super::*;
 
-    /// Eight idle handlers that have run `count` tasks of this size and duration.
+    const IDLE: Room = Room { threads: 8, idle: 8, waiting: 0, bytes: 0 };
+
+    /// All eight threads are busy, and this many tasks wait for them.
+    const fn busy(waiting: usize) -> Room {
+        Room { idle: 0, waiting, ..IDLE }
+    }
+
+    /// The estimates after `count` tasks of this size and duration.
     fn after(count: usize, bytes: usize, ran_for: Duration) -> Prefetch {
-        let (mut prefetch, one) = (Prefetch::new(8), Demand { now: 1, ..Demand::default() });
+        let mut prefetch = Prefetch::default();
         for _ in 0..count {
-            prefetch.asked(one);
-            prefetch.received(one, 1, bytes, true);
-            prefetch.started(bytes);
+            prefetch.received(Demand { now: 1, ..Demand::default() }, 1, bytes, true, 8);
             prefetch.finished(ran_for);
         }
         prefetch
     }
 
-    fn counts(demand: Option<Demand>) -> Option<(usize, usize)> {
-        demand.map(|demand| (demand.now, demand.ahead))
-    }
-
-    /// Makes one poll, which gets all that it asks for.
-    fn fill(prefetch: &mut Prefetch, pollers: usize) -> Option<(usize, usize)> {
-        let demand = prefetch.demand(pollers)?;
-        prefetch.asked(demand);
-        prefetch.received(demand, demand.now + demand.ahead, 0, true);
-        counts(Some(demand))
+    fn counts(prefetch: &Prefetch, room: Room) -> Option<(usize, usize)> {
+        prefetch.demand(room, 1).map(|demand| (demand.now, demand.ahead))
     }
 
     #[test]
     fn unknown_or_slow_tasks_are_claimed_only_for_idle_handlers() {
-        for mut prefetch in [Prefetch::new(8), after(99, 10, Duration::from_secs(1))] {
-            assert_eq!([fill(&mut prefetch, 1), fill(&mut prefetch, 1)], [Some((8, 0)), None]);
+        for prefetch in [Prefetch::default(), after(99, 10, Duration::from_secs(1))] {
+            assert_eq!([counts(&prefetch, IDLE), counts(&prefetch, busy(0))], [Some((8, 0)), None]);
+            assert!(prefetch.is_slow());
         }
     }
 
     #[test]
-    fn the_amount_ahead_follows_time_trust_count_and_bytes() {
-        assert_eq!(counts(after(999, 10, Duration::from_micros(9999)).demand(1)), Some((8, 40)));
-        assert_eq!(counts(after(5, 10, Duration::ZERO).demand(1)), Some((8, 5)));
-        assert_eq!(counts(after(999, 1 << 20, Duration::ZERO).demand(1)), Some((8, 8)));
-        let mut fast = after(9999, 10, Duration::ZERO);
-        assert_eq!([0; 3].map(|_| fill(&mut fast, 1)), [Some((8, 992)), Some((0, 1000)), None]);
+    fn the_amount_ahead_follows_time_window_count_and_bytes() {
+        assert_eq!(counts(&after(999, 10, Duration::from_micros(9999)), IDLE), Some((8, 40)));
+        assert_eq!(counts(&after(5, 10, Duration::ZERO), IDLE), Some((8, 5)));
+        assert_eq!(counts(&after(999, 1 << 20, Duration::ZERO), IDLE), Some((8, 8)));
+        let fast = after(9999, 10, Duration::ZERO);
+        assert_eq!(
+            [IDLE, busy(992), busy(1992)].map(|room| counts(&fast, room)),
+            [Some((8, 992)), Some((0, 1000)), None]
+        );
     }
 
     #[test]
-    fn a_look_waits_until_there_is_room_for_half_of_what_may_go_ahead() {
-        let mut prefetch = after(999, 10, Duration::from_micros(9999));
-        assert_eq!(fill(&mut prefetch, 1), Some((8, 40)));
-        (0..19).for_each(|_| prefetch.finished(Duration::from_micros(9999)));
-        assert_eq!(prefetch.demand(1), None);
-        prefetch.finished(Duration::from_micros(9999));
-        assert_eq!(counts(prefetch.demand(1)), Some((0, 20)));
+    fn a_poll_waits_until_there_is_room_for_half_of_what_may_go_ahead() {
+        let prefetch = after(999, 10, Duration::from_micros(9999));
+        assert_eq!([21, 20].map(|waiting| counts(&prefetch, busy(waiting))), [None, Some((0, 20))]);
     }
 
     #[test]
     fn the_mean_time_is_exact_at_first_and_then_follows_slowly() {
         let ahead_after = |earlier, ran_for| {
             let mut prefetch = after(earlier, 10, Duration::ZERO);
-            fill(&mut prefetch, 1);
             prefetch.finished(Duration::from_millis(ran_for));
-            prefetch.ahead()
+            prefetch.ahead(8)
         };
         // Both make a mean of 90 ms, in which eight handlers start four tasks.
         assert_eq!([ahead_after(9, 900), ahead_after(999, 2880)], [4, 4]);
     }
 
     #[test]
-    fn the_mean_size_is_that_of_the_last_look_that_brought_any() {
+    fn the_mean_size_is_that_of_the_last_poll_that_brought_any() {
         let mut prefetch = after(999, 10, Duration::ZERO);
         for (count, bytes) in [(4, 4 << 20), (0, 0)] {
-            let demand = prefetch.demand(1).unwrap();
-            prefetch.asked(demand);
-            prefetch.received(demand, count, bytes, false);
-            assert_eq!(prefetch.ahead(), 8);
+            prefetch.received(prefetch.demand(IDLE, 1).unwrap(), count, bytes, false, 8);
+            assert_eq!(prefetch.ahead(8), 8);
         }
-        prefetch.gave_back(1 << 20);
-        assert_eq!(prefetch.committed_bytes, 3 << 20);
     }
 
     #[test]
-    fn a_look_for_idle_handlers_alone_reserves_no_bytes() {
-        assert_eq!(Prefetch::new(8).demand(1), Some(Demand { now: 8, ..Demand::default() }));
+    fn a_poll_for_idle_handlers_alone_reserves_no_bytes() {
+        assert_eq!(Prefetch::default().demand(IDLE, 1), Some(Demand { now: 8, ..Demand::default() }));
     }
 
     #[test]
     fn pollers_share_the_count_and_the_bytes() {
-        let mut prefetch = after(92, 10, Duration::ZERO);
-        let first = prefetch.demand(2).unwrap();
+        let prefetch = after(92, 10, Duration::ZERO);
+        let first = prefetch.demand(IDLE, 2).unwrap();
         assert_eq!((first.now, first.ahead, first.ahead_bytes), (8, 42, MAX_AHEAD_BYTES / 2));
-        prefetch.asked(first);
-        prefetch.received(first, 50, MAX_AHEAD_BYTES - 7, true);
-        prefetch.mean_bytes = 1.0;
-        assert_eq!(prefetch.demand(2).map(|demand| (demand.ahead, demand.ahead_bytes)), Some((50, 7)));
+        let second = prefetch.demand(Room { bytes: MAX_AHEAD_BYTES - 7, ..busy(42) }, 2).unwrap();
+        assert_eq!((second.ahead, second.ahead_bytes), (50, 7));
     }
 
     #[test]
     fn tasks_that_cannot_go_ahead_are_not_asked_for_until_a_handler_is_idle() {
         let mut prefetch = after(99, 10, Duration::ZERO);
-        let demand = prefetch.demand(1).unwrap();
-        prefetch.asked(demand);
-        prefetch.received(demand, 8, 0, true);
-        assert_eq!(prefetch.demand(1), None);
+        prefetch.received(prefetch.demand(IDLE, 1).unwrap(), 8, 0, true, 8);
+        assert_eq!(counts(&prefetch, busy(0)), None);
         prefetch.finished(Duration::ZERO);
-        assert_eq!(counts(prefetch.demand(1)), Some((1, 9)));
+        assert_eq!(counts(&prefetch, Room { idle: 1, ..IDLE }), Some((1, 9)));
     }
 
     #[test]
-    fn giving_back_starts_trust_from_nothing() {
+    fn giving_back_starts_the_window_from_nothing() {
         let mut prefetch = after(3, 10, Duration::ZERO);
-        assert_eq!(fill(&mut prefetch, 1), Some((8, 3)));
-        (0..3).for_each(|_| prefetch.gave_back(0));
-        assert_eq!(prefetch.demand(1), None);
-        prefetch.finished(Duration::from_secs(9));
-        assert_eq!(counts(prefetch.demand(1)), Some((1, 0)));
+        assert_eq!(counts(&prefetch, busy(0)), Some((0, 3)));
+        prefetch.gave_back();
+        assert_eq!(counts(&prefetch, busy(0)), None);
     }
 }

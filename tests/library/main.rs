@@ -18,6 +18,7 @@ mod local;
 mod model;
 mod periodic;
 mod plain;
+mod pool;
 mod renewal;
 mod repair;
 mod reschedule;

@@ -127,5 +127,5 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION is_empty(_queue text, _keyed boolean) RETURNS boolean
-LANGUAGE sql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s'
+LANGUAGE sql STABLE SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s'
 RETURN next_priority(_queue, _keyed, NULL) IS NULL;

@@ -92,10 +92,17 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
 /// Waits until no task is left that this worker could run, and describes the queues then. Returns `None` if the
 /// worker stops first.
 fn await_empty(runner: &Runner, worker: &Worker) -> Result<Option<Vec<QueueInfo>>> {
-    while worker.wait_until_empty(Duration::MAX)? {
+    // The worker answers with this error when only work of the other kind is left, which `judge` reports.
+    let is_out_of_work = |timeout| match worker.wait_until_empty(timeout) {
+        Err(error) if error.kind() == pgwake::ErrorKind::InvalidInput => {
+            worker.wait(Duration::ZERO).map(|stopping| !stopping)
+        }
+        emptied => emptied,
+    };
+    while is_out_of_work(Duration::MAX)? {
         let queues = runner.describe_queues()?;
         // Unfinished tasks are of the other kind, unless they have only just arrived.
-        if queues.iter().all(|queue| progress::unfinished(queue) == 0) || worker.wait_until_empty(Duration::ZERO)? {
+        if queues.iter().all(|queue| progress::unfinished(queue) == 0) || is_out_of_work(Duration::ZERO)? {
             return Ok(Some(queues));
         }
     }

@@ -1,0 +1,34 @@
+//! Whether queues have unfinished work, of either kind.
+
+use std::sync::Arc;
+
+use postgres::types::Type;
+
+use super::Store;
+use crate::db::{Deadline, Retry, column};
+use crate::error::Result;
+
+pub(crate) struct QueueContents {
+    /// Whether there is unfinished work of the kind that was asked about.
+    pub has_own_kind: bool,
+    pub has_other_kind: bool,
+    pub paused: bool,
+}
+
+impl Store {
+    /// Answers for each name and kind. It takes one snapshot, so a hand-off between two queues cannot hide a task.
+    pub fn queue_contents(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<QueueContents>> {
+        let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT NOT pgwake.is_empty(q.name, q.keyed), NOT pgwake.is_empty(q.name, NOT q.keyed), \
+                              EXISTS (SELECT FROM pgwake.queue s WHERE s.name = q.name AND s.paused) \
+                       FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2)) WITH ORDINALITY q (name, keyed, n) \
+                       ORDER BY q.n";
+            let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
+            let contents = |row| {
+                Ok(QueueContents { has_own_kind: column(row, 0)?, has_other_kind: column(row, 1)?, paused: column(row, 2)? })
+            };
+            rows.iter().map(contents).collect()
+        })
+    }
+}

@@ -1,0 +1,226 @@
+//! The only part of a worker that knows a queue's kind. The rest sees a [`ServedQueue`] and a [`Runner`].
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::bulk::{Failures, MAX_BULK_SIZE};
+use super::event::Obstacle;
+use super::failure::{Failure, Reason};
+use super::handler::{AroundHook, Handler, HandlerCall, catch_panic};
+use super::options::QueueOptions;
+use crate::backoff::Backoff;
+use crate::bounds::{check_count, storable};
+use crate::db::Deadline;
+use crate::error::Result;
+use crate::info::Stats;
+use crate::queue::{Claim, Context, Fetch, Kind, Lease, PollInfo, Queue};
+use crate::store::{Action, Demand, Settlement, Store};
+use crate::task::{Envelope, TaskId};
+use crate::time::{CENTURY, after};
+use crate::wake::PollHint;
+
+/// What a worker's threads may know about one of its queues without taking the worker's lock.
+pub(super) struct ServedQueue {
+    pub context: Arc<Context>,
+    pub name: Arc<str>,
+    pub keyed: bool,
+    pub options: QueueOptions,
+    pub poll_backoff: Backoff,
+    pub retry_backoff: Backoff,
+    /// The most claims in one handler call. It is 1 unless the handler is a `Bulk`.
+    pub bulk_size: usize,
+    pub bulk_wait: Duration,
+    /// The obstacles that have been reported, so that each is reported only once.
+    pub obstacles: Mutex<Vec<Obstacle>>,
+}
+
+/// A `Claim` of either kind.
+pub(super) type AnyClaim = Box<dyn Any + Send>;
+
+/// What the worker needs to know of a claim, from its arrival until it is settled.
+pub(super) struct ClaimRecord {
+    /// Holding the lease keeps it renewed.
+    pub lease: Arc<Lease>,
+    pub attempt: u32,
+    pub bytes: usize,
+    pub poison_candidate: bool,
+    pub claimed_at: Instant,
+    /// When its first task expires, after which it must not start.
+    expires_at: Option<Instant>,
+}
+
+impl ClaimRecord {
+    pub fn may_start(&self, now: Instant) -> bool {
+        !self.lease.is_lost() && self.expires_at.is_none_or(|at| now < at)
+    }
+}
+
+/// The reply to one claim statement.
+#[derive(Default)]
+pub(super) struct Fetched {
+    pub claims: Vec<(ClaimRecord, AnyClaim)>,
+    pub hint: PollHint,
+    /// The poll data of the first claim.
+    pub info: Option<PollInfo>,
+}
+
+/// How a handler wants one claim to be settled.
+pub(super) struct Decision {
+    pub settlement: Settlement,
+    /// Set if the settlement is an ack with follow-ups.
+    pub hand_off: Option<HandOff>,
+}
+
+pub(super) struct HandOff {
+    pub id: TaskId,
+    pub attempt: u32,
+    pub follow_ups: Vec<Envelope>,
+}
+
+/// Claims from one queue, and runs its handler.
+pub(super) trait Runner: Send + Sync {
+    /// Sends one claim statement, for a fetcher that has been waiting for work since `waiting_since`.
+    fn claim(&self, deadline: Deadline<'_>, demand: Demand, waiting_since: Instant, saw_empty: bool)
+    -> Result<Fetched>;
+
+    /// Calls the handler. It empties `claims`, and adds a decision for each of them in the same order.
+    fn run(&self, claims: &mut Vec<AnyClaim>, around: Option<&AroundHook>, decisions: &mut Vec<Decision>);
+
+    fn recent_stats(&self) -> Result<Stats>;
+
+    /// An idle queue is never claimed from, but still needs its upkeep.
+    fn register_consumer(&self);
+}
+
+struct TypedRunner<K: Kind, H> {
+    queue: Queue<K>,
+    handler: H,
+}
+
+/// A queue whose options have been checked, ready to be added to a worker.
+pub(super) struct NewQueue {
+    pub queue: ServedQueue,
+    pub runner: Arc<dyn Runner>,
+}
+
+impl NewQueue {
+    pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<Self> {
+        let (bulk_size, bulk_wait) = handler.as_bulk().map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
+        let checked = queue.check_options().and(options.check()).and(check_count("size", bulk_size, MAX_BULK_SIZE));
+        checked.map_err(queue.doing("starting a worker on"))?;
+        let served = ServedQueue {
+            context: queue.shared_context(),
+            name: queue.name().into(),
+            keyed: K::KEYED,
+            options,
+            poll_backoff: queue.options().poll_backoff,
+            retry_backoff: queue.options().retry_backoff,
+            bulk_size,
+            bulk_wait,
+            obstacles: Mutex::default(),
+        };
+        Ok(Self { queue: served, runner: Arc::new(TypedRunner { queue: queue.clone().with_renewal(true), handler }) })
+    }
+}
+
+impl ServedQueue {
+    pub fn store(&self) -> &Store {
+        &self.context.store
+    }
+
+    /// The action that fails attempt number `attempt`, with the queue's backoff.
+    pub fn failure(&self, attempt: u32, why: String) -> Action {
+        Action::Fail { error: storable(why), retry_in: self.retry_backoff.delay(attempt.saturating_sub(1)) }
+    }
+}
+
+impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
+    fn claim(
+        &self,
+        deadline: Deadline<'_>,
+        demand: Demand,
+        waiting_since: Instant,
+        saw_empty: bool,
+    ) -> Result<Fetched> {
+        let mut fetch = Fetch::resume(&self.queue, waiting_since, saw_empty);
+        let (claims, hint) = fetch.poll(deadline, demand, after(waiting_since, CENTURY))?;
+        let (info, claimed_at) = (claims.first().map(Claim::poll_info), Instant::now());
+        let erase = |claim: Claim<K>| {
+            let record = ClaimRecord {
+                lease: claim.lease().clone(),
+                attempt: claim.attempt(),
+                bytes: claim.bytes(),
+                poison_candidate: claim.is_poison_candidate(),
+                claimed_at,
+                expires_at: claim
+                    .all_messages()
+                    .iter()
+                    .filter_map(|message| message.details.as_ref()?.expires_at)
+                    .min(),
+            };
+            (record, Box::new(claim) as AnyClaim)
+        };
+        Ok(Fetched { claims: claims.into_iter().map(erase).collect(), hint, info })
+    }
+
+    fn run(&self, claims: &mut Vec<AnyClaim>, around: Option<&AroundHook>, decisions: &mut Vec<Decision>) {
+        // Every claim was boxed by `claim` above, so the downcast always succeeds.
+        let claims = claims.drain(..).filter_map(|claim| claim.downcast::<Claim<K>>().ok());
+        if let Some(bulk) = self.handler.as_bulk() {
+            let (claims, mut failures) = (Vec::from_iter(claims.map(|claim| *claim)), Failures::default());
+            let whole = self.call(&claims, around, || bulk.handle_all(&claims, &mut failures));
+            decisions.extend(claims.iter().map(|claim| decide(claim, failures.result_for(claim, &whole))));
+        } else {
+            for claim in claims {
+                let result = self.call(std::slice::from_ref(&claim), around, || self.handler.handle(&claim));
+                decisions.push(decide(&claim, result));
+            }
+        }
+    }
+
+    fn recent_stats(&self) -> Result<Stats> {
+        self.queue.recent_stats()
+    }
+
+    fn register_consumer(&self) {
+        self.queue.register_consumer();
+    }
+}
+
+impl<K: Kind, H> TypedRunner<K, H> {
+    fn call(
+        &self,
+        claims: &[Claim<K>],
+        around: Option<&AroundHook>,
+        mut handler: impl FnMut() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let Some(around) = around else { return catch_panic(handler) };
+        let messages = Vec::from_iter(claims.iter().flat_map(Claim::all_messages));
+        catch_panic(|| around(HandlerCall { queue: self.queue.name(), messages: &messages, handler: &mut handler }))
+    }
+}
+
+/// Turns a handler's result into the settlement of its claim.
+pub(super) fn decide<K: Kind>(claim: &Claim<K>, result: Result<(), Failure>) -> Decision {
+    let action = match result {
+        Ok(()) => {
+            let (settlement, follow_ups) = claim.take_ack();
+            let hand_off = (!follow_ups.is_empty()).then(|| HandOff {
+                id: claim.lease().first,
+                attempt: claim.attempt(),
+                follow_ups,
+            });
+            return Decision { settlement, hand_off };
+        }
+        // A shutdown ended the handler's sleep, and came back wrapped in the handler's own error type.
+        Err(Failure(Reason::Retry(_))) if claim.lease().was_interrupted() => Action::Release { delay: Duration::ZERO },
+        Err(Failure(Reason::Retry(why))) => claim.failure(why),
+        Err(Failure(Reason::RetryAfter(why, retry_in))) => Action::Fail { error: storable(why), retry_in },
+        Err(Failure(Reason::Permanent(why))) => Action::DeadLetter { error: storable(why) },
+        Err(Failure(Reason::Snooze(delay))) => Action::Release { delay },
+    };
+    Decision { settlement: claim.lease().settlement(action), hand_off: None }
+}
