@@ -22,6 +22,7 @@ mod schedule;
 mod shell;
 mod stats;
 mod table;
+mod task_options;
 mod text;
 mod time;
 mod wait;

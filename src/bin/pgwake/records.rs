@@ -12,7 +12,7 @@ const FRAMING: usize = 8;
 pub struct Records {
     reader: Box<dyn BufRead>,
     form: Form,
-    /// Of the last record that was read, blank ones included.
+    /// The number of the last record that was read. Blank ones count too.
     number: u64,
     first_padded: Option<u64>,
 }
@@ -20,7 +20,7 @@ pub struct Records {
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     Utf8Lines,
-    /// The decoder turns damage into U+FFFD, which in UTF-8 is a character like any other.
+    /// The decoder replaces invalid UTF-16 with U+FFFD, so that character is refused in this form only.
     Utf16Lines,
     NulSeparated,
 }
@@ -78,7 +78,7 @@ impl Records {
         Ok(payload)
     }
 
-    /// What a line says; nothing if it is blank.
+    /// Returns a line's text, which is empty if the line is blank.
     fn text<'a>(&self, line: &'a [u8]) -> Result<&'a str> {
         let line = std::str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8 text; save the file as UTF-8"))?;
         // Files that were joined have a byte-order mark at the start of each part.
