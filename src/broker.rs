@@ -45,7 +45,7 @@ impl Broker {
         Self(Arc::new(context))
     }
 
-    pub(crate) fn store(&self) -> &Store {
+    pub(crate) fn store(&self) -> &Arc<Store> {
         &self.0.store
     }
 
@@ -214,11 +214,19 @@ impl Broker {
         self.store().task(id).map_err(|error| error.context(format_args!("reading task {id}")))
     }
 
-    /// Every queue that has tasks or settings, by name. It takes one bounded statement for each.
+    /// Every queue that has tasks or settings, or finished a task in the last day, by name.
+    ///
+    /// Counts are exact up to 10,000, so it reads up to that many tasks of each queue and state.
     pub fn queues(&self) -> Result<Vec<QueueInfo>> {
-        let all =
-            self.store().queue_names().and_then(|names| names.iter().map(|name| self.store().overview(name)).collect());
-        all.map_err(|error| error.context("listing queues"))
+        self.store().all_queues().map_err(|error| error.context("listing queues"))
+    }
+
+    /// The same queues as [`queues`](Self::queues), in one statement whose cost does not grow with their lengths.
+    ///
+    /// The queues share one sample of the tables, so counts become [estimates](QueueInfo::is_exact) sooner.
+    /// Use it for anything that refreshes itself.
+    pub fn overview(&self) -> Result<Vec<QueueInfo>> {
+        self.store().overview(None).map_err(|error| error.context("listing queues"))
     }
 
     /// Ends blocked fetches and waits with [`Closed`](crate::ErrorKind::Closed), stops workers and

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::task::{Payload, State, TaskId};
+use crate::observe::{Attempt, WaitReason};
+use crate::task::{GroupId, Headers, Payload, Progress, State, TaskId};
 
 /// A queue's load, over all processes and SQL producers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,6 +16,8 @@ pub struct Stats {
 
 impl Stats {
     /// Tasks or messages that are ready. Exact up to 10,000, and an estimate beyond.
+    ///
+    /// Messages that are behind a retry of their key are left out, because no worker could take them.
     pub fn backlog(&self) -> u64 {
         self.backlog
     }
@@ -39,7 +42,7 @@ impl Stats {
 
 /// Everything about one queue name, plain tasks and keyed messages together.
 ///
-/// Counts are exact up to 10,000, and estimates beyond.
+/// The counts of long queues are [estimates](Self::is_exact).
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueInfo {
     pub(crate) name: String,
@@ -48,6 +51,7 @@ pub struct QueueInfo {
     pub(crate) scheduled: u64,
     pub(crate) dead: u64,
     pub(crate) paused: bool,
+    pub(crate) is_exact: bool,
 }
 
 impl QueueInfo {
@@ -66,7 +70,7 @@ impl QueueInfo {
         self.running
     }
 
-    /// Tasks waiting for a delay or a retry.
+    /// Tasks waiting for a delay, a retry or a group, and messages behind a retry of their key.
     pub fn scheduled(&self) -> u64 {
         self.scheduled
     }
@@ -79,6 +83,11 @@ impl QueueInfo {
     /// Whether the queue is paused.
     pub fn is_paused(&self) -> bool {
         self.paused
+    }
+
+    /// Whether every task was counted. If not, the larger counts come from a sample.
+    pub fn is_exact(&self) -> bool {
+        self.is_exact
     }
 }
 
@@ -99,6 +108,19 @@ pub struct TaskInfo {
     pub(crate) created_at: SystemTime,
     pub(crate) due_at: Option<SystemTime>,
     pub(crate) finished_at: Option<SystemTime>,
+    pub(crate) job: Option<String>,
+    pub(crate) headers: Headers,
+    pub(crate) tenant: Option<String>,
+    pub(crate) dedup_key: Option<String>,
+    pub(crate) expires_at: Option<SystemTime>,
+    pub(crate) group: Option<GroupId>,
+    pub(crate) after_group: Option<GroupId>,
+    pub(crate) worker: Option<String>,
+    pub(crate) started_at: Option<SystemTime>,
+    pub(crate) lease_until: Option<SystemTime>,
+    pub(crate) progress: Option<Progress>,
+    pub(crate) wait_reason: Option<WaitReason>,
+    pub(crate) attempts: Vec<Attempt>,
 }
 
 impl TaskInfo {
@@ -162,7 +184,7 @@ impl TaskInfo {
         self.created_at
     }
 
-    /// When it became due or will, if it is unfinished. Unspecified while it is running.
+    /// When it became due or will, if it is unfinished.
     pub fn due_at(&self) -> Option<SystemTime> {
         self.due_at
     }
@@ -170,6 +192,71 @@ impl TaskInfo {
     /// When it finished, if it has.
     pub fn finished_at(&self) -> Option<SystemTime> {
         self.finished_at
+    }
+
+    /// Its job name.
+    pub fn job_name(&self) -> Option<&str> {
+        self.job.as_deref()
+    }
+
+    /// Its headers' names and values, ordered by name.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.headers.iter()
+    }
+
+    /// Its tenant.
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+
+    /// Its dedup key.
+    pub fn dedup_key(&self) -> Option<&str> {
+        self.dedup_key.as_deref()
+    }
+
+    /// When it is cancelled unless it has started.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at
+    }
+
+    /// The group that it is a member of.
+    pub fn group(&self) -> Option<GroupId> {
+        self.group
+    }
+
+    /// The group that it waits for, or waited for.
+    pub fn after_group(&self) -> Option<GroupId> {
+        self.after_group
+    }
+
+    /// The process that holds it, as `host:pid`, if it is running. Release 0.1.0 does not give its name.
+    pub fn worker(&self) -> Option<&str> {
+        self.worker.as_deref()
+    }
+
+    /// When it was claimed, if it is running.
+    pub fn started_at(&self) -> Option<SystemTime> {
+        self.started_at
+    }
+
+    /// When its lease ends unless it is renewed, if it is running.
+    pub fn lease_until(&self) -> Option<SystemTime> {
+        self.lease_until
+    }
+
+    /// What its handler last reported.
+    pub fn progress(&self) -> Option<&Progress> {
+        self.progress.as_ref()
+    }
+
+    /// Why it is not running, if it is ready or scheduled.
+    pub fn wait_reason(&self) -> Option<WaitReason> {
+        self.wait_reason
+    }
+
+    /// Its first failed attempt and the latest 19, oldest first. In a listing, this is empty.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.attempts
     }
 }
 

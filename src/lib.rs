@@ -60,6 +60,7 @@ mod info;
 #[cfg(all(feature = "local", unix))]
 mod local;
 mod maintenance;
+mod observe;
 mod queue;
 mod random;
 mod reschedule;
@@ -79,6 +80,10 @@ pub use error::{Error, ErrorKind, Result, with_causes};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
+pub use observe::{
+    Attempt, BulkAction, BulkOperation, Counts, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, Point,
+    SEARCH_BOUND, Series, WaitReason, WorkerInfo,
+};
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use reschedule::Reschedule;
 pub use schedule::{MissedTicks, Periodic, Schedule, ScheduleInfo};

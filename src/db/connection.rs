@@ -119,6 +119,18 @@ impl Connection {
         result
     }
 
+    /// Runs `body` between BEGIN and COMMIT, so it can read its statements' results before they are committed.
+    pub fn explicit_transaction<T>(
+        &mut self,
+        body: impl FnOnce(&mut Client) -> Result<T, postgres::Error>,
+    ) -> Result<T> {
+        let usual = self.begin.clone();
+        self.begin.get_or_insert_with(|| BEGIN.into());
+        let result = self.transaction(body);
+        self.begin = usual;
+        result
+    }
+
     pub(super) fn is_broken(&self) -> bool {
         self.broken || self.client.is_closed()
     }

@@ -6,16 +6,18 @@ use std::time::Duration;
 use super::handle::Queue;
 use super::kind::Kind;
 use crate::bounds::check_count;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::info::{QueueInfo, TaskInfo};
+use crate::observe::{BulkAction, BulkOperation, Filter};
 use crate::store::Cursor;
 use crate::task::State;
 
-/// One page of a [listing](Queue::list).
+/// One page of a [listing](Queue::list) or a [search](crate::Broker::search).
 #[derive(Clone, Debug)]
 pub struct Page {
-    tasks: Vec<TaskInfo>,
-    next: Option<Cursor>,
+    pub(crate) tasks: Vec<TaskInfo>,
+    pub(crate) next: Option<Cursor>,
+    pub(crate) stopped_at_bound: bool,
 }
 
 impl Page {
@@ -28,12 +30,19 @@ impl Page {
     pub fn next_cursor(&self) -> Option<Cursor> {
         self.next.clone()
     }
+
+    /// Whether a search examined [`SEARCH_BOUND`](crate::SEARCH_BOUND) tasks without filling this page.
+    /// More tasks may match, and the [cursor](Self::next_cursor) goes on from there.
+    pub fn stopped_at_bound(&self) -> bool {
+        self.stopped_at_bound
+    }
 }
 
 impl<K: Kind> Queue<K> {
     /// The queue's statistics, its counts of tasks, and whether it is paused.
     pub fn info(&self) -> Result<QueueInfo> {
-        self.store().overview(self.name()).map_err(self.doing("describing"))
+        let mut queues = self.store().overview(Some(vec![self.name().into()])).map_err(self.doing("describing"))?;
+        queues.pop().ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no row"))
     }
 
     /// Stops all processes from claiming. Enqueues go on, and tasks that were claimed finish.
@@ -77,15 +86,14 @@ impl<K: Kind> Queue<K> {
     pub fn list(&self, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
         let listed =
             check_count("size", size, 10_000).and_then(|()| self.store().list(self.name(), state, size, after));
-        listed.map(|(tasks, next)| Page { tasks, next }).map_err(self.doing("listing"))
+        listed.map_err(self.doing("listing"))
     }
 
     /// Makes every dead task ready again, with all its attempts. Returns how many.
     ///
-    /// It goes in steps of 500, each a transaction with a timeout of its own. A step whose reply is lost
-    /// is made again, and the count then leaves out what its first try did.
+    /// It is a [`BulkOperation`] operation, so it goes in steps. A task stays dead if an unfinished one has its dedup key.
     pub fn retry_dead(&self) -> Result<u64> {
-        self.store().retry_all_dead(self.name()).map_err(self.doing("retrying the dead of"))
+        self.run_bulk(BulkAction::Retry, State::Dead).map_err(self.doing("retrying the dead of"))
     }
 
     /// Deletes the tasks that are in `state`, and returns how many.
@@ -97,11 +105,11 @@ impl<K: Kind> Queue<K> {
     ///
     /// [`State::Running`] is refused: [cancel](crate::Broker::cancel) those.
     pub fn purge(&self, state: State) -> Result<u64> {
-        let purged = match state {
-            State::Running => Err(Error::invalid("running tasks cannot be purged; cancel them")),
-            _ => self.store().purge(self.name(), state),
-        };
-        purged.map_err(self.doing("purging"))
+        self.run_bulk(BulkAction::Purge, state).map_err(self.doing("purging"))
+    }
+
+    fn run_bulk(&self, action: BulkAction, state: State) -> Result<u64> {
+        BulkOperation::new(self.store().clone(), action, Filter::new().queue(self.name()).state(state)).run()
     }
 
     /// Sets, for all processes, how long dead tasks stay. The default, `None`, is until they are purged.

@@ -150,7 +150,7 @@ impl<K: Kind> Queue<K> {
         self.0.context.clone()
     }
 
-    pub(crate) fn store(&self) -> &Store {
+    pub(crate) fn store(&self) -> &Arc<Store> {
         &self.0.context.store
     }
 

@@ -1,27 +1,15 @@
-//! The statements that cancel, pause, retry dead tasks and purge.
+//! The statements that cancel or retry one task, and change a queue's settings.
 
 use std::time::Duration;
 
 use postgres::GenericClient;
 use postgres::types::Type;
 
-use super::{Schema, SettleResult, Store};
-use crate::db::{Connection, Retry, column};
+use super::{SettleResult, Store};
+use crate::db::{Retry, column};
 use crate::error::{Error, Result};
 use crate::task::{State, TaskId};
 use crate::time::to_seconds;
-
-/// The number of tasks in each transaction of a bulk operation.
-const STEP: usize = 500;
-
-impl Schema {
-    fn retry_dead(&self, connection: &mut Connection, ids: &[i64]) -> Result<i64> {
-        column(
-            &self.query_one(connection, "SELECT * FROM pgwake.retry_dead($1)", &[(&ids, Type::INT8_ARRAY)])?,
-            "retried",
-        )
-    }
-}
 
 impl Store {
     pub fn cancel(&self, id: TaskId) -> Result<bool> {
@@ -76,39 +64,5 @@ impl Store {
                 None => Ok(column::<i64>(&row, "retried")? > 0),
             }
         }))
-    }
-
-    pub fn retry_all_dead(&self, queue: &str) -> Result<u64> {
-        self.in_steps(queue, State::Dead, |schema, connection, ids, _| schema.retry_dead(connection, ids))
-    }
-
-    pub fn purge(&self, queue: &str, state: State) -> Result<u64> {
-        self.in_steps(queue, state, |schema, connection, ids, state| {
-            let sql = "SELECT pgwake.purge($1, $2)";
-            column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY), (&state.as_str(), Type::TEXT)])?, 0)
-        })
-    }
-
-    /// Applies `step` to each page of the tasks that were in `state` at the start, and sums its counts.
-    fn in_steps(
-        &self,
-        queue: &str,
-        state: State,
-        step: fn(&Schema, &mut Connection, &[i64], State) -> Result<i64>,
-    ) -> Result<u64> {
-        let (mut total, mut after) = (0, None);
-        loop {
-            let queue = queue.to_owned();
-            let (count, next) =
-                self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-                    let (ids, next) = schema.page(connection, &queue, state, STEP, after.as_ref())?;
-                    Ok((step(schema, connection, &ids, state)?, next))
-                }))?;
-            total += count.unsigned_abs();
-            if next.is_none() {
-                return Ok(total);
-            }
-            after = next;
-        }
     }
 }

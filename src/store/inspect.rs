@@ -1,30 +1,24 @@
 //! Reading: statistics, tasks, listings and outcomes.
 
 use std::collections::HashMap;
-use std::time::SystemTime;
 
 use postgres::Row;
-use postgres::types::Type;
+use postgres::types::{FromSqlOwned, Type};
 
-use super::{Schema, Store};
-use crate::db::{Connection, Deadline, Retry, column};
+use super::{Cursor, Schema, Store};
+use crate::db::{Connection, Deadline, Param, Retry, column};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{Outcome, QueueInfo, Stats, TaskInfo};
-use crate::task::{Payload, State, TaskId};
+use crate::observe::{Attempt, WaitReason};
+use crate::queue::Page;
+use crate::task::{Headers, Payload, Progress, State, TaskId};
 use crate::time::from_seconds;
 
 /// A listing returns at most this much of each payload and result.
 const PREVIEW_BYTES: i32 = 4 << 10;
 
-/// A position in a [listing](crate::Queue::list).
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cursor {
-    as_of: SystemTime,
-    keyed: bool,
-    priority: Option<i16>,
-    at: SystemTime,
-    id: i64,
-}
+/// The queues that one statement counts exactly. More could keep it running for seconds.
+const QUEUES_AT_ONCE: usize = 25;
 
 pub(super) fn stats_from(figures: Vec<f64>) -> Stats {
     let figure = |index: usize| figures.get(index).copied().unwrap_or_default();
@@ -41,41 +35,89 @@ fn state_from(name: &str) -> Result<State> {
     name.parse().map_err(|_| Error::new(ErrorKind::Schema, problem()))
 }
 
+fn attempts_from(row: &Row) -> Result<Vec<Attempt>> {
+    let numbers: Vec<i32> = list(row, "failed_attempts")?;
+    let (workers, starts) = (list(row, "failed_workers")?, list(row, "failed_starts")?);
+    let (ends, errors) = (list(row, "failed_ends")?, list::<Option<String>>(row, "failed_errors")?);
+    let attempts = numbers.into_iter().zip(workers).zip(starts).zip(ends).zip(errors);
+    Ok(Vec::from_iter(attempts.map(|((((number, worker), started_at), ended_at), error)| Attempt {
+        number: number.unsigned_abs(),
+        worker,
+        started_at,
+        ended_at,
+        error: error.unwrap_or_default(),
+    })))
+}
+
+/// Reads an array, for which NULL means empty.
+fn list<T: FromSqlOwned>(row: &Row, name: &str) -> Result<Vec<T>> {
+    column::<Option<Vec<T>>>(row, name).map(Option::unwrap_or_default)
+}
+
 fn task_from(row: &Row) -> Result<TaskInfo> {
-    let count = |index| column(row, index).map(i32::unsigned_abs);
+    let count = |name| column(row, name).map(i32::unsigned_abs);
+    let group = |name| column::<Option<i64>>(row, name).map(|id| id.map(Into::into));
+    let (reason, waits_for) = (column::<Option<&str>>(row, "reason")?, column(row, "waits_for")?);
     Ok(TaskInfo {
-        id: column::<i64>(row, 0)?.into(),
-        queue: column(row, 1)?,
-        key: column(row, 2)?,
-        state: state_from(column(row, 3)?)?,
-        attempt: count(4)?,
-        max_attempts: count(5)?,
-        priority: column(row, 6)?,
-        payload: Payload(column(row, 7)?),
-        payload_size: count(8)? as usize,
-        last_error: column(row, 9)?,
-        result: column::<Option<_>>(row, 10)?.map(Payload),
-        created_at: column(row, 11)?,
-        due_at: column(row, 12)?,
-        finished_at: column(row, 13)?,
+        id: column::<i64>(row, "id")?.into(),
+        queue: column(row, "queue")?,
+        key: column(row, "key")?,
+        state: state_from(column(row, "state")?)?,
+        attempt: count("attempt")?,
+        max_attempts: count("max_attempts")?,
+        priority: column(row, "priority")?,
+        payload: Payload(column(row, "payload")?),
+        payload_size: count("payload_size")? as usize,
+        last_error: column(row, "last_error")?,
+        result: column::<Option<_>>(row, "result")?.map(Payload),
+        created_at: column(row, "created_at")?,
+        due_at: column(row, "due_at")?,
+        finished_at: column(row, "finished_at")?,
+        job: column(row, "job")?,
+        headers: Headers::from_pairs(list(row, "headers")?),
+        tenant: column(row, "tenant")?,
+        dedup_key: column(row, "dedup_key")?,
+        expires_at: column(row, "expires_at")?,
+        group: group("group_id")?,
+        after_group: group("after_group")?,
+        worker: column(row, "worker")?,
+        started_at: column(row, "started_at")?,
+        lease_until: column(row, "lease_until")?,
+        progress: Progress::from_columns(column(row, "progress_count")?, column(row, "progress_note")?),
+        wait_reason: reason.and_then(|name| WaitReason::from_columns(name, waits_for)),
+        attempts: attempts_from(row)?,
+    })
+}
+
+fn queue_from(row: &Row) -> Result<QueueInfo> {
+    let count = |name| column(row, name).map(i64::unsigned_abs);
+    Ok(QueueInfo {
+        name: column(row, "name")?,
+        stats: Stats {
+            backlog: count("backlog")?,
+            backlog_age: from_seconds(column(row, "backlog_age")?),
+            add_rate: column(row, "add_rate")?,
+            dispatch_rate: column(row, "dispatch_rate")?,
+        },
+        running: count("running")?,
+        scheduled: count("scheduled")?,
+        dead: count("dead")?,
+        paused: column(row, "paused")?,
+        is_exact: column(row, "is_exact")?,
     })
 }
 
 impl Schema {
-    /// Reads those of the tasks that are stored, with at most `bytes` of each payload and result.
-    fn inspect(&self, connection: &mut Connection, ids: &[i64], bytes: i32) -> Result<Vec<Row>> {
-        let sql = "SELECT * FROM pgwake.inspect($1, $2)";
-        self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&bytes, Type::INT4)])
-    }
-
     /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
     pub(super) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
-        let rows = self.inspect(connection, &Vec::from_iter(ids.iter().map(|id| id.get())), 0)?;
-        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 3)?))).collect()
+        let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
+        let rows =
+            self.query(connection, "SELECT id, state FROM pgwake.inspect($1, 0)", &[(&ids, Type::INT8_ARRAY)])?;
+        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 1)?))).collect()
     }
 
     /// The ids of one page, and where the next starts unless this is the last.
-    pub(super) fn page(
+    fn page(
         &self,
         connection: &mut Connection,
         queue: &str,
@@ -91,8 +133,8 @@ impl Schema {
                 (&state.as_str(), Type::TEXT),
                 (&i32::try_from(size).unwrap_or(i32::MAX), Type::INT4),
                 (&after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
-                (&after.map(|cursor| cursor.keyed), Type::BOOL),
-                (&after.and_then(|cursor| cursor.priority), Type::INT2),
+                (&after.map(|cursor| cursor.source == 1), Type::BOOL),
+                (&after.map(|cursor| cursor.priority), Type::INT2),
                 (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
                 (&after.map(|cursor| cursor.id), Type::INT8),
             ],
@@ -101,8 +143,15 @@ impl Schema {
         if ids.len() < size {
             return Ok((ids, None));
         }
-        let (as_of, keyed, priority) = (column(&row, 0)?, column(&row, 1)?, column(&row, 2)?);
-        Ok((ids, Some(Cursor { as_of, keyed, priority, at: column(&row, 3)?, id: column(&row, 4)? })))
+        let cursor = Cursor {
+            as_of: column(&row, "as_of")?,
+            queue: queue.into(),
+            source: column::<bool>(&row, "after_keyed")?.into(),
+            priority: column::<Option<_>>(&row, "after_priority")?.unwrap_or_default(),
+            at: column(&row, "after_at")?,
+            id: column(&row, "after_id")?,
+        };
+        Ok((ids, Some(cursor)))
     }
 }
 
@@ -116,53 +165,49 @@ impl Store {
         })
     }
 
-    pub fn overview(&self, queue: &str) -> Result<QueueInfo> {
-        let name = queue.to_owned();
+    /// Counts the named queues exactly up to 10,000 tasks, or all queues from a shared sample.
+    pub fn overview(&self, names: Option<Vec<String>>) -> Result<Vec<QueueInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let row = schema.query_one(connection, "SELECT * FROM pgwake.overview($1)", &[(&name, Type::TEXT)])?;
-            let count = |index| column(&row, index).map(i64::unsigned_abs);
-            Ok(QueueInfo {
-                name: name.clone(),
-                stats: stats_from(column(&row, 0)?),
-                running: count(1)?,
-                scheduled: count(2)?,
-                dead: count(3)?,
-                paused: column(&row, 4)?,
-            })
+            let sql = "SELECT * FROM pgwake.queue_overview($1, $1 IS NULL)";
+            schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY)])?.iter().map(queue_from).collect()
         })
     }
 
-    pub fn queue_names(&self) -> Result<Vec<String>> {
-        self.call(self.default_deadline(), Retry::Harmless, |schema, connection| {
-            schema
-                .query(connection, "SELECT * FROM pgwake.queue_names()", &[])?
-                .iter()
-                .map(|row| column(row, 0))
-                .collect()
-        })
+    pub fn all_queues(&self) -> Result<Vec<QueueInfo>> {
+        let mut queues = self.overview(None)?;
+        for estimated in Vec::from_iter(queues.iter_mut().filter(|queue| !queue.is_exact)).chunks_mut(QUEUES_AT_ONCE) {
+            for counted in self.overview(Some(estimated.iter().map(|queue| queue.name.clone()).collect()))? {
+                if let Some(queue) = estimated.iter_mut().find(|queue| queue.name == counted.name) {
+                    **queue = counted;
+                }
+            }
+        }
+        Ok(queues)
     }
 
     pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            schema.inspect(connection, &[id.get()], i32::MAX - 1)?.first().map(task_from).transpose()
+            let sql = "SELECT * FROM pgwake.task_details(ARRAY[$1], 2147483646, true)";
+            schema.query(connection, sql, &[(&id.get(), Type::INT8)])?.first().map(task_from).transpose()
         })
     }
 
-    pub fn list(
-        &self,
-        queue: &str,
-        state: State,
-        size: usize,
-        after: Option<Cursor>,
-    ) -> Result<(Vec<TaskInfo>, Option<Cursor>)> {
-        let queue = queue.to_owned();
+    /// Reads tasks for a listing. It leaves out those that have left `states` since their ids were found.
+    pub(super) fn previews(&self, ids: Vec<i64>, states: Vec<&'static str>) -> Result<Vec<TaskInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let (ids, next) = schema.page(connection, &queue, state, size, after.as_ref())?;
-            let mut rows = schema.inspect(connection, &ids, PREVIEW_BYTES)?;
-            // A task may have changed its state between the two statements.
-            rows.retain(|row| column::<&str>(row, 3).is_ok_and(|name| name == state.as_str()));
-            Ok((rows.iter().map(task_from).collect::<Result<_>>()?, next))
+            let sql = "SELECT * FROM pgwake.task_details($1, $2, false) WHERE state = ANY ($3)";
+            let params: [Param<'_>; 3] =
+                [(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4), (&states, Type::TEXT_ARRAY)];
+            schema.query(connection, sql, &params)?.iter().map(task_from).collect()
         })
+    }
+
+    pub fn list(&self, queue: &str, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
+        let queue = queue.to_owned();
+        let (ids, next) = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            schema.page(connection, &queue, state, size, after.as_ref())
+        })?;
+        Ok(Page { tasks: self.previews(ids, vec![state.as_str()])?, next, stopped_at_bound: false })
     }
 
     /// Reads a task's outcome, which is `None` while the task is unfinished.

@@ -17,6 +17,7 @@ const FORMAT_2: &[&str] = &[
     include_str!("sql/format_2/tasks.sql"),
     include_str!("sql/format_2/types.sql"),
     include_str!("sql/format_2/schedules.sql"),
+    include_str!("sql/format_2/facts.sql"),
 ];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
@@ -42,7 +43,11 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/claim_tasks.sql"),
     include_str!("sql/claim_keys.sql"),
     include_str!("sql/claim.sql"),
+    include_str!("sql/counts.sql"),
     include_str!("sql/stats.sql"),
+    include_str!("sql/metrics.sql"),
+    include_str!("sql/workers.sql"),
+    include_str!("sql/search.sql"),
     include_str!("sql/inspect.sql"),
     include_str!("sql/control.sql"),
     include_str!("sql/reschedule.sql"),

@@ -1,12 +1,15 @@
 //! The only layer that knows the database's schema. The SQL functions are in `sql/`, and this module calls them.
 
+mod bulk;
 mod claim;
 mod claimed;
 mod contents;
 mod control;
+mod cursor;
 mod enqueue;
 mod inspect;
 mod maintain;
+mod metrics;
 mod migrate;
 mod progress;
 mod renew;
@@ -14,8 +17,10 @@ mod reschedule;
 mod scan_cursor;
 mod schedule;
 mod schema;
+mod search;
 mod settle;
 mod settlement;
+mod workers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -23,7 +28,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy};
 pub(crate) use claimed::Claimed;
-pub use inspect::Cursor;
+pub use cursor::Cursor;
 pub(crate) use renew::RenewResult;
 pub(crate) use schedule::Declaration;
 pub(crate) use schema::Schema;

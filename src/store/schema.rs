@@ -97,7 +97,7 @@ impl Schema {
         Ok(())
     }
 
-    fn qualify(&self, sql: &str) -> String {
+    pub(super) fn qualify(&self, sql: &str) -> String {
         sql.replace("pgwake.", &self.prefix)
     }
 

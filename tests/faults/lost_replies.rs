@@ -133,11 +133,11 @@ fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
 }
 
 #[test]
-fn a_purge_is_finished_and_counts_the_steps_that_were_answered() {
+fn a_purge_is_finished_and_counts_exactly() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
         let count = case.breaking(".purge(", || queue.purge(State::Ready)).unwrap();
-        assert_eq!((count, case.db.count("tasks")), (u64::from(case.fault == Fault::LoseRequest), 0));
+        assert_eq!((count, case.db.count("tasks")), (1, 0));
     }
     everywhere!(check);
 }

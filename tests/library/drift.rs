@@ -8,7 +8,8 @@ use crate::support::server::Server;
 
 const DEFINITIONS: &str = "
     WITH relation AS (SELECT * FROM pg_class WHERE relnamespace = 'pgwake'::regnamespace)
-    SELECT 'function ' || oid::regprocedure, pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'pgwake'::regnamespace
+    SELECT 'function ' || oid::regprocedure, CASE prokind WHEN 'a' THEN 'aggregate' ELSE pg_get_functiondef(oid) END
+              FROM pg_proc WHERE pronamespace = 'pgwake'::regnamespace
     UNION ALL SELECT 'view ' || relname, pg_get_viewdef(oid) FROM relation WHERE relkind = 'v'
     UNION ALL SELECT 'index ' || relname, pg_get_indexdef(oid) FROM relation WHERE relkind = 'i'
     UNION ALL SELECT 'constraint ' || conname, pg_get_constraintdef(oid) FROM pg_constraint

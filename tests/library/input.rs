@@ -111,7 +111,7 @@ fn names_hold_any_text() {
     for name in ["'); DROP TABLE work; --", " \"q\" \\ \n", "NULL", "{a,b}", &"界".repeat(85)] {
         let queue = db.broker.keyed_queue(name).unwrap();
         queue.enqueue(name, NewTask::new(name).dedup_key(name)).unwrap();
-        assert_eq!(db.broker.queues().unwrap()[0].name(), name);
+        assert!(db.broker.queues().unwrap().iter().any(|queue| queue.name() == name && queue.stats().backlog() == 1));
         let batch = fetch(&queue);
         assert_eq!(batch.key(), name);
         batch.ack().unwrap();

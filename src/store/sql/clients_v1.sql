@@ -60,3 +60,11 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN (retry_dead(_ids)).retried;
 END $$;
+
+CREATE OR REPLACE FUNCTION overview(
+    _queue text, OUT stats float8[], OUT running bigint, OUT scheduled bigint, OUT dead bigint, OUT paused boolean)
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    SELECT ARRAY[q.backlog, q.backlog_age, q.add_rate, q.dispatch_rate], q.running, q.scheduled, q.dead, q.paused
+    INTO stats, running, scheduled, dead, paused FROM queue_overview(ARRAY[_queue], false) q;
+END $$;

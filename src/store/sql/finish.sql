@@ -14,14 +14,14 @@ BEGIN
         DELETE FROM work w USING given g WHERE w.ctid = g.place
         RETURNING w.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
                   job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
-                  g.result, successor, lease_until
+                  g.result, successor, lease_until, started_at, coalesce(first_due_at, due_at) AS due_at
     ), messages AS (
         DELETE FROM message m
         USING (SELECT result, (SELECT ctid FROM message WHERE id = given.id) AS place FROM given WHERE place IS NULL OFFSET 0) g
         WHERE m.ctid = g.place
         RETURNING m.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
                   job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
-                  g.result, NULL::bigint, NULL::timestamptz
+                  g.result, NULL::bigint, NULL::timestamptz, NULL::timestamptz, due_at
     ), ended AS MATERIALIZED (
         TABLE tasks UNION ALL TABLE messages
     ), kept AS (
@@ -47,7 +47,8 @@ BEGIN
     SELECT count(notify('outcome:' || id)) FILTER (WHERE keep IS NOT NULL) AS notified,
            array_agg(successor) FILTER (WHERE successor IS NOT NULL) AS successors,
            array_agg(CASE WHEN _state IN ('cancelled', 'purged') AND _error IS NULL THEN lease_until END)
-               FILTER (WHERE successor IS NOT NULL) AS successors_wait_until
+               FILTER (WHERE successor IS NOT NULL) AS successors_wait_until,
+           log_finished(_state, _error, array_agg(queue), array_agg(key), array_agg(job), array_agg(due_at), array_agg(started_at))
     INTO _ended FROM ended;
 
     IF _ended.successors IS NOT NULL THEN

@@ -15,6 +15,7 @@ CREATE OR REPLACE FUNCTION record_failures(_ids bigint[], _errors text[]) RETURN
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
+    _ignored text;
 BEGIN
     WITH failed AS MATERIALIZED (
         SELECT w.*, CASE WHEN _errors IS NULL THEN w.lease_until ELSE _now END AS ended_at,
@@ -26,13 +27,19 @@ BEGIN
         SET last_error = f.error,
             history = with_attempt(w.history, ROW(w.attempt, f.worker, f.started_at, f.ended_at, f.error)::failed_attempt)
         FROM failed f WHERE w.ctid = f.place AND NOT f.keyed
+        RETURNING w.queue, w.job, coalesce(w.first_due_at, w.due_at) AS due_at, f.started_at, f.ended_at
+    ), messages AS (
+        UPDATE message m
+        SET last_error = f.error,
+            history = with_attempt(m.history, ROW(m.attempt, f.worker, f.started_at, f.ended_at, f.error)::failed_attempt)
+        FROM (SELECT (SELECT ctid FROM message WHERE id = member) AS message_place, failed.*
+              FROM failed, unnest(members) member OFFSET 0) f
+        WHERE m.ctid = f.message_place
+        RETURNING m.queue, m.job, m.due_at, f.started_at, f.ended_at
     )
-    UPDATE message m
-    SET last_error = f.error,
-        history = with_attempt(m.history, ROW(m.attempt, f.worker, f.started_at, f.ended_at, f.error)::failed_attempt)
-    FROM (SELECT (SELECT ctid FROM message WHERE id = member) AS message_place, failed.*
-          FROM failed, unnest(members) member OFFSET 0) f
-    WHERE m.ctid = f.message_place;
+    SELECT log_outcomes('failed', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
+                        array_agg(elapsed(started_at, ended_at)))
+    INTO _ignored FROM (TABLE tasks UNION ALL TABLE messages) attempts;
 END $$;
 
 -- Public: the failed attempts of every stored task.

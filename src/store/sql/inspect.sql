@@ -15,6 +15,82 @@ BEGIN
     ORDER BY w.n;
 END $$;
 
+-- Why a waiting task is not running, and the id of the group or the message that it waits for.
+CREATE OR REPLACE FUNCTION wait_reason(
+    _id bigint, _queue text, _key text, _state text, _attempt integer, _expires_at timestamptz, _after_group bigint,
+    OUT reason text, OUT waits_for bigint)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _now timestamptz := statement_timestamp();
+    _is_held boolean;
+BEGIN
+    IF _key IS NULL THEN
+        _is_held := (SELECT due_at = 'infinity' FROM work WHERE id = _id);
+    ELSE
+        _is_held := (SELECT due_at = 'infinity' FROM message WHERE id = _id);
+        waits_for := (SELECT nullif(id, _id) FROM message
+                      WHERE queue = _queue AND key = _key AND (start_by IS NULL OR start_by > _now)
+                      ORDER BY fresh, first_due_at, id LIMIT 1);
+    END IF;
+    reason := CASE
+        WHEN _expires_at <= _now THEN 'expired'
+        WHEN _is_held AND _after_group IS NOT NULL THEN 'group'
+        WHEN _is_held THEN 'predecessor'
+        WHEN _state = 'scheduled' AND _attempt > 0 THEN 'retry'
+        WHEN _state = 'scheduled' THEN 'delay'
+        WHEN EXISTS (SELECT FROM queue WHERE name = _queue AND paused) THEN 'paused'
+        WHEN waits_for IS NOT NULL THEN 'key'
+        WHEN is_consumed(_queue, _key IS NOT NULL) THEN 'backlog'
+        ELSE 'no_worker' END;
+    waits_for := CASE reason WHEN 'group' THEN _after_group WHEN 'key' THEN waits_for END;
+END $$;
+
+-- Whether a live worker serves a queue, or any other consumer has claimed from it in the last 30 s.
+CREATE OR REPLACE FUNCTION is_consumed(_queue text, _keyed boolean) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    -- A role that cannot see the consumers must not be told that there are none.
+    IF NOT has_table_privilege('workers'::regclass, 'SELECT') OR NOT has_table_privilege('dispatch'::regclass, 'SELECT') THEN
+        RETURN true;
+    END IF;
+    RETURN EXISTS (SELECT FROM workers WHERE alive AND _queue = ANY (CASE WHEN _keyed THEN keyed_queues ELSE plain_queues END))
+        OR EXISTS (SELECT FROM recent_claims(statement_timestamp()) WHERE queue = _queue AND keyed = _keyed);
+END $$;
+
+-- The given tasks in the given order, with at most _bytes of each payload and result. The arrays that start
+-- with `failed` are parallel, and are left out unless _with_history.
+CREATE OR REPLACE FUNCTION task_details(_ids bigint[], _bytes integer, _with_history boolean)
+RETURNS TABLE (
+    id bigint, queue text, key text, state text, attempt integer, max_attempts integer, priority smallint,
+    payload bytea, payload_size integer, last_error text, result bytea,
+    created_at timestamptz, due_at timestamptz, finished_at timestamptz,
+    job text, headers text[], tenant text, dedup_key text, expires_at timestamptz,
+    group_id bigint, after_group bigint, worker text, started_at timestamptz, lease_until timestamptz,
+    progress_count bigint, progress_note text, reason text, waits_for bigint,
+    failed_attempts integer[], failed_workers text[], failed_starts timestamptz[], failed_ends timestamptz[], failed_errors text[])
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+BEGIN
+    RETURN QUERY
+    SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,
+           substr(t.payload, 1, _bytes), octet_length(t.payload), readable(t.last_error), substr(t.result, 1, _bytes),
+           t.created_at, t.due_at, t.finished_at, readable(t.job), h.pairs, readable(t.tenant),
+           readable(t.dedup_key), t.expires_at, t.group_id, t.after_group, t.worker, t.started_at, t.lease_until,
+           t.progress_count, t.progress_note, r.reason, r.waits_for, a.numbers, a.workers, a.starts, a.ends, a.errors
+    FROM unnest(_ids) WITH ORDINALITY w (id, n)
+    CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
+    CROSS JOIN LATERAL (SELECT array_agg(readable(part)) AS pairs
+                        FROM jsonb_each_text(t.headers) e, unnest(ARRAY[e.key, e.value]) part) h
+    LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, t.queue, t.key, t.state, t.attempt, t.expires_at, t.after_group)
+                       WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
+    CROSS JOIN LATERAL (
+        SELECT array_agg(f.attempt) AS numbers, array_agg(f.worker) AS workers, array_agg(f.started_at) AS starts,
+               array_agg(f.ended_at) AS ends, array_agg(readable(f.error)) AS errors
+        FROM unnest(CASE WHEN _with_history THEN coalesce(
+            (SELECT history FROM work s WHERE s.id = t.id), (SELECT history FROM message s WHERE s.id = t.id),
+            (SELECT history FROM finished s WHERE s.id = t.id)) END) f) a
+    ORDER BY w.n;
+END $$;
+
 -- What a waiter needs to know of one task. No row means that the id is unknown or expired.
 CREATE OR REPLACE FUNCTION outcome(_id bigint)
 RETURNS TABLE (state text, kept boolean, last_error text, result bytea)

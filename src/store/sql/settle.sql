@@ -108,6 +108,9 @@ END $$;
 CREATE OR REPLACE FUNCTION delete_acked(
     _ids bigint[], _tokens bigint[], _actions text[], OUT ids bigint[], OUT tokens bigint[])
 LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _ignored text;
 BEGIN
     WITH deleted AS (
         DELETE FROM work
@@ -119,9 +122,12 @@ BEGIN
             CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
           -- The token is checked again, in case the row was claimed while this waited for it.
           AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens))) AND NOT needs_finish
-        RETURNING id, token
+        RETURNING id, token, queue, job, started_at, coalesce(first_due_at, due_at) AS due_at
     )
-    SELECT array_agg(id), array_agg(token) INTO ids, tokens FROM deleted;
+    SELECT array_agg(id), array_agg(token),
+           log_outcomes('done', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
+                        array_agg(elapsed(started_at, _now)))
+    INTO ids, tokens, _ignored FROM deleted;
 END $$;
 
 -- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done.

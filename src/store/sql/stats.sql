@@ -1,4 +1,4 @@
--- Statistics. Counts are exact up to 10,000 rows; beyond, they come from a sample of the table.
+-- Statistics of queues, from the counts of counts.sql and the claims that are recorded here.
 
 -- Counts claimed tasks for the rates. A row belongs to one backend for one second, so none is contended.
 CREATE OR REPLACE FUNCTION count_claims(_queue text, _keyed boolean, _now timestamptz, _tasks integer, _newest_due timestamptz)
@@ -11,119 +11,105 @@ BEGIN
     SET tasks = d.tasks + excluded.tasks, newest_due = greatest(d.newest_due, excluded.newest_due);
 END $$;
 
--- The percentage of a table that makes a sample of about 300 pages.
-CREATE OR REPLACE FUNCTION sample_percent(_table regclass) RETURNS float8
-LANGUAGE sql
-RETURN least(100, 100 * 300 * 8192::float8 / greatest(pg_relation_size(_table), 1));
+-- The claims of the last 30 s. Producers count nothing: a task that became ready in that time is either
+-- still waiting, or is among `recent`.
+CREATE OR REPLACE FUNCTION recent_claims(_now timestamptz)
+RETURNS TABLE (queue text, keyed boolean, tasks bigint, recent bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT queue, keyed, tasks, CASE WHEN newest_due > _now - interval '30 seconds' THEN tasks ELSE 0 END FROM dispatch
+    WHERE second = ANY (ARRAY(SELECT floor(date_part('epoch', _now))::bigint - generate_series(0, 29)))
+$$;
 
--- Counts a queue's unfinished tasks of one kind that are due after _after and by _until.
-CREATE OR REPLACE FUNCTION count_tasks(
-    _queue text, _keyed boolean, _after timestamptz, _until timestamptz,
-    OUT waiting bigint, OUT running bigint, OUT oldest timestamptz)
-LANGUAGE plpgsql AS $$
-DECLARE
-    _exact constant integer := 10000;
-    _priority smallint := next_priority(_queue, _keyed, NULL);
-    _percent float8;
-    _sampled bigint;
-BEGIN
-    waiting := 0;
-    running := 0;
-    WHILE _priority IS NOT NULL LOOP
-        -- Past the limit, each priority is still asked for its oldest task.
-        SELECT waiting + count(*) FILTER (WHERE state <> 'running'),
-               running + count(*) FILTER (WHERE state = 'running'),
-               least(oldest, min(due_at) FILTER (WHERE state <> 'running'))
-        INTO waiting, running, oldest
-        FROM (SELECT due_at, state FROM unfinished_tasks(_queue, _keyed, _priority, _after, 0, _until)
-              LIMIT greatest(_exact + 1 - waiting - running, 10)) s;
-        _priority := next_priority(_queue, _keyed, _priority);
-    END LOOP;
-
-    IF waiting + running > _exact THEN
-        _percent := sample_percent(CASE WHEN _keyed THEN 'message'::regclass ELSE 'work'::regclass END);
-        IF _keyed THEN
-            SELECT count(*) INTO _sampled FROM message TABLESAMPLE SYSTEM (_percent)
-            WHERE queue = _queue AND due_at > _after AND due_at <= _until;
-        ELSE
-            SELECT count(*) INTO _sampled FROM work TABLESAMPLE SYSTEM (_percent)
-            WHERE queue = _queue AND NOT keyed AND due_at > _after AND due_at <= _until;
-        END IF;
-        waiting := greatest(waiting, _sampled * 100 / _percent - running);
-    END IF;
-END $$;
-
--- Backlog, its age in seconds, the add and dispatch rates, and the running tasks at the head.
--- Producers count nothing: what became ready in the last 30 s is either still waiting, or was
--- counted by the claim that took it.
+-- The backlog of one kind, its age in seconds, the add and dispatch rates, and the running tasks at the head.
 CREATE OR REPLACE FUNCTION queue_stats(
     _queue text, _keyed boolean,
     OUT backlog bigint, OUT backlog_age float8, OUT add_rate float8, OUT dispatch_rate float8, OUT running bigint)
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    _since timestamptz := _now - interval '30 seconds';
-    _second bigint := floor(date_part('epoch', _now));
-    _due record := count_tasks(_queue, _keyed, '-infinity', _now);
-    _added bigint := _due.waiting;
-    _dispatched bigint;
+    -- The sample is small, because claims ask for these figures.
+    _counts part_count[] := count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
 BEGIN
-    IF _due.oldest <= _since THEN
-        _added := (count_tasks(_queue, _keyed, _since, _now)).waiting;
-    END IF;
-    SELECT coalesce(sum(tasks), 0), _added + coalesce(sum(tasks) FILTER (WHERE newest_due > _since), 0)
-    INTO _dispatched, _added
-    FROM dispatch
-    WHERE second = ANY (ARRAY(SELECT generate_series(_second - 29, _second))) AND queue = _queue AND keyed = _keyed;
-    backlog := _due.waiting;
-    backlog_age := coalesce(date_part('epoch', _now - _due.oldest), 0);
-    add_rate := _added / 30.0;
-    dispatch_rate := _dispatched / 30.0;
-    running := _due.running;
+    SELECT coalesce(sum(c.waiting), 0), coalesce(date_part('epoch', _now - min(c.oldest)), 0), coalesce(sum(c.running), 0),
+           coalesce(sum(c.waiting + c.blocked) FILTER (WHERE c.part = 'new'), 0)
+    INTO backlog, backlog_age, running, add_rate FROM unnest(_counts) c;
+    SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
+    FROM recent_claims(_now) WHERE queue = _queue AND keyed = _keyed;
 END $$;
 
--- Everything about one queue name, both kinds together.
-CREATE OR REPLACE FUNCTION overview(
-    _queue text, OUT stats float8[], OUT running bigint, OUT scheduled bigint, OUT dead bigint, OUT paused boolean)
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+-- The queues that have tasks or settings, or finished a task in the last day. Each takes one index probe.
+CREATE OR REPLACE FUNCTION known_queues() RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _plain record := queue_stats(_queue, false);
-    _keyed record := queue_stats(_queue, true);
-    _percent float8 := sample_percent('finished');
+    _drained text[];
 BEGIN
-    stats := ARRAY[_plain.backlog + _keyed.backlog, greatest(_plain.backlog_age, _keyed.backlog_age),
-                   _plain.add_rate + _keyed.add_rate, _plain.dispatch_rate + _keyed.dispatch_rate];
-    SELECT _plain.running + _keyed.running + sum(t.running), sum(t.waiting) INTO running, scheduled
-    FROM unnest(ARRAY[false, true]) kind, count_tasks(_queue, kind, clock_timestamp(), 'infinity') t;
-
-    SELECT count(*) INTO dead
-    FROM (SELECT FROM finished WHERE queue = _queue AND state = 'dead' ORDER BY finished_at LIMIT 10001) d;
-    IF dead > 10000 THEN
-        SELECT greatest(dead, count(*) * 100 / _percent) INTO dead FROM finished TABLESAMPLE SYSTEM (_percent)
-        WHERE queue = _queue AND state = 'dead';
+    IF has_table_privilege('job_total'::regclass, 'SELECT') AND has_table_privilege('metric_log'::regclass, 'SELECT') THEN
+        _drained := ARRAY(SELECT queue FROM job_total WHERE active_at > statement_timestamp() - interval '24 hours'
+                          UNION SELECT queue FROM metric_log WHERE at > statement_timestamp() - interval '24 hours');
     END IF;
-    paused := EXISTS (SELECT FROM queue q WHERE q.name = _queue AND q.paused);
+    RETURN ARRAY(
+        WITH RECURSIVE unfinished (hash, name) AS (
+            (SELECT queue_hash(queue, keyed, tenant IS NOT NULL), queue FROM work
+                WHERE queue_hash(queue, keyed, tenant IS NOT NULL) IS NOT NULL ORDER BY 1 LIMIT 1)
+            UNION ALL
+            SELECT n.* FROM unfinished u, LATERAL (
+                SELECT queue_hash(queue, keyed, tenant IS NOT NULL), queue FROM work
+                WHERE queue_hash(queue, keyed, tenant IS NOT NULL) > u.hash ORDER BY 1 LIMIT 1) n
+        ), ended (name) AS (
+            (SELECT queue FROM finished WHERE queue > '' ORDER BY queue LIMIT 1)
+            UNION ALL
+            SELECT n.* FROM ended e, LATERAL (SELECT queue FROM finished WHERE queue > e.name ORDER BY queue LIMIT 1) n
+        )
+        SELECT name FROM unfinished UNION SELECT name FROM ended UNION SELECT name FROM queue UNION SELECT unnest(_drained)
+        ORDER BY 1);
 END $$;
 
--- The names that have tasks or settings, found with one index probe each.
 CREATE OR REPLACE FUNCTION queue_names() RETURNS SETOF text
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
 BEGIN
+    RETURN QUERY SELECT readable(unnest(known_queues()));
+END $$;
+
+-- Everything about the given queues, or about all if _queues is NULL, with both kinds together. count_parts
+-- explains _shared.
+CREATE OR REPLACE FUNCTION queue_overview(_queues text[], _shared boolean)
+RETURNS TABLE (
+    name text, backlog bigint, backlog_age float8, add_rate float8, dispatch_rate float8,
+    running bigint, scheduled bigint, dead bigint, paused boolean, is_exact boolean)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+#variable_conflict use_column
+DECLARE
+    _now timestamptz := clock_timestamp();
+    _names text[] := coalesce(_queues, known_queues());
+    _counts part_count[] := count_parts(_names, '{false, true}', '{old, new, future, dead}', _now, 1200, _shared);
+BEGIN
     RETURN QUERY
-    WITH RECURSIVE unfinished (hash, name) AS (
-        (SELECT queue_hash(queue, keyed, tenant IS NOT NULL), queue FROM work
-            WHERE queue_hash(queue, keyed, tenant IS NOT NULL) IS NOT NULL ORDER BY 1 LIMIT 1)
-        UNION ALL
-        SELECT n.* FROM unfinished u, LATERAL (
-            SELECT queue_hash(queue, keyed, tenant IS NOT NULL), queue FROM work
-            WHERE queue_hash(queue, keyed, tenant IS NOT NULL) > u.hash ORDER BY 1 LIMIT 1) n
-    ), ended (name) AS (
-        (SELECT queue FROM finished WHERE queue > '' ORDER BY queue LIMIT 1)
-        UNION ALL
-        SELECT n.* FROM ended e, LATERAL (SELECT queue FROM finished WHERE queue > e.name ORDER BY queue LIMIT 1) n
+    WITH kinds AS (
+        SELECT queue, keyed, sum(waiting) FILTER (WHERE part IN ('old', 'new')) AS backlog,
+               min(oldest) FILTER (WHERE part IN ('old', 'new')) AS oldest,
+               sum(waiting + blocked) FILTER (WHERE part = 'new') AS added,
+               coalesce(sum(running) FILTER (WHERE part <> 'future'), 0) AS running_at_head,
+               coalesce(sum(running) FILTER (WHERE part = 'future'), 0) AS running_renewed,
+               sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END) AS scheduled,
+               sum(waiting) FILTER (WHERE part = 'dead') AS dead, bool_and(is_exact) AS is_exact
+        FROM unnest(_counts) GROUP BY queue, keyed
     )
-    SELECT readable(name) FROM (SELECT name FROM unfinished UNION SELECT name FROM ended UNION SELECT name FROM queue) known
-    ORDER BY name;
+    SELECT readable(queue) COLLATE "default", coalesce(sum(backlog), 0)::bigint, coalesce(date_part('epoch', _now - min(oldest)), 0),
+           coalesce(sum(added), 0)::float8 / 30, coalesce(sum(claimed), 0)::float8 / 30, coalesce(sum(running), 0)::bigint,
+           coalesce(sum(scheduled), 0)::bigint, coalesce(sum(dead), 0)::bigint,
+           (SELECT q.paused FROM queue q WHERE q.name = figures.queue) IS TRUE, bool_and(is_exact) IS NOT FALSE
+    FROM (SELECT queue, backlog, oldest, added, NULL::bigint AS claimed,
+                 CASE WHEN is_exact THEN running_at_head + running_renewed
+                      WHEN keyed THEN greatest(running_at_head, (SELECT tasks FROM count_leases(queue, true, _now)))
+                      ELSE running_at_head + greatest(running_renewed, (SELECT tasks FROM count_leases(queue, false, _now)))
+                 END AS running,
+                 scheduled, dead, is_exact, false AS is_wanted
+          FROM kinds
+          UNION ALL
+          SELECT queue, NULL, NULL, recent, tasks, NULL, NULL, NULL, NULL, false FROM recent_claims(_now)
+          UNION ALL
+          SELECT unnest(_names), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true) figures
+    GROUP BY queue HAVING bool_or(is_wanted) ORDER BY queue;
 END $$;
 
 CREATE OR REPLACE FUNCTION is_empty(_queue text, _keyed boolean) RETURNS boolean

@@ -21,7 +21,8 @@ SELECT id, queue, key, state_of(due_at, lease_until) AS state, attempt, max_atte
        job, jsonb_object(headers) AS headers, tenant, start_by AS expires_at, group_id,
        CASE WHEN lease_until > statement_timestamp() THEN worker END AS worker,
        CASE WHEN lease_until > statement_timestamp() THEN started_at END AS started_at,
-       after_group, progress_count, progress_note
+       after_group, progress_count, progress_note,
+       CASE WHEN lease_until > statement_timestamp() THEN lease_until END AS lease_until
 FROM work
 WHERE NOT keyed
 UNION ALL
@@ -29,7 +30,7 @@ SELECT m.id, m.queue, m.key, state_of(m.due_at, w.lease_until), m.attempt, m.max
        m.priority, m.payload, m.last_error, NULL, m.dedup_key, m.keep, m.created_at,
        CASE WHEN m.due_at = 'infinity' THEN m.first_due_at ELSE m.due_at END, NULL,
        m.job, jsonb_object(m.headers), m.tenant, m.start_by, m.group_id, w.worker, w.started_at,
-       m.after_group, m.progress_count, m.progress_note
+       m.after_group, m.progress_count, m.progress_note, w.lease_until
 FROM message m
 LEFT JOIN work w ON w.queue = m.queue AND w.key = m.key AND w.ticket = 0 AND m.id = ANY (w.members)
                 AND w.lease_until > statement_timestamp()
@@ -37,6 +38,6 @@ UNION ALL
 SELECT id, queue, key, state COLLATE "default", attempt, max_attempts,
        priority, payload, last_error, result, dedup_key, keep, created_at, NULL, finished_at,
        job, jsonb_object(headers), tenant, start_by, group_id, NULL, NULL,
-       after_group, progress_count, progress_note
+       after_group, progress_count, progress_note, NULL
 FROM finished
 WHERE expires_at IS NULL OR expires_at > statement_timestamp();

@@ -1,0 +1,39 @@
+-- The list of workers. Each sends a heartbeat with its broker's maintenance statement.
+
+-- Stores a worker's heartbeat, and drops the workers that have been silent for an hour.
+CREATE OR REPLACE FUNCTION store_heartbeat(
+    _id bigint, _name text, _version text, _label text, _plain_queues text[], _keyed_queues text[],
+    _threads integer, _busy_threads integer, _listening boolean, _uptime float8)
+RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
+DECLARE
+    _now timestamptz := clock_timestamp();
+BEGIN
+    IF can_write('heartbeat') THEN
+        INSERT INTO heartbeat
+        VALUES (_id, _now - seconds(_uptime), _now, _threads, _busy_threads, _listening, _name, _version, _label,
+                _plain_queues, _keyed_queues)
+        ON CONFLICT (id) DO UPDATE SET seen_at = _now, threads = _threads, busy_threads = _busy_threads, listening = _listening;
+        DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
+    END IF;
+END $$;
+
+-- Takes a worker that has stopped off the list.
+CREATE OR REPLACE FUNCTION delete_heartbeat(_id bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '2s' AS $$
+BEGIN
+    IF can_write('heartbeat') THEN
+        DELETE FROM heartbeat WHERE id = _id;
+    END IF;
+END $$;
+
+-- Public: the workers that were heard from in the last hour. An idle one reports about every 15 s, so
+-- a minute of silence means that it is dead or cut off.
+CREATE OR REPLACE VIEW workers AS
+SELECT id, name, regexp_replace(name, ':\d+$', '') AS host, substring(name FROM ':(\d+)$')::bigint AS pid, version, label,
+       plain_queues, keyed_queues, threads, busy_threads,
+       CASE WHEN listening THEN 'listening' ELSE 'polling' END AS wake_mode,
+       started_at, seen_at, seen_at > statement_timestamp() - interval '1 minute' AS alive
+FROM heartbeat
+WHERE seen_at > statement_timestamp() - interval '1 hour';

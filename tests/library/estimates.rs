@@ -1,0 +1,94 @@
+//! Counts of long queues: near the truth for any mix of states, at a bounded cost.
+
+use pgwake::{Backoff, NewTask, QueueInfo};
+
+use crate::support::NEVER;
+use crate::support::db::{Db, fetch};
+
+/// Inserts plain tasks directly, which is far quicker than claiming them. `due` and `lease` are SQL.
+fn insert(db: &Db, queue: &str, count: u64, due: &str, lease: &str) {
+    db.execute(&format!(
+        "INSERT INTO pgwake.work (id, queue, keyed, payload, priority, max_attempts, created_at, due_at, lease_until)
+         SELECT nextval('pgwake.task_id'), {queue}, false, '', 0, 9, now(), {due}, {lease} FROM generate_series(1, {count}) n"
+    ));
+}
+
+const LATER: &str = "now() + '1 hour'";
+
+fn counts(queue: &QueueInfo) -> [u64; 4] {
+    [queue.stats().backlog(), queue.running(), queue.scheduled(), queue.dead()]
+}
+
+#[track_caller]
+fn assert_near(found: [u64; 4], truth: [u64; 4]) {
+    let is_near = |(found, truth): (u64, u64)| found.abs_diff(truth) <= truth / 5;
+    assert!(found.into_iter().zip(truth).all(is_near), "{found:?} is not near {truth:?}");
+}
+
+#[test]
+fn running_tasks_do_not_count_as_backlog() {
+    let db = Db::new();
+    let check = |truth: [u64; 4]| {
+        assert_near(counts(&db.queue().info().unwrap()), truth);
+        assert_near(counts(&db.broker.overview().unwrap()[0]), truth);
+        let stats = db.builder().connect().unwrap().queue("q").unwrap().describe().unwrap();
+        assert_near([stats.backlog(), 0, 0, 0], [truth[0], 0, 0, 0]);
+        assert_eq!(stats.backlog_age().is_zero(), truth[0] == 0);
+    };
+    insert(&db, "'q'", 50_000, "now() - '1 minute'::interval", LATER);
+    check([0, 50_000, 0, 0]);
+    insert(&db, "'q'", 5000, "now() - '1 minute'::interval", "NULL");
+    check([5000, 50_000, 0, 0]);
+    insert(&db, "'q'", 12_000, LATER, LATER);
+    insert(&db, "'q'", 12_000, LATER, "NULL");
+    check([5000, 62_000, 12_000, 0]);
+}
+
+#[test]
+fn the_overview_finds_small_counts_among_long_queues_in_one_statement() {
+    let db = Db::new();
+    insert(&db, "'long ' || n % 4", 60_000, "now()", "NULL");
+    insert(&db, "'long 0'", 15_000, "now() + '1 minute'", "NULL");
+    insert(&db, "'short'", 70, "now()", "NULL");
+    db.execute(
+        "INSERT INTO pgwake.finished (id, created_at, finished_at, attempt, max_attempts, priority, state, queue, payload)
+         SELECT -n, now(), now(), 1, 1, 0, 'dead', 'long 1', '' FROM generate_series(1, 40000) n",
+    );
+    let queue = db.broker.queue("long 0").unwrap().with_lease(NEVER);
+    let running = Vec::from_iter((0..30).map(|_| fetch(&queue)));
+    // A renewal moves a task behind the scheduled ones.
+    running[..10].iter().for_each(|task| task.extend(NEVER).unwrap());
+
+    let (proxy, broker) = db.behind_proxy();
+    let queues = broker.overview().unwrap();
+    assert_eq!(proxy.count(".queue_overview("), 1);
+    assert_near(counts(&queues[0]), [15_000, 30, 15_000, 0]);
+    assert_near(counts(&queues[1]), [15_000, 0, 0, 40_000]);
+    assert!(!queues[0].is_exact());
+    assert_eq!((queues[4].name(), counts(&queues[4]), queues[4].is_exact()), ("short", [70, 0, 0, 0], true));
+
+    // `queues` still counts exactly up to 10,000.
+    insert(&db, "'middle ' || n % 3", 27_000, "now()", "NULL");
+    let middle = broker.queues().unwrap().into_iter().filter(|queue| queue.name().starts_with("middle"));
+    assert_eq!(Vec::from_iter(middle.map(|queue| (queue.stats().backlog(), queue.is_exact()))), [(9000, true); 3]);
+}
+
+#[test]
+fn messages_behind_a_retry_are_not_backlog() {
+    let db = Db::new();
+    let queue = db.keyed().with_retry_backoff(Backoff::fixed(NEVER));
+    queue.enqueue("stuck", "first").unwrap();
+    fetch(&queue).fail("no").unwrap();
+    queue.enqueue_many(vec![("stuck", "behind"); 5]).unwrap();
+    assert_eq!(counts(&queue.info().unwrap()), [0, 0, 6, 0]);
+    assert!(queue.describe().unwrap().backlog_age().is_zero());
+
+    // A delayed message holds up nobody.
+    queue.enqueue("free", NewTask::new("later").delay(NEVER)).unwrap();
+    queue.enqueue("free", "now").unwrap();
+    assert_eq!((counts(&queue.info().unwrap()), queue.describe().unwrap().backlog()), ([1, 0, 7, 0], 1));
+
+    queue.enqueue_many(vec![("stuck", "behind"); 15_000]).unwrap();
+    queue.enqueue_many(vec![("free", "now"); 15_000]).unwrap();
+    assert_near(counts(&queue.info().unwrap()), [15_000, 0, 15_000, 0]);
+}
