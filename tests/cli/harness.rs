@@ -72,6 +72,14 @@ impl Cli {
         command
     }
 
+    /// `pgwake run` with `inputs` in a file, and jobs that run `script` with the input as `$1`.
+    pub fn runner(&self, inputs: &str, options: &str, script: &str) -> Command {
+        self.write("inputs", inputs);
+        let mut command = self.command(&format!("run --file inputs {options} -- sh -c"));
+        command.args([script, "sh"]);
+        command
+    }
+
     /// `command`, started by `wrapper`, whose words are split at spaces.
     pub fn wrapped(&self, wrapper: &str, command: &Command) -> Command {
         let mut words = wrapper.split(' ');
@@ -112,6 +120,13 @@ impl Cli {
         eventually(name, || self.path(name).exists());
         std::fs::read_to_string(self.path(name)).unwrap()
     }
+}
+
+/// `command` as a user would run it who has no database.
+pub fn without_database(mut command: Command) -> Command {
+    command.env_remove("DATABASE_URL").env_remove("PGWAKE_SCHEMA");
+    command.envs(std::env::var_os("PG_BIN").map(|directory| ("PG_BIN", directory)));
+    command
 }
 
 pub fn run(command: &mut Command) -> Ended {

@@ -12,6 +12,8 @@ mod enqueue;
 mod harness;
 mod job_options;
 mod psql;
+mod run;
+mod run_local;
 mod schedule;
 mod signals;
 mod usage;

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{Cli, run, start};
+use crate::harness::{Cli, run, start, without_database};
 
 const PAGE: &str = include_str!("../../docs/batch-job.md");
 
@@ -11,15 +11,17 @@ fn blocks(language: &str) -> String {
 }
 
 #[test]
-fn the_batch_job_compresses_every_file_although_a_worker_is_killed() {
+fn the_batch_job_compresses_every_file_although_it_is_killed() {
     let cli = Cli::unmigrated();
-    run(cli.program("bash").args(["-euo", "pipefail", "-c", &blocks("sh")])).exits(0).says("Killed");
+    let mut shell = without_database(cli.program("bash"));
+    let ended = run(shell.args(["-euo", "pipefail", "-c", &blocks("sh")])).exits(0);
+    let ended = ended.says("Killed").says("\"logs/late.log\": exit status 2").says("retrying 1 job");
+    assert!(ended.stdout.starts_with("exit status 3\n") && ended.stdout.contains("run-compressone-"), "{ended:?}");
     for number in 1..=12 {
-        assert!(!cli.path(&format!("logs/app {number}.log")).exists());
         let text = run(cli.program("gzip").args(["-dc", &format!("logs/app {number}.log.gz")])).exits(0).stdout;
         assert!(text == String::from_iter((number..=20_000).map(|line| format!("{line}\n"))), "file {number}");
     }
-    assert_eq!(cli.db.count("tasks"), 0);
+    assert!(cli.path("logs/late.log.gz").exists());
 }
 
 #[test]

@@ -251,3 +251,14 @@ fn a_temporary_directory_that_cannot_be_written_spends_no_attempt() {
         assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
     }
 }
+
+#[test]
+fn a_job_gets_its_tasks_job_name_tenant_and_headers() {
+    let cli = Cli::new();
+    let task = NewTask::new("x").job_name("resize").header("trace-id", "a \"b\"").header("PATH=", "/none");
+    cli.db.queue().enqueue_many([task.tenant("acme").priority(1), NewTask::new("bare")]).unwrap();
+    let script = r#"echo "$PGWAKE_JOB|$PGWAKE_TENANT|$PGWAKE_HEADER_TRACE_ID|$PGWAKE_HEADER_PATH_|$PGWAKE_HEADERS""#;
+    let ended = run(cli.worker("--until-empty", script).env("PGWAKE_HEADER_TRACE_ID", "inherited")).exits(0);
+    let first = r#"resize|acme|a "b"|/none|{"PATH=":"/none","trace-id":"a \"b\""}"#;
+    assert_eq!(ended.stdout, format!("{first}\n||||{{}}\n"));
+}

@@ -1,7 +1,8 @@
 //! The subcommands and the global options.
 
-use clap::error::{ContextKind, ContextValue};
-use clap::{Parser, Subcommand};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use pgwake::TaskId;
 
 use crate::database::Database;
@@ -9,7 +10,9 @@ use crate::exit::Exit;
 use crate::parse;
 
 const EXAMPLE: &str = "\
-Example:
+Examples:
+  find . -name '*.wav' | pgwake run -j 8 -- ffmpeg -i {} {.}.mp3
+
   pgwake migrate
   find logs -name '*.log' | pgwake enqueue compress --file -
   pgwake work compress -j 4 --until-empty -- gzip -f -- {}
@@ -31,6 +34,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run a command for each input, in parallel; repeat it to resume
+    Run(crate::run::Args),
     /// Install or upgrade the schema
     Migrate {
         /// Print the SQL instead, without connecting
@@ -98,11 +103,26 @@ pub enum Command {
 impl Cli {
     /// Parses this process's arguments. On an error, the help or the usage error has been printed.
     pub fn from_arguments() -> Result<Self, Exit> {
-        Self::try_parse().map_err(|mut error| {
+        Self::parse_and_resolve().map_err(|mut error| {
             conceal(&mut error);
             drop(error.print());
             if error.use_stderr() { Exit::Usage } else { Exit::Success }
         })
+    }
+
+    /// Of `--local` and `--database-url`, a flag beats the other's variable. Of the two variables, `PGWAKE_LOCAL` wins.
+    fn parse_and_resolve() -> Result<Self, clap::Error> {
+        let matches = Self::command().try_get_matches()?;
+        let mut cli = Self::from_arg_matches(&matches)?;
+        match ["local", "database_url"].map(|id| matches.value_source(id) == Some(ValueSource::CommandLine)) {
+            [true, true] => {
+                let message = "give --local or --database-url, not both\n";
+                return Err(clap::Error::raw(ErrorKind::ArgumentConflict, message));
+            }
+            [false, true] => cli.database.local = None,
+            [_, false] => {}
+        }
+        Ok(cli)
     }
 }
 

@@ -18,10 +18,13 @@ const STATEMENT: Duration = Duration::from_secs(28);
 pub struct Database {
     /// A URL or key=value pairs, as psql takes; the PG* variables fill in the rest
     #[arg(long, global = true, value_name = "URL", env = "DATABASE_URL", hide_env_values = true)]
-    database_url: Option<String>,
+    pub database_url: Option<String>,
+    /// Use a private server that is kept in this directory, and start it if need be
+    #[arg(long, global = true, value_name = "DIRECTORY", env = "PGWAKE_LOCAL")]
+    pub local: Option<std::ffi::OsString>,
     /// A direct connection for notifications, when --database-url leads to a transaction pooler
     #[arg(long, global = true, value_name = "URL", env = "PGWAKE_LISTENER_URL", hide_env_values = true)]
-    listener_url: Option<String>,
+    pub listener_url: Option<String>,
     /// The schema that holds the queues
     #[arg(long, global = true, value_name = "NAME", env = "PGWAKE_SCHEMA", default_value = "pgwake")]
     pub schema: String,

@@ -14,10 +14,12 @@ mod doctor;
 mod enqueue;
 mod exit;
 mod inspect;
+mod local;
 mod output;
 mod parse;
 mod records;
 mod reschedule;
+mod run;
 mod schedule;
 mod shell;
 mod stats;
@@ -43,14 +45,20 @@ fn main() -> ExitCode {
     Cli::from_arguments().map_or_else(|exit| exit, |cli| run(cli).unwrap_or_else(|error| exit::report(&error))).into()
 }
 
-fn run(Cli { database, json, command }: Cli) -> Result<Exit> {
-    if matches!(command, Command::Work(_)) {
+fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
+    if matches!(command, Command::Work(_) | Command::Run(_)) {
         work::init::run_if_first_process()?;
     }
+    let _server = match command {
+        // `run` starts the server itself, and the other two need none.
+        Command::Run(_) | Command::Completions { .. } | Command::Migrate { print: true } => None,
+        _ => local::start(&mut database)?,
+    };
     let format = if json { output::Format::Json } else { output::Format::Text };
     match command {
         Command::Migrate { print } if print => admin::print_migration(&database, format),
         Command::Migrate { .. } => admin::migrate(&database, format),
+        Command::Run(args) => run::run(args, database, format),
         Command::Enqueue(args) => enqueue::run(&args, &database, format),
         Command::Work(args) => work::run(args, &database, format),
         Command::Wait(args) => wait::run(&args, &database, format),

@@ -1,6 +1,9 @@
 //! Commands as a user can paste them into a shell.
 
+use std::os::unix::ffi::OsStrExt;
+
 use crate::database::Database;
+use crate::local;
 
 /// Quotes `word` for a POSIX shell, unless it needs no quotes.
 pub fn quote(word: impl AsRef<[u8]>) -> Vec<u8> {
@@ -16,6 +19,14 @@ fn quote_text(word: impl AsRef<[u8]>) -> String {
     String::from_utf8_lossy(&quote(word)).into()
 }
 
+/// It errs towards `false`: an escape could hide the word "password", and a colon before `@` may start one.
+fn has_no_password(url: &str) -> bool {
+    let before_host = url.rsplit_once('@').map_or("", |(before, _)| before);
+    !url.to_ascii_lowercase().contains("pass")
+        && !url.contains('%')
+        && !before_host.replacen("://", "", 1).contains(':')
+}
+
 /// Writes the commands that messages suggest, so that they reach the same database and schema as this one.
 pub struct Hints {
     program: String,
@@ -24,6 +35,14 @@ pub struct Hints {
 impl Hints {
     pub fn new(database: &Database) -> Self {
         let mut program = String::from("pgwake");
+        if let Some(directory) = local::directory(database) {
+            program += &format!(" --local {}", quote_text(directory.as_os_str().as_bytes()));
+        } else if let Some(url) = &database.database_url
+            && std::env::var("DATABASE_URL").as_ref() != Ok(url)
+        {
+            program +=
+                &format!(" --database-url {}", if has_no_password(url) { quote_text(url) } else { "URL".into() });
+        }
         if database.schema != std::env::var("PGWAKE_SCHEMA").unwrap_or_else(|_| "pgwake".into()) {
             program += &format!(" --schema={}", quote_text(&database.schema));
         }

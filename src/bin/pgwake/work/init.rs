@@ -18,7 +18,7 @@ pub fn run_if_first_process() -> Result<()> {
     }
     let forwarded = super::signals::handled().into_iter().chain([SIGCONT]);
     let mut signals = Signals::new(forwarded.chain([SIGCHLD])).context("cannot handle signals")?;
-    // The name matters to `ps` and to the check for dead workers, so this avoids the path in /proc.
+    // Started through /proc/self/exe, the worker would appear in `ps` as "exe".
     let (program, mut arguments) = (std::env::current_exe(), std::env::args_os());
     let worker = program
         .and_then(|program| Command::new(program).arg0(arguments.next().unwrap_or_default()).args(arguments).spawn());

@@ -1,6 +1,5 @@
 //! Runs the command for one task, and decides what becomes of the task.
 
-use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
@@ -36,8 +35,8 @@ const SHUTDOWN_LAG: Duration = Duration::from_millis(200);
 pub struct Job<'a, K: Kind> {
     pub claim: &'a Claim<K>,
     pub id: TaskId,
-    queue: &'a str,
-    key: &'a str,
+    pub queue: &'a str,
+    pub key: &'a str,
     payload: &'a [u8],
 }
 
@@ -145,7 +144,7 @@ impl Runner {
     fn spawn<'a, K: Kind>(&'a self, job: &Job<'a, K>, line: &CommandLine) -> io::Result<(Child<'a>, Suspensions)> {
         let (program, arguments) = line.words.split_first().ok_or(ErrorKind::NotFound)?;
         let spawn = |command: &mut Command| {
-            command.args(arguments).envs(line.variables.iter().cloned()).envs(environment(job));
+            self.environment.apply(command.args(arguments).envs(line.variables.iter().cloned()), job);
             Child::spawn(&self.groups, command, (self.mode == Mode::Work).then_some(job.payload))
         };
         spawn(&mut Command::new(program)).or_else(|error| {
@@ -191,12 +190,11 @@ impl Runner {
             self.tally.interrupted(self.control.phase());
             return failure;
         };
-        let attempt = job.claim.attempt();
-        let is_final = failure.is_permanent()
-            || match self.mode {
-                Mode::Run { max_attempts } => attempt >= max_attempts,
-                Mode::Work => self.options.halt.is_some() && self.is_last_attempt(job.id),
-            };
+        let max_attempts = match self.mode {
+            Mode::Run { max_attempts } => max_attempts,
+            Mode::Work => job.claim.max_attempts(),
+        };
+        let is_final = failure.is_permanent() || job.claim.attempt() >= max_attempts;
         if self.mode != Mode::Work {
             let verdict = if is_final { "failed" } else { "will be retried" };
             self.printer.say(format_args!("{} {verdict}: {}", text::excerpt(job.payload), text::cause(&why)));
@@ -216,24 +214,10 @@ impl Runner {
         Failure::permanent(why)
     }
 
-    fn is_last_attempt(&self, id: TaskId) -> bool {
-        self.broker.task(id).ok().flatten().is_some_and(|task| task.attempt() >= task.max_attempts())
-    }
-
     /// `wait` refuses a task whose outcome is not kept. After any other error, the outcome is assumed to be kept.
     pub fn is_kept(&self, id: TaskId) -> bool {
         !self.broker.wait(id, Duration::ZERO).is_err_and(|error| error.kind() == pgwake::ErrorKind::InvalidInput)
     }
-}
-
-fn environment<K: Kind>(job: &Job<'_, K>) -> Vec<(String, OsString)> {
-    let variables = [
-        ("PGWAKE_TASK_ID", job.id.to_string()),
-        ("PGWAKE_ATTEMPT", job.claim.attempt().to_string()),
-        ("PGWAKE_QUEUE", job.queue.into()),
-        ("PGWAKE_KEY", job.key.into()),
-    ];
-    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 /// Whether the job died of a signal that stops a service. A shell reports that as 128 plus the signal's number.

@@ -5,6 +5,7 @@ mod capture;
 mod child;
 pub mod control;
 pub mod dry_run;
+mod environment;
 mod groups;
 pub mod init;
 mod job;
@@ -40,8 +41,8 @@ use crate::{parse, text};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The command gets the payload on standard input, and PGWAKE_TASK_ID, PGWAKE_ATTEMPT, PGWAKE_QUEUE and PGWAKE_KEY in \
-its environment. Exit status 0 means done; anything else fails the attempt.")]
+The command gets the payload on standard input, and PGWAKE_TASK_ID, PGWAKE_ATTEMPT, PGWAKE_QUEUE, PGWAKE_KEY, \
+PGWAKE_JOB, PGWAKE_TENANT and PGWAKE_HEADER_* in its environment. Exit status 0 means done; anything else fails the attempt.")]
 pub struct Args {
     /// The queue's name
     #[arg(value_parser = parse::name)]

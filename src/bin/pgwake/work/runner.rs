@@ -8,6 +8,7 @@ use indicatif::ProgressBar;
 use pgwake::{Backoff, Batch, Broker, Kind, Queue, Snapshot, Task, Worker, WorkerBuilder};
 
 use super::control::Control;
+use super::environment::Environment;
 use super::groups::Groups;
 use super::job::Job;
 use super::logs::JobLog;
@@ -53,6 +54,7 @@ pub struct Runner {
     pub queues: Vec<String>,
     pub template: Template,
     pub options: JobOptions,
+    pub environment: Environment,
     pub lease: Duration,
     pub is_grouped: bool,
     pub format: Format,
@@ -101,6 +103,7 @@ impl Plan {
                 order: options.keep_order.then(order).transpose()?,
                 job_log: options.joblog.as_deref().map(JobLog::open).transpose()?,
                 tally: Tally::new(mode != Mode::Work),
+                environment: Environment::new(),
                 hints: Hints::new(database),
                 control: control.clone(),
                 printer: printer.clone(),
@@ -118,6 +121,8 @@ impl Plan {
             }))
         };
         let exit = work();
+        // A private server stops next, and the library's threads would report that as an outage.
+        log::set_max_level(log::LevelFilter::Off);
         bar.finish_and_clear();
         printer.flush(&control);
         control.take_error().map_or(exit, Err)

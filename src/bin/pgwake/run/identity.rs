@@ -1,0 +1,38 @@
+//! The names by which a run and its inputs are recognised when the command is repeated.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+/// It keeps `--name` from taking over, or `--fresh` from deleting, an application's queue.
+const PREFIX: &str = "run-";
+
+pub fn parse_name(name: &str) -> Result<String, String> {
+    const LIMIT: usize = pgwake::MAX_NAME_BYTES - PREFIX.len();
+    if (1..=LIMIT).contains(&name.len()) { Ok(name.into()) } else { Err(format!("it must be 1 to {LIMIT} bytes long")) }
+}
+
+/// The run's queue: `run-NAME`, or else `run-PROGRAM-DIGEST`. `private` is the directory of the private server.
+pub fn queue_name(name: Option<&str>, command: &[OsString], private: Option<&Path>) -> Result<String> {
+    if let Some(name) = name {
+        return Ok(format!("{PREFIX}{name}"));
+    }
+    let current = std::env::current_dir().context("cannot find the current directory")?;
+    // A directory that holds its own server can be renamed or moved without losing its runs.
+    let holds_server =
+        private.and_then(|path| path.canonicalize().ok()).is_some_and(|path| path.parent() == Some(&current));
+    let directory = if holds_server { b"." } else { current.as_os_str().as_bytes() };
+    let digest = digest([directory].into_iter().chain(command.iter().map(|word| word.as_bytes())));
+    let program = command.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
+    let program = String::from_iter(program.to_string_lossy().chars().filter(char::is_ascii_alphanumeric).take(20));
+    Ok(format!("{PREFIX}{program}-{:016x}", digest >> 64))
+}
+
+/// The first 128 bits of the SHA-256 of `parts`, each ended by NUL. Changing this would make every run start over.
+pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u128 {
+    let hash = parts.into_iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
+    hash.iter().take(16).fold(0, |number, &byte| number << 8 | u128::from(byte))
+}

@@ -1,0 +1,228 @@
+//! `pgwake run` on a database that is named by its URL.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Cli, GATE, Terminal, run, start};
+use crate::support::eventually;
+use crate::support::proxy::Proxy;
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines = Vec::from_iter(text.lines());
+    lines.sort_unstable();
+    lines
+}
+
+#[test]
+fn each_job_starts_as_soon_as_its_input_arrives() {
+    let cli = Cli::new();
+    let mut running = start(cli.command("run -- echo got").stdin(Stdio::piped()));
+    let mut input = running.child.stdin.take().unwrap();
+    for line in ["a\n", "b\n"] {
+        input.write_all(line.as_bytes()).unwrap();
+        running.await_output(&format!("got {line}"));
+    }
+    drop(input);
+    running.finish().exits(0).says("2 done");
+    assert!(!cli.path(".pgwake").exists());
+}
+
+#[test]
+fn a_second_run_does_only_the_new_inputs_and_equal_lines_are_one_job() {
+    let cli = Cli::new();
+    let first = run(&mut cli.runner("a\nb\na\n", "-k", "echo $1")).exits(0).says("2 done").says("1 duplicate input");
+    assert_eq!(first.stdout, "a\nb\n");
+    let second = run(&mut cli.runner("b\nb\nc\na\n", "--json", "echo $1")).exits(0).says("c\n").json();
+    let counts = ["done", "inputs", "skipped", "duplicates"].map(|field| second.last().unwrap()[field].clone());
+    assert_eq!(json!(counts), json!([1, 4, 2, 1]));
+    run(&mut cli.runner("a\nc\n", "", "echo $1")).exits(0).says("0 done").says("skipped 2 already done");
+    assert_eq!(run(&mut cli.runner("c\na\n", "-k --fresh", "echo $1")).exits(0).stdout, "c\na\n");
+    run(&mut cli.runner("", "", "echo $1")).exits(0).says("the input was empty");
+}
+
+#[test]
+fn a_run_is_known_by_its_command_and_directory_or_by_its_name() {
+    let cli = Cli::new();
+    std::fs::create_dir(cli.path("elsewhere")).unwrap();
+    cli.write("elsewhere/inputs", "a\n");
+    let output = |options, script, directory| {
+        run(cli.runner("a\n", options, script).current_dir(cli.path(directory))).exits(0).stdout
+    };
+    assert_eq!(output("", "echo 1", ""), "1\n");
+    assert_eq!(output("-j 3", "echo 1", ""), "");
+    assert_eq!(output("", "echo 2", ""), "2\n");
+    assert_eq!(output("", "echo 1", "elsewhere"), "1\n");
+    cli.enqueue("an-application's");
+    assert_eq!(output("--name q --fresh", "echo 1", ""), "1\n");
+    assert_eq!(output("--name q", "echo 2", "elsewhere"), "");
+    assert_eq!(cli.payloads(), [b"an-application's"]);
+}
+
+#[test]
+fn a_failed_job_gets_one_attempt_is_named_and_runs_again_only_on_request() {
+    let cli = Cli::new();
+    let script = "echo $1 >> ran; [ $1 = good ] || [ -e fixed ] || exit 9";
+    let attempt = |options| run(&mut cli.runner("good\nbad\n", options, script));
+    attempt("").exits(3).says("1 done, 1 failed").says("  \"bad\": exit status 9").says("--retry-failed");
+    attempt("").exits(3).says("0 done in").says("skipped 1 already").says("  \"bad\": exit status 9");
+    assert_eq!(sorted_lines(&cli.await_file("ran")), ["bad", "good"]);
+    attempt("--retry-failed --max-attempts 3 --retry-delay 0").exits(3).says("with 2 retries");
+    cli.write("fixed", "");
+    attempt("--retry-failed").exits(0).says("1 done");
+    assert_eq!(sorted_lines(&cli.await_file("ran")), ["bad", "bad", "bad", "bad", "bad", "good"]);
+}
+
+#[test]
+fn a_halted_or_interrupted_run_resumes() {
+    let cli = Cli::new();
+    let script = format!("echo $1; [ $1 != bad ] || exit 1; [ $1 != slow ] || {{ touch started; {GATE}; }}");
+    let command = |options: &str| cli.runner("a\nbad\nslow\nz\n", &format!("-j 1 {options}"), &script);
+    assert_eq!(run(&mut command("--halt 1")).exits(5).says("repeat the command to resume").stdout, "a\nbad\n");
+    let interrupted = start(&mut command("--grace 0"));
+    cli.await_file("started");
+    interrupted.signal(Signal::INT);
+    assert_eq!(interrupted.finish().exits(5).says("1 interrupted").stdout, "");
+    cli.write("go", "");
+    assert_eq!(run(&mut command("")).exits(3).says("skipped 1 ").stdout, "slow\nz\n");
+}
+
+#[test]
+fn after_a_kill_it_resumes_without_waiting_for_the_lease_or_spending_an_attempt() {
+    let cli = Cli::new();
+    let script = format!("[ $1 = quick ] || {{ touch started; {GATE}; }}; echo $1 $PGWAKE_ATTEMPT");
+    let command = || cli.runner("quick\nslow\n", "-j 1 --lease 1h", &script);
+    let killed = start(&mut command());
+    let job_is_running = || cli.path("started").exists() && cli.db.count("tasks") == 1;
+    eventually("only the slow job is left", job_is_running);
+    killed.signal(Signal::KILL);
+    let resumed = start(&mut command());
+    cli.write("go", "");
+    assert_eq!(resumed.finish().exits(0).says("skipped 1 ").stdout, "slow 1\n");
+}
+
+#[test]
+fn a_second_process_joins_the_run_and_takes_over_when_the_first_dies() {
+    let cli = Cli::new();
+    let command = |who| {
+        let mut command =
+            cli.runner("a\nb\nc\n", "-j 1 --lease 1h", r#"touch $WHO; [ $WHO = second ] || sleep 100; echo $1"#);
+        command.env("WHO", who);
+        command
+    };
+    let first = start(&mut command("first"));
+    cli.await_file("first");
+    let second = start(&mut command("second"));
+    second.await_output("b\nc\n");
+    first.signal(Signal::KILL);
+    assert_eq!(second.finish().exits(0).stdout, "b\nc\na\n");
+}
+
+#[test]
+fn a_lease_of_another_machine_is_respected_and_its_lapse_is_no_failure() {
+    let cli = Cli::new();
+    let script = format!("touch started; {GATE}; echo $PGWAKE_ATTEMPT");
+    let command = |options| cli.runner("a\n", options, &script);
+    let remote = start(&mut command("--lease 1h"));
+    cli.await_file("started");
+    drop(remote);
+    cli.db.execute("UPDATE pgwake.work SET worker = 'another-machine' || substring(worker FROM ':.*')");
+    run(&mut command("--fresh")).exits(1).says("another process is running 1 job");
+    cli.db.execute("UPDATE pgwake.work SET lease_until = now()");
+    cli.write("go", "");
+    assert_eq!(run(&mut command("")).exits(0).stdout, "2\n");
+}
+
+#[test]
+fn inputs_that_arrive_during_an_outage_are_not_lost() {
+    let cli = Cli::new();
+    let proxy = Proxy::start(cli.db.server.port());
+    let mut running = start(cli.command("run -- echo").env("DATABASE_URL", proxy.url()).stdin(Stdio::piped()));
+    let mut input = running.child.stdin.take().unwrap();
+    input.write_all(b"before\n").unwrap();
+    running.await_output("before");
+    eventually("the job is settled", || cli.db.count("tasks") == 0);
+    proxy.refuse();
+    input.write_all(b"during\n").unwrap();
+    drop(input);
+    running.await_message("cannot connect");
+    proxy.resume();
+    assert_eq!(running.finish().exits(0).stdout, "before\nduring\n");
+}
+
+#[test]
+fn placeholders_take_paths_apart_as_gnu_parallel_does() {
+    let cli = Cli::new();
+    let cases = [
+        ["in/a.b.wav", "in/a.b", "a.b.wav", "in", "a.b"],
+        ["a", "a", "a", ".", "a"],
+        ["./a.x/b", "./a.x/b", "b", "./a.x", "b"],
+        ["/a.x", "/a", "a.x", "/", "a"],
+        ["a//b/", "a//b/", "", "a", ""],
+        ["in/.rc", "in/", ".rc", "in", ""],
+        ["{.}.x", "{.}", "{.}.x", ".", "{.}"],
+    ];
+    cli.write("inputs", cases.map(|case| case[0]).join("\n"));
+    let printed = cli.ok("run -k --file inputs -- echo {}|{.}|{/}|{//}|{/.}");
+    assert_eq!(Vec::from_iter(printed.lines()), cases.map(|case| case.join("|")));
+}
+
+#[test]
+fn an_input_is_one_word_and_never_code_in_a_shells_script() {
+    let cli = Cli::new();
+    let input = b"a  b*; touch owned '$(touch owned)' \"`touch owned`\" \\\n\xff";
+    cli.write("inputs", input);
+    let script = r#"# it's a comment
+        printf '<%s>' {} "{}" '{}' "$(printf %s {})" "$(printf %s '{/}')" > printed"#;
+    for shell in ["sh -c", "nice bash -eo pipefail -c"] {
+        run(cli.command(&format!("run -0 --file inputs -- {shell}")).arg(script)).exits(0);
+        assert_eq!(std::fs::read(cli.path("printed")).unwrap(), [b"<", &input[..], b">"].concat().repeat(5));
+    }
+    for command in ["{}", "sh -c", "sh -c {}", "bash -c $(({}))", "fish -c x{}"] {
+        cli.run(&format!("run -0 --file inputs -- {command}")).exits(2);
+    }
+    assert!(!cli.path("owned").exists());
+}
+
+#[test]
+fn a_dry_run_needs_no_database_and_prints_what_a_shell_can_run() {
+    let cli = Cli::new();
+    cli.write("inputs", "it's.a\nb\nb\n");
+    let dry_run = |words: &[&str]| {
+        run(cli.command("run --dry-run --file inputs --").args(words).env_remove("DATABASE_URL")).exits(0).stdout
+    };
+    assert_eq!(dry_run(&["gzip"]), "gzip 'it'\\''s.a'\ngzip b\n");
+    let script = dry_run(&["sh", "-c", "echo {.}"]);
+    assert_eq!(run(cli.program("sh").args(["-c", &script])).exits(0).stdout, "it's\nb\n");
+    assert!(!cli.path(".pgwake").exists());
+}
+
+#[test]
+fn a_job_reads_neither_the_inputs_nor_its_own_and_its_output_is_unchanged() {
+    let cli = Cli::new();
+    cli.write("inputs", "\u{feff}a\r\n\r\nb\r\n");
+    let mut command = cli.command("run -j 1 -- sh -c");
+    command.args(["cat; printf $1", "sh"]).stdin(std::fs::File::open(cli.path("inputs")).unwrap());
+    assert_eq!(run(&mut command).exits(0).stdout, "ab");
+}
+
+#[test]
+fn bad_input_is_refused_with_its_place() {
+    let cli = Cli::new();
+    cli.write("inputs", b"a\nb\xff\n");
+    cli.run("run --file inputs -- true").exits(1).says("inputs: line 2");
+    cli.run("run --file missing -- true").exits(1).says("cannot read missing");
+    run(&mut cli.runner(&"x".repeat(200_000), "", "true")).exits(3).says("the input is too long for an argument");
+    Cli::unmigrated().run("run -- true").exits(1).says("migrate");
+}
+
+#[test]
+fn a_terminal_shows_progress_with_an_estimate() {
+    let cli = Cli::new();
+    let terminal = Terminal::start(cli.runner("quick\nslow\nslower\n", "-j 1", &format!("[ $1 = quick ] || {GATE}")));
+    terminal.await_text("1 done, 0 failed, 1 running, 2 left, ETA ");
+    cli.write("go", "");
+    assert!(terminal.finish(0).contains("pgwake: 3 done in "));
+}

@@ -1,0 +1,63 @@
+//! `pgwake run` and `--local` with a private server.
+
+use rustix::process::Signal;
+
+use crate::harness::{Cli, GATE, run, start, without_database};
+use crate::support::eventually;
+
+fn is_server_running(cli: &Cli, directory: &str) -> bool {
+    let files = run(cli.program("find").args([directory, "-name", "postmaster.pid"])).stdout;
+    !files.is_empty()
+}
+
+#[test]
+fn a_run_needs_no_database_shares_its_server_and_survives_a_kill() {
+    let cli = Cli::new();
+    let script = format!("[ $1 = quick ] || {{ touch started; {GATE}; }}; echo $1");
+    let command = || without_database(cli.runner("quick\nslow\n", "-j 1", &script));
+    let killed = start(&mut command());
+    cli.await_file("started");
+    // Here DATABASE_URL is set, and loses to the flag.
+    eventually("another command sees the run", || {
+        let stats = run(without_database(cli.command("--local .pgwake stats --json")).env("DATABASE_URL", "nonsense"));
+        stats.exits(0).json()[0]["running"] == 1
+    });
+    killed.signal(Signal::KILL);
+    eventually("the server stops", || !is_server_running(&cli, ".pgwake"));
+    cli.write("go", "");
+    assert_eq!(run(&mut command()).exits(0).says("skipped 1 ").stdout, "slow\n");
+    assert!(!is_server_running(&cli, ".pgwake"));
+
+    let mut find = without_database(cli.program("sh"));
+    let listed = run(find.args(["-c", "find . -type f | pgwake run -- echo"])).exits(0).says("left out the paths in");
+    assert!(listed.stdout.contains("./inputs\n") && !listed.stdout.contains(".pgwake"), "{}", listed.stdout);
+}
+
+#[test]
+fn every_command_can_use_a_private_server_and_flags_beat_variables() {
+    let cli = Cli::new();
+    let local = |arguments: &str| {
+        let mut command = without_database(cli.command(arguments));
+        command.env("PGWAKE_LOCAL", "my server").env("PGSSLMODE", "require").env("PGPORT", "1");
+        command
+    };
+    run(local("enqueue q private --max-attempts 1").env("DATABASE_URL", "nonsense")).exits(0);
+    let named = format!("enqueue q named --schema {} --database-url {}", cli.db.schema, cli.db.server.url());
+    run(local(&named).env_remove("PGSSLMODE")).exits(0);
+    run(&mut local(&format!("--local x {named}"))).exits(2).says("not both");
+    assert_eq!(cli.payloads(), [b"named"]);
+
+    let ended = run(&mut local("work q --until-empty -- false")).exits(3);
+    let hint = ended.stderr.split('`').nth(1).unwrap();
+    assert!(run(without_database(cli.program("sh")).args(["-c", hint])).exits(0).stdout.contains("private"));
+}
+
+#[test]
+fn missing_programs_are_explained_and_other_commands_start_no_server() {
+    let cli = Cli::new();
+    run(without_database(cli.command("run -- true")).env("PG_BIN", cli.path("none"))).exits(1).says("PG_BIN");
+    drop(std::fs::remove_dir_all(cli.path(".pgwake")));
+    run(without_database(cli.command("stats")).env("PGHOST", cli.path(""))).exits(1);
+    run(without_database(cli.command("run -- true")).env("PGHOST", cli.path(""))).exits(1);
+    assert!(!cli.path(".pgwake").exists());
+}
