@@ -13,6 +13,7 @@ mod drain;
 mod link;
 mod lookup;
 mod pollers;
+mod runner;
 mod shapes;
 mod steady;
 mod waiting;
@@ -49,6 +50,9 @@ const BENCHMARKS: &[Benchmark] = &[
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
+    ("run", runner::speed, InAll::Run, "`pgwake run` beside xargs and GNU parallel; the argument is the pgwake binary"),
+    ("run-memory", runner::memory, InAll::Run, "the memory of `pgwake run` with 100,000 inputs and with a million"),
+    ("run-start", runner::start, InAll::Run, "how soon `pgwake run` starts its first job"),
     ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
 
     ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),
