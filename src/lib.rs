@@ -57,6 +57,7 @@ mod db;
 mod error;
 mod host;
 mod info;
+mod limits;
 #[cfg(all(feature = "local", unix))]
 mod local;
 mod maintenance;
@@ -78,6 +79,7 @@ pub use broker::Broker;
 pub use builder::BrokerBuilder;
 pub use error::{Error, ErrorKind, Result, with_causes};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
+pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, TenantSettings};
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
 pub use observe::{

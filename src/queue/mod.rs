@@ -8,6 +8,7 @@ mod details;
 mod enqueue;
 mod fetch;
 mod handle;
+mod hold;
 #[cfg(feature = "json")]
 mod json;
 mod kind;

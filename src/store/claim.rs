@@ -8,6 +8,7 @@ use postgres::Row;
 use postgres::types::Type;
 
 use super::claimed::{Claimed, claims_from};
+use super::permit_backoff::{NextPermit, PermitBackoff};
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
 use super::settle::Settler;
 use super::settlement::Settlement;
@@ -16,7 +17,7 @@ use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column
 use crate::error::Result;
 use crate::host::process_name;
 use crate::info::Stats;
-use crate::random::random_bits;
+use crate::random::{noise, random_bits};
 use crate::time::{from_seconds, to_seconds};
 use crate::wake::PollHint;
 
@@ -79,6 +80,7 @@ struct ClaimStatement {
     keyed: bool,
     options: ClaimOptions,
     scan: Arc<Mutex<ScanCursor>>,
+    permits: Arc<Mutex<PermitBackoff>>,
 }
 
 /// Claims from one queue with one set of options.
@@ -94,6 +96,7 @@ impl Claimer {
             keyed,
             options,
             scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))),
+            permits: Arc::default(),
         };
         Self { batcher: Batcher::new(statement, Urgency::Normal) }
     }
@@ -166,11 +169,10 @@ impl ClaimStatement {
             ],
         )?;
 
-        let seen = ScanResult {
-            position: position_from(&row)?,
-            hint: hint_from(&row)?,
-            seek: from_seconds(column(&row, "seek_time")?),
-        };
+        let position = position_from(&row)?;
+        let late = self.permits.lock().record(Instant::now(), position.is_some(), permit_from(&row)?, noise());
+        let seen =
+            ScanResult { position, hint: hint_from(&row, late)?, seek: from_seconds(column(&row, "seek_time")?) };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
     }
@@ -183,14 +185,27 @@ impl Store {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.survey($1, $2)";
             let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
-            rows.iter().map(hint_from).collect()
+            rows.iter().map(|row| hint_from(row, Duration::ZERO)).collect()
         })
     }
 }
 
-fn hint_from(row: &Row) -> Result<PollHint> {
+/// `late` is added to the time for which a limit holds work back.
+fn hint_from(row: &Row, late: Duration) -> Result<PollHint> {
     let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
-    Ok(PollHint::new(ready, column(row, "contended")?, column::<Option<f64>>(row, "next_in")?.map(from_seconds)))
+    let next_in = column::<Option<f64>>(row, "next_in")?.map(from_seconds);
+    Ok(match PollHint::new(ready, column(row, "contended")?, next_in) {
+        PollHint::At(_) | PollHint::Idle if column(row, "limited")? => {
+            PollHint::Limited(next_in.map(|wait| wait + late))
+        }
+        hint => hint,
+    })
+}
+
+/// The next permit of a spent rate, if that is what the poll says to wait for.
+fn permit_from(row: &Row) -> Result<Option<NextPermit>> {
+    let Some(slack) = column::<Option<f64>>(row, "slack")? else { return Ok(None) };
+    Ok(Some(NextPermit { wait: from_seconds(column(row, "next_in")?), slack: from_seconds(slack) }))
 }
 
 /// The position of the last claim, if there was one.

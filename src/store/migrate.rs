@@ -18,6 +18,7 @@ const FORMAT_2: &[&str] = &[
     include_str!("sql/format_2/types.sql"),
     include_str!("sql/format_2/schedules.sql"),
     include_str!("sql/format_2/facts.sql"),
+    include_str!("sql/format_2/limits.sql"),
 ];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
@@ -42,8 +43,11 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/claim_rules.sql"),
     include_str!("sql/claim_tasks.sql"),
     include_str!("sql/claim_keys.sql"),
+    include_str!("sql/limits.sql"),
+    include_str!("sql/tenants.sql"),
     include_str!("sql/claim.sql"),
     include_str!("sql/counts.sql"),
+    include_str!("sql/limit_control.sql"),
     include_str!("sql/stats.sql"),
     include_str!("sql/metrics.sql"),
     include_str!("sql/workers.sql"),

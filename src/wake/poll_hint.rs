@@ -20,7 +20,6 @@ pub(crate) enum PollHint {
     #[default]
     Idle,
     /// A concurrency or rate limit holds work back, until a notification comes or this time has passed.
-    #[allow(dead_code, reason = "the claim does not report limits yet")]
     Limited(Option<Duration>),
 }
 

@@ -14,6 +14,7 @@ mod examples;
 mod expiry;
 mod input;
 mod keyed;
+mod limits;
 #[cfg(feature = "local")]
 mod local;
 mod metrics;

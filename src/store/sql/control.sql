@@ -60,7 +60,8 @@ END $$;
 CREATE OR REPLACE FUNCTION forget_default_queue(_queue text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM queue WHERE name = _queue AND NOT paused AND keep_dead IS NULL;
+    DELETE FROM queue WHERE name = _queue AND NOT paused
+        AND num_nonnulls(keep_dead, concurrency, rate_count, tenant_concurrency, tenant_rate_count) = 0;
 END $$;
 
 -- Makes dead tasks ready again, with their ids, their history and all their attempts. A task stays dead if

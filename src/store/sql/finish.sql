@@ -14,14 +14,14 @@ BEGIN
         DELETE FROM work w USING given g WHERE w.ctid = g.place
         RETURNING w.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
                   job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
-                  g.result, successor, lease_until, started_at, coalesce(first_due_at, due_at) AS due_at
+                  g.result, successor, lease_until, started_at, coalesce(first_due_at, due_at) AS due_at, slot_awaited
     ), messages AS (
         DELETE FROM message m
         USING (SELECT result, (SELECT ctid FROM message WHERE id = given.id) AS place FROM given WHERE place IS NULL OFFSET 0) g
         WHERE m.ctid = g.place
         RETURNING m.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,
                   job, headers, tenant, start_by, group_id, after_group, history, progress_count, progress_note,
-                  g.result, NULL::bigint, NULL::timestamptz, NULL::timestamptz, due_at
+                  g.result, NULL::bigint, NULL::timestamptz, NULL::timestamptz, due_at, false
     ), ended AS MATERIALIZED (
         TABLE tasks UNION ALL TABLE messages
     ), kept AS (
@@ -45,6 +45,7 @@ BEGIN
         UPDATE dedup SET finished = true WHERE ctid = ANY (ARRAY(SELECT place FROM dedup_keys WHERE stays_taken))
     )
     SELECT count(notify('outcome:' || id)) FILTER (WHERE keep IS NOT NULL) AS notified,
+           count(notify_consumers(queue)) FILTER (WHERE slot_awaited AND lease_until > _now) AS slots_freed,
            array_agg(successor) FILTER (WHERE successor IS NOT NULL) AS successors,
            array_agg(CASE WHEN _state IN ('cancelled', 'purged') AND _error IS NULL THEN lease_until END)
                FILTER (WHERE successor IS NOT NULL) AS successors_wait_until,

@@ -47,6 +47,7 @@ DECLARE
 BEGIN
     _more := cancel_expired(_limit) OR _more;
     _more := fold_metrics('2 seconds') OR _more;
+    _more := forget_idle_scopes(_queues, _limit) OR _more;
     -- Tasks that expire one after the other are cancelled together, a second at a time.
     _next := next_expiry() + interval '1 second';
     _next := least(_next, tick_schedules(_queues));

@@ -1,6 +1,6 @@
 -- Extends leases to at least _seconds from now; NULL only checks. A renewed row moves to its lease's
 -- end, so that claims need not step over it. The outcomes are done, lost, and locked for a lease
--- that is held but was not extended.
+-- that is held but was not extended. A lease that ran out is lost once a limit has stopped counting it.
 CREATE OR REPLACE FUNCTION renew(_ids bigint[], _tokens bigint[], _seconds float8[]) RETURNS text[]
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
 DECLARE
@@ -11,6 +11,7 @@ BEGIN
         FROM unnest(_ids, _tokens, _seconds) WITH ORDINALITY c (id, token, span, n)
         CROSS JOIN LATERAL (
             SELECT ctid, lease_until FROM work WHERE id = c.id AND token = c.token AND NOT revoked
+              AND token IS DISTINCT FROM slot_lost_token
             FOR UPDATE SKIP LOCKED) w
         WHERE c.span IS NOT NULL
     ), renewed AS (
@@ -22,7 +23,8 @@ BEGIN
 
     RETURN ARRAY(
         SELECT CASE WHEN c.n IN (SELECT unnest(_renewed)) THEN 'done'
-                    ELSE coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token AND NOT revoked), 'lost')
+                    ELSE coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token AND NOT revoked
+                                     AND token IS DISTINCT FROM slot_lost_token), 'lost')
                END
         FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) ORDER BY c.n);
 END $$;

@@ -46,15 +46,16 @@ BEGIN
                         -- A batch of several messages kills none: they come back one at a time, to find the culprit.
                         WHEN cardinality(w.members) > 1 THEN 'retry'
                         WHEN c.action = 'bury' OR (c.action = 'fail' AND w.attempt >= w.max_attempts) THEN 'dead'
-                        ELSE 'retry' END)::settlement
+                        ELSE 'retry' END, w.slot_awaited)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
             WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts FROM work
+        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts, slot_awaited FROM work
                            WHERE id = c.id AND token = c.token FOR UPDATE SKIP LOCKED) w ON true
         ORDER BY c.n);
 
-    SELECT array_agg(outcome ORDER BY ordinality) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all
-    FROM unnest(_claims) WITH ORDINALITY;
+    SELECT array_agg(outcome ORDER BY ordinality) AS outcomes, bool_or(key IS NOT NULL) AS has_keys,
+           count(notify_consumers(queue)) FILTER (WHERE awaited) AS notified
+    INTO _all FROM unnest(_claims) WITH ORDINALITY;
 
     IF _all.outcomes && '{retry, dead}' THEN
         PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims)

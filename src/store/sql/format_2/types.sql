@@ -88,6 +88,8 @@ CREATE TYPE claim_result AS (
     ready           integer,     -- rows that are ready beyond those claimed, up to 16
     next_in         float8,      -- seconds until a delay or a lease ends
     contended       boolean,     -- a due row was locked, or an enqueue was committing
+    limited         boolean,     -- a limit holds work back, and next_in includes the time of the next permit
+    slack           float8,      -- seconds by which a consumer that keeps losing permits to others may be late
     seek_time       float8,      -- seconds that it took to find the first row
     backlog         bigint,      -- these four are set when statistics were asked for
     backlog_age     float8,
@@ -105,5 +107,6 @@ CREATE TYPE settlement AS (
     delay    float8,
     error    text,
     result   bytea,
-    outcome  text
+    outcome  text,
+    awaited  boolean   -- a consumer is waiting for its slot
 );

@@ -1,0 +1,88 @@
+//! Changing a queue's limits, holds and tenants' pauses. These act on its name, so a plain and a keyed queue
+//! of the same name share them.
+
+use std::time::Duration;
+
+use super::{Limits, TenantLimits};
+use crate::bounds::{MAX_NAME_BYTES, check_name};
+use crate::error::Result;
+use crate::queue::{Kind, Queue};
+
+impl<K: Kind> Queue<K> {
+    /// Replaces the queue's limits, for all processes. [`Limits::new`] alone removes them.
+    ///
+    /// Every claim after this returns obeys them. Nothing that is running is interrupted, but it counts against
+    /// a concurrency limit. To find those leases, setting one reads all of the queue's unfinished tasks.
+    ///
+    /// # Errors
+    ///
+    /// A limit that is zero or out of range, in which case nothing has changed.
+    pub fn set_limits(&self, limits: Limits) -> Result<()> {
+        limits.check().and_then(|()| self.store().set_limits(self.name(), limits)).map_err(self.doing("limiting"))
+    }
+
+    /// The queue's limits.
+    pub fn limits(&self) -> Result<Limits> {
+        self.store().limits(self.name()).map_err(self.doing("reading the limits of"))
+    }
+
+    /// Replaces one tenant's overrides. [`TenantLimits::new`] alone removes them.
+    ///
+    /// # Errors
+    ///
+    /// A bad name, or a limit that is zero or out of range.
+    pub fn set_tenant_limits(&self, tenant: &str, limits: TenantLimits) -> Result<()> {
+        check_tenant(tenant)
+            .and_then(|()| limits.check())
+            .and_then(|()| self.store().set_tenant_limits(self.name(), tenant, limits))
+            .map_err(self.doing("limiting a tenant of"))
+    }
+
+    /// Stops all processes from claiming one tenant's tasks. Enqueues go on, and tasks that were claimed finish.
+    pub fn pause_tenant(&self, tenant: &str) -> Result<()> {
+        check_tenant(tenant)
+            .and_then(|()| self.store().pause_tenant(self.name(), tenant))
+            .map_err(self.doing("pausing a tenant of"))
+    }
+
+    /// Ends a tenant's pause and its hold, and wakes the waiters.
+    pub fn resume_tenant(&self, tenant: &str) -> Result<()> {
+        check_tenant(tenant)
+            .and_then(|()| self.store().resume_scope(self.name(), Some(tenant)))
+            .map_err(self.doing("resuming a tenant of"))
+    }
+
+    /// Stops all processes from claiming for `time`. A hold that already lasts longer stays as it is.
+    ///
+    /// # Example
+    ///
+    /// A handler that was told to retry after 30 s:
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # let emails = pgwake::Broker::connect("")?.queue("emails")?;
+    /// # let task = emails.fetch_blocking(Duration::ZERO)?.unwrap();
+    /// emails.hold(Duration::from_secs(30))?;
+    /// task.release(Duration::ZERO)?;
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn hold(&self, time: Duration) -> Result<()> {
+        self.store().hold_scope(self.name(), None, time).map_err(self.doing("holding"))
+    }
+
+    /// As [`hold`](Self::hold), for one tenant's tasks.
+    pub fn hold_tenant(&self, tenant: &str, time: Duration) -> Result<()> {
+        check_tenant(tenant)
+            .and_then(|()| self.store().hold_scope(self.name(), Some(tenant), time))
+            .map_err(self.doing("holding a tenant of"))
+    }
+
+    /// Ends the queue's [hold](Self::hold) early, and wakes the waiters.
+    pub fn end_hold(&self) -> Result<()> {
+        self.store().resume_scope(self.name(), None).map_err(self.doing("ending the hold of"))
+    }
+}
+
+fn check_tenant(tenant: &str) -> Result<()> {
+    check_name("tenant", tenant, MAX_NAME_BYTES)
+}
