@@ -285,8 +285,10 @@ impl Shared {
     fn note_statement(&self, link: &Link, sql: String) -> Option<Fault> {
         link.is_listener.fetch_or(sql.starts_with("LISTEN"), SeqCst);
         let mut state = self.state.lock();
+        // A trap that ends in NUL matches only the end of a statement.
+        let terminated = format!("{sql}\0");
         let fault =
-            state.traps.iter().position(|(text, _)| sql.contains(text)).map(|index| state.traps.remove(index).1);
+            state.traps.iter().position(|(text, _)| terminated.contains(text)).map(|index| state.traps.remove(index).1);
         if let Some(statements) = &mut state.statements {
             statements.push(sql);
         }
