@@ -16,6 +16,9 @@ pub const MAX_ENQUEUE_TASKS: usize = 1_000_000;
 /// The most bytes of payloads, keys and queue names in one call: 256 MiB.
 pub const MAX_ENQUEUE_BYTES: usize = 256 << 20;
 
+/// The most entries on one page of a listing.
+pub(crate) const MAX_PAGE_SIZE: usize = 10_000;
+
 /// The server's limit on the names of schemas and channels.
 pub(crate) const MAX_IDENTIFIER_BYTES: usize = 63;
 

@@ -45,6 +45,10 @@ impl Broker {
         Self(Arc::new(context))
     }
 
+    pub(crate) fn context(&self) -> &Context {
+        &self.0
+    }
+
     pub(crate) fn store(&self) -> &Arc<Store> {
         &self.0.store
     }

@@ -148,6 +148,7 @@ impl Error {
 fn kind_of(sqlstate: &str) -> ErrorKind {
     match (sqlstate.get(..2).unwrap_or_default(), sqlstate) {
         (_, "PW001") => ErrorKind::LeaseLost,
+        (_, "PW002") => ErrorKind::InvalidInput,
         ("53", _) | (_, "57014") => ErrorKind::Overloaded,
         (_, "57P04") => ErrorKind::Database,
         // Connection, operator and I/O failures; a read-only node; idle and transaction timeouts.

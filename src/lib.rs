@@ -55,6 +55,7 @@ mod broker;
 mod builder;
 mod db;
 mod error;
+mod group;
 mod host;
 mod info;
 mod limits;
@@ -78,6 +79,7 @@ pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLO
 pub use broker::Broker;
 pub use builder::BrokerBuilder;
 pub use error::{Error, ErrorKind, Result, with_causes};
+pub use group::{Group, GroupInfo, GroupState, NewGroup};
 pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
 pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, TenantSettings};
 #[cfg(all(feature = "local", unix))]
@@ -106,6 +108,7 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/connecting.md")]
+#[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/timing.md")]

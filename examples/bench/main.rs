@@ -10,6 +10,7 @@ mod charts;
 mod cli;
 mod common;
 mod drain;
+mod groups;
 mod link;
 mod lookup;
 mod pollers;
@@ -40,6 +41,7 @@ type Benchmark = (&'static str, fn(), InAll, &'static str);
 const BENCHMARKS: &[Benchmark] = &[
     ("backlog", drain::backlog, InAll::Run, "time and memory of a drain as the tables grow"),
     ("cli", cli::run, InAll::Run, "`pgwake work` beside xargs; the argument is the pgwake binary"),
+    ("groups", groups::run, InAll::Run, "a group beside plain tasks, and a replacing enqueue beside a deduplicating one"),
     ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
     ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
     ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),

@@ -165,10 +165,23 @@ impl<K: Kind> Claim<K> {
     /// A bad key or option, an oversized payload, an envelope from another broker, or a call after `ack_in` or
     /// `begin_external_ack`.
     pub fn follow_up(&self, task: Envelope) -> Result<()> {
-        self.queue.as_ref().map_or_else(|| task.check(), |queue| queue.store().check_envelope(&task))?;
+        self.follow_up_all(vec![task])
+    }
+
+    /// Stages all of the tasks or none.
+    pub(crate) fn follow_up_all(&self, tasks: Vec<Envelope>) -> Result<()> {
+        let tasks = match self.store() {
+            Some(store) => store.check_batch(tasks)?,
+            None => tasks.iter().try_for_each(Envelope::check).map(|()| tasks)?,
+        };
         self.check_unacked()?;
-        self.staged.lock().follow_ups.push(task);
+        self.staged.lock().follow_ups.extend(tasks);
         Ok(())
+    }
+
+    /// The database that the claim came from, or `None` if it is detached.
+    pub(crate) fn store(&self) -> Option<&crate::store::Store> {
+        self.queue.as_ref().map(|queue| &**queue.store())
     }
 
     pub(super) fn check_unacked(&self) -> Result<()> {

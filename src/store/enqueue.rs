@@ -5,11 +5,12 @@ use std::sync::Arc;
 use postgres::GenericClient;
 use postgres::types::{ToSql, Type};
 
+use super::groups::new_group_arguments;
 use super::{Schema, Store, sparse, split_replies};
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
 use crate::db::{Connection, Params, Retry, Statement, column};
 use crate::error::{Error, Result};
-use crate::task::{Enqueued, Envelope, Expiry, OnDuplicate};
+use crate::task::{Enqueued, Envelope, Expiry, NewTask, OnDuplicate};
 use crate::time::to_seconds;
 
 /// A call with more tasks than this gets its own statement, so that small calls need not wait for it.
@@ -74,6 +75,10 @@ fn option_arguments<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope]) -> Stri
         named_option(params, tasks, "_max_delays", Type::FLOAT8_ARRAY, |e| e.task.options().max_delay.map(to_seconds)),
         named_option(params, tasks, "_group_ids", Type::INT8_ARRAY, |e| e.task.options().group.map(i64::from)),
         named_option(params, tasks, "_after_groups", Type::INT8_ARRAY, |e| e.task.options().after_group.map(i64::from)),
+        named_option(params, tasks, "_require_success", Type::BOOL_ARRAY, |e| {
+            e.task.options().require_success.then_some(true)
+        }),
+        new_group_arguments(params, tasks),
     ]
     .concat()
 }
@@ -172,8 +177,10 @@ impl Store {
         if tasks.is_empty() {
             return Ok(Vec::new());
         }
-        // A dedup key can wait for another transaction, which must not hold up other callers.
-        let alone = tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| envelope.task.dedup_key.is_some());
+        // A dedup key or a group can wait for another transaction, which must not hold up other callers.
+        let may_wait =
+            |task: &NewTask| task.dedup_key.is_some() || task.options().group.or(task.options().after_group).is_some();
+        let alone = tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| may_wait(&envelope.task));
         self.wrote(match alone {
             true => self.enqueues.call_alone(&self.pool, self.default_deadline(), Retry::Never, tasks),
             false => self.enqueues.call(&self.pool, self.default_deadline(), Retry::Never, tasks),

@@ -108,6 +108,13 @@ fn queue_from(row: &Row) -> Result<QueueInfo> {
 }
 
 impl Schema {
+    /// Reads those of the tasks that are stored, as a listing shows them.
+    pub(super) fn previews(&self, connection: &mut Connection, ids: &[i64]) -> Result<Vec<TaskInfo>> {
+        let sql = "SELECT * FROM pgwake.task_details($1, $2, false)";
+        let rows = self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4)])?;
+        rows.iter().map(task_from).collect()
+    }
+
     /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
     pub(super) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
         let ids = Vec::from_iter(ids.iter().map(|id| id.get()));

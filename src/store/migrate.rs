@@ -19,6 +19,7 @@ const FORMAT_2: &[&str] = &[
     include_str!("sql/format_2/schedules.sql"),
     include_str!("sql/format_2/facts.sql"),
     include_str!("sql/format_2/limits.sql"),
+    include_str!("sql/format_2/groups.sql"),
 ];
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
@@ -36,6 +37,9 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/replace.sql"),
     include_str!("sql/keys.sql"),
     include_str!("sql/history.sql"),
+    include_str!("sql/group_counts.sql"),
+    include_str!("sql/group_followers.sql"),
+    include_str!("sql/groups.sql"),
     include_str!("sql/finish.sql"),
     include_str!("sql/settle.sql"),
     include_str!("sql/renew.sql"),

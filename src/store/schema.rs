@@ -8,7 +8,7 @@ use super::migrate::FORMAT;
 use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
 use crate::db::{self, Connection, Param, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
-use crate::task::TaskId;
+use crate::task::{GroupId, TaskId};
 use crate::wake::Topic;
 
 #[derive(Clone)]
@@ -32,6 +32,11 @@ impl Schema {
 
     pub fn outcome_topic(&self, id: TaskId) -> Topic {
         self.topic(format!("outcome:{id}"))
+    }
+
+    /// The topic that is notified when the group finishes.
+    pub fn group_topic(&self, id: GroupId) -> Topic {
+        self.topic(format!("group:{id}"))
     }
 
     /// The topic that is notified when any running task is cancelled.

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::{GroupId, Headers, NewTask};
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_time};
 use crate::error::{Error, Result};
+use crate::group::GroupRecord;
 
 /// What an enqueue does when an unfinished task has its dedup key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,6 +35,9 @@ pub(crate) struct Options {
     pub expiry: Option<Expiry>,
     pub group: Option<GroupId>,
     pub after_group: Option<GroupId>,
+    pub require_success: bool,
+    /// A group that is created by the statement which enqueues this task.
+    pub new_group: Option<Box<GroupRecord>>,
 }
 
 static NO_OPTIONS: Options = Options {
@@ -45,6 +49,8 @@ static NO_OPTIONS: Options = Options {
     expiry: None,
     group: None,
     after_group: None,
+    require_success: false,
+    new_group: None,
 };
 
 impl NewTask {
@@ -105,7 +111,9 @@ impl NewTask {
         self.with(|options| options.expiry = Some(Expiry::At(time.into().max(SystemTime::UNIX_EPOCH))))
     }
 
-    /// Makes the task a member of a group.
+    /// Makes the task a member of a [group](crate::Group) that is open, or that has a running member.
+    ///
+    /// A task that is dropped for its dedup key does not become a member.
     pub fn group(self, group: GroupId) -> Self {
         self.with(|options| options.group = Some(group))
     }
@@ -113,6 +121,16 @@ impl NewTask {
     /// Holds the task back until a group is closed and all its members have finished.
     pub fn after_group(self, group: GroupId) -> Self {
         self.with(|options| options.after_group = Some(group))
+    }
+
+    /// Whether a task that [follows a group](Self::after_group) is cancelled unless every member is done.
+    /// By default it runs however they ended.
+    pub fn require_success(self, required: bool) -> Self {
+        self.with(|options| options.require_success = required)
+    }
+
+    pub(crate) fn creating_group(self, record: GroupRecord) -> Self {
+        self.with(|options| options.new_group = Some(Box::new(record)))
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -142,6 +160,7 @@ impl NewTask {
             OnDuplicate::Replace if options.group.or(options.after_group).is_some() => {
                 "on_duplicate Replace cannot be combined with group or after_group"
             }
+            _ if options.require_success && options.after_group.is_none() => "require_success needs an after_group",
             _ => return Ok(()),
         };
         Err(Error::invalid(problem))

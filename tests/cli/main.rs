@@ -9,6 +9,7 @@ mod admin;
 mod children;
 mod doctor;
 mod enqueue;
+mod group;
 mod harness;
 mod job_options;
 mod psql;

@@ -12,6 +12,7 @@ mod drift;
 mod estimates;
 mod examples;
 mod expiry;
+mod groups;
 mod input;
 mod keyed;
 mod limits;

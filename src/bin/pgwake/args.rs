@@ -91,6 +91,9 @@ pub enum Command {
     /// Store, list and control periodic tasks
     #[command(subcommand)]
     Schedule(crate::schedule::Command),
+    /// Open, close, show, wait for and cancel groups of tasks
+    #[command(subcommand)]
+    Group(crate::group::Command),
     /// Check the server, TLS, the schema and notifications
     Doctor,
     /// Print a completion script

@@ -13,6 +13,7 @@ mod database;
 mod doctor;
 mod enqueue;
 mod exit;
+mod group;
 mod inspect;
 mod local;
 mod output;
@@ -73,6 +74,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Resume { queue } => admin::resume(&queue, &database, format),
         Command::Purge(args) => admin::purge(&args, &database, format),
         Command::Schedule(command) => schedule::run(&command, &database, format),
+        Command::Group(command) => group::run(command, &database, format),
         Command::Doctor => doctor::run(&database, format),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -59,6 +59,9 @@ pub struct TaskOptions {
     /// Wait until this group is closed and its members have finished
     #[arg(long, value_name = "ID")]
     after_group: Option<GroupId>,
+    /// Cancel the task unless every member of --after-group is done
+    #[arg(long, requires = "after_group")]
+    require_success: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -89,6 +92,7 @@ impl TaskOptions {
         let task = with(task, self.expires_at, NewTask::expires_at);
         let task = with(task, self.group, NewTask::group);
         let task = with(task, self.after_group, NewTask::after_group);
+        let task = with(task, self.require_success.then_some(true), NewTask::require_success);
         let headers = self.headers.iter().filter_map(|header| header.split_once('='));
         Ok(headers.fold(task, |task, (name, value)| task.header(name, value)))
     }

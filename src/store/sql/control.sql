@@ -104,6 +104,7 @@ BEGIN
                     _task.progress_count, _task.progress_note);
         END IF;
         DELETE FROM finished WHERE id = _task.id;
+        PERFORM rejoin_group(_task.group_id);
         PERFORM notify(work_topic(_task.queue, _task.key IS NOT NULL));
         retried := retried + 1;
     END LOOP;

@@ -43,7 +43,8 @@ CREATE OR REPLACE FUNCTION enqueue(
     dedup_key text DEFAULT NULL, dedup_window interval DEFAULT NULL, keep interval DEFAULT NULL,
     notify boolean DEFAULT true, job text DEFAULT NULL, headers jsonb DEFAULT NULL, tenant text DEFAULT NULL,
     on_duplicate text DEFAULT 'keep', max_delay interval DEFAULT NULL, expires_in interval DEFAULT NULL,
-    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL)
+    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL,
+    require_success boolean DEFAULT false)
 RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -66,6 +67,7 @@ DECLARE
             WHEN lower(trim(on_duplicate)) NOT IN ('keep', 'replace') THEN 'on_duplicate must be ''keep'' or ''replace'''
             WHEN max_delay IS NOT NULL AND NOT _replaces THEN 'max_delay needs on_duplicate => ''replace'''
             WHEN max_delay < '0' THEN 'max_delay must not be negative'
+            WHEN require_success AND after_group IS NULL THEN 'require_success needs an after_group'
             WHEN _replaces AND dedup_key IS NULL THEN 'on_duplicate => ''replace'' needs a dedup_key'
             WHEN _replaces AND num_nonnulls(key, dedup_window, group_id, after_group) > 0
                 THEN 'on_duplicate => ''replace'' cannot be combined with key, dedup_window, group_id or after_group'
@@ -79,7 +81,7 @@ BEGIN
         coalesce(priority, 0), coalesce(max_attempts, 10), dedup_key, bounded(dedup_window), bounded(keep),
         notify IS NOT FALSE, job, CASE WHEN headers IS NOT NULL THEN header_pairs(headers) END, tenant,
         CASE WHEN expires_at IS NULL THEN _now + bounded(expires_in) ELSE greatest(expires_at, 'epoch') END,
-        _replaces, bounded(max_delay), group_id, after_group, _now)::new_task], true)).ids[1];
+        _replaces, bounded(max_delay), group_id, after_group, _now, require_success)::new_task], true)).ids[1];
 END $$;
 
 -- Public: the same, with the payload stored as UTF-8.
@@ -89,8 +91,10 @@ CREATE OR REPLACE FUNCTION enqueue(
     dedup_key text DEFAULT NULL, dedup_window interval DEFAULT NULL, keep interval DEFAULT NULL,
     notify boolean DEFAULT true, job text DEFAULT NULL, headers jsonb DEFAULT NULL, tenant text DEFAULT NULL,
     on_duplicate text DEFAULT 'keep', max_delay interval DEFAULT NULL, expires_in interval DEFAULT NULL,
-    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL)
+    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL,
+    require_success boolean DEFAULT false)
 RETURNS bigint
 LANGUAGE sql
 RETURN enqueue(queue, convert_to(payload, 'UTF8'), key, delay, run_at, priority, max_attempts, dedup_key, dedup_window,
-               keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group);
+               keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group,
+               require_success);

@@ -46,12 +46,17 @@ BEGIN
     )
     SELECT count(notify('outcome:' || id)) FILTER (WHERE keep IS NOT NULL) AS notified,
            count(notify_consumers(queue)) FILTER (WHERE slot_awaited AND lease_until > _now) AS slots_freed,
+           array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
+           array_agg(id) FILTER (WHERE after_group IS NOT NULL) AS followers,
            array_agg(successor) FILTER (WHERE successor IS NOT NULL) AS successors,
            array_agg(CASE WHEN _state IN ('cancelled', 'purged') AND _error IS NULL THEN lease_until END)
                FILTER (WHERE successor IS NOT NULL) AS successors_wait_until,
            log_finished(_state, _error, array_agg(queue), array_agg(key), array_agg(job), array_agg(due_at), array_agg(started_at))
     INTO _ended FROM ended;
 
+    IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
+        PERFORM leave_groups(_ended.groups, _ended.followers, CASE WHEN _error = 'expired' THEN 'expired' ELSE _state END);
+    END IF;
     IF _ended.successors IS NOT NULL THEN
         PERFORM release_successors(_ended.successors, _ended.successors_wait_until);
     END IF;

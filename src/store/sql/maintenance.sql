@@ -51,5 +51,9 @@ BEGIN
     -- Tasks that expire one after the other are cancelled together, a second at a time.
     _next := next_expiry() + interval '1 second';
     _next := least(_next, tick_schedules(_queues));
+    -- A role that uses no groups need not have been granted this.
+    IF has_function_privilege('maintain_groups(integer)', 'EXECUTE') THEN
+        _next := least(_next, maintain_groups(_limit));
+    END IF;
     RETURN CASE WHEN _more THEN 0 ELSE float8larger(date_part('epoch', _next - clock_timestamp()), 0) END;
 END $$;

@@ -36,7 +36,8 @@ BEGIN
     UPDATE message
     SET priority = coalesce(_priority, priority),
         due_at = CASE WHEN due_at = 'infinity' THEN due_at ELSE coalesce(_due_at, due_at) END,
-        first_due_at = CASE WHEN fresh THEN coalesce(_due_at, first_due_at) ELSE first_due_at END
+        first_due_at = CASE WHEN fresh AND due_at < 'infinity' THEN coalesce(_due_at, first_due_at) ELSE first_due_at END,
+        held_due_at = CASE WHEN due_at = 'infinity' THEN coalesce(_due_at, held_due_at) END
     WHERE id = _id AND message_lease(queue, key, id) IS NULL
     RETURNING queue, key INTO _task;
     IF NOT FOUND THEN

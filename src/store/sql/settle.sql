@@ -112,6 +112,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
     _ignored text;
+    _groups bigint[];
 BEGIN
     WITH deleted AS (
         DELETE FROM work
@@ -123,12 +124,15 @@ BEGIN
             CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
           -- The token is checked again, in case the row was claimed while this waited for it.
           AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens))) AND NOT needs_finish
-        RETURNING id, token, queue, job, started_at, coalesce(first_due_at, due_at) AS due_at
+        RETURNING id, token, group_id, queue, job, started_at, coalesce(first_due_at, due_at) AS due_at
     )
-    SELECT array_agg(id), array_agg(token),
+    SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL),
            log_outcomes('done', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
                         array_agg(elapsed(started_at, _now)))
-    INTO ids, tokens, _ignored FROM deleted;
+    INTO ids, tokens, _groups, _ignored FROM deleted;
+    IF _groups IS NOT NULL THEN
+        PERFORM leave_groups(_groups, NULL, 'done');
+    END IF;
 END $$;
 
 -- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done.

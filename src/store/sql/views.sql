@@ -28,7 +28,7 @@ WHERE NOT keyed
 UNION ALL
 SELECT m.id, m.queue, m.key, state_of(m.due_at, w.lease_until), m.attempt, m.max_attempts,
        m.priority, m.payload, m.last_error, NULL, m.dedup_key, m.keep, m.created_at,
-       CASE WHEN m.due_at = 'infinity' THEN m.first_due_at ELSE m.due_at END, NULL,
+       CASE WHEN m.due_at = 'infinity' THEN m.held_due_at ELSE m.due_at END, NULL,
        m.job, jsonb_object(m.headers), m.tenant, m.start_by, m.group_id, w.worker, w.started_at,
        m.after_group, m.progress_count, m.progress_note, w.lease_until
 FROM message m

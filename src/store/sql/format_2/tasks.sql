@@ -8,7 +8,7 @@
 CREATE TYPE failed_attempt AS (attempt integer, worker text, started_at timestamptz, ended_at timestamptz, error text);
 
 ALTER TABLE work
-    -- False only if an ack has nothing to do but delete the row. The default is the safe choice.
+    -- False only if an ack has nothing to do but delete the row and count it. The default is the safe choice.
     ADD needs_finish   boolean NOT NULL DEFAULT true,
     ADD worker         text,
     ADD started_at     timestamptz,

@@ -21,7 +21,8 @@ CREATE TYPE new_task AS (
     max_delay    interval,
     group_id     bigint,
     after_group  bigint,
-    created_at   timestamptz
+    created_at   timestamptz,
+    require_success boolean
 );
 
 -- The part of the index `work_due` that a claim scans. It starts after a position in the priority `top`,

@@ -1,0 +1,62 @@
+//! `pgwake group`.
+
+use serde_json::json;
+
+use crate::harness::{Cli, run, start};
+
+fn open(cli: &Cli, options: &str) -> i64 {
+    cli.ok(&format!("group open {options}")).trim().parse().unwrap()
+}
+
+#[test]
+fn a_group_is_opened_filled_closed_awaited_and_repaired() {
+    let cli = Cli::new();
+    let id = open(&cli, "--name import --keep 1h");
+    cli.ok(&format!("enqueue q good bad --max-attempts 1 --group {id}"));
+    cli.ok(&format!("enqueue next summary --after-group {id}"));
+    cli.ok(&format!("enqueue next publish --after-group {id} --require-success"));
+    assert!(cli.ok("group list").lines().nth(1).unwrap().contains("open"));
+    cli.run(&format!("group close {id}")).exits(0).says("closed group");
+    cli.run(&format!("group wait {id} --timeout 0")).exits(5).says("0 of 2 done, 2 unfinished");
+
+    let waiter = start(&mut cli.command(&format!("group wait {id}")));
+    run(&mut cli.worker("--until-empty", r#"test "$1" = good"#)).exits(3);
+    waiter.finish().exits(3).says("1 of 2 done, 1 dead");
+    assert_eq!(
+        cli.db.value::<String>("SELECT string_agg(state, ' ' ORDER BY id) FROM pgwake.tasks"),
+        "dead ready cancelled"
+    );
+    assert!(cli.ok(&format!("group failures {id}")).contains("bad"));
+    let shown = cli.run(&format!("group show {id} --json")).exits(0).json().remove(0);
+    assert_eq!([&shown["name"], &shown["dead"], &shown["succeeded"]], [&json!("import"), &json!(1), &json!(false)]);
+    assert_eq!(
+        [cli.ok("group list --json"), cli.ok("group list --all --json")].map(|list| list.lines().count()),
+        [0, 1]
+    );
+
+    cli.run(&format!("group retry {id}")).exits(0).says("retried 1 task");
+    run(&mut cli.worker("--until-empty", "true")).exits(0);
+    cli.run(&format!("group wait {id}")).exits(0);
+    assert!(cli.ok(&format!("group show {id}")).contains("2 of 2 done"));
+}
+
+#[test]
+fn a_cancelled_group_takes_no_more_members() {
+    let cli = Cli::new();
+    let id = open(&cli, "");
+    cli.ok(&format!("enqueue q a b --group {id}"));
+    cli.run(&format!("group cancel {id}")).exits(0).says("cancelled 2 tasks");
+    cli.run(&format!("group wait {id}")).exits(4);
+    cli.run(&format!("enqueue q c --group {id}")).exits(1).says("was cancelled");
+}
+
+#[test]
+fn a_wrong_id_is_named_and_a_name_cannot_steer_the_terminal() {
+    let cli = Cli::new();
+    for command in ["close", "show", "wait", "cancel", "retry", "failures"] {
+        cli.run(&format!("group {command} 404")).exits(1).says("the id is wrong");
+        cli.run(&format!("group {command} first")).exits(2).says("is not a group id");
+    }
+    let id = open(&cli, "--name \x1b[2J");
+    assert!(!(cli.ok("group list") + &cli.ok(&format!("group show {id}"))).contains('\x1b'));
+}
