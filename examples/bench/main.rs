@@ -15,6 +15,7 @@ mod link;
 mod lookup;
 mod pollers;
 mod runner;
+mod release;
 mod shapes;
 mod steady;
 mod waiting;
@@ -49,6 +50,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
     ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
+    ("release", release::run, InAll::Run, "enqueue, drain and pickup beside release 0.1.0"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
