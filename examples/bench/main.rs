@@ -12,6 +12,8 @@ mod common;
 mod drain;
 mod groups;
 mod link;
+#[cfg(feature = "local")]
+mod local;
 mod lookup;
 mod pollers;
 mod runner;
@@ -46,6 +48,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
     ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
     ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),
+    #[cfg(feature = "local")]
+    ("local", local::run, InAll::Run, "the start of a local server, and of an isolated broker for a test"),
     ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
