@@ -259,13 +259,13 @@ fn every_call<K: Either>(link: &Link) -> Result<()> {
     let last = Worker::builder(&roles.consumer::<K>("calls")?).threads(4).run_until_empty(|_| Ok(()))?;
     ensure!(last.count(Ending::Done) > 0 && queue.info()?.running() == 0 && roles.is_empty::<K>("calls")?);
 
-    let (name, ticks) = (queue.name().to_owned(), Plain::open(&roles.producer, "next")?);
+    let (name, ticks) = (queue.name().to_owned(), Plain::open(&roles.producer, "ticks")?);
     let every = Schedule::every(Duration::from_millis(100));
     let periodic = roles.producer.schedule(&name, every, move |_| Ok(ticks.envelope("tick")))?;
-    let tick = roles.fetch::<Plain>("next")?;
+    let tick = roles.fetch::<Plain>("ticks")?;
     ensure!(tick.payload() == b"tick");
     drop((periodic, tick.ack()?));
-    Plain::open(&roles.operator, "next")?.purge(State::Ready)?;
+    Plain::open(&roles.operator, "ticks")?.purge(State::Ready)?;
     Ok(())
 }
 

@@ -7,5 +7,6 @@ mod support;
 
 mod client;
 mod harness;
+mod new_rules;
 mod old_clients;
 mod under_load;

@@ -84,7 +84,7 @@ fn old_sql_calls_and_the_objects_that_users_built_on_them_keep_working() {
     database.execute(
         "CREATE VIEW public.waiting AS SELECT * FROM pgwake.tasks WHERE state = 'ready';
          CREATE FUNCTION public.send(text) RETURNS bigint RETURN pgwake.enqueue('sql', $1, dedup_key => $1);
-         CREATE FUNCTION public.send_bytes() RETURNS bigint RETURN pgwake.enqueue('sql', 'bytes'::bytea, key => 'k');
+         CREATE FUNCTION public.send_bytes() RETURNS bigint RETURN pgwake.enqueue('keyed', 'bytes'::bytea, key => 'k');
          CREATE TABLE public.account (email text);
          CREATE FUNCTION public.welcome() RETURNS trigger LANGUAGE plpgsql
              AS 'BEGIN PERFORM pgwake.enqueue(''sql'', NEW.email); RETURN NULL; END';
