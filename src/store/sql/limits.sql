@@ -170,43 +170,33 @@ BEGIN
     RETURN _tenant;
 END $$;
 
--- Records new leases against one scope's limits. Returns whether the scope has any.
-CREATE OR REPLACE FUNCTION charge_scope(_rules queue_rules, _tenant text, _ids bigint[], _now timestamptz) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO limit_usage AS u (queue, per_tenant, tenant, holders, slices, forget_at)
-    SELECT _rules.queue, _tenant IS NOT NULL, coalesce(_tenant, ''),
-           CASE WHEN l.concurrency IS NULL THEN '{}' ELSE _ids END,
-           CASE WHEN l.rate_count IS NULL THEN '{}' ELSE add_starts(coalesce((
-               SELECT slices FROM limit_usage
-               WHERE queue = _rules.queue AND per_tenant = (_tenant IS NOT NULL) AND tenant = coalesce(_tenant, '')), '{}'),
-               cardinality(_ids), l.rate_period, _now) END,
-           -- Rounding keeps the indexed time the same for a while, so that most updates write no index entry.
-           date_bin('5 seconds', _now + rate_window(coalesce(l.rate_period, 0)) + interval '6 seconds', 'epoch')
-    FROM scope_limits(_rules, _tenant) l WHERE num_nonnulls(l.concurrency, l.rate_count) > 0
-    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE
-    SET holders = u.holders || excluded.holders, slices = excluded.slices, forget_at = excluded.forget_at;
-    RETURN FOUND;
-END $$;
-
 -- Records the leases of a claim, given as in claim_result. Returns whether any limit counted them.
 CREATE OR REPLACE FUNCTION charge_limits(_rules queue_rules, _ids bigint[], _tenants text[], _holders bigint[], _now timestamptz)
 RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE
-    _charged boolean;
 BEGIN
     -- A batch is one lease, which its key's row carries.
     IF _holders IS NOT NULL THEN
         SELECT array_agg(id), array_agg(tenant) INTO _ids, _tenants FROM work WHERE id = ANY (_holders);
     END IF;
-    _charged := CASE WHEN _rules.for_queue THEN charge_scope(_rules, NULL, _ids, _now) ELSE false END;
-    IF _rules.for_tenants THEN
-        SELECT bool_or(charge_scope(_rules, tenant, ids, _now)) OR _charged INTO _charged
-        FROM (SELECT coalesce(tenant, '') COLLATE "C" AS tenant, array_agg(id) AS ids
-              FROM (SELECT unnest(_ids) AS id, unnest(_tenants) AS tenant) leased GROUP BY 1) by_tenant;
-    END IF;
-    RETURN _charged;
+    INSERT INTO limit_usage AS u (queue, per_tenant, tenant, holders, slices, forget_at)
+    SELECT _rules.queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''),
+           CASE WHEN l.concurrency IS NULL THEN '{}' ELSE s.ids END,
+           CASE WHEN l.rate_count IS NULL THEN '{}' ELSE add_starts(coalesce((
+               SELECT slices FROM limit_usage
+               WHERE queue = _rules.queue AND per_tenant = (s.tenant IS NOT NULL) AND tenant = coalesce(s.tenant, '')), '{}'),
+               cardinality(s.ids), l.rate_period, _now) END,
+           -- Rounding keeps the indexed time the same for a while, so that most updates write no index entry.
+           date_bin('5 seconds', _now + rate_window(coalesce(l.rate_period, 0)) + interval '6 seconds', 'epoch')
+    FROM (SELECT NULL::text COLLATE "C" AS tenant, _ids AS ids WHERE _rules.for_queue
+          UNION ALL
+          SELECT coalesce(tenant, '') COLLATE "C", array_agg(id)
+          FROM (SELECT unnest(_ids) AS id, unnest(_tenants) AS tenant WHERE _rules.for_tenants) leased GROUP BY 1) s,
+         LATERAL (SELECT * FROM scope_limits(_rules, s.tenant) OFFSET 0) l
+    WHERE num_nonnulls(l.concurrency, l.rate_count) > 0
+    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE
+    SET holders = u.holders || excluded.holders, slices = excluded.slices, forget_at = excluded.forget_at;
+    RETURN FOUND;
 END $$;
 
 -- Adds to a hint what a consumer needs to know about scopes that may start nothing, and makes sure that a

@@ -48,7 +48,7 @@ END $$;
 -- _purpose is one of:
 --   start, prefetch   the claim will take the rows. _taken has what it took before, as a count for each tenant.
 --   report            the caller only wants to know.
---   wait              the same, but rows that are leased count too.
+--   wait              the same, but rows that are leased count too, and `blocked` has the tenants that may not start.
 CREATE OR REPLACE FUNCTION find_turns(
     _claim claim_state, _rules queue_rules, _keyed boolean, _priority smallint, _from text, _count integer, _purpose text,
     _taken jsonb DEFAULT NULL, _passed_keys text[] DEFAULT NULL, _passed_tenants text[] DEFAULT '{}',
@@ -62,63 +62,54 @@ DECLARE
     _takes_any boolean := _purpose = 'wait';
     _has_rules boolean := _rules.for_tenants;
     _hash bigint := queue_hash(_queue, _keyed, true);
+    _wanted integer := greatest(_claim.wanted, 0);
+    _room integer := _claim.room;
     _before text;
-    _head record;
-    _allowance allowance;
-    _earlier integer;
-    _weight integer := 1;
-    _cap integer := 2147483647;
 BEGIN
     turns := '{}';
     weights := 0;
     blocked := '{}';
     LOOP
-        FOR _head IN
-            WITH RECURSIVE head (tenant, due_at, id, next, misses) AS (
-                SELECT '' COLLATE "C", first.due_at, first.id, _from COLLATE "C", 0
-                FROM (SELECT) one LEFT JOIN (
-                    SELECT due_at, id FROM work
-                    WHERE _from = '' AND queue_hash(queue, keyed, tenant IS NOT NULL) = queue_hash(_queue, _keyed, false)
-                      AND queue = _queue AND priority = _priority AND due_at <= _now
-                      AND (_takes_any OR is_claimable(lease_until, start_by, _now)
-                           AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
-                           AND CASE WHEN keyed THEN key NOT IN (SELECT unnest(_passed_keys))
-                                    ELSE ctid NOT IN (SELECT unnest(_picked)) END)
-                    ORDER BY due_at, id LIMIT 1) first ON true
-                UNION ALL
-                SELECT first.*, name_after(first.tenant), CASE WHEN first.due_at > _now THEN head.misses + 1 ELSE 0 END
-                FROM head, LATERAL (
-                    -- A future row ends the step, or the scan would read all of its tenant's future rows.
-                    SELECT tenant, due_at, id FROM work
-                    WHERE queue_hash(queue, keyed, true) = _hash AND queue = _queue AND priority = _priority
-                      AND tenant >= CASE WHEN head.misses < 8 THEN head.next ELSE next_due_tenant(_hash, _priority, head.next, _now) END
-                      AND (_takes_any OR due_at > _now OR is_claimable(lease_until, start_by, _now)
-                           AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
-                           AND CASE WHEN keyed THEN key NOT IN (SELECT unnest(_passed_keys))
-                                    ELSE ctid NOT IN (SELECT unnest(_picked)) END)
-                    ORDER BY tenant, due_at, id LIMIT 1) first
-                WHERE _before IS NULL OR first.tenant < _before
-            )
-            SELECT tenant, due_at, id FROM head WHERE due_at <= _now AND tenant <> ALL (_passed_tenants)
-        LOOP
-            IF _has_rules THEN
-                _earlier := coalesce((_taken ->> _head.tenant)::integer, 0);
-                _allowance := allowance_of(_rules, _head.tenant, _earlier + greatest(_claim.wanted, 0), _earlier + _claim.room,
-                                           _now, _purpose IN ('start', 'prefetch'), _picked);
-                IF _allowance.free = 0 THEN
-                    blocked := blocked || _allowance;
-                END IF;
-                _weight := _allowance.weight;
-                _cap := CASE WHEN _purpose = 'prefetch' THEN _allowance.spare ELSE _allowance.free END - _earlier;
-                CONTINUE WHEN _cap <= 0;
-            END IF;
-            turns := turns || ROW(_head.tenant, _head.due_at, _head.id, _weight, _cap)::tenant_turn;
-            weights := weights + _weight;
-            IF cardinality(turns) = _count THEN
-                RETURN;
-            END IF;
-        END LOOP;
-        EXIT WHEN _from = '';
+        WITH RECURSIVE head (tenant, due_at, id, place, next, misses) AS (
+            SELECT '' COLLATE "C", first.*, _from COLLATE "C", 0
+            FROM (SELECT) one LEFT JOIN (
+                SELECT due_at, id, ctid FROM work
+                WHERE _from = '' AND queue_hash(queue, keyed, tenant IS NOT NULL) = queue_hash(_queue, _keyed, false)
+                  AND queue = _queue AND priority = _priority AND due_at <= _now
+                  AND (_takes_any OR is_claimable(lease_until, start_by, _now)
+                       AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
+                       AND (_picked IS NULL OR ctid NOT IN (SELECT unnest(_picked)))
+                       AND (_passed_keys IS NULL OR key NOT IN (SELECT unnest(_passed_keys))))
+                ORDER BY due_at, id LIMIT 1) first ON true
+            UNION ALL
+            SELECT first.*, name_after(first.tenant), CASE WHEN first.due_at > _now THEN head.misses + 1 ELSE 0 END
+            FROM head, LATERAL (
+                -- A future row ends the step, or the scan would read all of its tenant's future rows.
+                SELECT tenant, due_at, id, ctid FROM work
+                WHERE queue_hash(queue, keyed, true) = _hash AND queue = _queue AND priority = _priority
+                  AND tenant >= CASE WHEN head.misses < 8 THEN head.next ELSE next_due_tenant(_hash, _priority, head.next, _now) END
+                  AND (_takes_any OR due_at > _now OR is_claimable(lease_until, start_by, _now)
+                       AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
+                       AND (_picked IS NULL OR ctid NOT IN (SELECT unnest(_picked)))
+                       AND (_passed_keys IS NULL OR key NOT IN (SELECT unnest(_passed_keys))))
+                ORDER BY tenant, due_at, id LIMIT 1) first
+            WHERE _before IS NULL OR first.tenant < _before
+        ), allowed AS (
+            SELECT *, coalesce((_taken ->> tenant)::integer, 0) AS earlier,
+                   CASE WHEN _has_rules THEN allowance_of(
+                       _rules, tenant, coalesce((_taken ->> tenant)::integer, 0) + _wanted,
+                       coalesce((_taken ->> tenant)::integer, 0) + _room, _now, _purpose IN ('start', 'prefetch'), _picked) END AS may
+            FROM head WHERE due_at <= _now AND tenant <> ALL (_passed_tenants)
+        ), capped AS (
+            SELECT *, coalesce((may).weight, 1) AS weight,
+                   coalesce(CASE WHEN _purpose = 'prefetch' THEN (may).spare ELSE (may).free END - earlier, 2147483647) AS cap
+            FROM allowed
+        )
+        SELECT turns || array_agg(ROW(tenant, due_at, id, place, weight, cap)::tenant_turn) FILTER (WHERE cap > 0),
+               weights + coalesce(sum(weight) FILTER (WHERE cap > 0), 0), blocked || array_agg(may) FILTER (WHERE cap <= 0)
+        INTO turns, weights, blocked
+        FROM (SELECT * FROM capped WHERE cap > 0 OR _takes_any LIMIT _count - cardinality(turns)) enough;
+        EXIT WHEN _from = '' OR cardinality(turns) = _count;
         _before := _from;
         _from := '';
     END LOOP;
@@ -128,7 +119,7 @@ END $$;
 -- there is room, every tenant has the same number of further turns. The tenant _resumed has had _served
 -- starts of its first turn already. `serveds` says how far into its tenant's turn each row is.
 CREATE OR REPLACE FUNCTION lock_turns(
-    _claim claim_state, _keyed boolean, _priority smallint, _turns tenant_turn[], _rounds integer, _count integer,
+    _claim claim_state, _keyed boolean, _priority smallint, _turns tenant_turn[], _weights bigint, _count integer,
     _resumed text, _served integer, _passed_keys text[],
     OUT places tid[], OUT ids bigint[], OUT due_ats timestamptz[], OUT keys text[], OUT tenants text[], OUT serveds integer[],
     OUT bytes bigint, OUT any_lapsed boolean, OUT can_prefetch boolean)
@@ -137,11 +128,27 @@ DECLARE
     _queue text := _claim.queue;
     _now timestamptz := _claim.now;
     _lease_until timestamptz := _claim.lease_until;
+    _rounds integer := greatest(_count / _weights, 1);
     _picked tid[] := _claim.picked;
     _takes_poison boolean := _claim.poison_policy <> 'none';
     _named bigint := queue_hash(_queue, _keyed, true);
     _unnamed bigint := queue_hash(_queue, _keyed, false);
 BEGIN
+    -- Where each tenant gets one row, that row has been found already, unless another transaction has it.
+    IF _rounds = 1 AND _weights = cardinality(_turns) THEN
+        SELECT array_agg(t.place), array_agg(t.id), array_agg(t.due_at), array_agg(w.key), array_agg(t.tenant), array_agg(0),
+               sum(w.bytes), bool_or(w.is_lapsed), bool_and(w.can_prefetch)
+        INTO places, ids, due_ats, keys, tenants, serveds, bytes, any_lapsed, can_prefetch
+        FROM unnest(_turns) t, LATERAL (
+            SELECT key, octet_length(payload) AS bytes, token IS NOT NULL AS is_lapsed,
+                   can_prefetch(token, attempt, max_attempts, start_by, _lease_until) AS can_prefetch
+            FROM work WHERE ctid = t.place AND id = t.id AND due_at = t.due_at AND is_claimable(lease_until, start_by, _now)
+            FOR UPDATE SKIP LOCKED) w;
+        IF cardinality(ids) = cardinality(_turns) THEN
+            RETURN;
+        END IF;
+    END IF;
+
     SELECT array_agg(l.place), array_agg(l.id), array_agg(l.due_at), array_agg(l.key), array_agg(l.tenant),
            array_agg((l.start % l.weight)::integer), sum(l.bytes), bool_or(l.is_lapsed), bool_and(l.can_prefetch)
     INTO places, ids, due_ats, keys, tenants, serveds, bytes, any_lapsed, can_prefetch
@@ -160,7 +167,8 @@ BEGIN
                         AND priority = _priority AND tenant = t.tenant AND due_at >= t.due_at AND due_at <= _now
                         AND (due_at, id) >= (t.due_at, t.id) AND is_claimable(lease_until, start_by, _now)
                         AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
-                        AND CASE WHEN keyed THEN key NOT IN (SELECT unnest(_passed_keys)) ELSE ctid NOT IN (SELECT unnest(_picked)) END
+                        AND (_picked IS NULL OR ctid NOT IN (SELECT unnest(_picked)))
+                        AND (_passed_keys IS NULL OR key NOT IN (SELECT unnest(_passed_keys)))
                       ORDER BY due_at, id FOR UPDATE SKIP LOCKED) named
                   UNION ALL
                   SELECT * FROM (
@@ -170,7 +178,8 @@ BEGIN
                         AND priority = _priority AND (due_at, id) >= (t.due_at, t.id) AND due_at <= _now
                         AND is_claimable(lease_until, start_by, _now)
                         AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
-                        AND CASE WHEN keyed THEN key NOT IN (SELECT unnest(_passed_keys)) ELSE ctid NOT IN (SELECT unnest(_picked)) END
+                        AND (_picked IS NULL OR ctid NOT IN (SELECT unnest(_picked)))
+                        AND (_passed_keys IS NULL OR key NOT IN (SELECT unnest(_passed_keys)))
                       ORDER BY due_at, id FOR UPDATE SKIP LOCKED) unnamed
                   LIMIT least(t.cap, t.weight * _rounds - t.served, _count)) w) r
         LIMIT _count) locked
@@ -244,8 +253,8 @@ BEGIN
             _found := find_turns(_claim, _rules, _keyed, _level.priority, _level.tenant, _count,
                                  CASE WHEN _claim.wanted > 0 THEN 'start' ELSE 'prefetch' END, _taken, _passed_keys, _passed_tenants);
             EXIT WHEN _found.weights = 0;
-            _locked := lock_turns(_claim, _keyed, _level.priority, _found.turns, greatest(_count / _found.weights, 1)::integer,
-                                  _count, _level.tenant, _level.served, _passed_keys);
+            _locked := lock_turns(_claim, _keyed, _level.priority, _found.turns, _found.weights, _count,
+                                  _level.tenant, _level.served, _passed_keys);
             IF _locked.ids IS NULL THEN
                 -- Other transactions have locked all that these tenants have.
                 _passed_tenants := _passed_tenants || ARRAY(SELECT tenant FROM unnest(_found.turns));

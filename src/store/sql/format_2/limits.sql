@@ -94,7 +94,7 @@ CREATE TYPE allowance AS (
 );
 
 -- A tenant that may be served: its first row that can be claimed, and how many it may have.
-CREATE TYPE tenant_turn AS (tenant text COLLATE "C", due_at timestamptz, id bigint, weight integer, cap integer);
+CREATE TYPE tenant_turn AS (tenant text COLLATE "C", due_at timestamptz, id bigint, place tid, weight integer, cap integer);
 
 -- When to poll again. The fields mean what they do in claim_result.
 CREATE TYPE poll_hint AS (ready integer, next_at timestamptz, contended boolean, limited boolean, slack float8);
