@@ -1,5 +1,6 @@
 //! Random operations on both kinds of queue, compared after each step with an in-memory model.
 
+mod limits;
 mod oracle;
 
 use std::time::Duration;
@@ -15,7 +16,9 @@ use crate::support::db::Db;
 /// Moves every stored time two hours back, which is longer than any lease or delay here.
 const PASS_TIME: &str = "
     UPDATE pgwake.work SET due_at = due_at - '2h'::interval, lease_until = lease_until - '2h'::interval;
-    UPDATE pgwake.message SET due_at = due_at - '2h'::interval, first_due_at = first_due_at - '2h'::interval";
+    UPDATE pgwake.message SET due_at = due_at - '2h'::interval, first_due_at = first_due_at - '2h'::interval;
+    UPDATE pgwake.limit_usage
+    SET slices = ARRAY(SELECT ROW(last_start - '2h'::interval, starts)::pgwake.rate_slice FROM unnest(slices))";
 
 enum Held {
     Task(Task),
@@ -31,6 +34,8 @@ struct Run {
     oracle: Oracle,
     held: Vec<(usize, Held)>,
     claims: usize,
+    /// Whether this run has tenants and limits. Without them, claims take the plain path.
+    limited: bool,
 }
 
 impl Run {
@@ -38,7 +43,7 @@ impl Run {
         let keyed = self.rng.bool();
         let ids = Vec::from_iter(self.oracle.items.keys().rev().take(12).copied());
         let id = self.rng.choice(ids).unwrap_or(404);
-        match self.rng.u32(..100) {
+        match self.rng.u32(..if self.limited { 103 } else { 100 }) {
             0..28 => self.enqueue(keyed),
             28..56 => self.fetch(keyed),
             56..84 if !self.held.is_empty() => match self.held.swap_remove(self.rng.usize(..self.held.len())) {
@@ -48,12 +53,17 @@ impl Run {
             84..88 => {
                 self.db.execute_in(&mut self.client, PASS_TIME);
                 self.oracle.pass_time();
+                if self.limited {
+                    self.change_rates();
+                }
             }
             88..92 => assert_eq!(self.db.broker.cancel(id.into()).unwrap(), self.oracle.cancel(id)),
             92..96 => assert_eq!(self.db.broker.retry(id.into()).unwrap(), self.oracle.retry(id)),
             96..98 => self.pause(keyed),
+            100.. => self.change_concurrency(keyed),
             _ => self.wait(id),
         }
+        self.oracle.forget_absent_tenants();
         assert_eq!(self.view(), self.oracle.view());
     }
 
@@ -65,8 +75,11 @@ impl Run {
 
     fn enqueue(&mut self, keyed: bool) {
         let delayed = self.rng.u8(..5) == 0;
+        let key: Option<String> = keyed.then(|| self.rng.char('a'..='c').into());
+        let tenant = key.as_deref().map_or_else(|| limits::TENANTS[self.rng.usize(..3)], limits::tenant_of);
         let item = Item {
-            key: keyed.then(|| self.rng.char('a'..='c').into()),
+            key,
+            tenant: if self.limited { tenant } else { "" },
             priority: self.rng.i16(0..3),
             max_attempts: self.rng.u32(1..=4),
             dedup_key: (self.rng.u8(..4) == 0).then(|| self.rng.char('x'..='y').into()),
@@ -79,6 +92,7 @@ impl Run {
         let mut task = NewTask::new("x").priority(item.priority).max_attempts(item.max_attempts);
         task = task.delay(if delayed { NEVER } else { Duration::ZERO });
         task = item.dedup_key.iter().fold(task, NewTask::dedup_key);
+        task = if item.tenant.is_empty() { task } else { task.tenant(item.tenant) };
         task = if item.kept { task.keep(NEVER) } else { task };
 
         let mut transaction = self.client.transaction().unwrap();
@@ -115,6 +129,7 @@ impl Run {
         let Some((ids, held)) = got else { return assert!(allowed.is_empty(), "nothing came of {allowed:?}") };
         assert!(allowed.contains(&ids), "{ids:?} is none of {allowed:?}");
         self.claims += 1;
+        self.oracle.start(ids[0]);
         self.oracle.claim(&ids, self.claims);
         self.held.push((self.claims, held));
     }
@@ -131,8 +146,12 @@ impl Run {
             6 => (Settle::Bury, held.fail_permanently("no").map(drop)),
             7 => (Settle::Release { delayed }, held.release(if delayed { NEVER } else { Duration::ZERO })),
             8 => {
-                check(held.extend(NEVER));
-                self.oracle.extend(claim);
+                let extended = held.extend(NEVER);
+                if extended.is_ok() || !self.oracle.may_have_lost_slot(claim) {
+                    check(extended);
+                    self.oracle.extend(claim);
+                    self.oracle.check_slot(claim);
+                }
                 return self.held.push((claim, keep(held)));
             }
             9 | 10 => {
@@ -174,6 +193,7 @@ impl Run {
     /// Acks everything that is left.
     fn drain(&mut self) {
         self.plain.resume().and(self.keyed.resume()).unwrap();
+        self.remove_limits();
         self.db.execute(PASS_TIME);
         std::iter::from_fn(|| self.plain.fetch_blocking(Duration::ZERO).unwrap()).for_each(|task| task.ack().unwrap());
         std::iter::from_fn(|| self.keyed.fetch_blocking(Duration::ZERO).unwrap())
@@ -185,13 +205,14 @@ impl Run {
 /// `MODEL_SEEDS` sets how many runs there are.
 #[test]
 fn the_queues_behave_like_the_model() {
-    for seed in 0..std::env::var("MODEL_SEEDS").map_or(3, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("MODEL_SEEDS").map_or(5, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         let db = Db::new();
         let plain = db.queue().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER));
         let keyed = db.keyed().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER)).with_batch_count(MAX_BATCH);
         let (client, rng) = (db.client(), Rng::with_seed(seed));
-        let mut run = Run { db, client, plain, keyed, rng, oracle: Oracle::default(), held: Vec::new(), claims: 0 };
+        let (oracle, limited) = (Oracle::default(), seed % 2 == 1);
+        let mut run = Run { db, client, plain, keyed, rng, oracle, held: Vec::new(), claims: 0, limited };
         (0..600).for_each(|_| run.step());
         assert!(run.claims > 20);
         run.drain();

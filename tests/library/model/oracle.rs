@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::limits::Rules;
+
 pub const MAX_BATCH: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +21,8 @@ pub enum Phase {
 #[derive(Clone, Debug)]
 pub struct Item {
     pub key: Option<String>,
+    /// This is empty for none.
+    pub tenant: &'static str,
     pub priority: i16,
     pub max_attempts: u32,
     pub dedup_key: Option<String>,
@@ -44,6 +48,7 @@ pub struct Oracle {
     pub items: BTreeMap<i64, Item>,
     /// For plain and for keyed.
     pub paused: [bool; 2],
+    pub rules: [Rules; 2],
     /// Keys whose holder had a message cancelled, and has not let go.
     pub revoked: BTreeMap<String, usize>,
     clock: u64,
@@ -87,6 +92,7 @@ impl Oracle {
             self.items
                 .iter()
                 .filter(|(_, item)| item.is_unfinished() && !item.is_spent() && item.key.is_some() == keyed)
+                .filter(|(_, item)| self.may_start(keyed, item.tenant))
         };
         if self.paused[usize::from(keyed)] {
             return Vec::new();
