@@ -28,9 +28,8 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     _result claim_result;
     _nap float8 := 0.001;
+    _durability constant text := current_setting('synchronous_commit');
 BEGIN
-    -- 0.1.0 has no maintenance thread, and asks for upkeep with a claim once a second.
-    untidy := _tidy AND current_setting('transaction_read_only') = 'off' AND maintain(ARRAY[_queue]) IS NOT DISTINCT FROM 0;
     LOOP
         _result := claim_v2(_queue, _keyed, _wanted, _ahead, _ahead_bytes,
                             CASE WHEN _suspects THEN 'one' WHEN NOT _suspects THEN 'none' ELSE 'any' END,
@@ -39,7 +38,12 @@ BEGIN
         EXIT WHEN _result.ids IS NOT NULL OR NOT _result.contended OR _result.ready > 0 OR _nap > 0.02;
         PERFORM pg_sleep(_nap);
         _nap := _nap * 2;
+        -- The empty poll turned this off, and the next one may make a claim that must last.
+        PERFORM set_config('synchronous_commit', _durability, true);
     END LOOP;
+    -- 0.1.0 has no maintenance thread, and asks for upkeep with a claim once a second. That comes after the
+    -- claim, which must not wait for its locks while it has rows that other claims wait for.
+    untidy := _tidy AND current_setting('transaction_read_only') = 'off' AND maintain(ARRAY[_queue]) IS NOT DISTINCT FROM 0;
     SELECT _result.last_priority, _result.last_due, _result.last_id, _result.ids, _result.attempts, _result.ready_for,
            _result.payloads, _result.holders, _result.keys, _result.poison_id, _result.ready, _result.next_in,
            _result.contended, _result.seek_time,
