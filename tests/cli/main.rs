@@ -12,6 +12,7 @@ mod enqueue;
 mod group;
 mod harness;
 mod job_options;
+mod limit;
 mod psql;
 mod run;
 mod run_local;

@@ -86,6 +86,8 @@ pub enum Command {
         #[arg(value_parser = parse::name)]
         queue: String,
     },
+    /// Set or show the concurrency and rate limits of a queue or a tenant
+    Limit(crate::limit::Args),
     /// Delete a queue's tasks, except running ones
     Purge(crate::admin::PurgeArgs),
     /// Store, list and control periodic tasks

@@ -15,6 +15,7 @@ mod enqueue;
 mod exit;
 mod group;
 mod inspect;
+mod limit;
 mod local;
 mod output;
 mod parse;
@@ -72,6 +73,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Reschedule(args) => reschedule::run(&args, &database, format),
         Command::Pause { queue } => admin::pause(&queue, &database, format),
         Command::Resume { queue } => admin::resume(&queue, &database, format),
+        Command::Limit(args) => limit::run(&args, &database, format),
         Command::Purge(args) => admin::purge(&args, &database, format),
         Command::Schedule(command) => schedule::run(&command, &database, format),
         Command::Group(command) => group::run(command, &database, format),

@@ -1,0 +1,64 @@
+//! `pgwake limit`.
+
+use pgwake::{Limits, TenantLimits};
+use serde_json::{Value, json};
+
+use crate::harness::Cli;
+use crate::support::{NEVER, ms};
+
+fn objects(output: &str) -> Vec<Value> {
+    output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn limit_changes_only_what_it_names() {
+    let cli = Cli::new();
+    let queue = cli.db.queue();
+    cli.ok("limit q --concurrency 5 --rate 20/s");
+    cli.ok("limit q --tenant acme --weight 3");
+    cli.ok("limit q --tenant acme --rate 500/Hour --pause");
+    let shown = cli.ok("limit q --tenant-concurrency 2 --tenant-rate 3/250ms");
+    let limits = Limits::new().concurrency(5).rate(20, ms(1000)).tenant_concurrency(2).tenant_rate(3, ms(250));
+    assert_eq!(queue.limits().unwrap(), limits);
+    assert_eq!(queue.tenant_settings("acme").unwrap().limits(), TenantLimits::new().weight(3).rate(500, NEVER));
+    let lines = [
+        "SCOPE        CONCURRENCY     RATE  WEIGHT  STATE",
+        "queue                  5    20/1s       -  -",
+        "each tenant            2  3/250ms       1  -",
+        "tenant acme            -   500/1h       3  paused",
+    ];
+    assert_eq!(Vec::from_iter(shown.lines()), lines);
+
+    let [own, acme] = &objects(&cli.ok("limit q --clear --concurrency 1 --json"))[..] else { panic!() };
+    assert_eq!([&own["concurrency"], &own["rate"]], [&json!(1), &Value::Null]);
+    assert_eq!(acme["rate"], json!({ "count": 500, "period_seconds": 3600.0 }));
+    cli.ok("limit q --clear");
+    cli.ok("limit q --tenant acme --clear --resume");
+    assert_eq!([cli.db.count("queue"), cli.db.count("limit_override")], [0, 0]);
+}
+
+#[test]
+fn a_bad_limit_is_a_usage_error_that_names_its_option() {
+    let cli = Cli::new();
+    let bad = [
+        "--concurrency 0",
+        "--concurrency -1",
+        "--concurrency 1.5",
+        "--rate 20",
+        "--rate 0/1s",
+        "--rate -5/1s",
+        "--rate 5/0s",
+        "--rate 5/-1s",
+        "--rate 5/soon",
+        "--tenant-rate 5/1ms",
+        "--tenant-concurrency many",
+        "--tenant-concurrency 1 --tenant a",
+        "--weight 0 --tenant a",
+    ];
+    for options in bad {
+        let stderr = cli.run(&format!("limit q {options}")).exits(2).stderr;
+        assert!(stderr.contains(options.split(' ').next().unwrap()), "{options}: {stderr}");
+    }
+    assert!(cli.run("limit q --weight 2").exits(2).stderr.contains("--tenant"));
+    assert_eq!([cli.db.count("queue"), cli.db.count("limit_override")], [0, 0]);
+}
