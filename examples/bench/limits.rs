@@ -1,0 +1,145 @@
+//! What limits and tenants cost, and how fully a limit is used.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use pgwake::{Ending, Limits, NewTask, Queue, Task, Worker};
+
+use crate::common::{self, broker, fill};
+use crate::support::ms;
+use crate::support::server::Server;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Runs the parts that the arguments name, or all of them.
+pub fn run() {
+    let parts: [(&str, fn(&Server)); 4] = [("drain", drain), ("newcomer", newcomer), ("slots", slots), ("rate", rate)];
+    let named = common::arguments();
+    for (_, part) in parts.iter().filter(|(name, _)| named.is_empty() || named.iter().any(|named| named == name)) {
+        part(&common::server());
+    }
+}
+
+/// A task of one of `tenants`, in an order that has nothing to do with their names.
+fn task(n: usize, tenants: usize) -> NewTask {
+    let task = NewTask::new(format!(r#"{{"id":{n}}}"#));
+    if tenants == 0 { task } else { task.tenant(format!("tenant-{}", n * 7919 % tenants)) }
+}
+
+fn drain(server: &Server) {
+    const TASKS: usize = 100_000;
+    let roomy = Limits::new().concurrency(10_000).rate(1_000_000, SECOND);
+    let cases = [
+        ("drain with no limits and no tenants", Limits::new(), 0),
+        ("under limits that are never reached", roomy, 0),
+        ("over 10 tenants", Limits::new(), 10),
+        ("over 1,000 tenants", Limits::new(), 1000),
+        ("over 100,000 tenants", Limits::new(), 100_000),
+        ("over 1,000 tenants, each with a limit never reached", Limits::new().tenant_concurrency(100), 1000),
+    ];
+    let rates: [f64; 6] = common::medians(3, |case| {
+        let (_, limits, tenants) = cases[case];
+        let queue = broker(&server.url(), "s").queue("q").unwrap();
+        queue.set_limits(limits).unwrap();
+        fill(&queue, TASKS, |n| task(n, tenants));
+        server.client().batch_execute("CHECKPOINT").unwrap();
+        let start = Instant::now();
+        let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
+        while worker.snapshot().count(Ending::Done) < TASKS as u64 {
+            std::thread::sleep(ms(5));
+        }
+        let rate = TASKS as f64 / start.elapsed().as_secs_f64();
+        drop(worker);
+        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        rate
+    });
+    common::table(cases.map(|case| case.0), rates, "tasks/s");
+}
+
+/// The time of one fetch: with no tenants, among small tenants, and for a new tenant behind a million tasks.
+fn newcomer(server: &Server) {
+    let queues = ["plain", "small", "big"].map(|schema| broker(&server.url(), schema).queue("q").unwrap());
+    fill(&queues[0], 1000, |n| task(n, 0));
+    fill(&queues[1], 1000, |n| task(n, 10));
+    fill(&queues[2], 1_000_000, |n| task(n, 1));
+    server.client().batch_execute("VACUUM ANALYZE").and_then(|()| server.client().batch_execute("CHECKPOINT")).unwrap();
+
+    let mut newcomers = 0;
+    let times: [f64; 3] = common::medians(300, |case| {
+        let queue = &queues[case];
+        newcomers += 1;
+        let name = format!("new-{newcomers}");
+        queue.enqueue(if case == 0 { task(0, 0) } else { NewTask::new("x").tenant(&name) }).unwrap();
+        let mut fetched = None;
+        let seconds = common::seconds(|| fetched = queue.fetch_blocking(Duration::ZERO).unwrap());
+        let fetched = fetched.unwrap();
+        if case == 2 {
+            assert_eq!(fetched.tenant(), Some(&*name), "the newcomer has the next turn");
+            queue.fetch_blocking(Duration::ZERO).unwrap().unwrap().ack().unwrap();
+        }
+        fetched.ack().unwrap();
+        seconds * 1e6
+    });
+    common::table(["a fetch with no tenants", "among small tenants", "of a new tenant behind a million"], times, "µs");
+}
+
+/// Starts workers on brokers of their own, which share nothing, as if each were a process.
+fn workers(
+    server: &Server,
+    schema: &str,
+    count: usize,
+    handler: impl Fn() + Clone + Send + Sync + 'static,
+) -> (Queue, Vec<Worker>) {
+    let queue = || broker(&server.url(), schema).queue("q").unwrap();
+    let start = |_| {
+        let handler = handler.clone();
+        let handle = move |_: &Task| {
+            handler();
+            Ok(())
+        };
+        Worker::builder(&queue()).threads(8).start(handle).unwrap()
+    };
+    (queue(), (0..count).map(start).collect())
+}
+
+/// How much `counter` grows each second, over `time`.
+fn growth(counter: &AtomicU64, time: Duration) -> f64 {
+    let before = counter.load(Relaxed);
+    let seconds = common::seconds(|| std::thread::sleep(time));
+    (counter.load(Relaxed) - before) as f64 / seconds
+}
+
+fn slots(server: &Server) {
+    let busy_micros = Arc::new(AtomicU64::new(0));
+    let counter = busy_micros.clone();
+    let job = move || _ = counter.fetch_add((common::seconds(|| std::thread::sleep(ms(20))) * 1e6) as u64, Relaxed);
+    let (queue, _workers) = workers(server, "s", 4, job);
+    queue.set_limits(Limits::new().concurrency(8)).unwrap();
+    fill(&queue, 10_000, |n| task(n, 0));
+    std::thread::sleep(SECOND);
+    common::report("a limit of 8, jobs of 20 ms, 4 workers", growth(&busy_micros, 5 * SECOND) / 1e6, 8.0, "slots busy");
+}
+
+fn rate(server: &Server) {
+    let cases = [(20, 20, SECOND), (20, 1, ms(50)), (1, 1, ms(10)), (1, 50, ms(10)), (4, 1000, SECOND)];
+    for (case, (processes, count, period)) in cases.into_iter().enumerate() {
+        let starts = Arc::new(AtomicU64::new(0));
+        let counter = starts.clone();
+        let (queue, _workers) =
+            workers(server, &format!("s{case}"), processes, move || _ = counter.fetch_add(1, Relaxed));
+        queue.set_limits(Limits::new().rate(count, period)).unwrap();
+        fill(&queue, 60_000, |n| task(n, 0));
+        std::thread::sleep(SECOND * 3 / 2);
+
+        // Starts come in bursts, so the time is a whole number of seconds with the rate's margin.
+        let time = SECOND.mul_f64(6.0 * 1.04);
+        let mut client = server.client();
+        let before = common::statements(&mut client, "postgres", "");
+        let achieved = growth(&starts, time);
+        let statements = (common::statements(&mut client, "postgres", "") - before) / time.as_secs_f64();
+        let what = format!("{count} in {period:?}, {processes} workers");
+        common::report(&what, achieved, f64::from(count) / period.as_secs_f64(), "starts/s");
+        common::report("  and their statements", statements, achieved, "a second");
+    }
+}
