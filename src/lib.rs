@@ -25,6 +25,7 @@
 //! | enqueue and fetch independent tasks | [`Queue`], [`NewTask`], [`Task`] |
 //! | keep each key's messages in order | [`KeyedQueue`], [`Batch`] |
 //! | run handlers on threads, with renewal, retries and shutdown | [`Worker`] |
+//! | run typed jobs from many queues on one pool | [`Worker::pool`], [`Router`] |
 //! | wait on a table of your own | [`Signal`] |
 //! | enqueue periodically | [`Schedule`] |
 //!
@@ -41,7 +42,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tls` | TLS on rustls, with libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` |
-//! | `json` | typed payloads, through serde |
+//! | `json` | typed payloads and jobs, through serde; it turns on `anyhow` |
+//! | `anyhow` | a permanent cause stays permanent under `anyhow`'s context |
 //! | `cron` | schedules by cron expression and time zone |
 //! | `local` | `LocalServer`, a private PostgreSQL for tests and tools, on Unix |
 //! | `cli` | the `pgwake` command |
@@ -97,14 +99,18 @@ pub use task::{
     TaskId,
 };
 pub use wake::{Signal, WakeMode};
+#[cfg(feature = "json")]
+pub use worker::Job;
+#[cfg(feature = "anyhow")]
+pub use worker::Permanent;
 pub use worker::{
-    Bulk, Ending, Event, Failure, Failures, Handler, HandlerCall, Obstacle, Pollers, PoolBuilder, QueueOptions,
-    QueueSnapshot, Scaler, Snapshot, Worker, WorkerBuilder,
+    Bulk, Ending, Event, Failure, Failures, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers, PoolBuilder,
+    QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
 };
 pub use {crossbeam_channel, postgres};
 
 /// The manual's snippets, as doctests.
-#[cfg(all(doctest, feature = "cron", feature = "json"))]
+#[cfg(all(doctest, feature = "cron", feature = "json", feature = "local"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/connecting.md")]

@@ -17,6 +17,8 @@ mod link;
 mod local;
 mod lookup;
 mod pollers;
+#[cfg(feature = "json")]
+mod pool;
 mod release;
 mod runner;
 mod shapes;
@@ -55,6 +57,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
+    #[cfg(feature = "json")]
+    ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; the argument is the idle seconds"),
     ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
     ("release", release::run, InAll::Run, "enqueue, drain and pickup beside release 0.1.0"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),

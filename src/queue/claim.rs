@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use super::handle::Queue;
 use super::kind::{Keyed, Kind, Plain};
 use super::lease::{Lease, Stop};
+use super::partial::Handled;
 use super::poll_info::PollInfo;
+use super::transaction::AckTransaction;
 use crate::bounds::check_size;
 use crate::error::{Error, Result};
 use crate::store::{Claimed, Receipt};
@@ -37,7 +39,7 @@ pub type Task = Claim<Plain>;
 
 /// One key's due messages, held under the key's lease. See [`Claim`] for all of its methods.
 ///
-/// It settles as a whole. When a batch of several fails or its lease runs out, each message has spent
+/// It settles as a whole, unless its holder [marks messages as handled](Claim::mark_handled). When a batch of several fails or its lease runs out, each message has spent
 /// an attempt, and they come again one at a time, so that only the faulty one ends up dead. For the same
 /// reason, a message that is allowed just one attempt always comes alone.
 pub type Batch = Claim<Keyed>;
@@ -47,6 +49,15 @@ pub type Batch = Claim<Keyed>;
 pub(super) struct Staged {
     pub result: Option<Vec<u8>>,
     pub follow_ups: Vec<Envelope>,
+    pub handled: Option<Handled>,
+    pub transaction: Option<AckTransaction>,
+}
+
+impl Staged {
+    /// Whether the ack needs nothing but the receipt.
+    pub fn is_empty(&self) -> bool {
+        self.result.is_none() && self.follow_ups.is_empty() && self.transaction.is_none()
+    }
 }
 
 impl Claim<Plain> {
@@ -201,7 +212,8 @@ impl<K: Kind> Claim<K> {
 
     /// Forgets the result and the follow-ups, before a handler is run again on the same claim.
     pub(crate) fn discard_staged(&self) {
-        *self.staged.lock() = Staged::default();
+        let mut staged = self.staged.lock();
+        *staged = Staged { transaction: staged.transaction, ..Staged::default() };
     }
 
     pub(crate) fn bytes(&self) -> usize {

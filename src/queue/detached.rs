@@ -7,7 +7,7 @@ use super::claim::Claim;
 use super::kind::{Keyed, Kind, Plain};
 use super::lease::{Lease, Stop};
 use crate::store::Receipt;
-use crate::task::{Envelope, Message, Payload};
+use crate::task::{Details, Envelope, Message, Payload};
 
 impl Claim<Plain> {
     /// A task with no database behind it, for testing a handler. Settling it succeeds and does nothing.
@@ -60,6 +60,25 @@ impl<K: Kind> Claim<K> {
     pub fn with_attempt(mut self, attempt: u32) -> Self {
         if self.queue.is_none() {
             self.messages.iter_mut().for_each(|message| message.attempt = attempt);
+        }
+        self
+    }
+
+    /// Sets the [`job_name`](Self::job_name) of a detached task, or of each message of a detached batch. A fetched
+    /// one is left as it is.
+    pub fn with_job_name(self, name: &str) -> Self {
+        self.with_details(|details| details.job = Some(name.into()))
+    }
+
+    /// Sets a [`header`](Self::header) of a detached task, or of each message of a detached batch. A fetched one is
+    /// left as it is.
+    pub fn with_header(self, name: &str, value: &str) -> Self {
+        self.with_details(|details| details.headers.insert(name.into(), value.into()))
+    }
+
+    fn with_details(mut self, change: impl Fn(&mut Details)) -> Self {
+        if self.queue.is_none() {
+            self.messages.iter_mut().for_each(|message| change(message.details.get_or_insert_default()));
         }
         self
     }

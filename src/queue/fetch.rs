@@ -25,6 +25,10 @@ impl<K: Kind> Queue<K> {
     /// A bad option of this handle, a transient error that lasted to the deadline, or
     /// [`Closed`](crate::ErrorKind::Closed) once the broker is closed.
     pub fn fetch_blocking(&self, timeout: Duration) -> Result<Option<Claim<K>>> {
+        self.fetch_up_to(1, timeout).map(|mut claims| claims.pop())
+    }
+
+    pub(super) fn fetch_up_to(&self, count: usize, timeout: Duration) -> Result<Vec<Claim<K>>> {
         self.check_options().map_err(self.doing("fetching from"))?;
         self.context().notifier.start();
         let mut fetch = Fetch::new(self);
@@ -32,10 +36,10 @@ impl<K: Kind> Queue<K> {
         let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
         let mode = if timeout.is_zero() { WaitMode::Poll } else { WaitMode::Join };
         let fetched: Result<_> = waiters.wait_with_grace(deadline, limit.grace, mode, || {
-            let (mut claims, hint) = fetch.poll(limit, Demand { now: 1, ..Demand::default() }, deadline)?;
-            Ok((claims.pop(), hint))
+            let (claims, hint) = fetch.poll(limit, Demand { now: count, ..Demand::default() }, deadline)?;
+            Ok(((!claims.is_empty()).then_some(claims), hint))
         });
-        fetched.map_err(self.doing("fetching from"))
+        fetched.map(Option::unwrap_or_default).map_err(self.doing("fetching from"))
     }
 
     /// Makes this broker do the queue's upkeep for as long as a handle like this one lives.

@@ -102,8 +102,8 @@ impl Lease {
         self.state.lock().interrupted
     }
 
-    pub fn set_timeout(&self, at: Instant) {
-        self.state.lock().timeout_at = Some(at);
+    pub fn set_timeout(&self, at: Option<Instant>) {
+        self.state.lock().timeout_at = at;
     }
 
     pub fn timeout_at(&self) -> Option<Instant> {
@@ -179,7 +179,7 @@ mod tests {
         let now = Instant::now();
         let lease = lease(now);
         assert_eq!([9, 10].map(|at| lease.needs_renewal(now + secs(at))), [false, true]);
-        lease.set_timeout(now + secs(20));
+        lease.set_timeout(Some(now + secs(20)));
         assert_eq!([19, 20].map(|at| lease.needs_renewal(now + secs(at))), [true, false]);
     }
 
@@ -197,7 +197,7 @@ mod tests {
     fn the_most_severe_reason_to_stop_wins() {
         let now = Instant::now();
         let lease = lease(now);
-        lease.set_timeout(now + secs(5));
+        lease.set_timeout(Some(now + secs(5)));
         lease.request_stop(Stop::Shutdown);
         assert_eq!([4, 5].map(|at| lease.stop_requested(now + secs(at))), [Some(Stop::Shutdown), Some(Stop::Timeout)]);
         assert!(!lease.is_lost());

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use super::lease::{Lease, Stop};
 use crate::backoff::Backoff;
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::store::{RenewResult, Store};
 use crate::thread::spawn;
 use crate::time::after;
-use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
+use crate::wake::{Notice, Notifier, Subscription};
 
 /// How often held tasks are checked for cancellation while notifications don't arrive.
 const CANCEL_POLL: Duration = Duration::from_millis(500);
@@ -28,39 +28,50 @@ const LOCKED_TRIES: usize = 20;
 const LOCKED_PAUSE: Backoff = Backoff::fixed(Duration::from_millis(4)).jitter(1.0);
 
 /// Dropping it ends the thread.
-pub(super) struct Renewer(Arc<Shared>);
+pub(super) struct Renewer {
+    shared: Arc<Shared>,
+    /// Tells of each cancellation of a running task.
+    _subscription: Arc<Subscription>,
+}
 
 struct Shared {
     store: Arc<Store>,
-    /// Woken when any running task is cancelled.
-    waiters: Arc<Waiters>,
+    safety_poll: Duration,
     state: Mutex<State>,
+    changed: Condvar,
 }
 
+#[derive(Default)]
 struct State {
     /// The references are weak, so that dropping a claim ends its renewal without a lock or any I/O.
     leases: Vec<Weak<Lease>>,
     pause: Duration,
+    cancellations: u64,
+    /// A cancellation was announced or may have been missed, so all leases should be checked now.
+    check_due: bool,
+    listening: bool,
     started: bool,
     dropped: bool,
 }
 
 impl Renewer {
     pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
-        let waiters = notifier.private(store.schema.revoked_topic(), Backoff::fixed(CANCEL_POLL));
-        let state = Mutex::new(State { leases: Vec::new(), pause: LONGEST_PAUSE, started: false, dropped: false });
-        Self(Arc::new(Shared { store, waiters, state }))
+        let (topic, state) =
+            (store.schema.revoked_topic(), Mutex::new(State { pause: LONGEST_PAUSE, ..State::default() }));
+        let shared = Arc::new(Shared { store, safety_poll: notifier.safety_poll(), state, changed: Condvar::new() });
+        let subscriber = shared.clone();
+        Self { shared, _subscription: notifier.subscribe(topic, move |notice| subscriber.on_notice(notice)) }
     }
 
     /// How many cancellations have been announced.
     pub fn cancellations(&self) -> u64 {
-        self.0.waiters.notifications()
+        self.shared.state.lock().cancellations
     }
 
     /// Starts renewing `leases`. `cancellations` is the count from before their claim was sent. If it has changed,
     /// one of them may have been cancelled before the claim's reply arrived, so they are checked at once.
     pub fn adopt<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>, cancellations: u64) {
-        let mut state = self.0.state.lock();
+        let mut state = self.shared.state.lock();
         let old_pause = state.pause;
         for lease in leases {
             if state.leases.len() == state.leases.capacity() {
@@ -70,19 +81,21 @@ impl Renewer {
             state.pause = state.pause.min(lease.term / PASSES);
         }
         if !state.started && !state.leases.is_empty() {
-            let shared = self.0.clone();
+            let shared = self.shared.clone();
             let thread = spawn("renewer", move || shared.run());
             state.started = thread.inspect_err(|error| log::error!("leases are not being renewed: {error}")).is_ok();
-        } else if state.pause < old_pause || self.cancellations() != cancellations {
-            self.0.waiters.wake();
+        }
+        state.check_due |= state.cancellations != cancellations;
+        if state.check_due || state.pause < old_pause {
+            self.shared.changed.notify_one();
         }
     }
 }
 
 impl Drop for Renewer {
     fn drop(&mut self) {
-        self.0.state.lock().dropped = true;
-        self.0.waiters.close();
+        self.shared.state.lock().dropped = true;
+        self.shared.changed.notify_one();
     }
 }
 
@@ -103,25 +116,46 @@ impl State {
 }
 
 impl Shared {
+    fn on_notice(&self, notice: Notice) {
+        let mut state = self.state.lock();
+        let listening = match notice {
+            Notice::Notified => state.listening,
+            Notice::Listening(listening) => listening,
+            Notice::Closed => false,
+        };
+        state.cancellations += u64::from(notice == Notice::Notified);
+        state.check_due |= notice == Notice::Notified || listening != state.listening;
+        state.listening = listening;
+        self.changed.notify_one();
+    }
+
     fn run(&self) {
-        let mut failing = false;
-        loop {
-            let pause = self.state.lock().pause;
-            let next_pass = after(Instant::now(), pause);
-            let waited: Result<Option<()>> = self.waiters.wait(next_pass, WaitMode::Resume, || {
-                let failed = self.pass(true, &mut failing).is_err();
-                let hint = if failed { PollHint::At(CANCEL_POLL) } else { PollHint::Idle };
-                Ok(((self.state.lock().pause < pause).then_some(()), hint))
-            });
-            if self.state.lock().dropped {
-                return;
+        let (mut passed_at, mut checked_at) = (Instant::now(), Instant::now());
+        let (mut failing, mut check_failed) = (false, false);
+        while let Some(check_all) = self.wait(passed_at, checked_at, check_failed) {
+            let failed = self.pass(check_all, &mut failing).is_err();
+            passed_at = Instant::now();
+            if check_all {
+                (checked_at, check_failed) = (passed_at, failed);
             }
-            if waited.is_err() {
-                // The broker is closed, but its tasks may still be running.
-                std::thread::sleep(pause.min(CANCEL_POLL));
-            }
-            drop(self.pass(false, &mut failing));
         }
+    }
+
+    /// Sleeps until the next pass, and returns whether that should check all leases for cancellation.
+    /// `None` means that the renewer was dropped.
+    fn wait(&self, passed_at: Instant, checked_at: Instant, check_failed: bool) -> Option<bool> {
+        let mut state = self.state.lock();
+        while !state.dropped {
+            let check_every = if state.listening && !check_failed { self.safety_poll } else { CANCEL_POLL };
+            let (pass_at, check_at, now) =
+                (after(passed_at, state.pause), after(checked_at, check_every), Instant::now());
+            let check_all = std::mem::take(&mut state.check_due) || now >= check_at;
+            if check_all || now >= pass_at {
+                return Some(check_all);
+            }
+            self.changed.wait_until(&mut state, pass_at.min(check_at));
+        }
+        None
     }
 
     /// Renews the leases that need it, and with `check_all`, asks whether the others are still held.
@@ -180,7 +214,7 @@ mod tests {
             |seconds| Lease::new(Receipt { id: 1, token: 2 }, 1.into(), Duration::from_secs(seconds), Instant::now());
         let [short, long] = [6, 12].map(|seconds| Arc::new(lease(seconds)));
         let leases = vec![Arc::downgrade(&short), Arc::downgrade(&long)];
-        let mut state = State { leases, pause: LONGEST_PAUSE, started: true, dropped: false };
+        let mut state = State { leases, ..State::default() };
         assert_eq!(state.live().1, Duration::from_secs(1));
         drop(short);
         assert_eq!((state.live().1, state.leases.len()), (Duration::from_secs(2), 1));

@@ -8,6 +8,7 @@ use postgres::GenericClient;
 use super::claim::{Claim, Staged};
 use super::kind::Kind;
 use super::lease::Stop;
+use super::transaction::{ACK_AFTER_ROLLBACK, AckTransaction};
 use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Action, RenewResult, SettleResult, Settlement, Store};
@@ -25,6 +26,11 @@ impl<K: Kind> Claim<K> {
     /// [`LeaseLost`](ErrorKind::LeaseLost) if the task was cancelled or claimed again. The same goes
     /// for every method that settles or extends.
     pub fn ack(self) -> Result<()> {
+        match self.ack_transaction_state() {
+            Some(AckTransaction::Committed) => return Ok(()),
+            Some(AckTransaction::Failed) => return Err(Error::invalid(ACK_AFTER_ROLLBACK)),
+            None => {}
+        }
         let (ack, follow_ups) = self.take_ack();
         self.apply("acking", SettleResult::Done, |store| match follow_ups.is_empty() {
             true => store.settle(ack),
@@ -60,7 +66,8 @@ impl<K: Kind> Claim<K> {
     ///
     /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
     /// nobody can take the task over. A worker's handler may do this too. It must commit before it
-    /// returns `Ok`, which acks in any case.
+    /// returns `Ok`, which acks in any case. [`ack_transaction`](Self::ack_transaction) is safer, because it
+    /// knows whether the transaction committed.
     ///
     /// # Errors
     ///
@@ -82,13 +89,18 @@ impl<K: Kind> Claim<K> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
-        let Staged { result, follow_ups } = self.staged.lock().clone();
+        self.send_ack_in(client)?;
+        self.lease.mark_maybe_acked();
+        Ok(())
+    }
+
+    pub(super) fn send_ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+        let Staged { result, follow_ups, .. } = self.staged.lock().clone();
         let ack = self.lease.settlement(Action::Ack { result });
         self.apply("acking", SettleResult::Done, |store| {
             store.ack_in(client, &ack, follow_ups).map(|()| SettleResult::Done)
-        })?;
-        self.lease.mark_maybe_acked();
-        Ok(())
+        })
+        .map(drop)
     }
 
     /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
@@ -113,10 +125,7 @@ impl<K: Kind> Claim<K> {
     /// With no delay, a task keeps its place in the queue, unless its lease was renewed or extended.
     /// Nothing overtakes a batch's messages meanwhile.
     pub fn release(self, delay: Duration) -> Result<()> {
-        self.apply("releasing", SettleResult::Retry, |store| {
-            store.settle(self.lease.settlement(Action::Release { delay }))
-        })
-        .map(drop)
+        self.apply("releasing", SettleResult::Retry, |store| self.send(store, Action::Release { delay })).map(drop)
     }
 
     /// Makes the lease last at least `time` from now. It never shortens it.
@@ -135,7 +144,7 @@ impl<K: Kind> Claim<K> {
 
     /// Takes the staged result and follow-ups, and returns the ack with those follow-ups.
     pub(crate) fn take_ack(&self) -> (Settlement, Vec<Envelope>) {
-        let Staged { result, follow_ups } = std::mem::take(&mut *self.staged.lock());
+        let Staged { result, follow_ups, .. } = std::mem::take(&mut *self.staged.lock());
         (self.lease.settlement(Action::Ack { result }), follow_ups)
     }
 
@@ -145,12 +154,20 @@ impl<K: Kind> Claim<K> {
     }
 
     fn end_in_failure(&self, action: Action, if_detached: SettleResult) -> Result<Failed> {
-        let result = self.apply("failing", if_detached, |store| store.settle(self.lease.settlement(action)))?;
+        let result = self.apply("failing", if_detached, |store| self.send(store, action))?;
         Ok(if result == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
     }
 
+    /// Fails or releases the claim, except for the messages that were marked as handled.
+    fn send(&self, store: &Store, action: Action) -> Result<SettleResult> {
+        match self.partial_settlement(&action) {
+            Some(part) => store.settle_part(&part),
+            None => store.settle(self.lease.settlement(action)),
+        }
+    }
+
     /// Runs `change` against the store, and turns a lost lease or an unknown result into an error.
-    fn apply(
+    pub(super) fn apply(
         &self,
         verb: &str,
         if_detached: SettleResult,

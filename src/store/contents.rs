@@ -1,4 +1,4 @@
-//! Whether queues have unfinished work, of either kind.
+//! Whether queues have unfinished work, and skipping that work's delays.
 
 use std::sync::Arc;
 
@@ -30,5 +30,17 @@ impl Store {
             };
             rows.iter().map(contents).collect()
         })
+    }
+
+    /// Makes all delayed work of one queue due now, and returns how much there was.
+    pub fn make_due(&self, queue: &str, keyed: bool) -> Result<u64> {
+        let queue = queue.to_owned();
+        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+            let sql = "SELECT pg_catalog.count(pgwake.reschedule(id, 0, NULL, NULL)) FROM ( \
+                           SELECT id FROM pgwake.tasks WHERE queue = $1 AND (key IS NOT NULL) = $2 AND state = 'scheduled' \
+                           AND due_at > pg_catalog.now() AND due_at < 'infinity' ORDER BY due_at, id) delayed";
+            let row = schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?;
+            column(&row, 0).map(i64::unsigned_abs)
+        }))
     }
 }

@@ -42,6 +42,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/groups.sql"),
     include_str!("sql/finish.sql"),
     include_str!("sql/settle.sql"),
+    include_str!("sql/settle_part.sql"),
     include_str!("sql/renew.sql"),
     include_str!("sql/progress.sql"),
     include_str!("sql/claim_rules.sql"),

@@ -13,6 +13,7 @@ mod limits;
 mod maintain;
 mod metrics;
 mod migrate;
+mod partial;
 mod permit_backoff;
 mod progress;
 mod renew;
@@ -33,6 +34,7 @@ pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy
 pub(crate) use claimed::Claimed;
 pub use cursor::Cursor;
 pub(crate) use groups::GroupTasks;
+pub(crate) use partial::PartialSettlement;
 pub(crate) use renew::RenewResult;
 pub(crate) use schedule::Declaration;
 pub(crate) use schema::Schema;

@@ -68,7 +68,7 @@ impl Statement for Settler {
 impl Schema {
     /// Handles lost replies. A settlement that is in doubt may find its claim gone because its own earlier
     /// try committed, so its `Lost` is replaced by the result that the task's state implies.
-    fn resolve_doubts(
+    pub(super) fn resolve_doubts(
         &self,
         connection: &mut Connection,
         settlements: &[&Settlement],
@@ -157,7 +157,7 @@ impl Store {
 }
 
 /// Marks the settlements as in doubt if `error` leaves open whether they committed.
-fn note_lost_reply(settlements: &[Settlement], error: &Error) {
+pub(super) fn note_lost_reply(settlements: &[Settlement], error: &Error) {
     if error.is_in_doubt() || error.kind() == ErrorKind::OutcomeUnknown {
         settlements.iter().for_each(Settlement::mark_in_doubt);
     }

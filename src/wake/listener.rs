@@ -44,8 +44,8 @@ impl Listener {
         let mut listened = None;
         while self.registry.session() == self.session {
             let heard = self.pump()?;
-            // Nothing real is listened on before the health check: behind a pooler, it would stay on a
-            // connection that belongs to others.
+            // Real channels are listened on only after the probe has arrived. Behind a pooler, their LISTEN
+            // would stay on a server connection that other clients use.
             if heard && listened.is_none() {
                 self.execute("SET idle_session_timeout = 0")?;
                 listened = Some(BTreeSet::new());

@@ -1,4 +1,4 @@
-//! Sleeping until there is work. Nothing here knows what the work is.
+//! Lets threads sleep until there may be work. This module does not know what the work is.
 
 mod listener;
 mod monitor;

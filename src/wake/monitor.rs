@@ -1,4 +1,4 @@
-//! Starts the notification thread, proves that it hears, and replaces it when it does not.
+//! Starts the notification thread, checks that notifications reach it, and replaces it when they do not.
 //!
 //! Every wait here has a deadline, so `Listening` cannot outlive its health check whatever the driver does.
 
@@ -21,7 +21,7 @@ const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 const RECONNECT: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5)).jitter(0.5);
 
-/// A pooler does not mend itself, so asking again is rarely worth a connection.
+/// Probes are usually lost because of a transaction pooler, which will lose the next too, so retries are rare.
 const RETRY_PROBE_LOST: Backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(60)).jitter(0.5);
 
 pub(super) struct Monitor {
@@ -93,7 +93,7 @@ impl Monitor {
             Err(error) => return Cause::Failed(error),
         };
         let Err(cause) = self.watch(&reports, probe_channel, on_listening);
-        // It ends with its session, unless it is stuck.
+        // The thread ends when it sees that its session is over, unless it is stuck in the driver.
         self.dialer.stuck.abandon(thread);
         cause
     }
@@ -129,7 +129,7 @@ impl Monitor {
         }
     }
 
-    /// From another connection: a pooler passes on what a connection sends to itself.
+    /// The probe is sent from another connection, because even a pooler delivers what a connection sends to itself.
     fn send_probe(&self, channel: &str) -> Result<(), Cause> {
         let limit =
             Deadline { deadline: Instant::now() + HEALTH_CHECK_TIMEOUT, grace: Duration::ZERO, interrupt: None };

@@ -225,19 +225,18 @@ fn live<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Arc<dyn Subscriber>
 mod tests {
     use super::*;
 
-    fn subscribe(registry: &Arc<Registry>, payload: Option<&str>) -> Arc<Waiters> {
-        let topic = Topic { channel: "outbox".into(), payload: payload.map(String::from) };
-        registry.subscribe(topic, Backoff::default(), Duration::MAX, false)
-    }
-
     #[test]
     fn a_channel_is_wanted_until_its_last_subscriber_goes() {
         for payload in [None, Some("a")] {
             let registry = Registry::new("standing".into(), "");
-            let [first, second] = [0; 2].map(|_| subscribe(&registry, payload));
+            let (told, notices) = crossbeam_channel::unbounded();
+            let topic = Topic { channel: "outbox".into(), payload: payload.map(String::from) };
+            let first = registry.subscribe(topic.clone(), Backoff::default(), Duration::MAX, false);
+            let second = registry.subscribe_callback(topic, Box::new(move |notice| told.send(notice).unwrap()));
             drop(first);
             registry.deliver("outbox", "a");
-            assert_eq!((second.notifications(), registry.wanted_channels().len()), (1, 2));
+            assert_eq!(Vec::from_iter(notices.try_iter()), [Notice::Listening(false), Notice::Notified]);
+            assert_eq!(registry.wanted_channels().len(), 2);
             drop(second);
             assert_eq!(registry.wanted_channels(), ["standing".into()].into());
         }

@@ -1,4 +1,4 @@
-//! The same wait, for the user's own tables.
+//! Waiting for work in the user's own tables.
 
 use std::fmt;
 use std::sync::Arc;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::failure::Failure;
 use super::handler::Handler;
-use crate::queue::{Claim, Kind, Plain};
+use crate::queue::{AckTransaction, Claim, Kind, Plain};
 use crate::task::TaskId;
 
 pub(super) const MAX_BULK_SIZE: usize = 10_000;
@@ -75,7 +75,8 @@ impl<K: Kind> Bulk<K> {
             return Err(failure);
         }
         for claim in claims {
-            if !failures.0.contains_key(&claim.lease().first) {
+            let is_acked = claim.ack_transaction_state() == Some(AckTransaction::Committed);
+            if !is_acked && !failures.0.contains_key(&claim.lease().first) {
                 claim.discard_staged();
                 if let Err(failure) = self.handle(claim) {
                     failures.add(claim, failure);

@@ -4,13 +4,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::decision::ending_of;
 use super::event::{Ending, Event};
 use super::runner::ServedQueue;
 use super::shared::Shared;
 use super::state::{BrokerId, CompleterStep, SettleBatch, WorkerState};
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::store::{Action, SettleResult, Settlement};
+use crate::store::{SettleResult, Settlement};
 use crate::task::TaskId;
 use crate::thread::spawn;
 
@@ -90,15 +91,7 @@ pub(super) fn report(
     ran_for: Option<Duration>,
     result: SettleResult,
 ) -> Ending {
-    let ending = match (result, &settlement.action, ran_for) {
-        (SettleResult::Lost, ..) => Ending::Lost,
-        (SettleResult::Locked | SettleResult::Unknown, ..) => Ending::Unconfirmed,
-        (SettleResult::Done, ..) => Ending::Done,
-        (SettleResult::Dead, ..) => Ending::Dead,
-        (SettleResult::Retry, _, None) => Ending::GivenBack,
-        (SettleResult::Retry, Action::Release { .. }, _) => Ending::Snoozed,
-        (SettleResult::Retry, ..) => Ending::Retry,
-    };
+    let ending = ending_of(settlement, result, ran_for.is_some());
     let (queue, error) = (&*queue.name, settlement.error());
     match (ending, error.unwrap_or_default()) {
         (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),

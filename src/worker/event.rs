@@ -46,7 +46,7 @@ pub enum Event<'a> {
     Ended {
         /// The queue's name.
         queue: &'a str,
-        /// The task, or the batch's first message.
+        /// The task, the batch's first message, or the message at fault.
         id: TaskId,
         /// What became of it.
         ending: Ending,

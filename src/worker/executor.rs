@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::completer::report;
-use super::runner::{AnyClaim, Decision, HandOff};
+use super::decision::{Decision, Request};
+use super::per_thread::keep_values;
+use super::runner::AnyClaim;
 use super::shared::Shared;
 use super::state::{Assignment, ExecutorId, Outcome, WorkerState};
 use crate::error::{ErrorKind, Result};
 use crate::store::{SettleResult, Settlement};
-use crate::task::Envelope;
 use crate::thread::spawn;
 
 pub(super) struct Executor {
@@ -20,7 +21,7 @@ pub(super) struct Executor {
 impl Executor {
     pub fn spawn(shared: &Arc<Shared>, id: ExecutorId) -> Result<()> {
         let executor = Self { shared: shared.clone(), id };
-        spawn("handler", move || executor.run()).map(drop)
+        spawn("handler", move || keep_values(|| executor.run())).map(drop)
     }
 
     fn run(self) {
@@ -48,18 +49,21 @@ impl Executor {
         }
     }
 
-    /// An ack with follow-ups can wait on a dedup key or be refused. So it is sent from this thread, where it
-    /// cannot hold up the completer's other acks.
+    /// A statement that enqueues follow-ups can wait on a dedup key or be refused. So it is sent from this thread,
+    /// where it cannot hold up the completer's other acks.
     fn outcome(&self, assignment: &Assignment, decision: Decision, ran_for: Duration) -> Outcome {
-        let Decision { settlement, hand_off } = decision;
-        let Some(HandOff { id, attempt, follow_ups }) = hand_off else { return Outcome::ToSettle(settlement) };
-        if !self.shared.update(|state| state.handler_returned(self.id)) {
-            // The watchdog has failed this attempt, so the outcome will be ignored.
+        let Decision { id, attempt, request } = decision;
+        if let Request::Shared(settlement) = request {
             return Outcome::ToSettle(settlement);
         }
-        match self.hand_off(assignment, &settlement, &follow_ups) {
+        let settlement = request.settlement();
+        if !self.shared.update(|state| state.handler_returned(self.id)) {
+            // The watchdog has failed this attempt, so the outcome will be ignored.
+            return Outcome::ToSettle(settlement.clone());
+        }
+        match self.send(assignment, &request) {
             Ok(result) => {
-                Outcome::Settled(report(&self.shared, &assignment.queue, id, &settlement, Some(ran_for), result))
+                Outcome::Settled(report(&self.shared, &assignment.queue, id, settlement, Some(ran_for), result))
             }
             Err(error) => {
                 let failure = assignment.queue.failure(attempt, format!("enqueueing its follow-ups: {error}"));
@@ -68,9 +72,9 @@ impl Executor {
         }
     }
 
-    fn hand_off(&self, assignment: &Assignment, ack: &Settlement, follow_ups: &[Envelope]) -> Result<SettleResult> {
+    fn send(&self, assignment: &Assignment, request: &Request) -> Result<SettleResult> {
         loop {
-            match assignment.queue.store().hand_off(ack, follow_ups.to_vec()) {
+            match request.send(assignment.queue.store()) {
                 Err(error) if error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown => {
                     self.shared.on_error(assignment.broker, &error);
                     if self.shared.read(WorkerState::is_stopping) {

@@ -14,8 +14,8 @@ use crate::queue::Stop;
 /// Its text is stored with the task. That includes the causes of `anyhow`, boxed, I/O and `postgres` errors.
 /// To include the causes of an error type of your own, box it or pass it through [`with_causes`].
 ///
-/// A [`Stop::Shutdown`] snoozes. A [`Payload`](ErrorKind::Payload) error is permanent, unless it was first
-/// wrapped in another error.
+/// A [`Stop::Shutdown`] snoozes. A [`Payload`](ErrorKind::Payload) error is permanent. Both also hold
+/// when they are the cause of a boxed error or, with the `anyhow` feature, of an `anyhow` error.
 ///
 /// Because everything that displays converts into a `Failure`, it cannot implement `Display` itself.
 ///
@@ -88,6 +88,11 @@ impl Failure {
         }
     }
 
+    /// Gives an ordinary failure this delay before its retry.
+    pub(super) fn or_retry_after(self, delay: Duration) -> Self {
+        if let Reason::Retry(why) = self.0 { Self(Reason::RetryAfter(why, delay)) } else { self }
+    }
+
     pub(super) fn from_panic(panic: &(dyn Any + Send)) -> Self {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Self(Reason::Retry(format!("the handler panicked: {}", text.unwrap_or("with no message"))))
@@ -96,15 +101,64 @@ impl Failure {
 
 impl<E: Display + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
-        let known = as_known_error(&error);
-        if known.and_then(|known| known.downcast_ref()) == Some(&Stop::Shutdown) {
+        // Some wrappers skip the error that they wrap, so an I/O error's content is visited too.
+        let mut causes = std::iter::successors(as_known_error(&error), |&cause| {
+            let content = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
+            content.map_or_else(|| cause.source(), |content| Some(content as _))
+        });
+        if causes.clone().any(|cause| cause.downcast_ref() == Some(&Stop::Shutdown)) {
             Self::snooze(Duration::ZERO)
-        } else if known.and_then(|known| known.downcast_ref()).map(Error::kind) == Some(ErrorKind::Payload) {
+        } else if causes.any(is_permanent) {
             Self::permanent(error)
         } else {
             Self(Reason::Retry(text_of(&error)))
         }
     }
+}
+
+/// An error that makes its [`Failure`] permanent, under any amount of context. Needs the `anyhow` feature.
+///
+/// It is for code that returns `anyhow::Result` or a boxed error, and so cannot return [`Failure::permanent`].
+///
+/// # Example
+///
+/// ```
+/// use anyhow::Context;
+/// use pgwake::{Failure, Permanent};
+///
+/// let charge = || -> anyhow::Result<()> { Err(Permanent::new("the card was stolen").into()) };
+/// let failure = Failure::from(charge().context("charging order 17").unwrap_err());
+/// assert!(failure.is_permanent());
+/// assert_eq!(failure.message(), Some("charging order 17: the card was stolen"));
+/// ```
+#[cfg(feature = "anyhow")]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Permanent(String);
+
+#[cfg(feature = "anyhow")]
+impl Permanent {
+    /// Takes the text of `why`, as [`Failure::permanent`] does.
+    pub fn new(why: impl Display + 'static) -> Self {
+        Self(text_of(&why))
+    }
+}
+
+#[cfg(feature = "anyhow")]
+impl Display for Permanent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(feature = "anyhow")]
+impl StdError for Permanent {}
+
+fn is_permanent(cause: &(dyn StdError + 'static)) -> bool {
+    #[cfg(feature = "anyhow")]
+    if cause.is::<Permanent>() {
+        return true;
+    }
+    cause.downcast_ref().map(Error::kind) == Some(ErrorKind::Payload)
 }
 
 fn text_of(error: &(impl Display + 'static)) -> String {
@@ -114,6 +168,12 @@ fn text_of(error: &(impl Display + 'static)) -> String {
 /// `anyhow` errors and boxes do not implement `Error`, so `Failure` can only require `Display`. The common
 /// error types are therefore recognised by downcasting.
 fn as_known_error(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
+    #[cfg(feature = "anyhow")]
+    if let Some(error) = error.downcast_ref::<anyhow::Error>() {
+        return Some(&**error);
+    } else if let Some(error) = error.downcast_ref::<Permanent>() {
+        return Some(error);
+    }
     None.or_else(|| error.downcast_ref::<Stop>().map(|error| error as &dyn StdError))
         .or_else(|| error.downcast_ref::<Error>().map(|error| error as _))
         .or_else(|| error.downcast_ref::<postgres::Error>().map(|error| error as _))
@@ -138,6 +198,17 @@ mod tests {
         assert!(message(BoxError::from(driver()).into()).contains("`port`"));
         assert!(message(Failure::permanent(driver())).contains("`port`"));
         assert!(message(std::io::Error::other(driver()).into()).contains("`port`"));
+    }
+
+    #[test]
+    #[cfg(feature = "anyhow")]
+    fn a_permanent_cause_stays_permanent_under_context() {
+        let payload = || Error::new(ErrorKind::Payload, "bad");
+        let failure = Failure::from(anyhow::Error::from(payload()).context("inner").context("outer"));
+        assert_eq!((failure.is_permanent(), failure.message()), (true, Some("outer: inner: bad")));
+        assert!(Failure::from(std::io::Error::other(payload())).is_permanent());
+        assert!(Failure::from(BoxError::from(Permanent::new("no"))).is_permanent());
+        assert!(!Failure::from(anyhow::Error::from(Error::closed()).context("outer")).is_permanent());
     }
 
     #[test]

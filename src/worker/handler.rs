@@ -10,7 +10,7 @@ use crate::task::Message;
 /// What a [pool](crate::Worker::pool) runs for each task or batch of a queue.
 ///
 /// Any `Fn(&Task) -> Result<(), Failure>` or `Fn(&Batch) -> Result<(), Failure>` is one. A closure must name
-/// the type of its argument. [`Bulk`] is a handler too.
+/// the type of its argument. [`Router`](crate::Router) and [`Bulk`] are handlers too.
 pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
     /// Does the work. `Ok` acks it.
     ///
@@ -18,6 +18,12 @@ pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
     ///
     /// A [`Failure`], which says whether and when the work is tried again.
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure>;
+
+    /// Reports a mistake in how the handler was set up, before any task is claimed.
+    #[doc(hidden)]
+    fn check(&self) -> crate::Result<()> {
+        Ok(())
+    }
 
     /// Lets the worker recognise a bulk handler.
     #[doc(hidden)]

@@ -11,6 +11,7 @@
 mod builder;
 mod bulk;
 mod completer;
+mod decision;
 mod empty;
 mod event;
 mod executor;
@@ -18,9 +19,14 @@ mod failure;
 mod fetcher;
 mod handle;
 mod handler;
+mod inline;
+#[cfg(feature = "json")]
+mod job;
 mod options;
+mod per_thread;
 mod pool;
 mod prefetch;
+mod router;
 mod runner;
 mod scaler;
 mod shared;
@@ -32,9 +38,16 @@ pub use builder::WorkerBuilder;
 pub use bulk::{Bulk, Failures};
 pub use event::{Ending, Event, Obstacle};
 pub use failure::Failure;
+#[cfg(feature = "anyhow")]
+pub use failure::Permanent;
 pub use handle::Worker;
 pub use handler::{Handler, HandlerCall};
+pub use inline::InlineRun;
+#[cfg(feature = "json")]
+pub use job::Job;
 pub use options::QueueOptions;
+pub use per_thread::PerThread;
 pub use pool::PoolBuilder;
+pub use router::Router;
 pub use scaler::{Pollers, Scaler};
 pub use snapshot::{QueueSnapshot, Snapshot};

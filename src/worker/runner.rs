@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::bulk::{Failures, MAX_BULK_SIZE};
+use super::decision::Decision;
 use super::event::Obstacle;
-use super::failure::{Failure, Reason};
+use super::failure::Failure;
 use super::handler::{AroundHook, Handler, HandlerCall, catch_panic};
 use super::options::QueueOptions;
 use crate::backoff::Backoff;
@@ -17,8 +18,7 @@ use crate::db::Deadline;
 use crate::error::Result;
 use crate::info::Stats;
 use crate::queue::{Claim, Context, Fetch, Kind, Lease, PollInfo, Queue};
-use crate::store::{Action, Demand, Settlement, Store};
-use crate::task::{Envelope, TaskId};
+use crate::store::{Action, Demand, Store};
 use crate::time::{CENTURY, after};
 use crate::wake::PollHint;
 
@@ -67,19 +67,6 @@ pub(super) struct Fetched {
     pub info: Option<PollInfo>,
 }
 
-/// How a handler wants one claim to be settled.
-pub(super) struct Decision {
-    pub settlement: Settlement,
-    /// Set if the settlement is an ack with follow-ups.
-    pub hand_off: Option<HandOff>,
-}
-
-pub(super) struct HandOff {
-    pub id: TaskId,
-    pub attempt: u32,
-    pub follow_ups: Vec<Envelope>,
-}
-
 /// Claims from one queue, and runs its handler.
 pub(super) trait Runner: Send + Sync {
     /// Sends one claim statement, for a fetcher that has been waiting for work since `waiting_since`.
@@ -110,7 +97,7 @@ impl NewQueue {
     pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<Self> {
         let (bulk_size, bulk_wait) = handler.as_bulk().map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
         let checked = queue.check_options().and(options.check()).and(check_count("size", bulk_size, MAX_BULK_SIZE));
-        checked.map_err(queue.doing("starting a worker on"))?;
+        checked.and(handler.check()).map_err(queue.doing("starting a worker on"))?;
         let served = ServedQueue {
             context: queue.shared_context(),
             name: queue.name().into(),
@@ -172,11 +159,11 @@ impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
         if let Some(bulk) = self.handler.as_bulk() {
             let (claims, mut failures) = (Vec::from_iter(claims.map(|claim| *claim)), Failures::default());
             let whole = self.call(&claims, around, || bulk.handle_all(&claims, &mut failures));
-            decisions.extend(claims.iter().map(|claim| decide(claim, failures.result_for(claim, &whole))));
+            decisions.extend(claims.iter().map(|claim| Decision::new(claim, failures.result_for(claim, &whole))));
         } else {
             for claim in claims {
                 let result = self.call(std::slice::from_ref(&claim), around, || self.handler.handle(&claim));
-                decisions.push(decide(&claim, result));
+                decisions.push(Decision::new(&claim, result));
             }
         }
     }
@@ -201,26 +188,4 @@ impl<K: Kind, H> TypedRunner<K, H> {
         let messages = Vec::from_iter(claims.iter().flat_map(Claim::all_messages));
         catch_panic(|| around(HandlerCall { queue: self.queue.name(), messages: &messages, handler: &mut handler }))
     }
-}
-
-/// Turns a handler's result into the settlement of its claim.
-pub(super) fn decide<K: Kind>(claim: &Claim<K>, result: Result<(), Failure>) -> Decision {
-    let action = match result {
-        Ok(()) => {
-            let (settlement, follow_ups) = claim.take_ack();
-            let hand_off = (!follow_ups.is_empty()).then(|| HandOff {
-                id: claim.lease().first,
-                attempt: claim.attempt(),
-                follow_ups,
-            });
-            return Decision { settlement, hand_off };
-        }
-        // A shutdown ended the handler's sleep, and came back wrapped in the handler's own error type.
-        Err(Failure(Reason::Retry(_))) if claim.lease().was_interrupted() => Action::Release { delay: Duration::ZERO },
-        Err(Failure(Reason::Retry(why))) => claim.failure(why),
-        Err(Failure(Reason::RetryAfter(why, retry_in))) => Action::Fail { error: storable(why), retry_in },
-        Err(Failure(Reason::Permanent(why))) => Action::DeadLetter { error: storable(why) },
-        Err(Failure(Reason::Snooze(delay))) => Action::Release { delay },
-    };
-    Decision { settlement: claim.lease().settlement(action), hand_off: None }
 }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::info::Stats;
 use crate::queue::PollInfo;
 
-/// A sync match that waited this long had a poller to spare.
+/// If a poller waited this long for a task to arrive, there are more pollers than needed.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
 /// Tasks that have been ready this long come from an ageing backlog.
@@ -20,13 +20,13 @@ const WINDOW_POLLS: u32 = 4;
 /// A backlog is large if it would take this many seconds to clear.
 const LARGE_SECONDS: f64 = 1.0;
 
-/// Adds outrun dispatches from this ratio on.
+/// From this ratio of enqueues to claims on, the backlog counts as growing.
 const OUTRUN: f64 = 1.2;
 
 /// More pollers help if they raise throughput by this share of what their number promised.
 const HELPED: f64 = 0.2;
 
-/// No trial for this long after one failed, a bound was reached, or the server was overloaded.
+/// No other number of pollers is tried for this long after a failed trial, a reached bound or an overload.
 const HOLD: Duration = Duration::from_secs(2);
 
 /// One overload fails every poll in flight, and should halve their number only once.
@@ -98,7 +98,7 @@ pub struct Scaler {
     window: Option<Window>,
     /// How things stood before the last change, until it has been judged.
     trial: Option<Sample>,
-    /// The next trial is of fewer pollers. Without those, the noise in a long drain could only add more.
+    /// Whether the next trial is of fewer pollers. Without such trials, noise in a long drain would only ever add more.
     thinning: bool,
     hold_until: Option<Instant>,
     halved_at: Option<Instant>,

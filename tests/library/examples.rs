@@ -65,7 +65,16 @@ fn every_order_completes_and_every_step_happens_once_although_workers_are_killed
 }
 
 #[test]
-fn the_service_handles_both_queues_and_stops_cleanly_on_sigterm() {
+#[cfg(feature = "local")]
+fn the_tracing_example_carries_its_context_into_the_handlers_span() {
+    let output = stdout_of(&mut program("tracing"));
+    let line = output.lines().find(|line| line.contains("mailing")).unwrap();
+    assert!(line.contains("name=\"welcome\"") && line.contains("traceparent=\"00-4bf92f"), "{output}");
+}
+
+#[test]
+#[cfg(feature = "json")]
+fn the_service_handles_its_queues_and_stops_cleanly_on_sigterm() {
     let mut site = Site::new("service");
     let mut service = site.command("service").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     service.stdin.as_mut().unwrap().write_all(b"ann@example.com\r\nann@example.com\n").unwrap();
@@ -75,9 +84,13 @@ fn the_service_handles_both_queues_and_stops_cleanly_on_sigterm() {
     assert_eq!(handled, [r#"told "example.com" of "ann@example.com""#, r#"welcomed "ann@example.com""#]);
 
     kill_process(Pid::from_child(&service), Signal::TERM).unwrap();
-    assert_eq!(Vec::from_iter(lines), ["emails: 1 done, 0 still running", "webhooks: 1 done, 0 still running"]);
+    assert_eq!(
+        Vec::from_iter(lines),
+        ["emails", "accounts", "webhooks"].map(|queue| format!("{queue}: 1 done, 0 still running"))
+    );
     assert!(service.wait().unwrap().success());
-    assert_eq!(site.count("pgwake.tasks"), 0);
+    assert_eq!([site.count("pgwake.tasks"), site.count("pgwake.tasks WHERE job = 'reminder'")], [1, 1]);
+    assert_eq!(site.count("example_account WHERE quota = 100"), 1);
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod estimates;
 mod examples;
 mod expiry;
 mod groups;
+mod handlers;
 mod input;
 mod keyed;
 mod limits;
@@ -26,6 +27,8 @@ mod pool;
 mod renewal;
 mod repair;
 mod reschedule;
+#[cfg(feature = "json")]
+mod router;
 mod schema;
 mod search;
 mod settling;

@@ -104,7 +104,7 @@ impl WorkerState {
                     continue;
                 }
                 if let Some(timeout) = queue.served.options.timeout {
-                    record.lease.set_timeout(after(now, timeout));
+                    record.lease.set_timeout(Some(after(now, timeout)));
                 }
                 bytes += record.bytes;
                 slot.claims.push(record);

@@ -1,0 +1,96 @@
+//! From a handler's result to the statement that settles its claim.
+
+use std::time::Duration;
+
+use super::event::Ending;
+use super::failure::{Failure, Reason};
+use crate::bounds::storable;
+use crate::error::Result;
+use crate::queue::{ACK_AFTER_ROLLBACK, AckTransaction, Claim, Kind};
+use crate::store::{Action, PartialSettlement, SettleResult, Settlement, Store};
+use crate::task::{Envelope, TaskId};
+
+/// How one claim is to be settled.
+pub(super) struct Decision {
+    /// The task, the batch's first message, or the message at fault.
+    pub id: TaskId,
+    pub attempt: u32,
+    pub request: Request,
+}
+
+pub(super) enum Request {
+    /// It can share a statement with others.
+    Shared(Settlement),
+    /// An ack with follow-ups.
+    HandOff(Settlement, Vec<Envelope>),
+    Partial(Box<PartialSettlement>),
+    /// The handler has committed this ack itself.
+    Committed(Settlement),
+}
+
+impl Decision {
+    pub fn new<K: Kind>(claim: &Claim<K>, result: Result<(), Failure>) -> Self {
+        let (id, attempt) = (claim.lease().first, claim.attempt());
+        let failure = match (claim.ack_transaction_state(), result) {
+            (Some(AckTransaction::Committed), result) => {
+                if let Some(why) = result.as_ref().err().and_then(Failure::message) {
+                    log::warn!("task {id} is done, although its handler failed after committing the ack: {why:?}");
+                }
+                return Self { id, attempt, request: Request::Committed(claim.take_ack().0) };
+            }
+            (Some(AckTransaction::Failed), Ok(())) => Failure::from(ACK_AFTER_ROLLBACK),
+            (None, Ok(())) => {
+                let request = match claim.take_ack() {
+                    (ack, follow_ups) if follow_ups.is_empty() => Request::Shared(ack),
+                    (ack, follow_ups) => Request::HandOff(ack, follow_ups),
+                };
+                return Self { id, attempt, request };
+            }
+            (_, Err(failure)) => failure,
+        };
+        let action = match failure.0 {
+            // A shutdown ended the handler's sleep, and came back wrapped in the handler's own error type.
+            Reason::Retry(_) if claim.lease().was_interrupted() => Action::Release { delay: Duration::ZERO },
+            Reason::Retry(why) => claim.failure(why),
+            Reason::RetryAfter(why, retry_in) => Action::Fail { error: storable(why), retry_in },
+            Reason::Permanent(why) => Action::DeadLetter { error: storable(why) },
+            Reason::Snooze(delay) => Action::Release { delay },
+        };
+        match claim.partial_settlement(&action) {
+            Some(part) => Self { id: part.settlement.last, attempt, request: Request::Partial(Box::new(part)) },
+            None => Self { id, attempt, request: Request::Shared(claim.lease().settlement(action)) },
+        }
+    }
+}
+
+impl Request {
+    pub fn settlement(&self) -> &Settlement {
+        match self {
+            Self::Shared(settlement) | Self::HandOff(settlement, _) | Self::Committed(settlement) => settlement,
+            Self::Partial(part) => &part.settlement,
+        }
+    }
+
+    /// Settles the claim from this thread.
+    pub fn send(&self, store: &Store) -> Result<SettleResult> {
+        match self {
+            Self::Shared(settlement) => store.settle(settlement.clone()),
+            Self::HandOff(ack, follow_ups) => store.hand_off(ack, follow_ups.clone()),
+            Self::Partial(part) => store.settle_part(part),
+            Self::Committed(_) => Ok(SettleResult::Done),
+        }
+    }
+}
+
+/// What `result` means for a claim. `started` is whether its handler was called.
+pub(super) fn ending_of(settlement: &Settlement, result: SettleResult, started: bool) -> Ending {
+    match (result, &settlement.action) {
+        (SettleResult::Lost, _) => Ending::Lost,
+        (SettleResult::Locked | SettleResult::Unknown, _) => Ending::Unconfirmed,
+        (SettleResult::Done, _) => Ending::Done,
+        (SettleResult::Dead, _) => Ending::Dead,
+        (SettleResult::Retry, _) if !started => Ending::GivenBack,
+        (SettleResult::Retry, Action::Release { .. }) => Ending::Snoozed,
+        (SettleResult::Retry, _) => Ending::Retry,
+    }
+}
