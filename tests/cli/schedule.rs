@@ -48,7 +48,8 @@ fn a_bad_schedule_is_refused_with_its_cause() {
         ("--every 1h --zone UTC", 2, "cannot be used"),
         ("--every 0", 2, "at least 1ms"),
         ("--every 1h --missed some", 2, "latest, all or skip"),
-        ("--every 1h --dedup-key k --key k --on-duplicate replace", 1, "key"),
+        ("--every 1h --at 2031-05-17T09:00Z", 1, "one moment"),
+        ("--every 1h --group 1", 1, "outlasts a group"),
         ("--cron often", 1, "bad cron expression"),
         ("--cron @daily --zone Mars/Gale", 1, "Mars/Gale"),
     ] {

@@ -4,16 +4,17 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use console::Alignment::Left;
 use jiff::SignedDuration;
-use pgwake::{Broker, MissedTicks, NewTask, OnDuplicate, Schedule, ScheduleInfo, TaskId};
+use pgwake::{Broker, MissedTicks, Schedule, ScheduleInfo, TaskId};
 use serde_json::{Value, json};
 
 use crate::database::Database;
 use crate::exit::{Exit, Usage};
 use crate::output::{self, Format};
 use crate::table::Table;
+use crate::task_options::TaskOptions;
 use crate::{parse, text, time};
 
 #[derive(clap::Subcommand)]
@@ -69,76 +70,6 @@ pub struct SetArgs {
     options: TaskOptions,
 }
 
-/// The options of `enqueue` that suit every tick.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Task options")]
-struct TaskOptions {
-    /// Run no sooner than this long after the tick is enqueued
-    #[arg(long, value_name = "DURATION", value_parser = time::duration)]
-    delay: Option<Duration>,
-    /// Cancel a task that has not started this long after it was enqueued
-    #[arg(long, value_name = "DURATION", value_parser = time::duration)]
-    expires_in: Option<Duration>,
-    /// Higher runs first [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    priority: Option<i16>,
-    /// Attempts before the task is dead [default: 10]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
-    max_attempts: Option<u32>,
-    /// Skip the task if an unfinished one has this dedup key; {} stands for the payload
-    #[arg(long, value_name = "KEY", value_parser = parse::name)]
-    dedup_key: Option<String>,
-    /// Whether to keep or replace a waiting task that has the dedup key [default: keep]
-    #[arg(long, value_name = "ACTION", value_parser = ["keep", "replace"], ignore_case = true, requires = "dedup_key")]
-    on_duplicate: Option<String>,
-    /// How far replacements may put a task off
-    #[arg(long, value_name = "DURATION", value_parser = time::duration, requires = "on_duplicate")]
-    max_delay: Option<Duration>,
-    /// Add messages to this key, for `work --keyed` to run in order
-    #[arg(long, value_parser = parse::name)]
-    key: Option<String>,
-    /// Keep the outcome for this long, for `wait`
-    #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
-    keep: Option<Duration>,
-    /// The job's name
-    #[arg(long, value_name = "NAME", value_parser = parse::name)]
-    job: Option<String>,
-    /// The tenant that the task belongs to
-    #[arg(long, value_name = "NAME", value_parser = parse::name)]
-    tenant: Option<String>,
-    /// A header; may be repeated
-    #[arg(long = "header", value_name = "K=V")]
-    headers: Vec<String>,
-}
-
-impl TaskOptions {
-    fn task(&self, payload: &[u8]) -> Result<NewTask> {
-        fn with<T>(task: NewTask, option: Option<T>, set: fn(NewTask, T) -> NewTask) -> NewTask {
-            option.into_iter().fold(task, set)
-        }
-        let mut task = NewTask::new(payload);
-        for header in &self.headers {
-            let (name, value) = header.split_once('=').ok_or(Usage("write --header as NAME=VALUE"))?;
-            task = task.header(name, value);
-        }
-        if let Some(template) = &self.dedup_key {
-            let key = String::from_utf8(text::fill(template.as_bytes(), payload));
-            task = task.dedup_key(key.context("the dedup key is not text")?);
-        }
-        if self.on_duplicate.as_ref().is_some_and(|action| action.eq_ignore_ascii_case("replace")) {
-            task = task.on_duplicate(OnDuplicate::Replace);
-        }
-        let task = with(task, self.delay, NewTask::delay);
-        let task = with(task, self.expires_in, NewTask::expires_in);
-        let task = with(task, self.priority, NewTask::priority);
-        let task = with(task, self.max_attempts, NewTask::max_attempts);
-        let task = with(task, self.max_delay, NewTask::max_delay);
-        let task = with(task, self.keep, NewTask::keep);
-        let task = with(task, self.job.clone(), NewTask::job_name);
-        Ok(with(task, self.tenant.clone(), NewTask::tenant))
-    }
-}
-
 pub fn run(command: &Command, database: &Database, format: Format) -> Result<Exit> {
     let broker = database.open()?;
     let change = |name: &str, participle: &str, call: fn(&Broker, &str) -> pgwake::Result<bool>| {
@@ -166,7 +97,7 @@ fn set(args: &SetArgs, broker: &Broker, format: Format) -> Result<()> {
         (None, every) => Schedule::every(every.ok_or(Usage("give --cron or --every"))?),
     };
     let schedule = schedule.missed_ticks(args.missed).skip_while_unfinished(args.skip_while_unfinished);
-    let task = args.options.task(args.payload.as_bytes())?;
+    let task = args.options.task(args.payload.as_bytes().into())?;
     let task = match &args.options.key {
         Some(key) => broker.keyed_queue(&args.queue)?.envelope(key, task),
         None => broker.queue(&args.queue)?.envelope(task),
