@@ -103,11 +103,6 @@ impl Message {
     pub fn last_progress(&self) -> Option<&Progress> {
         self.details.as_ref()?.progress.as_ref()
     }
-
-    #[allow(dead_code, reason = "the worker does not check it yet")]
-    pub(crate) fn has_expired(&self, now: Instant) -> bool {
-        self.details.as_ref().and_then(|details| details.expires_at).is_some_and(|expiry| expiry <= now)
-    }
 }
 
 /// How far a handler has come.
