@@ -77,7 +77,7 @@ BEGIN
         _claim := CASE WHEN _keyed THEN pick_keys(_claim, _range) ELSE pick_tasks(_claim, _range) END;
     END IF;
     IF cardinality(_claim.picked) > 0 THEN
-        _result := CASE WHEN _keyed THEN lease_keys(_claim) ELSE lease_tasks(_claim) END;
+        _result := CASE WHEN _keyed THEN lease_keys(_claim) ELSE lease_tasks(_claim, _queue_has.tenants) END;
         _result.poison_id := _claim.poison_id;
         _result.last_priority := _claim.last_priority;
         _result.last_due := _claim.last_due;

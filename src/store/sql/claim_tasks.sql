@@ -99,7 +99,7 @@ BEGIN
         RETURN _claim;
     END IF;
 
-    -- Usually all of them can be taken, which needs no look at each.
+    -- Usually all of them can be taken, so there is no need to examine each.
     IF _locked.any_lapsed OR _locked.bytes > claim_bytes()
         OR (_locked.tasks > _claim.wanted AND (NOT _locked.can_prefetch OR _locked.bytes > _claim.ahead_bytes)) THEN
         RETURN admit_tasks(_claim, _locked.places);
@@ -114,29 +114,34 @@ BEGIN
     RETURN _claim;
 END $$;
 
--- Leases the picked tasks, and returns them in the order in which they were picked.
-CREATE OR REPLACE FUNCTION lease_tasks(_claim claim_state) RETURNS claim_result
+-- Leases the picked tasks, and returns them in the order of the index. With _keep_order they come in the
+-- order in which they were picked, which costs a search for each.
+CREATE OR REPLACE FUNCTION lease_tasks(_claim claim_state, _keep_order boolean) RETURNS claim_result
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := _claim.now;
     _token bigint := _claim.token;
     _lease_until timestamptz := _claim.lease_until;
     _worker text := _claim.worker;
+    _order bigint[];
     _result claim_result;
 BEGIN
+    IF _keep_order THEN
+        _order := ARRAY(SELECT (SELECT id FROM work WHERE ctid = p.place) FROM unnest(_claim.picked) p (place));
+    END IF;
     WITH leased AS (
         UPDATE work w
         SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = w.attempt + 1,
             -- A task whose lease ran out has been ready only since then.
             due_at = greatest(w.due_at, w.lease_until), first_due_at = NULL
-        FROM unnest(_claim.picked) WITH ORDINALITY p (place, n) WHERE w.ctid = p.place
-        RETURNING p.n, id, attempt, max_attempts, created_at, due_at, payload, job, headers, tenant, start_by,
+        WHERE ctid = ANY (_claim.picked)
+        RETURNING priority, id, attempt, max_attempts, created_at, due_at, payload, job, headers, tenant, start_by,
                   group_id, after_group, progress_count, progress_note
     )
     SELECT array_agg(id), array_agg(attempt), array_agg(max_attempts), array_agg(created_at),
            array_agg(date_part('epoch', _now - due_at)), array_agg(payload), array_agg(job),
            array_agg(array_send(headers)), array_agg(tenant), array_agg(date_part('epoch', start_by - _now)),
            array_agg(group_id), array_agg(after_group), array_agg(progress_count), array_agg(progress_note)
-    INTO _result FROM (SELECT * FROM leased ORDER BY n) in_order;
+    INTO _result FROM (SELECT * FROM leased ORDER BY array_position(_order, id), priority DESC, due_at, id) in_order;
     RETURN _result;
 END $$;

@@ -79,9 +79,12 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
 BEGIN
+    PERFORM FROM work WHERE id = ANY (_ids) FOR UPDATE;
     FOR _task IN
         UPDATE work w SET due_at = greatest(w.first_due_at, s.not_before, clock_timestamp()), first_due_at = NULL
-        FROM unnest(_ids, _not_before) s (id, not_before) WHERE w.id = s.id
+        FROM (SELECT (SELECT ctid FROM work WHERE id = given.id) AS place, not_before
+              FROM unnest(_ids, _not_before) given (id, not_before) OFFSET 0) s
+        WHERE w.ctid = s.place
         RETURNING w.id, w.queue, w.dedup_key
     LOOP
         PERFORM reacquire_dedup_key(_task.queue, _task.dedup_key, _task.id), notify(work_topic(_task.queue, false));

@@ -53,6 +53,7 @@ ALTER TABLE finished
 -- A leased row is larger than a waiting one, and both versions must fit on the page for a claim to
 -- write no index entry.
 ALTER TABLE work SET (fillfactor = 40);
+ALTER TABLE message SET (fillfactor = 48);
 
 -- Dead rows gather at the head of a queue, where every scan from the start steps over them. So vacuum
 -- runs after a fixed number of them however long the queue is, and always cleans the indexes.
