@@ -1,6 +1,6 @@
 //! The grants in the manual let each role do its job, and not the next role's.
 
-use pgwake::{Backoff, Broker, Failed, NewTask, Outcome, Schedule, State};
+use pgwake::{Backoff, Broker, Failed, NewTask, OnDuplicate, Outcome, Schedule, State};
 
 use crate::support::db::{Db, fetch};
 use crate::support::server::Server;
@@ -58,6 +58,7 @@ fn a_producer_can_enqueue_and_cannot_read_or_take_tasks() {
     denied(producer.task(id));
     denied(producer.cancel(id));
     denied(queue.pause());
+    assert!(queue.enqueue(NewTask::new("b").dedup_key("a").on_duplicate(OnDuplicate::Replace)).unwrap().has_replaced());
 
     db.execute("UPDATE pgwake.dedup SET finished = true, window_end = now()");
     assert!(queue.enqueue(once).unwrap().is_new());
@@ -109,4 +110,28 @@ fn a_role_without_grants_can_enqueue_through_a_definers_function() {
     ));
     db.execute(&format!("SET ROLE {schema}_guest; SELECT public.{schema}_send()"));
     assert_eq!(fetch(&db.queue()).payload(), b"x");
+}
+
+#[test]
+fn a_worker_with_only_the_grants_of_the_first_release_serves_a_new_schema() {
+    let (db, _) = installed();
+    let (schema, role) = (&db.schema, format!("{}_old", db.schema));
+    db.execute(&format!(
+        "CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT USAGE ON pgwake.task_id TO {role};
+         GRANT SELECT, INSERT, UPDATE, DELETE ON pgwake.work, pgwake.message, pgwake.finished, pgwake.dedup, pgwake.dispatch TO {role};
+         GRANT SELECT ON pgwake.queue, pgwake.tasks TO {role}"
+    ));
+    let worker = db.builder_at(&format!("{}?user={role}", db.server.url())).connect().unwrap();
+    let (queue, keyed) = (worker.queue("q").unwrap(), worker.keyed_queue("k").unwrap());
+    queue.enqueue_many([NewTask::new("a"), NewTask::new("b").keep(ms(1)).dedup_key("b"), NewTask::new("c")]).unwrap();
+    keyed.enqueue("key", "d").unwrap();
+    assert_eq!(queue.describe().unwrap().backlog(), 3);
+    fetch(&queue).fail_permanently("no").unwrap();
+    fetch(&keyed).ack().unwrap();
+    let last = pgwake::Worker::builder(&queue).run_until_empty(|_| Ok(())).unwrap();
+    assert_eq!(last.count(pgwake::Ending::Done), 2);
+    db.execute(&format!("SET ROLE {role}; SELECT pgwake.maintain('{{q}}')"));
+
+    let replace = NewTask::new("e").dedup_key("e").on_duplicate(OnDuplicate::Replace);
+    denied(queue.enqueue_many([replace.clone(), replace]));
 }

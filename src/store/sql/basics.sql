@@ -1,4 +1,4 @@
--- Small functions that every other file uses.
+-- Small functions that the other files share.
 --
 -- A function that clients call declares its own settings, and the functions that it calls inherit them:
 --   search_path       makes it independent of the caller's.

@@ -14,7 +14,8 @@ LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '
 DECLARE
     _now timestamptz := clock_timestamp();
     _claim claim_state := ROW(_queue, _now, _token, _now + seconds(_lease), _worker, _batch_count, _batch_bytes,
-                              _poison_policy, _ahead_bytes, _wanted, _wanted + _ahead, 0, 0, NULL, NULL, NULL, NULL, NULL);
+                              _poison_policy, _ahead_bytes, _wanted, _wanted + _ahead, 0, 0, NULL, NULL, NULL, NULL, NULL,
+                              false);
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
     _hint poll_hint := ROW(0, NULL, false, false, NULL);
     _queue_has record;
@@ -73,11 +74,12 @@ BEGIN
 
     IF _queue_has.tenants THEN
         _claim := pick_fairly(_claim, _rules, _keyed);
+        _claim.is_reordered := true;
     ELSIF _range.top IS NOT NULL AND _claim.room > 0 THEN
         _claim := CASE WHEN _keyed THEN pick_keys(_claim, _range) ELSE pick_tasks(_claim, _range) END;
     END IF;
     IF cardinality(_claim.picked) > 0 THEN
-        _result := CASE WHEN _keyed THEN lease_keys(_claim) ELSE lease_tasks(_claim, _queue_has.tenants) END;
+        _result := CASE WHEN _keyed THEN lease_keys(_claim) ELSE lease_tasks(_claim) END;
         _result.poison_id := _claim.poison_id;
         _result.last_priority := _claim.last_priority;
         _result.last_due := _claim.last_due;

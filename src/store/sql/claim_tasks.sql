@@ -63,7 +63,11 @@ BEGIN
         END IF;
     END LOOP;
 
-    PERFORM record_failures(_lapsed, NULL) WHERE _lapsed IS NOT NULL;
+    IF _lapsed IS NOT NULL THEN
+        PERFORM record_failures(_lapsed, NULL);
+        -- The new lease changes these tasks' due times.
+        _claim.is_reordered := true;
+    END IF;
     -- Recording a failure moves the row, so the places are read again.
     _claim.picked := _claim.picked || ARRAY(
         SELECT (SELECT ctid FROM work WHERE id = a.id) FROM unnest(_admitted) WITH ORDINALITY a (id, n) ORDER BY n);
@@ -114,9 +118,9 @@ BEGIN
     RETURN _claim;
 END $$;
 
--- Leases the picked tasks, and returns them in the order of the index. With _keep_order they come in the
--- order in which they were picked, which costs a search for each.
-CREATE OR REPLACE FUNCTION lease_tasks(_claim claim_state, _keep_order boolean) RETURNS claim_result
+-- Leases the picked tasks, and returns them in the order in which they were picked. That is usually the order
+-- of the index, which is cheaper to sort by.
+CREATE OR REPLACE FUNCTION lease_tasks(_claim claim_state) RETURNS claim_result
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := _claim.now;
@@ -126,7 +130,7 @@ DECLARE
     _order bigint[];
     _result claim_result;
 BEGIN
-    IF _keep_order THEN
+    IF _claim.is_reordered THEN
         _order := ARRAY(SELECT (SELECT id FROM work WHERE ctid = p.place) FROM unnest(_claim.picked) p (place));
     END IF;
     WITH leased AS (

@@ -47,11 +47,15 @@ DECLARE
 BEGIN
     _more := cancel_expired(_limit) OR _more;
     _more := fold_metrics('2 seconds') OR _more;
-    _more := forget_idle_scopes(_queues, _limit) OR _more;
     -- Tasks that expire one after the other are cancelled together, a second at a time.
     _next := next_expiry() + interval '1 second';
-    _next := least(_next, tick_schedules(_queues));
-    -- A role that uses no groups need not have been granted this.
+    -- A role need not have the grants for the features that it does not use.
+    IF has_table_privilege('limit_usage'::regclass, 'DELETE') THEN
+        _more := forget_idle_scopes(_queues, _limit) OR _more;
+    END IF;
+    IF has_table_privilege('stored_schedule'::regclass, 'UPDATE') THEN
+        _next := least(_next, tick_schedules(_queues));
+    END IF;
     IF has_function_privilege('maintain_groups(integer)', 'EXECUTE') THEN
         _next := least(_next, maintain_groups(_limit));
     END IF;

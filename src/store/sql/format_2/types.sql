@@ -57,7 +57,8 @@ CREATE TYPE claim_state AS (
     poison_id     bigint,      -- the one poison candidate among them
     last_priority smallint,    -- the position that the scan has reached
     last_due      timestamptz,
-    last_id       bigint
+    last_id       bigint,
+    is_reordered  boolean      -- the picked rows, once leased, are not in the order of the index
 );
 
 -- A key as a scan found it: through a marker or through its row, at this position.
