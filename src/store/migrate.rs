@@ -127,7 +127,7 @@ impl Store {
             let round_trip = start.elapsed();
             let schema = match schema.check(connection) {
                 Err(error) if error.is_transient() => return Err(error),
-                verdict => verdict,
+                result => result,
             };
             Ok(Health {
                 server_version: column(&row, 0)?,

@@ -20,7 +20,7 @@ fn await_reason(broker: &Broker, words: &str) {
     eventually(words, || broker.polling_reason().is_some_and(|reason| reason.contains(words)));
 }
 
-/// Shows that a fetch which found nothing looks again by itself.
+/// Shows that a fetch which found nothing polls again by itself.
 fn polls(db: &Db, broker: &Broker) {
     let queue = broker.queue("q").unwrap().with_poll_backoff(Backoff::fixed(ms(50)));
     std::thread::scope(|scope| {

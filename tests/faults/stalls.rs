@@ -10,7 +10,7 @@ use crate::support::proxy::{Fault, Proxy};
 use crate::support::{LONG, NEVER, eventually, ms};
 
 /// The stalls here never end, so any bound tells a kept deadline from a hang. This one is also
-/// shorter than the library's own patience with a connection.
+/// shorter than the time after which the library replaces a silent connection.
 const ON_TIME: Duration = Duration::from_millis(4500);
 
 #[track_caller]

@@ -27,11 +27,11 @@ fn a_waiter_is_woken_with_each_outcome_and_gets_it_again_after_the_fact() {
     for (end, outcome) in endings {
         let id = db.queue().enqueue(kept("request")).unwrap().id();
         assert_eq!(broker.wait(id, ms(1)).unwrap(), None);
-        // The task ends after the waiter has looked, and before it has the answer.
+        // The task ends after the waiter has polled, and before it has the answer.
         proxy.trap(".outcome(", Fault::StallReply);
         thread::scope(|scope| {
             let waiter = scope.spawn(|| broker.wait(id, NEVER).unwrap());
-            eventually("it has looked", || proxy.traps_sprung());
+            eventually("it has polled", || proxy.traps_sprung());
             proxy.await_quiet();
             end(&db, fetch(&db.queue()));
             proxy.resume();

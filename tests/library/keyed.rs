@@ -178,7 +178,7 @@ fn a_key_whose_claim_is_uncommitted_is_not_claimed_again() {
     assert_eq!(take(&queue), "b:3");
     assert!(is_empty(&queue));
 
-    // No notification follows a rollback, so the waiter has to look again by itself.
+    // No notification follows a rollback, so the waiter has to poll again by itself.
     let (proxy, broker) = db.behind_proxy();
     let waiter = sleeper(&proxy, &broker.keyed_queue("k").unwrap());
     claim.rollback().unwrap();
@@ -208,7 +208,7 @@ fn an_ack_whose_snapshot_misses_a_new_message_does_not_strand_it() {
     let held = fetch(&queue);
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
     queue.enqueue("a", "2").unwrap();
-    assert!(is_empty(&queue), "this look drops the new message's ticket");
+    assert!(is_empty(&queue), "this poll drops the new message's marker");
     assert_eq!(held.ack_in(&mut client).unwrap_err().kind(), ErrorKind::Conflict);
     client.batch_execute("ROLLBACK").unwrap();
     held.ack_in(&mut client).unwrap();

@@ -356,7 +356,7 @@ fn a_closed_broker_ends_its_waits_and_still_settles() {
     let held = fetch(&queue);
     thread::scope(|scope| {
         let blocked = scope.spawn(|| queue.fetch_blocking(Duration::MAX));
-        eventually("it looks", || proxy.count(".claim_v2(") >= 2);
+        eventually("it polls", || proxy.count(".claim_v2(") >= 2);
         broker.close();
         assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::Closed);
     });
@@ -367,7 +367,7 @@ fn a_closed_broker_ends_its_waits_and_still_settles() {
 }
 
 #[test]
-fn an_empty_fetch_lasts_its_timeout_and_a_zero_one_looks_once() {
+fn an_empty_fetch_lasts_its_timeout_and_a_zero_one_polls_once() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();

@@ -107,7 +107,7 @@ fn bulk_repairs_go_in_steps_and_pass_over_locked_tasks() {
     let (queue, mut client) = (broker.queue("q").unwrap(), db.client());
     queue.enqueue_many((0..1200).map(|n| NewTask::new("x").max_attempts(1).dedup_key(n.to_string()))).unwrap();
     db.execute("UPDATE pgwake.work SET attempt = 1, token = 1, lease_until = now()");
-    assert!(is_empty(&queue), "one look buries them all");
+    assert!(is_empty(&queue), "one poll makes them all dead");
     assert_eq!((queue.retry_dead().unwrap(), proxy.count(".retry_dead(")), (1200, 3));
     assert_eq!((db.count("tasks WHERE state = 'ready' AND attempt = 0"), db.count("dedup")), (1200, 1200));
 
@@ -154,7 +154,7 @@ fn consumers_clean_up_what_has_expired_and_dead_tasks_only_when_told() {
     db.execute("UPDATE pgwake.finished SET expires_at = now() WHERE state = 'done'; UPDATE pgwake.dedup SET window_end = now()");
     db.execute("UPDATE pgwake.dispatch SET second = second - 100");
     let tidied_to = |rows| {
-        eventually("it is tidy", || {
+        eventually("the outdated rows are deleted", || {
             assert!(queue.fetch_blocking(ms(100)).unwrap().is_none());
             db.count("finished") + db.count("dedup") + db.count("dispatch") == rows
         })

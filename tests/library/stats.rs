@@ -1,4 +1,4 @@
-//! Poll data and statistics, and what looks cost.
+//! Poll data and statistics, and what polls cost.
 
 use std::thread;
 

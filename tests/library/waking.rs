@@ -63,14 +63,14 @@ fn one_statement_with_many_tasks_wakes_every_waiter() {
 }
 
 #[test]
-fn a_task_that_comes_between_the_look_and_the_sleep_is_not_missed() {
+fn a_task_that_comes_between_the_poll_and_the_sleep_is_not_missed() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let (queue, marker) = (broker.queue("q").unwrap(), broker.queue("marker").unwrap());
     let witness = sleeper(&proxy, &marker);
     proxy.trap(".claim_v2(", Fault::StallReply);
     let waiter = thread::spawn(move || fetch(&queue));
-    eventually("the empty look is answered", || proxy.traps_sprung());
+    eventually("the empty poll is answered", || proxy.traps_sprung());
     proxy.await_quiet();
     db.queue().enqueue("x").unwrap();
     // Notifications come in order, so once the witness wakes, the first has been delivered.
@@ -137,15 +137,15 @@ fn one_task_costs_one_claim_and_goes_to_the_newest_waiter() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
-    // While the first look is held up, the second waiter looks too, which shows that it has joined.
+    // While the first poll is held up, the second waiter polls too, which shows that it has joined.
     proxy.trap(".claim_v2(", Fault::StallReply);
-    let [oldest, newest] = [1, 2].map(|looks| {
+    let [oldest, newest] = [1, 2].map(|polls| {
         let queue = queue.clone();
         let waiter = thread::spawn(move || fetch(&queue));
-        eventually("it looks", || proxy.count(".claim_v2(") >= looks);
+        eventually("it polls", || proxy.count(".claim_v2(") >= polls);
         waiter
     });
-    eventually("both looks have ended at the server", || {
+    eventually("both polls have ended at the server", || {
         db.value("SELECT count(*) = 0 FROM pg_locks WHERE relation = 'pgwake.work'::regclass")
     });
     proxy.resume();
@@ -168,7 +168,7 @@ fn without_a_listener_polls_find_the_work_on_the_queues_own_backoff() {
     assert_eq!(broker.polling_reason().unwrap(), "listening is turned off");
     let queue = broker.queue("q").unwrap().with_poll_backoff(Backoff::exponential(ms(5), ms(40)).jitter(0.0));
 
-    // Each may look as it comes. However many wait, the polls then come after 5, 10 and 20 ms, and every 40 ms.
+    // Each may poll as it comes. However many wait, the polls then come after 5, 10 and 20 ms, and every 40 ms.
     let (start, waiters) = (Instant::now(), fetchers(&queue, 10));
     eventually("it polls again and again", || proxy.count(".claim_v2(") >= 60);
     let claims = proxy.count(".claim_v2(") as u128;
@@ -251,17 +251,17 @@ fn a_signal_wakes_on_a_plain_notify_and_needs_no_migration() {
     let signal = db.broker.signal(&channel).unwrap();
     await_listening(&db.broker);
     let take = db.sql("DELETE FROM pgwake.outbox WHERE ctid = (SELECT ctid FROM pgwake.outbox LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING n");
-    let (looked, looks) = bounded(100);
+    let (polled, polls) = bounded(100);
     let start = Instant::now();
     let mut rows = thread::scope(|scope| {
         let waiters = [0; 3].map(|_| {
             scope.spawn(|| {
                 let mut client = db.client();
-                let look = || client.query_opt(&take, &[]).inspect(|_| looked.send(()).unwrap());
-                signal.wait_for(LONG, look).unwrap().unwrap().get::<_, i32>(0)
+                let poll = || client.query_opt(&take, &[]).inspect(|_| polled.send(()).unwrap());
+                signal.wait_for(LONG, poll).unwrap().unwrap().get::<_, i32>(0)
             })
         });
-        looks.recv().unwrap();
+        polls.recv().unwrap();
         db.execute(&format!("INSERT INTO pgwake.outbox VALUES (1), (2), (3); SELECT pg_notify('{channel}', 'any')"));
         waiters.map(|waiter| waiter.join().unwrap())
     });
@@ -274,11 +274,11 @@ fn a_signal_polls_without_a_listener_and_reports_its_closures_error() {
     let db = Db::new();
     let broker = db.builder().listen(false).connect().unwrap();
     let signal = broker.signal("outbox").unwrap().with_poll_backoff(Backoff::fixed(ms(5)));
-    let mut looks = 0;
-    let fifth = signal.wait_for(Duration::MAX, || Ok::<_, &str>((looks += 1, (looks == 5).then_some("row")).1));
+    let mut polls = 0;
+    let fifth = signal.wait_for(Duration::MAX, || Ok::<_, &str>((polls += 1, (polls == 5).then_some("row")).1));
     assert_eq!(fifth.unwrap(), Some("row"));
-    assert_eq!(signal.wait_for(Duration::ZERO, || Ok::<_, &str>((looks += 1, None::<()>).1)).unwrap(), None);
-    assert_eq!(looks, 6);
+    assert_eq!(signal.wait_for(Duration::ZERO, || Ok::<_, &str>((polls += 1, None::<()>).1)).unwrap(), None);
+    assert_eq!(polls, 6);
 
     let error = signal.wait_for(NEVER, || Err::<Option<()>, _>(std::io::Error::other("mine"))).unwrap_err();
     assert_eq!((error.kind(), signal.channel()), (ErrorKind::Callback, "outbox"));

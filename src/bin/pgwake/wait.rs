@@ -20,7 +20,7 @@ const OVERRUN: Duration = Duration::from_secs(5);
 pub struct Args {
     /// The id that enqueue printed
     id: TaskId,
-    /// Give up after this long; 0 looks once [default: never]
+    /// Give up after this long; 0 checks once [default: never]
     #[arg(long, value_name = "DURATION", value_parser = time::duration)]
     timeout: Option<Duration>,
 }

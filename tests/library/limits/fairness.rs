@@ -161,10 +161,10 @@ fn tenants_leave_nothing_behind() {
     crate::support::eventually("the others are done", || db.count("tasks") == 1);
     drop(worker);
 
-    let tidy = || db.execute("UPDATE pgwake.limit_usage SET forget_at = now(); SELECT pgwake.maintain('{q}')");
-    tidy();
+    let maintain = || db.execute("UPDATE pgwake.limit_usage SET forget_at = now(); SELECT pgwake.maintain('{q}')");
+    maintain();
     assert_eq!(db.count("limit_usage"), 1, "a live lease is not forgotten");
     running.ack().unwrap();
-    tidy();
+    maintain();
     assert_eq!(["limit_usage", "limit_override", "tenant_cursor"].map(|table| db.count(table)), [0; 3]);
 }
