@@ -9,6 +9,7 @@ use crate::faults::History;
 use crate::ledger::{self, Entry, Fact, nanos};
 use crate::plan::{GRACE, Job, LEASE, Number, OPERATOR, TIMEOUT};
 use crate::process::{PARTICIPANTS, SLACK};
+use crate::rules::Rules;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Violation {
@@ -28,6 +29,15 @@ pub enum Violation {
     /// Tasks were left in the queue.
     Stuck,
     Leak,
+    OverConcurrency,
+    OverTenantConcurrency,
+    OverRate,
+    FollowerRanEarly,
+    /// Two versions of a replaced task ran at once.
+    VersionsOverlapped,
+    RanAfterExpiry,
+    /// The workers took too long to follow a new leader.
+    SlowRecovery,
 }
 
 /// Each broken promise, with a line for each time.
@@ -64,7 +74,7 @@ impl TaskRecord {
             self.has_second_id |= self.id.replace(detail).is_some_and(|id| id != detail);
         }
         match fact {
-            Fact::Confirmed => self.must_run = true,
+            Fact::Confirmed | Fact::Promised => self.must_run = true,
             Fact::Refused => self.refused = true,
             Fact::Cancelled => self.cancelled = true,
             Fact::MaybeCancelled => self.maybe_cancelled = true,
@@ -84,12 +94,17 @@ impl Evidence<'_> {
         let mut violations = Violations::new();
         let mut report = |violation, what: String| violations.entry(violation).or_default().push(what);
         let mut records = BTreeMap::<Number, TaskRecord>::new();
+        let mut rules = Rules::default();
         let (mut confirmed, mut awaited, mut revived) = (0, 0, 0);
         for participant in 0..PARTICIPANTS.len() {
             for entry in ledger::read(self.ledgers, participant)? {
+                rules.learn(participant, entry);
                 confirmed += u64::from(entry.fact == Fact::Confirmed && entry.number.source() != OPERATOR);
                 match entry.fact {
-                    Fact::Overran if self.time_awake(participant, entry) > nanos(TIMEOUT + GRACE + SLACK) => {
+                    Fact::Overran
+                        if self.history.time_awake(participant, entry.detail..entry.at)
+                            > nanos(TIMEOUT + GRACE + SLACK) =>
+                    {
                         report(
                             Violation::Overran,
                             format!("participant {participant}: {} ms", (entry.at - entry.detail) / 1_000_000),
@@ -100,7 +115,7 @@ impl Evidence<'_> {
                     }
                     Fact::Awaited => awaited += 1,
                     Fact::Revived => revived += entry.detail,
-                    Fact::Overran | Fact::Offered => {}
+                    Fact::Overran | Fact::Offered | Fact::Listening => {}
                     _ => records.entry(entry.number).or_default().learn(entry),
                 }
             }
@@ -145,6 +160,7 @@ impl Evidence<'_> {
             count(|record| record.cancelled),
             count(|record| record.held_until.is_some()),
         );
+        rules.check(self.history, report);
         Ok(violations)
     }
 
@@ -153,12 +169,5 @@ impl Evidence<'_> {
     fn ran_after_ack(&self, record: &TaskRecord) -> bool {
         let Some((ack, run)) = record.first_ack.zip(record.last_run_under_lease) else { return false };
         run > ack && !self.history.crashes.iter().any(|crash| crash.start < ack && run < crash.end + nanos(LEASE))
-    }
-
-    /// How long a call took, less the time for which its process was frozen.
-    fn time_awake(&self, participant: usize, Entry { detail: began, at: ended, .. }: Entry) -> u64 {
-        let freezes = self.history.freezes.iter().filter(|(frozen, _)| *frozen == participant);
-        let frozen: u64 = freezes.map(|(_, span)| span.end.min(ended).saturating_sub(span.start.max(began))).sum();
-        ended - began - frozen
     }
 }

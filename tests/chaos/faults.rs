@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::Signal;
 
+use crate::failover::Failover;
 use crate::ledger::{nanos, now};
 use crate::participant::Participant;
 use crate::plan::{GRACE, LEASE, TIMEOUT};
@@ -27,6 +28,10 @@ pub enum Fault {
     LongStall,
     Cut,
     LoseReply,
+    // The faults of a cluster, which `failover.rs` injects.
+    Switchover,
+    KillLeader,
+    FreezeLeader,
 }
 
 /// How often each fault occurs among 20. They are shuffled 20 at a time, so that even a short run has every kind.
@@ -48,6 +53,16 @@ pub struct History {
     /// From just before each crash until the server was back.
     pub crashes: Vec<Range<u64>>,
     pub freezes: Vec<(usize, Range<u64>)>,
+    pub failovers: Vec<Failover>,
+}
+
+impl History {
+    /// The length of `span`, less the time for which the participant was frozen.
+    pub fn time_awake(&self, participant: usize, span: Range<u64>) -> u64 {
+        let freezes = self.freezes.iter().filter(|(frozen, _)| *frozen == participant);
+        let overlap = |freeze: &Range<u64>| freeze.end.min(span.end).saturating_sub(freeze.start.max(span.start));
+        span.end - span.start - freezes.map(|(_, freeze)| overlap(freeze)).sum::<u64>()
+    }
 }
 
 pub struct Injector {
@@ -110,17 +125,18 @@ impl Injector {
             ))?,
             Fault::ShortStall => self.stall(participant, victim, ms(700)),
             Fault::LongStall => self.stall(participant, victim, TIMEOUT + GRACE + SLACK + ms(1000)),
-            Fault::Cut => participant.proxy.cut(),
+            Fault::Cut => participant.proxy().cut(),
+            Fault::Switchover | Fault::KillLeader | Fault::FreezeLeader => unreachable!("{fault:?} needs a cluster"),
             // Whichever the participant's role, one of these is a write that it makes.
             Fault::LoseReply => {
-                [".settle(", ".enqueue_"].iter().for_each(|sql| participant.proxy.trap(sql, LinkFault::LoseReply))
+                [".settle(", ".enqueue_"].iter().for_each(|sql| participant.proxy().trap(sql, LinkFault::LoseReply))
             }
         }
         Ok(())
     }
 
     fn stall(&mut self, participant: &Participant, victim: usize, span: Duration) {
-        participant.proxy.stall();
+        participant.proxy().stall();
         let until = self.stalled.entry(victim).or_default();
         *until = (*until).max(now() + nanos(span));
     }
@@ -134,7 +150,7 @@ impl Injector {
                 self.frozen.remove(&index);
             }
             if self.stalled.get(&index).is_some_and(|&until| until <= now()) {
-                participant.proxy.resume();
+                participant.proxy().resume();
                 self.stalled.remove(&index);
             }
         }

@@ -39,9 +39,17 @@ pub enum Fact {
     Revived,
     /// A call returned well after its deadline. The detail is when it began.
     Overran,
+    /// Its enqueue returned `Ok`, and it must run. Its id is not known, or is shared with versions that it replaced.
+    Promised,
+    /// Its enqueue returned `Ok`. The detail is the latest time at which it can expire.
+    Expires,
+    /// A handler held a valid lease from the time in the detail until now.
+    Held,
+    /// The broker has begun to listen.
+    Listening,
 }
 
-const FACTS: [Fact; 12] = {
+const FACTS: [Fact; 16] = {
     use Fact::*;
     [
         Offered,
@@ -56,6 +64,10 @@ const FACTS: [Fact; 12] = {
         Awaited,
         Revived,
         Overran,
+        Promised,
+        Expires,
+        Held,
+        Listening,
     ]
 };
 

@@ -1,7 +1,8 @@
 //! Runs producers, workers and an operator as processes, injects faults, and checks a ledger that is
 //! kept outside the queue.
 //!
-//! A short run is an ordinary test, and `./dev chaos` starts the long one. The seed fixes the faults, their
+//! A short run is an ordinary test, and `./dev chaos` starts the long one. `./dev cluster` runs the same workload
+//! through the failovers of a Patroni cluster. The seed fixes the faults, their
 //! order and their victims; the operating system's scheduler decides which calls they interrupt.
 
 #![cfg(target_os = "linux")]
@@ -10,19 +11,24 @@
 mod support;
 
 mod check;
+mod database;
+mod failover;
 mod faults;
+mod features;
 mod ledger;
 mod operator;
 mod participant;
+mod patroni;
 mod plan;
 mod process;
 mod producer;
+mod rules;
 mod run;
 mod usage;
 mod worker;
 
 use check::Violation;
-use plan::Plan;
+use plan::{Plan, Topology};
 
 /// The participants are copies of this test program, so each is sent to the test that started it.
 fn violations(test: &str, plan: Plan) -> Vec<Violation> {
@@ -52,9 +58,28 @@ fn a_long_run_breaks_no_promise() {
 }
 
 #[test]
+#[ignore = "it takes minutes, and needs Patroni and etcd; run ./dev cluster"]
+fn failovers_of_a_synchronous_cluster_break_no_promise() {
+    let plan = Plan { topology: Topology::Synchronous, ..plan_from_variables(100_000, 20) };
+    assert_eq!(violations("failovers_of_a_synchronous_cluster_break_no_promise", plan), []);
+}
+
+/// The report shows what was lost. Whatever that is, the queues must drain and every call must return in time.
+#[test]
+#[ignore = "it takes minutes, and needs Patroni and etcd; run ./dev cluster --async"]
+fn failovers_of_an_asynchronous_cluster_leave_nothing_stuck() {
+    let plan = Plan { topology: Topology::Asynchronous, ..plan_from_variables(100_000, 20) };
+    let found = violations("failovers_of_an_asynchronous_cluster_leave_nothing_stuck", plan);
+    assert!(!found.contains(&Violation::Stuck) && !found.contains(&Violation::Overran), "{found:?}");
+}
+
+#[test]
 fn planted_bugs_are_caught() {
     let found = violations("planted_bugs_are_caught", Plan { tasks: 2000, faults: 0, plant_bugs: true, ..Plan::SHORT });
-    for planted in [Violation::Lost, Violation::RanAfterAck, Violation::EffectNotOnce, Violation::OutOfOrder] {
+    use Violation::*;
+    let in_handlers = [Lost, RanAfterAck, EffectNotOnce, OutOfOrder];
+    let in_options = [OverConcurrency, OverTenantConcurrency, OverRate, FollowerRanEarly, RanAfterExpiry];
+    for planted in in_handlers.into_iter().chain(in_options) {
         assert!(found.contains(&planted), "{planted:?} is not among {found:?}");
     }
 }

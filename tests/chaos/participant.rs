@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::database::Database;
 use crate::ledger::{Ledger, now};
 use crate::plan::Plan;
 use crate::process::{Config, PARTICIPANTS, Role};
@@ -13,20 +14,20 @@ use crate::support::proxy::Proxy;
 
 /// A child process and its proxy. Dropping it kills the process.
 pub struct Participant {
-    pub proxy: Proxy,
+    proxy: Option<Proxy>,
     config: Config,
     command: Command,
     child: Child,
 }
 
 /// Starts a copy of this program, with `arguments`, for each participant.
-pub fn start(plan: Plan, server_port: u16, directory: &Path, arguments: &[&str]) -> Result<Vec<Participant>> {
+pub fn start(plan: Plan, database: &Database, directory: &Path, arguments: &[&str]) -> Result<Vec<Participant>> {
     let began = now();
     let start = |participant| {
         Ledger::open(directory, participant)?;
-        let proxy = Proxy::start(server_port);
-        let config =
-            Config { plan, participant, began, proxy_port: proxy.port(), server_port, directory: directory.into() };
+        let proxy = database.proxy();
+        let url = proxy.as_ref().map_or_else(|| database.url(), Proxy::url);
+        let config = Config { plan, participant, began, url, direct_url: database.url(), directory: directory.into() };
         let mut command = Command::new(std::env::current_exe()?);
         config.pass_to(command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::null()));
         Ok(Participant { child: command.spawn()?, proxy, config, command })
@@ -35,6 +36,10 @@ pub fn start(plan: Plan, server_port: u16, directory: &Path, arguments: &[&str])
 }
 
 impl Participant {
+    pub fn proxy(&self) -> &Proxy {
+        self.proxy.as_ref().expect("only the participants of a single server have a proxy")
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -62,7 +67,7 @@ impl Participant {
     }
 
     pub fn is_still_enqueueing(&self) -> bool {
-        matches!(self.role(), Role::Producer | Role::Operator) && !self.config.done_marker().exists()
+        matches!(self.role(), Role::Producer | Role::Features | Role::Operator) && !self.config.done_marker().exists()
     }
 
     fn role(&self) -> Role {

@@ -9,19 +9,38 @@ pub const LEASE: Duration = Duration::from_millis(1500);
 pub const TIMEOUT: Duration = Duration::from_secs(2);
 pub const GRACE: Duration = Duration::from_millis(500);
 
-/// The time from one fault to the next. Most last longer, so they overlap.
-pub const FAULT_EVERY: Duration = Duration::from_millis(400);
+/// The limits of the queue `limited`.
+pub const CONCURRENCY: u32 = 4;
+pub const TENANT_CONCURRENCY: u32 = 2;
+
+/// The limit of the queue `rated`.
+pub const RATE: u32 = 5;
+pub const RATE_PERIOD: Duration = Duration::from_millis(200);
+
+/// How many serial numbers are set aside for each round of `features.rs`.
+pub const ROUND: u64 = 100;
 
 /// Tasks in one enqueue: enough for a producer to catch up after a fault.
 pub const BATCH: u64 = 100;
 
-/// The effects that handlers commit, and the ticks that the schedule has committed.
+/// The effects that handlers commit, and the numbers of the ticks that the two schedules have committed.
+/// The triggers' arguments are [`TICK`] and [`STORED_TICK`].
+/// A stored schedule's task learns its tick from a header, so that number is the millisecond of the day.
 pub const TABLES: &str = "
     CREATE TABLE effects (number bigint NOT NULL);
-    CREATE TABLE ticks (millis bigint NOT NULL);
-    CREATE FUNCTION note_tick() RETURNS trigger LANGUAGE plpgsql AS
-        'BEGIN INSERT INTO public.ticks VALUES (floor(extract(epoch FROM NEW.last_tick) * 1000)); RETURN NULL; END';
-    CREATE TRIGGER note_tick AFTER UPDATE ON pgwake.schedule FOR EACH ROW EXECUTE FUNCTION note_tick()";
+    CREATE TABLE ticks (source bigint NOT NULL, millis bigint NOT NULL);
+    CREATE FUNCTION note_tick() RETURNS trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        millis bigint := floor(extract(epoch FROM NEW.ticked_at) * 1000);
+    BEGIN
+        INSERT INTO public.ticks VALUES
+            (TG_ARGV[0]::bigint, CASE TG_TABLE_NAME WHEN 'schedule' THEN millis ELSE millis % 86400000 END);
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER note_tick AFTER UPDATE ON pgwake.schedule FOR EACH ROW
+        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at) EXECUTE FUNCTION note_tick(9);
+    CREATE TRIGGER note_tick AFTER UPDATE ON pgwake.stored_schedule FOR EACH ROW
+        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at) EXECUTE FUNCTION note_tick(10)";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -29,15 +48,30 @@ pub struct Plan {
     /// How many enqueues the producers must have confirmed.
     pub tasks: u64,
     pub faults: u64,
+    /// Makes the handlers misbehave and leaves options out, to show that the checks notice.
     pub plant_bugs: bool,
+    pub topology: Topology,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topology {
+    Single,
+    /// A Patroni cluster whose commits wait for a standby.
+    Synchronous,
+    Asynchronous,
 }
 
 impl Plan {
-    pub const SHORT: Self = Self { seed: 1, tasks: 10_000, faults: 20, plant_bugs: false };
+    pub const SHORT: Self = Self { seed: 1, tasks: 10_000, faults: 20, plant_bugs: false, topology: Topology::Single };
+
+    /// The time from one fault to the next. On a single server most faults last longer, so they overlap.
+    pub fn fault_interval(&self) -> Duration {
+        Duration::from_millis(if self.topology == Topology::Single { 400 } else { 30_000 })
+    }
 
     /// The producers spread their tasks over this long, so that every fault meets traffic.
     pub fn span(&self) -> Duration {
-        FAULT_EVERY.mul_f64(self.faults as f64)
+        self.fault_interval().mul_f64(self.faults as f64)
     }
 }
 
@@ -48,7 +82,16 @@ pub struct Number(pub u64);
 pub const PRODUCERS: u64 = 2;
 pub const OPERATOR: u64 = 8;
 pub const TICK: u64 = 9;
+pub const STORED_TICK: u64 = 10;
 const FOLLOW_UP: u64 = 16;
+
+// The sources of `features.rs`.
+pub const LIMITED: u64 = 32;
+pub const RATED: u64 = 33;
+pub const MEMBER: u64 = 34;
+pub const FOLLOWER: u64 = 35;
+pub const REPLACED: u64 = 36;
+pub const EXPIRING: u64 = 37;
 
 /// What a handler does with a task.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +107,8 @@ pub enum Job {
     Die,
     /// Acks with its own payload as the result.
     Answer,
+    /// Takes a while, and notes for how long it held its lease.
+    Hold,
 }
 
 impl Number {
@@ -94,6 +139,20 @@ impl Number {
         is_keyed.then(|| self.source() * 100 + self.serial() / 10 % 35)
     }
 
+    pub fn uses_a_feature(self) -> bool {
+        self.source() >= LIMITED
+    }
+
+    /// Tasks of one round share a group or a dedup key.
+    pub fn round(self) -> u64 {
+        self.serial() / ROUND
+    }
+
+    /// Half of the limited tasks belong to one tenant, so that its limit binds. Some have no tenant.
+    pub fn tenant(self) -> Option<u64> {
+        [Some(0), Some(0), Some(0), Some(1), Some(2), None][self.serial() as usize % 6]
+    }
+
     pub fn follow_up(self) -> Self {
         Self::new(self.source() + FOLLOW_UP, self.serial())
     }
@@ -101,6 +160,8 @@ impl Number {
     pub fn job(self) -> Job {
         match (self.source(), self.serial() % 499, self.key()) {
             (OPERATOR, ..) => Job::Answer,
+            (LIMITED | REPLACED, ..) => Job::Hold,
+            (MEMBER | RATED, _, _) if self.serial() % 11 == 3 => Job::FailOnce,
             (PRODUCERS.., ..) => Job::Simple,
             (_, 7 | 57 | 157 | 257 | 357, _) => Job::Transact,
             (_, 61, _) => Job::FailOnce,

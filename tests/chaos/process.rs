@@ -5,14 +5,13 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use pgwake::{Backoff, Broker, ErrorKind, KeyedQueue, Queue};
 
 use crate::ledger::{Fact, Ledger, nanos, now};
-use crate::plan::{GRACE, LEASE, Number, Plan, TIMEOUT};
+use crate::plan::{GRACE, LEASE, Number, Plan, TIMEOUT, Topology};
 use crate::support::ms;
-use crate::support::server::url_at;
-use crate::{operator, producer, worker};
+use crate::{features, operator, producer, worker};
 
 /// What the scheduler of a busy machine may add to a deadline. A stalled link lasts longer than a
 /// call's timeout, its grace and this together.
@@ -28,10 +27,12 @@ pub enum Role {
     /// Calls `fetch_blocking` and `ack` itself.
     Fetcher,
     Operator,
+    /// Enqueues the tasks that use limits, groups, replacement and expiry.
+    Features,
 }
 
 /// Each participant's role, and whether its process may be killed. A producer's index is the source in its task numbers.
-pub const PARTICIPANTS: [(Role, bool); 7] = [
+pub const PARTICIPANTS: [(Role, bool); 8] = [
     (Role::Producer, false),
     (Role::Producer, true),
     (Role::Worker, false),
@@ -39,6 +40,7 @@ pub const PARTICIPANTS: [(Role, bool); 7] = [
     (Role::Worker, true),
     (Role::Fetcher, true),
     (Role::Operator, false),
+    (Role::Features, false),
 ];
 
 /// What a participant is told when it starts.
@@ -47,35 +49,36 @@ pub struct Config {
     pub plan: Plan,
     pub participant: usize,
     pub began: u64,
-    pub proxy_port: u16,
-    pub server_port: u16,
+    /// The URL for the broker, which leads through the participant's proxy if it has one.
+    pub url: String,
+    pub direct_url: String,
     pub directory: PathBuf,
 }
 
 impl Config {
     pub fn pass_to(&self, command: &mut Command) {
-        let Self {
-            plan: Plan { seed, tasks, faults, plant_bugs }, participant, began, proxy_port, server_port, ..
-        } = self;
-        let (bugs, directory) = (u8::from(*plant_bugs), self.directory.display());
-        command.env(
-            VARIABLE,
-            format!("{seed} {tasks} {faults} {bugs} {participant} {began} {proxy_port} {server_port}|{directory}"),
-        );
+        let Self { plan, participant, began, url, direct_url, directory } = self;
+        let Plan { seed, tasks, faults, plant_bugs, topology } = *plan;
+        let (bugs, topology, directory) = (u8::from(plant_bugs), topology as u8, directory.display());
+        let numbers = format!("{seed} {tasks} {faults} {bugs} {topology} {participant} {began}");
+        command.env(VARIABLE, format!("{numbers}|{url}|{direct_url}|{directory}"));
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let (numbers, directory) = text.split_once('|').context("the config has no directory")?;
-        let numbers: Vec<u64> = numbers.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-        let [seed, tasks, faults, bugs, participant, began, proxy, server] = numbers[..] else {
-            bail!("the config is malformed")
+        let [numbers, url, direct_url, directory] = Vec::from_iter(text.splitn(4, '|'))[..] else {
+            bail!("the configuration is malformed")
         };
+        let numbers: Vec<u64> = numbers.split(' ').map(str::parse).collect::<Result<_, _>>()?;
+        let [seed, tasks, faults, bugs, topology, participant, began] = numbers[..] else {
+            bail!("the configuration is malformed")
+        };
+        let topology = [Topology::Single, Topology::Synchronous, Topology::Asynchronous][topology as usize];
         Ok(Self {
-            plan: Plan { seed, tasks, faults, plant_bugs: bugs == 1 },
+            plan: Plan { seed, tasks, faults, plant_bugs: bugs == 1, topology },
             participant: participant.try_into()?,
             began,
-            proxy_port: proxy.try_into()?,
-            server_port: server.try_into()?,
+            url: url.into(),
+            direct_url: direct_url.into(),
             directory: directory.into(),
         })
     }
@@ -92,6 +95,8 @@ pub struct Process {
     pub broker: Broker,
     pub plain: Queue,
     pub keyed: KeyedQueue,
+    pub limited: Queue,
+    pub rated: Queue,
 }
 
 /// In a process that a run started, this performs its role until the run ends, and never returns.
@@ -109,19 +114,22 @@ pub fn run_if_participant() {
 
 fn run_role(config: &str) -> Result<()> {
     let config = Config::parse(config)?;
-    let builder = Broker::builder(&url_at(config.proxy_port)).timeout(TIMEOUT).grace(GRACE).max_connections(4);
+    let builder = Broker::builder(&config.url).timeout(TIMEOUT).grace(GRACE).max_connections(4);
     let broker = builder.listener_check(ms(1000)).connect()?;
     let retry = Backoff::fixed(ms(20));
     let process = Arc::new(Process {
         ledger: Ledger::open(&config.directory, config.participant)?,
         plain: broker.queue("plain")?.with_lease(LEASE).with_retry_backoff(retry),
         keyed: broker.keyed_queue("keyed")?.with_lease(LEASE).with_retry_backoff(retry),
+        limited: broker.queue("limited")?.with_lease(LEASE).with_retry_backoff(retry),
+        rated: broker.queue("rated")?.with_lease(LEASE).with_retry_backoff(retry),
         broker,
         config,
     });
     match PARTICIPANTS[process.config.participant].0 {
         Role::Producer => producer::produce(&process)?,
         Role::Operator => operator::operate(&process),
+        Role::Features => features::enqueue(&process),
         Role::Worker => worker::work(&process)?,
         Role::Fetcher => worker::fetch(&process),
     }

@@ -7,12 +7,13 @@ use pgwake::Broker;
 use pgwake::postgres::Client;
 
 use crate::check::{Evidence, Violation, Violations};
+use crate::database::Database;
 use crate::faults::Injector;
 use crate::participant::{self, Participant};
-use crate::plan::{FAULT_EVERY, Number, Plan, TABLES, TICK};
+use crate::plan::{Number, Plan, TABLES};
 use crate::support::ms;
-use crate::support::server::Server;
 use crate::usage::Usage;
+use crate::{failover, features};
 
 /// Once the faults are over, a backlog that has not shrunk for this long counts as stuck.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,16 +21,16 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Prints a report, and returns the promises that were broken. The processes get `arguments`.
 pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
     println!("{plan:?}");
-    // A stalled proxy keeps the connections of a killed process open.
-    let server = Server::start(&["max_connections = 300"]);
-    let broker = Broker::connect(&server.url())?;
+    let mut database = Database::start(plan.topology)?;
+    let broker = Broker::connect(&database.url())?;
     broker.migrate()?;
-    server.client().batch_execute(TABLES)?;
+    database.client()?.batch_execute(TABLES)?;
+    features::configure(&broker, plan)?;
     let directory = tempfile::tempdir()?;
-    let mut participants = participant::start(plan, server.port(), directory.path(), arguments)?;
+    let mut participants = participant::start(plan, &database, directory.path(), arguments)?;
 
     let (began, mut injector, mut usage) = (Instant::now(), Injector::new(plan.seed), Usage::default());
-    let (mut next_fault, mut next_sample) = (began + FAULT_EVERY, began);
+    let (mut next_fault, mut next_sample) = (began + plan.fault_interval().min(Duration::from_secs(3)), began);
     while injector.injected() < plan.faults
         || !injector.is_healed()
         || participants.iter().any(Participant::is_still_enqueueing)
@@ -37,8 +38,11 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
         participants.iter_mut().try_for_each(Participant::check_alive)?;
         injector.heal(&participants)?;
         if injector.injected() < plan.faults && Instant::now() >= next_fault {
-            injector.inject(&server, &mut participants)?;
-            next_fault = (next_fault + FAULT_EVERY).max(Instant::now() + FAULT_EVERY / 2);
+            match &mut database {
+                Database::Single(server) => injector.inject(server, &mut participants)?,
+                Database::Cluster(cluster) => failover::inject(cluster, plan.seed, &mut injector.history)?,
+            }
+            next_fault = (next_fault + plan.fault_interval()).max(Instant::now() + ms(200));
         }
         if Instant::now() >= next_sample {
             usage.sample(began.elapsed(), &participants)?;
@@ -54,15 +58,18 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
     let downtime = Duration::from_nanos(injector.history.crashes.iter().map(|crash| crash.end - crash.start).sum());
     println!("crashes kept the server down for {downtime:.1?} in all");
 
-    let mut client = server.client();
-    let ticks = column(&mut client, "SELECT millis FROM ticks")?.map(|millis| Number::new(TICK, millis)).collect();
+    let mut client = database.client()?;
+    let ticks = column(&mut client, "SELECT source << 56 | millis FROM ticks")?.map(Number).collect();
     let left = drain(&broker, &mut client, &mut participants)?;
     println!("drained after {:.0?}", began.elapsed());
     drop(participants);
 
     let effects = column(&mut client, "SELECT number FROM effects")?.map(Number).collect();
     let mut violations = Evidence { ledgers: directory.path(), history: &injector.history, effects, ticks }.check()?;
-    for (violation, examples) in [(Violation::Stuck, left), (Violation::Leak, usage.report())] {
+    let slow = failover::report(directory.path(), &injector.history.failovers)?;
+    for (violation, examples) in
+        [(Violation::Stuck, left), (Violation::SlowRecovery, slow), (Violation::Leak, usage.report())]
+    {
         if !examples.is_empty() {
             violations.insert(violation, examples);
         }

@@ -8,18 +8,27 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use parking_lot::Mutex;
 use pgwake::postgres::{Client, NoTls};
-use pgwake::{Batch, Claim, Ending, Event, Failure, Kind, Queue, Schedule, Stop, Task, TaskId, Worker};
+use pgwake::{Batch, Claim, Ending, Event, Failure, Kind, Queue, Schedule, Stop, Task, TaskId, WakeMode, Worker};
 
 use crate::ledger::{Entry, Fact, now};
-use crate::plan::{Job, Number, TICK, TIMEOUT};
+use crate::plan::{Job, Number, STORED_TICK, TICK, TIMEOUT};
 use crate::process::Process;
 use crate::support::ms;
-use crate::support::server::url_at;
 
 type Items = Vec<(TaskId, Number)>;
 
 fn of_task(task: &Task) -> Items {
-    vec![(task.id(), Number::parse(task.payload()).unwrap())]
+    let number = match task.header("pgwake-tick") {
+        Some(time) => Number::new(STORED_TICK, millisecond_of_day(time)),
+        None => Number::parse(task.payload()).unwrap(),
+    };
+    vec![(task.id(), number)]
+}
+
+/// Reads a time such as `2031-05-17T08:30:00.250000Z`.
+fn millisecond_of_day(time: &str) -> u64 {
+    let field = |range: std::ops::Range<usize>| time[range].parse::<u64>().unwrap();
+    ((field(11..13) * 60 + field(14..16)) * 60 + field(17..19)) * 1000 + field(20..23)
 }
 
 fn of_batch(batch: &Batch) -> Items {
@@ -32,10 +41,20 @@ pub fn work(process: &Arc<Process>) -> Result<()> {
     let _periodic = process.broker.schedule("ticks", Schedule::every(ms(100)), move |tick| {
         Ok(queue.envelope(Number::new(TICK, tick.duration_since(UNIX_EPOCH)?.as_millis() as u64).task()))
     })?;
-    let workers = [start(process, &process.plain, of_task)?, start(process, &process.keyed, of_batch)?];
+    let workers = [
+        start(process, &process.plain, of_task)?,
+        start(process, &process.keyed, of_batch)?,
+        start(process, &process.limited, of_task)?,
+        start(process, &process.rated, of_task)?,
+    ];
+    let mut last_mode = WakeMode::Polling;
     loop {
         for worker in &workers {
-            anyhow::ensure!(!worker.wait(ms(500))?, "a worker stopped");
+            anyhow::ensure!(!worker.wait(ms(5))?, "a worker stopped");
+        }
+        let mode = process.broker.wake_mode();
+        if std::mem::replace(&mut last_mode, mode) != mode && mode == WakeMode::Listening {
+            process.ledger.note(Fact::Listening, Number(0), 0);
         }
     }
 }
@@ -70,6 +89,8 @@ pub fn fetch(process: &Process) {
     std::thread::scope(|scope| {
         scope.spawn(|| fetch_from(process, &process.plain, of_task));
         scope.spawn(|| fetch_from(process, &process.keyed, of_batch));
+        scope.spawn(|| fetch_from(process, &process.limited, of_task));
+        scope.spawn(|| fetch_from(process, &process.rated, of_task));
     });
 }
 
@@ -113,6 +134,13 @@ fn handle<K: Kind>(process: &Process, claim: &Claim<K>, items: &Items) -> Result
     match first.job() {
         Job::HandOff => claim.follow_up(process.plain.envelope(first.follow_up().task()))?,
         Job::Answer => claim.set_result(first.0.to_be_bytes())?,
+        Job::Hold => {
+            std::thread::sleep(ms(20));
+            let held = Entry::new(Fact::Held, first, at);
+            if claim.stop_requested() != Some(Stop::LeaseLost) {
+                process.ledger.note_all([held]);
+            }
+        }
         _ => {}
     }
     if has(Job::Transact) {
@@ -148,7 +176,7 @@ fn effects(items: &Items) -> String {
 fn with_client(process: &Process, body: impl FnOnce(&mut Client) -> Result<(), Failure>) -> Result<(), Failure> {
     thread_local!(static CLIENT: RefCell<Option<Client>> = const { RefCell::new(None) });
     let connect = || {
-        let client = Client::connect(&url_at(process.config.server_port), NoTls);
+        let client = Client::connect(&process.config.direct_url, NoTls);
         client.inspect_err(|_| std::thread::sleep(Duration::from_millis(50)))
     };
     let mut client = CLIENT.take().map_or_else(connect, Ok)?;
