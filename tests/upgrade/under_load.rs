@@ -45,7 +45,9 @@ impl Load {
 /// Stores tasks, migrates under load, replaces the old processes with new ones, and checks that nothing was lost.
 fn roll(stored: usize, tasks_per_step: usize, migrate: impl FnOnce(&Database)) -> Report {
     let database = Database::new();
+    let start = Instant::now();
     database.start_with(Old, "fill", stored).finish();
+    println!("{stored} tasks were stored in {:.1?}", start.elapsed());
     let mut old = Load::start(&database, Old);
     old.await_progress(tasks_per_step);
     migrate(&database);
@@ -56,10 +58,14 @@ fn roll(stored: usize, tasks_per_step: usize, migrate: impl FnOnce(&Database)) -
     new.await_progress(tasks_per_step);
     report.add(new.drain(&database));
     report.assert_each_sent_task_ran_once();
+    let (call, wait) = (report.max("call_ms"), report.max("queue_ms"));
+    println!("{} tasks were sent meanwhile, and each ran once; no call failed", report.values("sent").len());
+    println!("the longest enqueue took {call} ms, and the longest wait for a worker {wait} ms");
 
     let queue = database.builder("worker").connect().unwrap().queue("stored").unwrap();
     let last = Worker::builder(&queue).threads(8).run_until_empty(|_| Ok(())).unwrap();
     assert_eq!(last.count(Ending::Done), stored as u64);
+    println!("all stored tasks ran; {:.1?} have passed", start.elapsed());
     report
 }
 
@@ -76,10 +82,7 @@ fn a_million_stored_tasks_are_migrated_under_load() {
         database.migrate();
         println!("the migration took {:.2?}", start.elapsed());
     });
-    let (call, wait) = (report.max("call_ms"), report.max("queue_ms"));
-    println!("{} tasks were sent meanwhile, and each ran once; no call failed", report.values("sent").len());
-    println!("the longest enqueue took {call} ms, and the longest wait for a worker {wait} ms");
-    assert!(call.max(wait) <= 2000, "a queue stalled for more than 2 s");
+    assert!(report.max("call_ms").max(report.max("queue_ms")) <= 2000, "a queue stalled for more than 2 s");
 }
 
 #[test]
