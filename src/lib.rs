@@ -46,6 +46,7 @@
 //! | `anyhow` | a permanent cause stays permanent under `anyhow`'s context |
 //! | `cron` | schedules by cron expression and time zone |
 //! | `local` | `LocalServer`, a private PostgreSQL for tests and tools, on Unix |
+//! | `web` | `Dashboard`, the web dashboard with `/metrics` and `/healthz` |
 //! | `cli` | the `pgwake` command |
 
 #![deny(missing_docs, missing_debug_implementations)]
@@ -74,6 +75,8 @@ mod task;
 mod thread;
 mod time;
 mod wake;
+#[cfg(feature = "web")]
+mod web;
 mod worker;
 
 pub use backoff::Backoff;
@@ -99,6 +102,8 @@ pub use task::{
     TaskId,
 };
 pub use wake::{Signal, WakeMode};
+#[cfg(feature = "web")]
+pub use web::{Dashboard, DashboardBuilder};
 #[cfg(feature = "json")]
 pub use worker::Job;
 #[cfg(feature = "anyhow")]
@@ -118,4 +123,5 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/timing.md")]
+#[cfg_attr(feature = "web", doc = include_str!("../docs/dashboard.md"))]
 struct Manual;

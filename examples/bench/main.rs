@@ -9,6 +9,8 @@ mod support;
 mod charts;
 mod cli;
 mod common;
+#[cfg(feature = "web")]
+mod dashboard;
 mod drain;
 mod groups;
 mod limits;
@@ -69,6 +71,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("run-start", runner::start, InAll::Run, "how soon `pgwake run` starts its first job"),
     ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
 
+    #[cfg(feature = "web")]
+    ("dashboard", dashboard::run, InAll::Skip, "each page on 10,000 tasks and on 5,000,000, or as many as the argument"),
     ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),
     ("snapshot", steady::with_old_snapshot, InAll::Skip, "the same while a transaction holds an old snapshot"),
     ("link", link::run, InAll::Skip, "a proxy with 5 ms of delay before the loopback port in the argument"),

@@ -96,6 +96,8 @@ pub enum Command {
     /// Open, close, show, wait for and cancel groups of tasks
     #[command(subcommand)]
     Group(crate::group::Command),
+    /// Serve the dashboard, /metrics and /healthz
+    Web(crate::web::Args),
     /// Check the server, TLS, the schema and notifications
     Doctor,
     /// Print a completion script

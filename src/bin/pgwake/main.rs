@@ -30,6 +30,7 @@ mod task_options;
 mod text;
 mod time;
 mod wait;
+mod web;
 mod work;
 
 use std::process::ExitCode;
@@ -77,6 +78,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Purge(args) => admin::purge(&args, &database, format),
         Command::Schedule(command) => schedule::run(&command, &database, format),
         Command::Group(command) => group::run(command, &database, format),
+        Command::Web(args) => web::run(&args, &database, format),
         Command::Doctor => doctor::run(&database, format),
         Command::Completions { shell } => {
             let mut script = Vec::new();
