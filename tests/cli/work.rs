@@ -262,3 +262,18 @@ fn a_job_gets_its_tasks_job_name_tenant_and_headers() {
     let first = r#"resize|acme|a "b"|/none|{"PATH=":"/none","trace-id":"a \"b\""}"#;
     assert_eq!(ended.stdout, format!("{first}\n||||{{}}\n"));
 }
+
+#[test]
+fn several_queues_share_the_jobs_and_each_is_judged() {
+    for (key, flag) in [("", ""), ("--key k", "--keyed")] {
+        let cli = Cli::new();
+        cli.ok(&format!("enqueue q 0 0 {key}"));
+        cli.ok(&format!("enqueue other 0 1 --max-attempts 1 {key}"));
+        cli.ok(&format!("enqueue unserved 0 {key}"));
+        let options = format!("other empty q --until-empty --json {flag}");
+        let ended = run(&mut cli.worker(&options, "echo $PGWAKE_QUEUE >> ran; exit $1")).exits(3);
+        let events = ended.says("queue \"other\" has 1 task dead").json();
+        assert_eq!(["q", "other"].map(|queue| events.iter().filter(|event| event["queue"] == queue).count()), [2, 2]);
+        assert_eq!(["q\n", "other\n", "unserved"].map(|queue| cli.await_file("ran").matches(queue).count()), [2, 2, 0]);
+    }
+}

@@ -102,7 +102,7 @@ pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
         let worker = runner.start_worker()?;
         let feeder = Feeder::start(source, runner, &database.schema, &queue, max_attempts)?;
         recovery.keep_releasing(runner, &worker, threads)?;
-        runner.watch_progress(&worker, true)?;
+        runner.show_progress(&worker)?;
         let (last, is_complete) = runner.supervise(&worker, || await_completion(&feeder, &worker))?;
         summary::report(runner, &queue, &last, feeder.counts(), is_complete?)
     })

@@ -44,16 +44,16 @@ use crate::{parse, text};
 The command gets the payload on standard input, and PGWAKE_TASK_ID, PGWAKE_ATTEMPT, PGWAKE_QUEUE, PGWAKE_KEY, \
 PGWAKE_JOB, PGWAKE_TENANT and PGWAKE_HEADER_* in its environment. Exit status 0 means done; anything else fails the attempt.")]
 pub struct Args {
-    /// The queue's name
-    #[arg(value_parser = parse::name)]
-    queue: String,
+    /// The queues, which share the jobs evenly
+    #[arg(value_name = "QUEUE", required = true, value_parser = parse::name)]
+    queues: Vec<String>,
     /// How many jobs to run at a time
     #[arg(short, long, value_name = "N", default_value = "1", value_parser = options::jobs())]
     jobs: u16,
     /// Run the messages that were enqueued with --key: each key's one at a time, in order
     #[arg(long)]
     keyed: bool,
-    /// Exit once the queue has no unfinished task
+    /// Exit once no task is unfinished
     #[arg(long)]
     until_empty: bool,
     /// Also replace {.}, {/}, {//} and {/.} in the command, as run does
@@ -64,8 +64,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
-    let Args { queue, jobs, keyed, until_empty, placeholders, options } = args;
-    let queues = vec![queue];
+    let Args { mut queues, jobs, keyed, until_empty, placeholders, options } = args;
+    queues.sort_unstable();
+    queues.dedup();
     let template = Template::new(&options.command, if placeholders { Syntax::Full } else { Syntax::Plain })?;
     if options.dry_run {
         let broker = database.open()?;
@@ -75,7 +76,7 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
     let plan = Plan { mode: Mode::Work, queues, keyed, threads: jobs.into(), until_empty, template, options };
     plan.carry_out(database, format, |runner| {
         let worker = runner.start_worker()?;
-        runner.watch_progress(&worker, until_empty)?;
+        runner.show_progress(&worker)?;
         let (last, emptied) = runner.supervise(&worker, || match until_empty {
             true => await_empty(runner, &worker),
             false => Ok(worker.wait(Duration::MAX).map(|_| None)?),

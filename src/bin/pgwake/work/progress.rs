@@ -1,4 +1,4 @@
-//! Tells how far a worker has come, and when a pause keeps it from working.
+//! The progress bar.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +14,6 @@ pub const BAR: &str = "[{bar:24}] {elapsed} {wide_msg}";
 
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Without a bar, an idle worker that waits for an empty queue checks this often whether the queue is paused.
-const PAUSE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
 /// The number of a queue's tasks, of either kind, that are ready, running or scheduled.
 pub fn unfinished(queue: &QueueInfo) -> u64 {
     queue.stats().backlog() + queue.running() + queue.scheduled()
@@ -27,37 +24,23 @@ impl Runner {
         self.queues.iter().map(|name| self.broker.queue(name)?.info()).collect()
     }
 
-    /// Starts a thread that keeps the bar up to date and reports pauses. Unless `repeats`, it checks only once, so
-    /// that an idle service sends no statements for it.
-    pub fn watch_progress(self: &Arc<Self>, worker: &Worker, repeats: bool) -> Result<()> {
+    /// Starts a thread that keeps the bar up to date, if it is visible.
+    pub fn show_progress(self: &Arc<Self>, worker: &Worker) -> Result<()> {
+        if self.bar.is_hidden() {
+            return Ok(());
+        }
         let (runner, worker) = (self.clone(), worker.clone());
-        let watch = move || {
-            let mut paused = vec![false; runner.queues.len()];
-            let interval = if runner.bar.is_hidden() { PAUSE_CHECK_INTERVAL } else { REFRESH_INTERVAL };
-            loop {
+        let refresh = move || {
+            while !runner.bar.is_finished() {
                 // The worker itself reports an outage.
-                if (!runner.bar.is_hidden() || worker.snapshot().busy() == 0)
-                    && let Ok(queues) = runner.describe_queues()
-                {
-                    runner.report_pauses(&queues, &mut paused);
+                if let Ok(queues) = runner.describe_queues() {
                     runner.draw(&worker.snapshot(), &queues);
                 }
-                if !repeats || runner.control.stops_within(interval) {
-                    return;
-                }
+                std::thread::sleep(REFRESH_INTERVAL);
             }
         };
-        std::thread::Builder::new().name("progress".into()).spawn(watch).context("cannot start a thread")?;
+        std::thread::Builder::new().name("progress".into()).spawn(refresh).context("cannot start a thread")?;
         Ok(())
-    }
-
-    fn report_pauses(&self, queues: &[QueueInfo], were_paused: &mut [bool]) {
-        for (queue, was_paused) in queues.iter().zip(were_paused) {
-            if !std::mem::replace(was_paused, queue.is_paused()) && queue.is_paused() {
-                let (name, resume) = (queue.name(), self.hints.resume(queue.name()));
-                self.printer.say(format_args!("queue {name:?} is paused, so no job starts until `{resume}`"));
-            }
-        }
     }
 
     /// The bar compares the tasks that this worker has finished with those that are left for all workers.

@@ -1,7 +1,7 @@
 //! Reports the outcome of each task, and a summary.
 
 use anyhow::{Result, ensure};
-use pgwake::{Ending, Event, Snapshot};
+use pgwake::{Ending, Event, Obstacle, Snapshot};
 use serde_json::{Value, json};
 
 use super::printer::Stream;
@@ -13,7 +13,16 @@ use crate::time;
 impl Runner {
     /// Prints each task's outcome under `--json`. Without it, only failures are reported, as messages.
     pub fn report(&self, event: Event<'_>) {
-        let (Format::Json, Event::Ended { id, ending, ran_for, error, .. }) = (self.format, event) else { return };
+        if let Event::Blocked { queue, obstacle, .. } = event {
+            // The library has just logged the obstacle, in words that name no command.
+            return self.printer.say(match obstacle {
+                Obstacle::Paused => format!("`{}` resumes it", self.hints.resume(queue)),
+                _ => format!("they need a worker {} --keyed", if self.keyed { "without" } else { "with" }),
+            });
+        }
+        let (Format::Json, Event::Ended { queue, id, ending, ran_for, error, .. }) = (self.format, event) else {
+            return;
+        };
         let outcome = match ending {
             Ending::Done => "done",
             Ending::Retry => "failed",
@@ -24,7 +33,12 @@ impl Runner {
             _ => return,
         };
         let seconds = ran_for.as_secs_f64();
-        self.emit(&json!({ "event": "task", "id": id.get(), "outcome": outcome, "seconds": seconds, "error": error }));
+        let mut object =
+            json!({ "event": "task", "id": id.get(), "outcome": outcome, "seconds": seconds, "error": error });
+        if self.queues.len() > 1 {
+            object["queue"] = queue.into();
+        }
+        self.emit(&object);
     }
 
     /// No event is dropped: a reader that is far behind holds up the worker.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use pgwake::{Backoff, Batch, Broker, Kind, Queue, Snapshot, Task, Worker, WorkerBuilder};
+use pgwake::{Backoff, Batch, Broker, Kind, Queue, Snapshot, Task, Worker};
 
 use super::control::Control;
 use super::environment::Environment;
@@ -136,21 +136,26 @@ fn reports_failed_task(message: &str) -> bool {
 
 impl Runner {
     pub fn start_worker(self: &Arc<Self>) -> pgwake::Result<Worker> {
-        let (name, runner) = (self.queues.concat(), self.clone());
-        if self.keyed {
-            self.builder(self.broker.keyed_queue(&name)?.with_batch_count(1)).start(move |batch: &Batch| {
-                batch.messages().iter().try_for_each(|message| runner.run(&Job::of_message(&name, batch, message)))
-            })
-        } else {
-            self.builder(self.broker.queue(&name)?).start(move |task: &Task| runner.run(&Job::of_task(&name, task)))
+        let reporter = self.clone();
+        let mut pool = Worker::pool().threads(self.threads).on_event(move |event| reporter.report(event));
+        for name in self.queues.clone() {
+            let runner = self.clone();
+            pool = if self.keyed {
+                let queue = self.configure(self.broker.keyed_queue(&name)?.with_batch_count(1));
+                pool.queue(&queue, move |batch: &Batch| {
+                    batch.messages().iter().try_for_each(|message| runner.run(&Job::of_message(&name, batch, message)))
+                })
+            } else {
+                let queue = self.configure(self.broker.queue(&name)?);
+                pool.queue(&queue, move |task: &Task| runner.run(&Job::of_task(&name, task)))
+            };
         }
+        pool.start()
     }
 
-    fn builder<K: Kind>(self: &Arc<Self>, queue: Queue<K>) -> WorkerBuilder<K> {
+    fn configure<K: Kind>(&self, queue: Queue<K>) -> Queue<K> {
         let backoff = self.options.retry_delay.map(|delay| Backoff::fixed(delay.max(Duration::from_millis(1))));
-        let queue = backoff.into_iter().fold(queue.with_lease(self.lease), Queue::with_retry_backoff);
-        let runner = self.clone();
-        Worker::builder(&queue).threads(self.threads).on_event(move |event| runner.report(event))
+        backoff.into_iter().fold(queue.with_lease(self.lease), Queue::with_retry_backoff)
     }
 
     /// Whether `--halt` has stopped the worker.
