@@ -147,7 +147,7 @@ fn inputs_that_arrive_during_an_outage_are_not_lost() {
     proxy.refuse();
     input.write_all(b"during\n").unwrap();
     drop(input);
-    running.await_message("cannot connect");
+    running.await_message("waiting for the database");
     proxy.resume();
     assert_eq!(running.finish().exits(0).stdout, "before\nduring\n");
 }
@@ -225,4 +225,21 @@ fn a_terminal_shows_progress_with_an_estimate() {
     terminal.await_text("1 done, 0 failed, 1 running, 2 left, ETA ");
     cli.write("go", "");
     assert!(terminal.finish(0).contains("pgwake: 3 done in "));
+}
+
+#[test]
+fn a_rate_limits_the_starts_and_stays_with_the_run_until_it_is_fresh() {
+    let cli = Cli::new();
+    let command = |options: &str| cli.runner("a\nb\nc\n", &format!("-j 3 {options}"), "echo $1");
+    let limited = start(&mut command("--rate 2/1h"));
+    limited.await_output("a\n");
+    limited.await_output("b\n");
+    limited.signal(Signal::TERM);
+    limited.finish().exits(5).says("2 done");
+
+    let resumed = start(&mut command(""));
+    resumed.await_message("limited to 2 jobs in 1h");
+    assert_eq!(cli.db.count("tasks WHERE attempt = 0"), 1);
+    drop(resumed);
+    run(&mut command("--fresh")).exits(0).says("3 done");
 }

@@ -26,7 +26,7 @@ use crate::work::dry_run;
 use crate::work::options::{self, JobOptions};
 use crate::work::runner::{Mode, Plan};
 use crate::work::template::{Syntax, Template};
-use crate::{local, text};
+use crate::{local, text, time};
 
 /// On a private server a dead process's leases are released at once, so they can be long. Jobs then survive Ctrl-Z
 /// and a laptop's sleep.
@@ -92,6 +92,11 @@ pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
         recovery.forget_run()?;
     } else if retry_failed {
         output::say(format_args!("retrying {} that failed", text::jobs(broker.queue(&queue)?.retry_dead()?)));
+    }
+
+    if let (None, Some(rate)) = (options.rate, broker.queue(&queue)?.limits()?.max_rate()) {
+        let (jobs, period) = (text::jobs(rate.count().into()), time::brief(rate.period()));
+        output::say(format_args!("this run is limited to {jobs} in {period}; --rate changes that"));
     }
 
     options.lease = options.lease.or(server.is_some().then_some(PRIVATE_LEASE));

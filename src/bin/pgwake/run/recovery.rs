@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use pgwake::postgres::types::Type;
-use pgwake::{Broker, State, Worker};
+use pgwake::{Broker, Limits, State, Worker};
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid, test_kill_process};
 
@@ -93,7 +93,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// Deletes the run's tasks and its record of what is done.
+    /// Deletes the run's tasks, its limits and its record of what is done.
     pub fn forget_run(&mut self) -> Result<()> {
         let queue = self.broker.queue(&self.queue)?;
         let running = queue.info()?.running();
@@ -103,7 +103,7 @@ impl Recovery {
         for state in [State::Scheduled, State::Ready, State::Dead, State::Cancelled] {
             queue.purge(state)?;
         }
-        Ok(())
+        Ok(queue.set_limits(Limits::new())?)
     }
 }
 

@@ -13,6 +13,7 @@ mod launch;
 mod logs;
 pub mod options;
 mod order;
+mod pacing;
 mod placeholder;
 mod printer;
 pub mod progress;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use pgwake::{Backoff, Batch, Broker, Kind, Queue, Snapshot, Task, Worker};
+use pgwake::{Backoff, Batch, Broker, Event, Kind, Queue, Snapshot, Task, Worker};
 
 use super::control::Control;
 use super::environment::Environment;
@@ -14,6 +14,7 @@ use super::job::Job;
 use super::logs::JobLog;
 use super::options::JobOptions;
 use super::order::Order;
+use super::pacing::Pacing;
 use super::printer::Printer;
 use super::sql::Sql;
 use super::tally::Tally;
@@ -136,8 +137,16 @@ fn reports_failed_task(message: &str) -> bool {
 
 impl Runner {
     pub fn start_worker(self: &Arc<Self>) -> pgwake::Result<Worker> {
+        self.apply_rate()?;
+        // With --json, printing an event could take long enough to be mistaken for a new statement.
+        let pacing = (self.mode != Mode::Work && self.format == Format::Text).then(Pacing::default);
         let reporter = self.clone();
-        let mut pool = Worker::pool().threads(self.threads).on_event(move |event| reporter.report(event));
+        let mut pool = Worker::pool().threads(self.threads).on_event(move |event| {
+            if let (Some(pacing), Event::Ended { ran_for, .. }) = (&pacing, event) {
+                pacing.pause(ran_for);
+            }
+            reporter.report(event);
+        });
         for name in self.queues.clone() {
             let runner = self.clone();
             pool = if self.keyed {
@@ -151,6 +160,15 @@ impl Runner {
             };
         }
         pool.start()
+    }
+
+    /// Stores `--rate` with each queue, so that it holds for all workers together. Other limits stay as they are.
+    fn apply_rate(&self) -> pgwake::Result<()> {
+        let Some((count, period)) = self.options.rate else { return Ok(()) };
+        self.queues.iter().try_for_each(|name| {
+            let queue = self.broker.queue(name)?;
+            queue.set_limits(queue.limits()?.rate(count, period))
+        })
     }
 
     fn configure<K: Kind>(&self, queue: Queue<K>) -> Queue<K> {
