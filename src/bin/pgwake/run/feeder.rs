@@ -9,10 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::{Condvar, Mutex};
 use pgwake::postgres::types::Type;
-use pgwake::{Enqueued, ErrorKind, NewTask, Queue};
+use pgwake::{Broker, Enqueued, ErrorKind, NewTask, Queue};
 
 use super::identity;
 use super::input::Source;
+use crate::exit;
 use crate::work::runner::Runner;
 use crate::work::sql::Sql;
 use crate::work::tally::IdSet;
@@ -29,6 +30,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// A task that is done is no longer stored.
 const STORED: &str = "SELECT id FROM {schema}.tasks WHERE id = ANY ($1)";
+
+type ThreadBody = dyn FnOnce(&Feeder, &Runner) -> Result<()> + Send;
 
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -57,22 +60,24 @@ struct State {
 
 impl Feeder {
     /// An error in either thread stops the runner. The threads are not joined, since a read may block for ever.
+    /// `broker` should give up soon, so that an outage is reported promptly.
     pub fn start(
         source: Source,
         runner: &Arc<Runner>,
+        broker: &Broker,
         schema: &str,
         queue: &str,
         max_attempts: u32,
     ) -> Result<Arc<Self>> {
         let feeder = Arc::new(Self::default());
-        let spawn = |name: &str, work: Box<dyn FnOnce(&Self, &Runner) -> Result<()> + Send>| {
+        let spawn = |name: &str, work: Box<ThreadBody>| {
             let (feeder, runner) = (feeder.clone(), runner.clone());
             let thread = move || work(&feeder, &runner).unwrap_or_else(|error| runner.control.fail(error));
             std::thread::Builder::new().name(name.into()).spawn(thread).context("cannot start a thread")
         };
         let mut sender = Sender {
-            queue: runner.broker.queue(queue)?,
-            sql: Sql::new(&runner.broker, schema),
+            queue: broker.queue(queue)?,
+            sql: Sql::new(broker, schema),
             max_attempts: max_attempts + SPARE_ATTEMPTS,
             seen: IdSet::default(),
         };
@@ -171,12 +176,16 @@ impl Sender {
     }
 }
 
-/// Repeats an idempotent call until the database answers, or the runner stops. The worker reports the outage.
+/// Repeats an idempotent call until the database answers, or the runner stops.
 fn outlast_outages<T>(runner: &Runner, mut call: impl FnMut() -> Result<T>) -> Result<Option<T>> {
     let mut pause = Duration::ZERO;
     while !runner.control.stops_within(pause) {
         match call() {
-            Err(error) if is_outage(&error) => pause = RETRY_PAUSE,
+            Err(error) if is_outage(&error) => {
+                if std::mem::replace(&mut pause, RETRY_PAUSE).is_zero() {
+                    runner.printer.say(format_args!("inputs are waiting for the database: {}", exit::describe(&error)));
+                }
+            }
             result => return result.map(Some),
         }
     }

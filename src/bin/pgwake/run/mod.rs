@@ -105,7 +105,7 @@ pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
     let plan = Plan { mode, queues: vec![queue.clone()], keyed: false, threads, until_empty: true, template, options };
     plan.carry_out(&database, format, |runner| {
         let worker = runner.start_worker()?;
-        let feeder = Feeder::start(source, runner, &database.schema, &queue, max_attempts)?;
+        let feeder = Feeder::start(source, runner, &broker, &database.schema, &queue, max_attempts)?;
         recovery.keep_releasing(runner, &worker, threads)?;
         runner.show_progress(&worker)?;
         let (last, is_complete) = runner.supervise(&worker, || await_completion(&feeder, &worker))?;

@@ -22,7 +22,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "N", value_parser = halt)]
     pub halt: Option<Halt>,
     /// Start at most this many jobs in any period, such as 10/1s, over all workers; it stays with the queue
-    #[arg(long, value_name = "N/DURATION", value_parser = rate)]
+    #[arg(long, value_name = "N/DURATION", value_parser = crate::limit::rate)]
     pub rate: Option<(u32, Duration)>,
     /// How long running jobs may go on after SIGINT or SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time::duration)]
@@ -69,16 +69,6 @@ fn halt(text: &str) -> Result<Halt, &'static str> {
     let number = now.or(text.trim().strip_prefix("soon,fail=")).unwrap_or(text.trim());
     let failures = number.parse().map_err(|_| "write a number of failures from 1, soon,fail=N or now,fail=N")?;
     Ok(Halt { failures, ends_running_jobs: now.is_some() })
-}
-
-/// Parses a rate such as `20/1s` or `20/s`. The library checks its bounds.
-fn rate(text: &str) -> Result<(u32, Duration), &'static str> {
-    let parse = |(count, period): (&str, &str)| {
-        let one = if period.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
-        let period = time::positive_duration(&format!("{one}{}", period.trim())).ok()?;
-        Some((count.trim().parse::<NonZero<u32>>().ok()?.get(), period))
-    };
-    text.split_once('/').and_then(parse).ok_or("write a count and a period, such as 20/1s or 500/1h")
 }
 
 /// Parses the number of jobs to run at a time.
