@@ -140,7 +140,10 @@ fn account_jobs(clients: &PerThread<Client>, queues: Queues) -> Router {
             Ok(())
         })
         .raw("export", |email, task| Ok(task.set_result([b"email\n", email].concat())?))
-        .raw("reindex", |email, _| Ok(println!("reindexed {:?}", std::str::from_utf8(email)?)))
+        .raw("reindex", |email, _| {
+            println!("reindexed {:?}", std::str::from_utf8(email)?);
+            Ok(())
+        })
 }
 
 fn webhook_jobs() -> Router<pgwake::Keyed> {

@@ -58,7 +58,10 @@ fn weights(server: &Server) {
         server.client().batch_execute("TRUNCATE weights.work").unwrap();
         let queues = queues(&broker, 2);
         queues.iter().for_each(|queue| fill(queue, backlog, |_| "x".into()));
-        let handler = move |_: &Task| Ok(std::thread::sleep(work));
+        let handler = move |_: &Task| {
+            std::thread::sleep(work);
+            Ok(())
+        };
         let pool = Worker::pool().threads(8).queue(&queues[0], handler);
         let worker = pool.queue_with(&queues[1], QueueOptions::new().weight(3), handler).start().unwrap();
         // Both queues still have a backlog at this point.

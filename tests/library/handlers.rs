@@ -103,7 +103,10 @@ fn two_bad_messages_among_500_cost_few_calls_and_none_is_handled_twice() {
             match std::str::from_utf8(message.payload())?.parse::<u32>()? {
                 130 => Err(Failure::permanent("bad")),
                 260 => panic!("boom"),
-                n => Ok(log.lock().push(n)),
+                n => {
+                    log.lock().push(n);
+                    Ok(())
+                }
             }
         })
     });
