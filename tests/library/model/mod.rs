@@ -2,6 +2,7 @@
 
 mod limits;
 mod oracle;
+mod waits;
 
 use std::time::Duration;
 
