@@ -135,3 +135,24 @@ fn a_worker_with_only_the_grants_of_the_first_release_serves_a_new_schema() {
     let replace = NewTask::new("e").dedup_key("e").on_duplicate(OnDuplicate::Replace);
     denied(queue.enqueue_many([replace.clone(), replace]));
 }
+
+#[test]
+fn each_role_can_do_its_part_in_a_group() {
+    let (db, _) = installed();
+    let [producer, worker, operator] = ["producer", "worker", "operator"].map(|role| log_in(&db, role));
+    let (group, queue) = (producer.open_group().unwrap(), producer.queue("q").unwrap());
+    queue.enqueue(NewTask::new("member").group(group.id())).unwrap();
+    producer.keyed_queue("k").unwrap().enqueue("key", NewTask::new("follower").after_group(group.id())).unwrap();
+    group.close().unwrap();
+    denied(group.cancel());
+
+    fetch(&worker.queue("q").unwrap()).fail_permanently("no").unwrap();
+    let follower = fetch(&worker.keyed_queue("k").unwrap());
+    assert_eq!(worker.group(group.id()).info().unwrap().unwrap().dead(), 1);
+    assert_eq!(worker.group(group.id()).failures(1, None).unwrap().len(), 1);
+    follower.follow_up_group(pgwake::NewGroup::new().members([worker.queue("q").unwrap().envelope("x")])).unwrap();
+    follower.ack().unwrap();
+
+    assert_eq!(operator.group(group.id()).retry_dead().unwrap(), 1);
+    assert_eq!(operator.group(group.id()).cancel().unwrap(), 1);
+}

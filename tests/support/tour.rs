@@ -46,6 +46,12 @@ pub fn tour(broker: &Broker) {
     assert!(last.wait_until_empty(LONG).unwrap());
     assert_eq!(last.shutdown(LONG).unwrap().count(pgwake::Ending::Done), 200);
 
+    let group = pgwake::NewGroup::new().members([queue.envelope("member")]).follower(queue.envelope("follower"));
+    let group = broker.enqueue_group(group).unwrap();
+    fetch(&queue).ack().unwrap();
+    assert!(group.wait(LONG).unwrap().unwrap().has_succeeded());
+    fetch(&queue).ack().unwrap();
+
     let ticks = queue.clone();
     let _periodic = broker.schedule("tour", Schedule::every(ms(200)), move |_| Ok(ticks.envelope("tick"))).unwrap();
     assert_eq!(fetch(&queue).payload(), b"tick");
