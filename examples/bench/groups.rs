@@ -1,4 +1,4 @@
-//! What groups and replacing enqueues cost. The argument names one part, and without it the first three run.
+//! What groups and replacing enqueues cost. The argument names one part, and without it all but `plain` run.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -18,8 +18,9 @@ const PROCESSES: usize = 4;
 
 pub fn run() {
     match Vec::from_iter(common::arguments().iter().map(String::as_str))[..] {
-        [] => [drain, follower, replace].iter().for_each(|part| part()),
-        ["drain"] => drain(),
+        [] => [follower, replace, || drain(3)].iter().for_each(|part| part()),
+        ["drain"] => drain(3),
+        ["drain", rounds] => drain(rounds.parse().unwrap()),
         ["follower"] => follower(),
         ["replace"] => replace(),
         ["plain", old_adapter] => plain(old_adapter.as_ref()),
@@ -27,14 +28,14 @@ pub fn run() {
             let queue = broker(url, schema).queue("q").unwrap();
             Worker::builder(&queue).threads(24).run_until_empty(|_| Ok(())).unwrap();
         }
-        _ => panic!("usage: bench groups [drain | follower | replace | plain PEER_ADAPTER_OF_0.1.0]"),
+        _ => panic!("usage: bench groups [drain [ROUNDS] | follower | replace | plain PEER_ADAPTER_OF_0.1.0]"),
     }
 }
 
 /// Four worker processes drain half a million tasks, with and without a group.
-fn drain() {
+fn drain(rounds: usize) {
     let server = &common::server();
-    let rates = common::medians(3, |in_group| {
+    let rates = common::medians(rounds, |in_group| {
         let broker = broker(&server.url(), "s");
         let group = broker.open_group().unwrap();
         let task = |n| NewTask::new(format!(r#"{{"id":{n}}}"#));
@@ -51,6 +52,7 @@ fn drain() {
         let info = group.info().unwrap().unwrap();
         assert!(info.has_succeeded() && info.done() as usize == in_group * MEMBERS, "{info:?}");
         server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        eprintln!("{} drained in {seconds:.1} s", ["plain tasks", "a group"][in_group]);
         MEMBERS as f64 / seconds
     });
     table(["500,000 plain tasks, 4 processes", "a group of 500,000, 4 processes"], rates, "tasks/s");
