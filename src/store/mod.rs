@@ -8,6 +8,7 @@ mod control;
 mod cursor;
 mod enqueue;
 mod groups;
+mod heartbeat;
 mod inspect;
 mod limits;
 mod maintain;
@@ -35,6 +36,7 @@ pub(crate) use claimed::Claimed;
 pub use cursor::Cursor;
 pub(crate) use groups::GroupTasks;
 pub(crate) use partial::PartialSettlement;
+pub(crate) use heartbeat::WorkerStatus;
 pub(crate) use renew::RenewResult;
 pub(crate) use schedule::Declaration;
 pub(crate) use schema::Schema;
@@ -49,6 +51,7 @@ pub(crate) struct Store {
     pub schema: Schema,
     pub pool: Arc<Pool>,
     pub progress: progress::ProgressBuffer,
+    heartbeats: heartbeat::Heartbeats,
     timeout: Duration,
     grace: Duration,
     closed: AtomicBool,
@@ -65,6 +68,7 @@ impl Store {
             schema,
             pool,
             progress: progress::ProgressBuffer::default(),
+            heartbeats: heartbeat::Heartbeats::default(),
             timeout,
             grace,
             closed: false.into(),

@@ -40,6 +40,11 @@ impl<K: Kind> WorkerBuilder<K> {
         Self { pool: self.pool.pollers(pollers), ..self }
     }
 
+    /// Tells this worker apart in the list of workers. See [`PoolBuilder::label`].
+    pub fn label(self, label: impl Into<String>) -> Self {
+        Self { pool: self.pool.label(label), ..self }
+    }
+
     /// How long a handler may run. The default is no limit. See [`PoolBuilder::timeout`].
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { pool: self.pool.timeout(timeout), ..self }

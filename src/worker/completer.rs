@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::decision::ending_of;
 use super::event::{Ending, Event};
+use super::listing::Listing;
 use super::runner::ServedQueue;
 use super::shared::Shared;
 use super::state::{BrokerId, CompleterStep, SettleBatch, WorkerState};
@@ -34,7 +35,13 @@ impl Completer {
     pub fn spawn(shared: &Arc<Shared>, broker: BrokerId) -> Result<()> {
         let completer =
             Self { shared: shared.clone(), broker, retries: Vec::new(), retry_at: Instant::now(), failures: 0 };
-        spawn("completer", move || completer.run()).map(drop)
+        // The completer is a broker's last thread to end, so the worker is listed for as long as it runs.
+        let listing = Listing::new(shared, broker);
+        spawn("completer", move || {
+            completer.run();
+            drop(listing);
+        })
+        .map(drop)
     }
 
     fn run(mut self) {

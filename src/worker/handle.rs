@@ -124,7 +124,9 @@ impl Worker {
         shared.wait_until(deadline, |state| !state.is_running_handlers());
         let contexts = shared.read(WorkerState::contexts);
         let statement_grace = contexts.iter().map(|context| context.store.deadline_at(deadline).grace).max();
-        shared.wait_until(after(deadline, statement_grace.unwrap_or_default()), |state| !state.is_talking_to_server());
+        let latest = after(deadline, statement_grace.unwrap_or_default());
+        shared.wait_until(latest, |state| !state.is_talking_to_server());
+        shared.unlist(latest);
         shared.read(WorkerState::fatal_error).map(|()| self.snapshot())
     }
 }

@@ -22,6 +22,7 @@ mod handler;
 mod inline;
 #[cfg(feature = "json")]
 mod job;
+mod listing;
 mod options;
 mod per_thread;
 mod pool;

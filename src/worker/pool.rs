@@ -19,7 +19,7 @@ use super::shared::{Settings, Shared};
 use super::snapshot::Snapshot;
 use super::state::{Added, ExecutorId, WorkerState};
 use super::watchdog::Watchdog;
-use crate::bounds::{check_count, check_span};
+use crate::bounds::{MAX_NAME_BYTES, check_count, check_name, check_span};
 use crate::error::{Error, Result};
 use crate::queue::{Context, Kind, Queue};
 
@@ -77,6 +77,13 @@ impl PoolBuilder {
     /// The number of handler threads, up to 10,000. The default is one for each core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
+    }
+
+    /// Tells this worker apart in the [list of workers](crate::Broker::workers), such as by the application's
+    /// release. It has 1 to 255 bytes, and the default is none.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.settings.label = Some(label.into());
+        self
     }
 
     /// The bounds within which each broker's pollers scale. The default is from 1 to 8.
@@ -155,6 +162,7 @@ impl PoolBuilder {
         let start = || {
             check_count("threads", threads, MAX_THREADS)?;
             settings.timeout.map_or(Ok(()), |timeout| check_span("timeout", timeout))?;
+            settings.label.iter().try_for_each(|label| check_name("label", label, MAX_NAME_BYTES))?;
             let shared = Shared::new(settings, WorkerState::new(threads, Scaler::new(pollers)?));
             // From here on, an error drops the worker, which stops the threads that have started.
             let worker = Worker::new(shared.clone());

@@ -16,6 +16,7 @@ pub(super) type EventHook = dyn Fn(Event<'_>) + Send + Sync;
 /// The options that apply to all queues of a worker.
 #[derive(Default)]
 pub(super) struct Settings {
+    pub label: Option<String>,
     pub timeout: Option<Duration>,
     pub on_event: Option<Box<EventHook>>,
     pub around: Option<Box<AroundHook>>,

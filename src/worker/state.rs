@@ -259,6 +259,11 @@ impl WorkerState {
         self.fatal.clone().map_or(Ok(()), Err)
     }
 
+    /// The threads that are running a handler, and all threads.
+    pub fn thread_use(&self) -> (usize, usize) {
+        (self.busy, self.slots.len())
+    }
+
     pub fn counts(&self) -> Counts {
         self.counts
     }

@@ -14,6 +14,7 @@ mod examples;
 mod expiry;
 mod groups;
 mod handlers;
+mod heartbeats;
 mod input;
 mod keyed;
 mod limits;

@@ -13,7 +13,9 @@ BEGIN
         INSERT INTO heartbeat
         VALUES (_id, _now - seconds(_uptime), _now, _threads, _busy_threads, _listening, _name, _version, _label,
                 _plain_queues, _keyed_queues)
-        ON CONFLICT (id) DO UPDATE SET seen_at = _now, threads = _threads, busy_threads = _busy_threads, listening = _listening;
+        ON CONFLICT (id) DO UPDATE
+        SET seen_at = _now, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues,
+            keyed_queues = _keyed_queues;
         DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
     END IF;
