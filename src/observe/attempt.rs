@@ -63,7 +63,7 @@ pub enum WaitReason {
     Key(TaskId),
     /// Its queue is paused.
     Paused,
-    /// Its queue or its tenant has a limit, which may be holding it back.
+    /// A limit, a hold or its tenant's pause keeps it back. [`Broker::held_back`](crate::Broker::held_back) says which.
     Limit,
     /// Its expiry has passed, so it will be cancelled.
     Expired,
@@ -108,7 +108,7 @@ impl fmt::Display for WaitReason {
             Self::Predecessor => f.write_str("it replaces a task that is still running"),
             Self::Key(id) => write!(f, "it is behind message {id} of the same key"),
             Self::Paused => f.write_str("its queue is paused"),
-            Self::Limit => f.write_str("it waits for its turn under a limit"),
+            Self::Limit => f.write_str("a limit, a hold or its tenant's pause keeps it back"),
             Self::Expired => f.write_str("it has expired, and will be cancelled"),
             Self::NoWorker => f.write_str("no worker is known to serve its queue"),
             Self::Backlog => f.write_str("it waits for a free thread"),

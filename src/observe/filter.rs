@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use crate::bounds::{MAX_ERROR_BYTES, MAX_NAME_BYTES, check_count, check_name, check_time};
 use crate::broker::Broker;
 use crate::error::{Error, Result};
+use crate::info::TaskInfo;
 use crate::queue::Page;
 use crate::store::Cursor;
 use crate::task::{GroupId, State};
@@ -160,5 +161,20 @@ impl Broker {
     pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
         let page = check_count("size", size, SEARCH_BOUND).and_then(|()| self.store().search(filter, size, after));
         page.map_err(|error| error.context("searching for tasks"))
+    }
+
+    /// Up to `limit` running tasks of one queue or of all, the longest running first, to find what is stuck.
+    ///
+    /// A [search](Self::search) for running tasks must step over the ready ones. This reads only the leases
+    /// that were renewed and the head of each queue, so it is quick, but may miss a task that was never renewed.
+    ///
+    /// # Errors
+    ///
+    /// A `limit` that is not between 1 and 1,000, or a bad queue name.
+    pub fn longest_running(&self, queue: Option<&str>, limit: usize) -> Result<Vec<TaskInfo>> {
+        check_count("limit", limit, 1000)
+            .and(queue.map_or(Ok(()), |name| check_name("queue", name, MAX_NAME_BYTES)))
+            .and_then(|()| self.store().longest_running(queue, limit))
+            .map_err(|error| error.context("listing running tasks"))
     }
 }

@@ -6,8 +6,10 @@ use postgres::types::Type;
 use super::{Cursor, Store};
 use crate::db::{Retry, column};
 use crate::error::Result;
+use crate::info::TaskInfo;
 use crate::observe::{FailureGroup, Filter, SEARCH_BOUND};
 use crate::queue::Page;
+use crate::task::State;
 
 /// What one bounded step of a search found.
 pub(crate) struct Found {
@@ -86,6 +88,15 @@ impl Store {
         let Found { ids, next, .. } = self.find(filter, size, SEARCH_BOUND, after)?;
         let stopped_at_bound = next.is_some() && ids.len() < size;
         Ok(Page { tasks: self.previews(ids, filter.state_names())?, next, stopped_at_bound })
+    }
+
+    pub fn longest_running(&self, queue: Option<&str>, limit: usize) -> Result<Vec<TaskInfo>> {
+        let (queue, limit) = (queue.map(str::to_owned), i32::try_from(limit).unwrap_or(i32::MAX));
+        let ids = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT pgwake.longest_running($1, $2)";
+            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&limit, Type::INT4)])?, 0)
+        })?;
+        self.previews(ids, vec![State::Running.as_str()])
     }
 
     pub fn group_failures(&self, ids: Vec<i64>) -> Result<Vec<FailureGroup>> {

@@ -99,6 +99,17 @@ fn a_renewal_between_pages_neither_hides_nor_repeats_a_task() {
 }
 
 #[test]
+fn the_longest_running_tasks_of_all_queues_come_first() {
+    let db = Db::new();
+    fill(&db);
+    let longest = |queue, limit| {
+        Vec::from_iter(db.broker.longest_running(queue, limit).unwrap().iter().map(|task| task.id().get()))
+    };
+    assert_eq!(longest(None, 9), stored(&db, "state = 'running'")[..9]);
+    assert_eq!(longest(Some("b"), 100), stored(&db, "state = 'running' AND queue = 'b'"));
+}
+
+#[test]
 fn a_search_stops_at_its_bound_and_goes_on() {
     let db = Db::new();
     db.queue().enqueue_many(vec!["x"; SEARCH_BOUND + 5]).unwrap();

@@ -53,6 +53,11 @@ fn a_waiting_task_says_why() {
     assert_eq!(reason(queue.enqueue("b", NewTask::new("x").delay(NEVER)).unwrap().id()), WaitReason::Delay);
     let free = queue.enqueue("c", "x").unwrap().id();
     assert_eq!(reason(free), WaitReason::Backlog);
+    queue.set_limits(pgwake::Limits::new().tenant_concurrency(1)).unwrap();
+    queue.enqueue("d", NewTask::new("x").tenant("acme").priority(1)).unwrap();
+    let _fills_the_slot = fetch(&queue);
+    let limited = queue.enqueue("e", NewTask::new("x").tenant("acme")).unwrap().id();
+    assert_eq!((reason(limited), reason(free)), (WaitReason::Limit, WaitReason::Backlog));
     queue.pause().unwrap();
     assert_eq!(reason(free), WaitReason::Paused);
 

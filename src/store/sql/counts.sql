@@ -147,7 +147,8 @@ BEGIN
                    sum(weight) AS tasks, max(stretch) - min(stretch) AS spread, min(due_at) AS oldest
             FROM (SELECT p.stretch, p.weight, r.* FROM sample_pages('work', _pages) p, LATERAL (
                       SELECT queue, false AS keyed, due_at, (lease_until > _now) IS TRUE AS is_running, false AS is_blocked
-                      FROM work WHERE ctid BETWEEN p.first_row AND p.last_row AND NOT keyed OFFSET 0) r
+                      FROM work WHERE ctid BETWEEN p.first_row AND p.last_row AND NOT keyed
+                        AND queue = coalesce(_needs.only_queue, queue) OFFSET 0) r
                   WHERE _needs.tasks
                   UNION ALL
                   SELECT p.stretch, p.weight, r.queue, true, r.due_at, s.is_running, s.is_blocked
@@ -157,7 +158,7 @@ BEGIN
                       message_status(r.queue, r.key, r.id, r.attempt, r.due_at, _now) s
                   WHERE _needs.messages
                   UNION ALL
-                  SELECT p.stretch, p.weight, r.queue, false, NULL, false, false FROM sample_pages('finished', _pages / 3) p, LATERAL (
+                  SELECT p.stretch, p.weight, r.queue, false, NULL, false, false FROM sample_pages('finished', _pages / 4) p, LATERAL (
                       SELECT queue, state FROM finished WHERE ctid BETWEEN p.first_row AND p.last_row OFFSET 0) r
                   WHERE _needs.dead AND r.state = 'dead') found,
             LATERAL (SELECT CASE WHEN due_at <= _recent THEN 'old' WHEN due_at <= _now THEN 'new'
@@ -182,7 +183,7 @@ BEGIN
                    coalesce(exact_blocked, blocked), oldest, is_exact OR is_whole,
                    coalesce(recount, CASE WHEN NOT is_solid THEN 'small' END))::part_count
         FROM merged, LATERAL (
-            SELECT CASE WHEN part = 'dead' THEN _needs.dead AND (SELECT pg_relation_size('finished')) <= _pages / 3 * 8192
+            SELECT CASE WHEN part = 'dead' THEN _needs.dead AND (SELECT pg_relation_size('finished')) <= _pages / 4 * 8192
                         WHEN keyed THEN _needs.messages AND (SELECT pg_relation_size('message')) <= _pages / 2 * 8192
                         ELSE _needs.tasks AND (SELECT pg_relation_size('work')) <= _pages * 8192 END AS is_whole) w
         WHERE is_exact IS NOT NULL);
@@ -200,7 +201,7 @@ BEGIN
     IF NOT EXISTS (SELECT FROM unnest(_counts) WHERE NOT is_exact) THEN
         RETURN _counts;
     ELSIF _shared THEN
-        RETURN recount_parts(estimate_parts(_counts, _now, _pages), _now, 10001);
+        RETURN recount_parts(estimate_parts(_counts, _now, _pages), _now, 5000);
     END IF;
     RETURN estimate_parts(recount_parts(_counts, _now, NULL), _now, _pages);
 END $$;

@@ -51,7 +51,8 @@ BEGIN
            array_agg(successor) FILTER (WHERE successor IS NOT NULL) AS successors,
            array_agg(CASE WHEN _state IN ('cancelled', 'purged') AND _error IS NULL THEN lease_until END)
                FILTER (WHERE successor IS NOT NULL) AS successors_wait_until,
-           log_finished(_state, _error, array_agg(queue), array_agg(key), array_agg(job), array_agg(due_at), array_agg(started_at))
+           log_outcomes(CASE WHEN _state IN ('done', 'dead') THEN _state WHEN _error = 'expired' THEN _error END,
+                        array_agg(queue), array_agg(job), array_agg(key), array_agg(due_at), array_agg(started_at), NULL)
     INTO _ended FROM ended;
 
     IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN

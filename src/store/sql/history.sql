@@ -37,8 +37,8 @@ BEGIN
         WHERE m.ctid = f.message_place
         RETURNING m.queue, m.job, m.due_at, f.started_at, f.ended_at
     )
-    SELECT log_outcomes('failed', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
-                        array_agg(elapsed(started_at, ended_at)))
+    SELECT log_outcomes('failed', array_agg(queue), array_agg(job), NULL, array_agg(due_at), array_agg(started_at),
+                        array_agg(ended_at))
     INTO _ignored FROM (TABLE tasks UNION ALL TABLE messages) attempts;
 END $$;
 

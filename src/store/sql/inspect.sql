@@ -17,8 +17,8 @@ END $$;
 
 -- Why a waiting task is not running, and the id of the group or the message that it waits for.
 CREATE OR REPLACE FUNCTION wait_reason(
-    _id bigint, _queue text, _key text, _state text, _attempt integer, _expires_at timestamptz, _after_group bigint,
-    OUT reason text, OUT waits_for bigint)
+    _id bigint, _queue text, _key text, _tenant text, _state text, _attempt integer, _expires_at timestamptz,
+    _after_group bigint, OUT reason text, OUT waits_for bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now timestamptz := statement_timestamp();
@@ -40,9 +40,18 @@ BEGIN
         WHEN _state = 'scheduled' THEN 'delay'
         WHEN EXISTS (SELECT FROM queue WHERE name = _queue AND paused) THEN 'paused'
         WHEN waits_for IS NOT NULL THEN 'key'
+        WHEN is_held_by_limit(rules_of(_queue), _tenant, _now) THEN 'limit'
         WHEN is_consumed(_queue, _key IS NOT NULL) THEN 'backlog'
         ELSE 'no_worker' END;
     waits_for := CASE reason WHEN 'group' THEN _after_group WHEN 'key' THEN waits_for END;
+END $$;
+
+-- Whether a limit, a hold or a tenant's pause keeps a task of this tenant from starting now.
+CREATE OR REPLACE FUNCTION is_held_by_limit(_rules queue_rules, _tenant text, _now timestamptz) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (_rules.for_queue AND (allowance_of(_rules, NULL, 1, 1, _now, false)).free = 0)
+        OR (_rules.for_tenants AND (allowance_of(_rules, coalesce(_tenant, ''), 1, 1, _now, false)).free = 0);
 END $$;
 
 -- Whether a live worker serves a queue, or any other consumer has claimed from it in the last 30 s.
@@ -80,7 +89,7 @@ BEGIN
     CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
     CROSS JOIN LATERAL (SELECT array_agg(readable(part)) AS pairs
                         FROM jsonb_each_text(t.headers) e, unnest(ARRAY[e.key, e.value]) part) h
-    LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, t.queue, t.key, t.state, t.attempt, t.expires_at, t.after_group)
+    LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, t.queue, t.key, t.tenant, t.state, t.attempt, t.expires_at, t.after_group)
                        WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
     CROSS JOIN LATERAL (
         SELECT array_agg(f.attempt) AS numbers, array_agg(f.worker) AS workers, array_agg(f.started_at) AS starts,

@@ -1,10 +1,10 @@
 -- Counts and histograms of attempts. Settling appends to metric_log, and maintenance folds the log into
 -- totals. Readers add what is still in the log, so their figures never lag.
 
--- The seconds at which histogram buckets end. One more bucket takes the rest. metrics.rs has the same list.
-CREATE OR REPLACE FUNCTION histogram_bounds() RETURNS float8[]
+-- The times at which histogram buckets end. One more bucket takes the rest. metrics.rs has the same list.
+CREATE OR REPLACE FUNCTION histogram_bounds() RETURNS interval[]
 LANGUAGE sql IMMUTABLE
-RETURN '{0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 21600, 86400}'::float8[];
+RETURN '{0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 21600, 86400}'::interval[];
 
 CREATE OR REPLACE FUNCTION add_to_histogram(_histogram bigint[], _bucket smallint, _count integer) RETURNS bigint[]
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
@@ -28,10 +28,6 @@ CREATE OR REPLACE AGGREGATE sum_histograms(bigint[]) (SFUNC = add_histograms, ST
 CREATE OR REPLACE FUNCTION interval_start(_at timestamptz, _step integer) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE
 RETURN date_bin(seconds(_step), _at, '2000-01-01 00:00+00');
-
-CREATE OR REPLACE FUNCTION elapsed(_from timestamptz, _to timestamptz) RETURNS float8
-LANGUAGE sql IMMUTABLE
-RETURN float8larger(date_part('epoch', _to - _from), 0);
 
 -- The resolutions of the time series, each with the longest span that it serves.
 CREATE OR REPLACE FUNCTION series_steps() RETURNS TABLE (step integer, span interval)
@@ -62,55 +58,50 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Counts tasks or attempts that ended as done, failed, dead or expired. The arrays are parallel. The times
--- are in seconds, and are NULL for outcomes that have none.
-CREATE OR REPLACE FUNCTION log_outcomes(_outcome text, _queues text[], _jobs text[], _waits float8[], _runs float8[])
+-- Whether the caller may append to the log. Its attempts go uncounted if not.
+CREATE OR REPLACE FUNCTION can_log() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN has_table_privilege('metric_log'::regclass, 'INSERT');
+
+-- True for one in a hundred of the statements that have appended to the log. They call fold_metrics with a long
+-- gap, which keeps the log short when no broker does maintenance. At a stricter isolation level, folding could
+-- make the caller's transaction fail.
+CREATE OR REPLACE FUNCTION should_check_log() RETURNS boolean
+LANGUAGE sql
+RETURN random() < 0.01 AND current_setting('transaction_isolation') = 'read committed';
+
+-- Counts attempts that ended as 'done' or 'failed', or tasks that ended as 'dead' or 'expired'. The arrays are
+-- parallel. delete_acked has a copy of this for plain acks, which cannot afford a second statement.
+--
+-- A message's attempt started when its key was leased, so where _keys has a key, the time is read from its row.
+CREATE OR REPLACE FUNCTION log_outcomes(
+    _outcome text, _queues text[], _jobs text[], _keys text[], _due_ats timestamptz[], _started_ats timestamptz[],
+    _ended_ats timestamptz[])
 RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    _done integer := (_outcome = 'done')::integer;
-    _failed integer := (_outcome = 'failed')::integer;
-    _dead integer := (_outcome = 'dead')::integer;
-    _expired integer := (_outcome = 'expired')::integer;
+    _has_times boolean := _outcome IN ('done', 'failed');
 BEGIN
-    IF _queues IS NULL OR NOT has_table_privilege('metric_log'::regclass, 'INSERT') THEN
+    IF _outcome IS NULL OR _queues IS NULL OR NOT can_log() THEN
         RETURN;
     END IF;
     INSERT INTO metric_log
-    SELECT _now, sum(wait), sum(run), _done * count(*), _failed * count(*), _dead * count(*), _expired * count(*),
+    SELECT _now, date_part('epoch', sum(wait)), date_part('epoch', sum(run)),
+           count(*) * (_outcome = 'done')::integer, count(*) * (_outcome = 'failed')::integer,
+           count(*) * (_outcome = 'dead')::integer, count(*) * (_outcome = 'expired')::integer,
            width_bucket(wait, histogram_bounds()), width_bucket(run, histogram_bounds()), queue, coalesce(job, '')
-    FROM (SELECT unnest(_queues) AS queue, unnest(_jobs) AS job, unnest(_waits) AS wait, unnest(_runs) AS run) t
+    FROM (SELECT queue, job, started_at - unnest(due_ats) AS wait, coalesce(ended_at, _now) - started_at AS run
+          FROM (SELECT queue, job, ended_at, array_agg(due_at) AS due_ats,
+                       CASE WHEN _has_times THEN coalesce(started_at, (
+                           SELECT w.started_at FROM work w WHERE w.queue = t.queue AND w.key = t.key AND w.ticket = 0))
+                       END AS started_at
+                FROM (SELECT unnest(_queues) COLLATE "C" AS queue, unnest(_jobs) AS job, unnest(_keys) COLLATE "C" AS key,
+                             unnest(_due_ats) AS due_at, unnest(_started_ats) AS started_at, unnest(_ended_ats) AS ended_at) t
+                GROUP BY queue, job, key, t.started_at, ended_at) claims) attempts
     GROUP BY 8, 9, queue, job;
-
-    -- This keeps the log short when no broker does maintenance. At a stricter isolation level, folding
-    -- could make the caller's transaction fail.
-    IF random() < 0.01 AND current_setting('transaction_isolation') = 'read committed' THEN
+    IF should_check_log() THEN
         PERFORM fold_metrics('1 minute');
-    END IF;
-END $$;
-
--- Counts the tasks that finish_tasks has ended. The arrays are parallel. A message's attempt started when its
--- key was leased, and the key's row still says when that was.
-CREATE OR REPLACE FUNCTION log_finished(
-    _state text, _error text, _queues text[], _keys text[], _jobs text[], _due_ats timestamptz[], _started_ats timestamptz[])
-RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := clock_timestamp();
-BEGIN
-    IF _state = 'done' THEN
-        PERFORM log_outcomes('done', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
-                             array_agg(elapsed(started_at, _now)))
-        FROM (SELECT queue, job, unnest(due_ats) AS due_at,
-                     coalesce(started_at, (SELECT w.started_at FROM work w
-                                           WHERE w.queue = claims.queue AND w.key = claims.key AND w.ticket = 0)) AS started_at
-              FROM (SELECT queue, key, job, started_at, array_agg(due_at) AS due_ats
-                    FROM (SELECT unnest(_queues) COLLATE "C" AS queue, unnest(_keys) COLLATE "C" AS key, unnest(_jobs) AS job,
-                                 unnest(_due_ats) AS due_at, unnest(_started_ats) AS started_at) tasks
-                    GROUP BY queue, key, job, started_at) claims) timed;
-    ELSIF _state = 'dead' OR _error = 'expired' THEN
-        PERFORM log_outcomes(CASE _state WHEN 'dead' THEN 'dead' ELSE 'expired' END, _queues, _jobs, NULL, NULL);
     END IF;
 END $$;
 

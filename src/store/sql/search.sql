@@ -194,6 +194,28 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Up to _limit running tasks of one queue or of all, the longest running first. It reads only the leases that
+-- were renewed and the head of each queue, so it may miss a task that is younger than its first renewal.
+CREATE OR REPLACE FUNCTION longest_running(_queue text, _limit integer) RETURNS bigint[]
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+DECLARE
+    _queues text[] := CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END;
+    _share integer := greatest(5000 / greatest(cardinality(_queues), 1), 20);
+BEGIN
+    RETURN ARRAY(
+        SELECT member FROM unnest(_queues) name, LATERAL (
+            (SELECT id, keyed, members, started_at, lease_until FROM work
+             WHERE queue = name AND first_due_at IS NOT NULL AND due_at < 'infinity'
+             ORDER BY priority DESC, first_due_at LIMIT greatest(_share, _limit))
+            UNION ALL
+            SELECT head.* FROM (VALUES (false, false), (false, true), (true, false), (true, true)) kinds (is_keyed, has_tenant),
+            LATERAL (SELECT id, keyed, members, started_at, CASE WHEN first_due_at IS NULL THEN lease_until END FROM work
+                     WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = queue_hash(name, is_keyed, has_tenant) AND queue = name
+                     ORDER BY priority DESC, due_at LIMIT _share) head) leased,
+            unnest(CASE WHEN keyed THEN members ELSE ARRAY[id] END) member
+        WHERE lease_until > statement_timestamp() ORDER BY started_at, member LIMIT _limit);
+END $$;
+
 -- Groups the given dead tasks by queue and error. The example is the one that died last.
 CREATE OR REPLACE FUNCTION group_failures(_ids bigint[])
 RETURNS TABLE (

@@ -98,22 +98,25 @@ BEGIN
     ELSE
         SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
     END IF;
-    IF _action = 'ack' AND NOT _needs_finish THEN
+    IF _action = 'ack' AND NOT _needs_finish AND can_log() THEN
         _ignored := delete_acked(ARRAY[_id], ARRAY[_token], NULL);
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], ARRAY[_action], ARRAY[_delay], ARRAY[_error], ARRAY[_result]))[1];
 END $$;
 
--- Deletes those of the acked tasks that leave nothing behind, and returns their ids and tokens.
+-- Deletes and counts those of the acked tasks that leave nothing behind, and returns their ids and tokens.
+-- For a role that may not count them it deletes none, and they are settled like any other task.
 CREATE OR REPLACE FUNCTION delete_acked(
     _ids bigint[], _tokens bigint[], _actions text[], OUT ids bigint[], OUT tokens bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    _ignored text;
     _groups bigint[];
 BEGIN
+    IF NOT can_log() THEN
+        RETURN;
+    END IF;
     WITH deleted AS (
         DELETE FROM work
         WHERE ctid = ANY (ARRAY(
@@ -124,14 +127,20 @@ BEGIN
             CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
           -- The token is checked again, in case the row was claimed while this waited for it.
           AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens))) AND NOT needs_finish
-        RETURNING id, token, group_id, queue, job, started_at, coalesce(first_due_at, due_at) AS due_at
+        RETURNING id, token, group_id, queue, job, started_at, started_at - coalesce(first_due_at, due_at) AS wait
+    ), counted AS (
+        INSERT INTO metric_log
+        SELECT _now, date_part('epoch', sum(wait)), date_part('epoch', _now - started_at) * count(*), count(*), 0, 0, 0,
+               width_bucket(wait, histogram_bounds()), width_bucket(_now - started_at, histogram_bounds()), queue, coalesce(job, '')
+        FROM deleted GROUP BY queue, job, started_at, width_bucket(wait, histogram_bounds())
     )
-    SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL),
-           log_outcomes('done', array_agg(queue), array_agg(job), array_agg(elapsed(due_at, started_at)),
-                        array_agg(elapsed(started_at, _now)))
-    INTO ids, tokens, _groups, _ignored FROM deleted;
+    SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL)
+    INTO ids, tokens, _groups FROM deleted;
     IF _groups IS NOT NULL THEN
         PERFORM leave_groups(_groups, NULL, 'done');
+    END IF;
+    IF should_check_log() THEN
+        PERFORM fold_metrics('1 minute');
     END IF;
 END $$;
 
