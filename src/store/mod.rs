@@ -35,8 +35,8 @@ pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy
 pub(crate) use claimed::Claimed;
 pub use cursor::Cursor;
 pub(crate) use groups::GroupTasks;
-pub(crate) use partial::PartialSettlement;
 pub(crate) use heartbeat::WorkerStatus;
+pub(crate) use partial::PartialSettlement;
 pub(crate) use renew::RenewResult;
 pub(crate) use schedule::Declaration;
 pub(crate) use schema::Schema;

@@ -13,6 +13,7 @@ mod group;
 mod harness;
 mod job_options;
 mod limit;
+mod observing;
 mod psql;
 mod run;
 mod run_local;

@@ -1,15 +1,12 @@
 //! The commands that change the schema, a queue, or tasks by id.
 
-use std::io::{self, IsTerminal};
-
-use anyhow::{Result, ensure};
-use pgwake::{Broker, State, TaskId};
+use anyhow::Result;
+use pgwake::{Broker, TaskId};
 use serde_json::json;
 
-use crate::database::{self, Database};
-use crate::exit::{Exit, Usage};
+use crate::database::Database;
+use crate::exit::Exit;
 use crate::output::{self, Format};
-use crate::{parse, text};
 
 pub fn migrate(database: &Database, format: Format) -> Result<Exit> {
     database.open()?.migrate()?;
@@ -54,13 +51,6 @@ impl Action {
     }
 }
 
-pub fn retry_queue(queue: &str, database: &Database, format: Format) -> Result<Exit> {
-    let count = database.open()?.queue(queue)?.retry_dead()?;
-    let message = format!("retried {} of queue {queue:?}", text::tasks(count));
-    format.confirm(message, &json!({ "queue": queue, "count": count }))?;
-    Ok(Exit::Success)
-}
-
 pub fn pause(queue: &str, database: &Database, format: Format) -> Result<Exit> {
     database.open()?.queue(queue)?.pause()?;
     format.confirm(format_args!("paused queue {queue:?}"), &json!({ "queue": queue, "paused": true }))?;
@@ -71,44 +61,4 @@ pub fn resume(queue: &str, database: &Database, format: Format) -> Result<Exit> 
     database.open()?.queue(queue)?.resume()?;
     format.confirm(format_args!("resumed queue {queue:?}"), &json!({ "queue": queue, "paused": false }))?;
     Ok(Exit::Success)
-}
-
-/// Scheduled tasks go before ready ones, so that none escapes by coming due in between.
-const PURGEABLE: [State; 5] = [State::Scheduled, State::Ready, State::Dead, State::Cancelled, State::Done];
-
-#[derive(clap::Args)]
-pub struct PurgeArgs {
-    /// The queue's name
-    #[arg(value_parser = parse::name)]
-    queue: String,
-    /// Only tasks in these states, separated by commas [default: all of them]
-    #[arg(long, value_delimiter = ',', value_parser = parse::state(PURGEABLE))]
-    state: Vec<State>,
-    /// Don't ask first
-    #[arg(short, long)]
-    yes: bool,
-}
-
-pub fn purge(args: &PurgeArgs, database: &Database, format: Format) -> Result<Exit> {
-    let name = &args.queue;
-    let states = Vec::from_iter(PURGEABLE.into_iter().filter(|s| args.state.is_empty() || args.state.contains(s)));
-    let broker = database.open()?;
-    if !args.yes {
-        ensure!(io::stdin().is_terminal(), Usage("purge asks first, and there is no terminal to ask on; add --yes"));
-        database::check(&broker)?;
-        let states = Vec::from_iter(states.iter().map(|state| state.as_str())).join(", ");
-        ensure!(agrees(&format!("Delete the {states} tasks of queue {name:?} for good?"))?, "nothing was deleted");
-    }
-    let queue = broker.queue(name)?;
-    let count = states.into_iter().map(|state| queue.purge(state)).sum::<pgwake::Result<u64>>()?;
-    let message = format!("deleted {} of queue {name:?}", text::tasks(count));
-    format.confirm(message, &json!({ "queue": name, "count": count }))?;
-    Ok(Exit::Success)
-}
-
-fn agrees(question: &str) -> Result<bool> {
-    output::write_error(format!("{question} [y/N] "));
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
 }

@@ -50,28 +50,19 @@ pub enum Command {
     Wait(crate::wait::Args),
     /// Show each queue's backlog, rates and counts
     Stats(crate::stats::Args),
-    /// List a queue's tasks
-    List(crate::inspect::ListArgs),
+    /// List the workers of all machines
+    Workers,
+    /// List tasks, or group the dead ones by error
+    List(crate::list::Args),
     /// Show one task in full
     Show {
         /// The id that enqueue printed
         id: TaskId,
     },
     /// Make dead tasks ready again, with all their attempts
-    Retry {
-        /// The tasks
-        #[arg(value_name = "ID", required_unless_present = "queue")]
-        ids: Vec<TaskId>,
-        /// Retry every dead task of this queue
-        #[arg(long, conflicts_with = "ids", value_parser = parse::name)]
-        queue: Option<String>,
-    },
+    Retry(crate::bulk::RetryArgs),
     /// Cancel waiting or running tasks
-    Cancel {
-        /// The tasks
-        #[arg(value_name = "ID", required = true)]
-        ids: Vec<TaskId>,
-    },
+    Cancel(crate::bulk::CancelArgs),
     /// Change waiting tasks' time or priority; with no option, run them now
     Reschedule(crate::reschedule::Args),
     /// Stop all workers from starting a queue's tasks
@@ -88,8 +79,8 @@ pub enum Command {
     },
     /// Set or show the concurrency and rate limits of a queue or a tenant
     Limit(crate::limit::Args),
-    /// Delete a queue's tasks, except running ones
-    Purge(crate::admin::PurgeArgs),
+    /// Delete tasks, except running ones
+    Purge(crate::bulk::PurgeArgs),
     /// Store, list and control periodic tasks
     #[command(subcommand)]
     Schedule(crate::schedule::Command),

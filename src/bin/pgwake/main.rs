@@ -9,13 +9,16 @@ compile_error!("the pgwake command needs Unix process groups; build without the 
 
 mod admin;
 mod args;
+mod bulk;
 mod database;
 mod doctor;
 mod enqueue;
 mod exit;
+mod filter;
 mod group;
-mod inspect;
+mod job_stats;
 mod limit;
+mod list;
 mod local;
 mod output;
 mod parse;
@@ -24,6 +27,7 @@ mod reschedule;
 mod run;
 mod schedule;
 mod shell;
+mod show;
 mod stats;
 mod table;
 mod task_options;
@@ -32,6 +36,7 @@ mod time;
 mod wait;
 mod web;
 mod work;
+mod workers;
 
 use std::process::ExitCode;
 
@@ -66,16 +71,16 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Work(args) => work::run(args, &database, format),
         Command::Wait(args) => wait::run(&args, &database, format),
         Command::Stats(args) => stats::run(&args, &database, format),
-        Command::List(args) => inspect::list(&args, &database, format),
-        Command::Show { id } => inspect::show(id, &database, format),
-        Command::Retry { queue: Some(queue), .. } => admin::retry_queue(&queue, &database, format),
-        Command::Retry { ids, .. } => admin::RETRY.apply(&ids, &database, format),
-        Command::Cancel { ids } => admin::CANCEL.apply(&ids, &database, format),
+        Command::Workers => workers::run(&database, format),
+        Command::List(args) => list::run(&args, &database, format),
+        Command::Show { id } => show::run(id, &database, format),
+        Command::Retry(args) => bulk::retry(&args, &database, format),
+        Command::Cancel(args) => bulk::cancel(&args, &database, format),
         Command::Reschedule(args) => reschedule::run(&args, &database, format),
         Command::Pause { queue } => admin::pause(&queue, &database, format),
         Command::Resume { queue } => admin::resume(&queue, &database, format),
         Command::Limit(args) => limit::run(&args, &database, format),
-        Command::Purge(args) => admin::purge(&args, &database, format),
+        Command::Purge(args) => bulk::purge(&args, &database, format),
         Command::Schedule(command) => schedule::run(&command, &database, format),
         Command::Group(command) => group::run(command, &database, format),
         Command::Web(args) => web::run(&args, &database, format),

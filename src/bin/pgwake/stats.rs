@@ -12,7 +12,7 @@ use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{parse, text, time};
+use crate::{job_stats, parse, text, time};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -27,39 +27,57 @@ pub struct Args {
     /// Refresh every second, until interrupted
     #[arg(short, long)]
     watch: bool,
+    /// Show counts and times for each job name instead
+    #[arg(long)]
+    jobs: bool,
+    /// The time that --jobs covers, from the start of an hour; at most 7d
+    #[arg(long, value_name = "DURATION", default_value = "1d", requires = "jobs", value_parser = time::positive_duration)]
+    last: Duration,
 }
 
 pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {
     let broker = database.open()?;
-    args.print(&args.read(&broker)?, format)?;
+    output::write(args.report(&broker, format)?)?;
     while args.watch && !output::is_closed() {
         std::thread::sleep(REFRESH);
-        match args.read(&broker) {
+        match args.report(&broker, format) {
             Err(error) if error.is_transient() => output::say(error),
-            queues => args.print(&queues?, format)?,
+            report => output::write(report?)?,
         }
     }
     Ok(Exit::Success)
 }
 
 impl Args {
-    fn read(&self, broker: &Broker) -> pgwake::Result<Vec<QueueInfo>> {
-        match &self.queue {
-            Some(name) => Ok(vec![broker.queue(name)?.info()?]),
-            None => broker.queues(),
+    fn report(&self, broker: &Broker, format: Format) -> pgwake::Result<String> {
+        if self.jobs {
+            let jobs = broker.metrics(self.queue.as_deref(), self.last)?;
+            return Ok(self.render(&jobs, format, job_stats::object, job_stats::table));
         }
+        let queues = match &self.queue {
+            Some(name) => vec![broker.queue(name)?.info()?],
+            None if self.watch => broker.overview()?,
+            None => broker.queues()?,
+        };
+        Ok(self.render(&queues, format, object, table))
     }
 
-    fn print(&self, queues: &[QueueInfo], format: Format) -> Result<()> {
+    fn render<T>(
+        &self,
+        rows: &[T],
+        format: Format,
+        object: fn(&T, SystemTime) -> Value,
+        table: fn(&[T]) -> String,
+    ) -> String {
         let now = SystemTime::now();
-        output::write(match format {
-            Format::Json => queues.iter().map(|queue| text::json_line(&object(queue, now))).collect(),
-            Format::Text if !self.watch => table(queues),
+        match format {
+            Format::Json => rows.iter().map(|row| text::json_line(&object(row, now))).collect(),
+            Format::Text if !self.watch => table(rows),
             Format::Text if Term::stdout().is_term() && !console::is_dumb() => {
-                format!("{CLEAR_SCREEN}{}\n{}", time::local(now), table(queues))
+                format!("{CLEAR_SCREEN}{}\n{}", time::local(now), table(rows))
             }
-            Format::Text => format!("{}\n{}\n", time::local(now), table(queues)),
-        })
+            Format::Text => format!("{}\n{}\n", time::local(now), table(rows)),
+        }
     }
 }
 
@@ -76,6 +94,7 @@ fn object(queue: &QueueInfo, now: SystemTime) -> Value {
         "scheduled": queue.scheduled(),
         "dead": queue.dead(),
         "paused": queue.is_paused(),
+        "exact": queue.is_exact(),
     })
 }
 

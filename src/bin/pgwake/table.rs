@@ -5,12 +5,19 @@ use console::{Alignment, measure_text_width, pad_str, style};
 pub struct Table<const N: usize> {
     columns: [(&'static str, Alignment); N],
     widths: [usize; N],
+    hidden: [bool; N],
     has_heading: bool,
 }
 
 impl<const N: usize> Table<N> {
     pub fn new(columns: [(&'static str, Alignment); N]) -> Self {
-        Self { columns, widths: columns.map(|(title, _)| title.len()), has_heading: false }
+        Self { columns, widths: columns.map(|(title, _)| title.len()), hidden: [false; N], has_heading: false }
+    }
+
+    /// Leaves out the column with this title.
+    pub fn without(mut self, title: &str) -> Self {
+        self.hidden = std::array::from_fn(|index| self.hidden[index] || self.columns[index].0 == title);
+        self
     }
 
     /// The next rows, after the heading if they are the first. Columns only ever widen.
@@ -29,7 +36,8 @@ impl<const N: usize> Table<N> {
     }
 
     fn line(&self, row: &[String; N]) -> String {
-        let cells = (0..N).map(|index| pad_str(&row[index], self.widths[index], self.columns[index].1, None));
+        let shown = (0..N).filter(|&index| !self.hidden[index]);
+        let cells = shown.map(|index| pad_str(&row[index], self.widths[index], self.columns[index].1, None));
         Vec::from_iter(cells).join("  ").trim_end().into()
     }
 }

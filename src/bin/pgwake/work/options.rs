@@ -30,6 +30,9 @@ pub struct JobOptions {
     /// How soon other workers may take over this one's jobs if it is killed [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
     pub lease: Option<Duration>,
+    /// Tells this worker apart in `pgwake workers`
+    #[arg(long, value_name = "TEXT", value_parser = crate::parse::name)]
+    pub label: Option<String>,
     /// Print the commands, and run none
     #[arg(long)]
     pub dry_run: bool,

@@ -147,6 +147,9 @@ impl Runner {
             }
             reporter.report(event);
         });
+        if let Some(label) = &self.options.label {
+            pool = pool.label(label);
+        }
         for name in self.queues.clone() {
             let runner = self.clone();
             pool = if self.keyed {

@@ -1,0 +1,68 @@
+//! The options that select tasks for `list`, `retry`, `cancel` and `purge`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use pgwake::{Filter, GroupId};
+
+use crate::{parse, time};
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Filter")]
+#[group(id = "filter")]
+pub struct FilterArgs {
+    /// Only tasks of this queue
+    #[arg(long, value_parser = parse::name)]
+    pub queue: Option<String>,
+    /// Only tasks with this job name
+    #[arg(long, value_name = "NAME", value_parser = parse::name)]
+    job: Option<String>,
+    /// Only tasks of this tenant
+    #[arg(long, value_name = "NAME", value_parser = parse::name)]
+    tenant: Option<String>,
+    /// Only messages with this key
+    #[arg(long, value_parser = parse::name)]
+    key: Option<String>,
+    /// Only members of this group
+    #[arg(long, value_name = "ID")]
+    group: Option<GroupId>,
+    /// Only tasks whose last error contains this text, in any letter case
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    error: Option<String>,
+    /// Only tasks whose last error has this pattern, as `list --by-error` prints it
+    #[arg(long, value_name = "PATTERN")]
+    error_pattern: Option<String>,
+    /// Only tasks that finished, or else were enqueued, at or after this time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = past_moment)]
+    since: Option<SystemTime>,
+    /// Only tasks that finished, or else were enqueued, before this time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = past_moment)]
+    until: Option<SystemTime>,
+}
+
+impl FilterArgs {
+    pub fn is_narrower_than_a_queue(&self) -> bool {
+        *self != Self { queue: self.queue.clone(), ..Self::default() }
+    }
+
+    /// The filter that the options describe. `queue` is the command's positional argument, if it has one.
+    pub fn build(&self, queue: Option<&String>) -> Filter {
+        let mut filter = queue.or(self.queue.as_ref()).into_iter().fold(Filter::new(), Filter::queue);
+        filter = self.job.iter().fold(filter, Filter::job);
+        filter = self.tenant.iter().fold(filter, Filter::tenant);
+        filter = self.key.iter().fold(filter, Filter::key);
+        filter = self.group.into_iter().fold(filter, Filter::group);
+        filter = self.error.iter().fold(filter, Filter::error_contains);
+        filter = self.error_pattern.iter().fold(filter, Filter::error_pattern);
+        filter = self.since.into_iter().fold(filter, Filter::since);
+        self.until.into_iter().fold(filter, Filter::until)
+    }
+}
+
+/// A date and time, or a duration before now.
+fn past_moment(text: &str) -> Result<SystemTime> {
+    match time::duration(text.trim().trim_end_matches("ago")) {
+        Ok(span) => Ok(SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH)),
+        Err(_) => time::moment(text).map_err(|error| anyhow::anyhow!("{error}, or a duration such as 2h")),
+    }
+}
