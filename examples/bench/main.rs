@@ -18,6 +18,7 @@ mod link;
 #[cfg(feature = "local")]
 mod local;
 mod lookup;
+mod operator;
 mod pollers;
 #[cfg(feature = "json")]
 mod pool;
@@ -57,12 +58,14 @@ const BENCHMARKS: &[Benchmark] = &[
     #[cfg(feature = "local")]
     ("local", local::run, InAll::Run, "the start of a local server, and of an isolated broker for a test"),
     ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
+    ("operator", operator::questions, InAll::Run, "overview and searches in 200 queues; the argument is the number of tasks"),
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
     #[cfg(feature = "json")]
     ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; the argument is the idle seconds"),
     ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
     ("release", release::run, InAll::Run, "enqueue, drain and pickup beside release 0.1.0"),
+    ("recording", operator::recording, InAll::Run, "what recording metrics costs a drain; the argument is the number of tasks"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
