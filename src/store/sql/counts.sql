@@ -127,7 +127,7 @@ BEGIN
          LATERAL (SELECT n * _pages / _stretches + abs(hashint4(n)::bigint) % length AS page) p;
 END $$;
 
--- Estimates the inexact parts from about _pages pages of `work`, and fewer of the denser tables.
+-- Estimates the inexact parts from about _pages pages of `work`, and half as many of the denser tables.
 CREATE OR REPLACE FUNCTION estimate_parts(_counts part_count[], _now timestamptz, _pages integer) RETURNS part_count[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -156,14 +156,14 @@ BEGIN
                       SELECT queue, key, id, attempt, due_at FROM message
                       WHERE ctid BETWEEN p.first_row AND p.last_row AND queue = coalesce(_needs.only_queue, queue) OFFSET 0) r,
                       message_status(r.queue, r.key, r.id, r.attempt, r.due_at, _now) s
-                  WHERE _needs.messages
-                  UNION ALL
-                  SELECT p.stretch, p.weight, r.queue, false, NULL, false, false FROM sample_pages('finished', _pages / 4) p, LATERAL (
-                      SELECT queue, state FROM finished WHERE ctid BETWEEN p.first_row AND p.last_row OFFSET 0) r
-                  WHERE _needs.dead AND r.state = 'dead') found,
-            LATERAL (SELECT CASE WHEN due_at <= _recent THEN 'old' WHEN due_at <= _now THEN 'new'
-                                 WHEN due_at > _now THEN 'future' ELSE 'dead' END AS part) p
+                  WHERE _needs.messages) found,
+            LATERAL (SELECT CASE WHEN due_at <= _recent THEN 'old' WHEN due_at <= _now THEN 'new' ELSE 'future' END AS part) p
             GROUP BY 1, 2, 3, 4, 5
+            UNION ALL
+            SELECT r.queue, false, 'dead', false, false, count(*), sum(p.weight), max(p.stretch) - min(p.stretch), NULL
+            FROM sample_pages('finished', _pages / 2) p, LATERAL (
+                SELECT queue, state FROM finished WHERE ctid BETWEEN p.first_row AND p.last_row OFFSET 0) r
+            WHERE _needs.dead AND r.state = 'dead' GROUP BY r.queue
         ), merged AS (
             -- Grouping stands in for a join, which the planner would run as a nested loop.
             SELECT queue, keyed, part, max(priorities) AS priorities, bool_or(is_exact) AS is_exact, max(recount) AS recount,
@@ -183,7 +183,7 @@ BEGIN
                    coalesce(exact_blocked, blocked), oldest, is_exact OR is_whole,
                    coalesce(recount, CASE WHEN NOT is_solid THEN 'small' END))::part_count
         FROM merged, LATERAL (
-            SELECT CASE WHEN part = 'dead' THEN _needs.dead AND (SELECT pg_relation_size('finished')) <= _pages / 4 * 8192
+            SELECT CASE WHEN part = 'dead' THEN _needs.dead AND (SELECT pg_relation_size('finished')) <= _pages / 2 * 8192
                         WHEN keyed THEN _needs.messages AND (SELECT pg_relation_size('message')) <= _pages / 2 * 8192
                         ELSE _needs.tasks AND (SELECT pg_relation_size('work')) <= _pages * 8192 END AS is_whole) w
         WHERE is_exact IS NOT NULL);

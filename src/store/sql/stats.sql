@@ -81,7 +81,7 @@ LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} SET lock_time
 DECLARE
     _now timestamptz := clock_timestamp();
     _names text[] := coalesce(_queues, known_queues());
-    _counts part_count[] := count_parts(_names, '{false, true}', '{old, new, future, dead}', _now, 1050, _shared);
+    _counts part_count[] := count_parts(_names, '{false, true}', '{old, new, future, dead}', _now, 900, _shared);
 BEGIN
     RETURN QUERY
     WITH kinds AS (
