@@ -14,7 +14,8 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// Runs the parts that the arguments name, or all of them.
 pub fn run() {
-    let parts: [(&str, fn(&Server)); 4] = [("drain", drain), ("newcomer", newcomer), ("slots", slots), ("rate", rate)];
+    type Part = (&'static str, fn(&Server));
+    let parts: [Part; 4] = [("drain", drain), ("newcomer", newcomer), ("slots", slots), ("rate", rate)];
     let named = common::arguments();
     for (_, part) in parts.iter().filter(|(name, _)| named.is_empty() || named.iter().any(|named| named == name)) {
         part(&common::server());

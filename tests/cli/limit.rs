@@ -1,9 +1,10 @@
-//! `pgwake limit`.
+//! `pgwake limit`, and what `stats` and `show` say about limits.
 
-use pgwake::{Limits, TenantLimits};
+use pgwake::{Limits, NewTask, TenantLimits};
 use serde_json::{Value, json};
 
 use crate::harness::Cli;
+use crate::support::db::fetch;
 use crate::support::{NEVER, ms};
 
 fn objects(output: &str) -> Vec<Value> {
@@ -61,4 +62,27 @@ fn a_bad_limit_is_a_usage_error_that_names_its_option() {
     }
     assert!(cli.run("limit q --weight 2").exits(2).stderr.contains("--tenant"));
     assert_eq!([cli.db.count("queue"), cli.db.count("limit_override")], [0, 0]);
+}
+
+#[test]
+fn stats_and_show_say_what_holds_work_back() {
+    let cli = Cli::new();
+    let queue = cli.db.queue().with_lease(NEVER);
+    cli.ok("limit q --tenant-concurrency 1");
+    let ids = [(); 3].map(|()| queue.enqueue(NewTask::new("x").tenant("acme\x1b[2J")).unwrap().id());
+    assert!(!cli.ok("stats q").contains("held back"));
+    let _running = fetch(&queue);
+
+    let stats = cli.ok("stats q");
+    assert!(stats.contains("q: held back by the tenant's concurrency limit"), "{stats}");
+    assert!(stats.contains("TENANT") && stats.contains("acme") && !stats.contains('\x1b'), "{stats}");
+    let object = &objects(&cli.ok("stats q --json"))[0];
+    assert_eq!(object["held_back"], "tenant_concurrency");
+    assert_eq!([&object["tenants"][0]["backlog"], &object["tenants"][0]["running"]], [2, 1]);
+
+    cli.ok("limit q --clear --hold 1h");
+    assert!(cli.ok(&format!("show {}", ids[1])).contains("the queue's hold, for "));
+    assert_eq!(objects(&cli.ok(&format!("show {} --json", ids[1])))[0]["held_back"], "hold");
+    cli.ok("limit q --resume");
+    assert_eq!(objects(&cli.ok("stats --json"))[0]["held_back"], Value::Null);
 }

@@ -18,6 +18,7 @@ mod filter;
 mod group;
 mod job_stats;
 mod limit;
+mod limit_stats;
 mod list;
 mod local;
 mod output;

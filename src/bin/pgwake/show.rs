@@ -2,30 +2,33 @@
 
 use anyhow::{Context, Result};
 use console::style;
-use pgwake::{Attempt, GroupId, TaskId, TaskInfo, WaitReason};
+use pgwake::{Attempt, GroupId, HeldBack, TaskId, TaskInfo, WaitReason};
 use serde_json::{Map, Value, json};
 
 use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
-use crate::{text, time};
+use crate::{limit, text, time};
 
 pub fn run(id: TaskId, database: &Database, format: Format) -> Result<Exit> {
-    let task = database.open()?.task(id)?;
+    let broker = database.open()?;
+    let task = broker.task(id)?;
     let task =
         task.with_context(|| format!("there is no task {id}: the id is wrong, or it is done and was not kept"))?;
+    let held_back = broker.held_back(id)?;
     match format {
         Format::Json => {
             let mut object = object(&task);
             object["attempts"] = task.attempts().iter().map(attempt_object).collect();
+            object["held_back"] = held_back.map(|held_back| held_back.as_str()).into();
             output::json(&object)?;
         }
-        Format::Text => output::write(sheet(&task))?,
+        Format::Text => output::write(sheet(&task, held_back))?,
     }
     Ok(Exit::Success)
 }
 
-fn sheet(task: &TaskInfo) -> String {
+fn sheet(task: &TaskInfo, held_back: Option<HeldBack>) -> String {
     const LABEL: usize = 12;
     let headers = task.headers().map(|(name, value)| format!("{}: {}\n", text::line(name), text::line(value)));
     let progress =
@@ -41,6 +44,7 @@ fn sheet(task: &TaskInfo) -> String {
         ("after group", task.after_group().map(|id| id.to_string())),
         ("state", Some(task.state().to_string())),
         ("reason", task.wait_reason().map(|reason| reason.to_string())),
+        ("held by", held_back.map(limit::reason)),
         ("worker", task.worker().map(text::line)),
         ("progress", task.progress().map(progress)),
         ("attempts", Some(format!("{}/{}", task.attempt(), task.max_attempts()))),

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::database::Database;
 use crate::exit::Exit;
+use crate::limit_stats::Limited;
 use crate::output::{self, Format};
 use crate::table::Table;
 use crate::{job_stats, parse, text, time};
@@ -59,7 +60,9 @@ impl Args {
             None if self.watch => broker.overview()?,
             None => broker.queues()?,
         };
-        Ok(self.render(&queues, format, object, table))
+        let limited = queues.into_iter().map(|info| Limited::read(broker, info, self.queue.is_some()));
+        let queues = limited.collect::<pgwake::Result<Vec<_>>>()?;
+        Ok(self.render(&queues, format, |queue, now| queue.extend(object(&queue.info, now)), table))
     }
 
     fn render<T>(
@@ -98,7 +101,7 @@ fn object(queue: &QueueInfo, now: SystemTime) -> Value {
     })
 }
 
-fn table(queues: &[QueueInfo]) -> String {
+fn table(queues: &[Limited]) -> String {
     let row = |queue: &QueueInfo| {
         let stats = queue.stats();
         [
@@ -124,5 +127,6 @@ fn table(queues: &[QueueInfo]) -> String {
         ("DEAD", Right),
         ("PAUSED", Left),
     ]);
-    table.render(&Vec::from_iter(queues.iter().map(row)))
+    let notes: String = queues.iter().map(Limited::notes).collect();
+    table.render(&Vec::from_iter(queues.iter().map(|queue| row(&queue.info)))) + &notes
 }
