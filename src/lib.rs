@@ -121,6 +121,7 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/connecting.md")]
 #[doc = include_str!("../docs/groups.md")]
 #[doc = include_str!("../docs/observing.md")]
+#[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/timing.md")]
