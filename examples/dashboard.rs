@@ -55,24 +55,26 @@ fn configure(broker: &Broker) -> Result<()> {
 fn start_workers(broker: &Broker) -> Result<[Worker; 2]> {
     let queue = |name| Ok::<_, pgwake::Error>(broker.queue(name)?.with_retry_backoff(Backoff::fixed(SECOND * 8)));
     let general = Worker::pool()
-        .threads(16)
+        .label("api 4.12.0")
+        .threads(24)
         .queue(&queue("emails")?, |task: &Task| match task.id().get() % 151 {
             0 => Err(format!("SMTP 550: mailbox user{}@example.com is unavailable", task.id()).into()),
-            _ => work(20..120),
+            _ => work(150..700),
         })
-        .queue(&queue("webhooks")?, |task: &Task| match (task.tenant(), task.id().get() % 5) {
+        .queue(&queue("webhooks")?, |task: &Task| match (task.tenant(), task.id().get() % 11) {
             (Some("initech"), 0) => {
                 Err(format!("POST /hooks/orders timed out after {} ms", fastrand::u32(5000..5100)).into())
             }
-            _ => work(80..400),
+            _ => work(200..800),
         })
         .queue(&broker.keyed_queue("orders")?, |_: &Batch| work(10..60))
         .queue(&queue("reports")?, |_: &Task| work(500..3000));
     let heavy = Worker::pool()
-        .threads(6)
+        .label("media 2.3.1")
+        .threads(12)
         .queue(&queue("thumbnails")?, |task: &Task| match task.id().get() % 173 {
             0 => Err(Failure::permanent("cannot decode the image\n\nCaused by:\n    unexpected end of file")),
-            _ => work(200..700),
+            _ => work(600..1600),
         })
         .queue(&queue("imports")?, |task: &Task| {
             (1..=8).try_for_each(|step| {
@@ -108,7 +110,7 @@ fn produce(broker: &Broker, second: u32) -> Result<()> {
     broker.queue("thumbnails")?.enqueue_many(wave(6.0, 20.0).map(|_| image()))?;
     let order = |_| (format!("customer-{}", fastrand::u8(..50)), NewTask::new("paid").job_name("update_ledger"));
     broker.keyed_queue("orders")?.enqueue_many(wave(4.0, 80.0).map(order))?;
-    if second % 60 == 0 {
+    if second.is_multiple_of(60) {
         let imports = broker.queue("imports")?;
         let part = |part| imports.envelope(NewTask::new(format!("catalog-{part}.csv")).job_name("import_csv"));
         let summary = broker.queue("reports")?.envelope(NewTask::new("import summary").job_name("build_report"));

@@ -1,11 +1,11 @@
 //! What the pages say.
 
-use pgwake::{Dashboard, Limits, NewGroup, NewTask, Schedule};
+use pgwake::{Dashboard, Limits, NewGroup, NewTask, Schedule, Task, Worker};
 
 use crate::site::{HOSTILE, Site, encode};
-use crate::support::NEVER;
 use crate::support::db::{Db, fetch};
 use crate::support::server::Server;
+use crate::support::{NEVER, eventually};
 
 /// Puts hostile text in every field, and returns the URLs of the pages that show it.
 pub fn fill_with_hostile_text(site: &Site) -> Vec<String> {
@@ -88,4 +88,23 @@ fn a_search_stops_at_its_bound_and_goes_on() {
     site.get(&first.link("/tasks?job=rare&amp;after=").replace("&amp;", "&")).has("needle").lacks("Search further");
     site.get("/tasks?since=1h+ago&until=2999-01-01+09:00").has("50 tasks on this page");
     site.get("/tasks?until=1h").lacks("hay");
+}
+
+#[test]
+fn workers_and_their_work_are_listed() {
+    let site = Site::new();
+    let (finish, finished) = crossbeam_channel::bounded::<()>(0);
+    let _worker = Worker::builder(&site.db.queue())
+        .threads(3)
+        .start(move |_: &Task| {
+            _ = finished.recv();
+            Ok(())
+        })
+        .unwrap();
+    let _finish = finish;
+    site.db.queue().enqueue("slow-payload").unwrap();
+    eventually("the worker and its task are shown", || {
+        let page = site.get("/workers").body;
+        page.contains("1 live worker") && page.contains(" / 3") && page.contains("slow-payload")
+    });
 }

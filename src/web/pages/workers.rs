@@ -28,8 +28,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             @if workers.len() > MAX_WORKERS { p .note.padded { "These are the first " (MAX_WORKERS) ". " code { "pgwake workers" } " lists them all." } }
         }
     };
-    let running =
-        context.broker.search(&crate::Filter::new().state(crate::State::Running), MAX_TASKS, None)?.tasks().to_vec();
+    let running = context.broker.longest_running(None, MAX_TASKS)?;
     let body = html! {
         #title .heading { h1 { "Workers" } }
         (widgets::card("workers", &format::plural(alive as u64, "live worker"), "as of their last heartbeats", table))
