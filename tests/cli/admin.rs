@@ -114,7 +114,7 @@ fn show_prints_one_task_in_full() {
         "id": id, "queue": "q", "key": null, "state": "dead", "attempt": 1, "max_attempts": 10, "priority": 9,
         "payload": "doomed", "payload_hex": null, "result": null, "result_hex": null,
         "last_error": "first line\nsecond line", "created_at": null, "due_at": null, "finished_at": null,
-        "job": null, "headers": {}, "tenant": null, "dedup_key": null, "expires_at": null, "group_id": null,
+        "job": null, "headers": {}, "held_back": null, "tenant": null, "dedup_key": null, "expires_at": null, "group_id": null,
         "after_group": null, "worker": null, "started_at": null, "lease_until": null, "progress_count": null,
         "progress_note": null, "wait_reason": null, "attempts": null,
     });
