@@ -197,3 +197,39 @@ fn what_cannot_be_combined_with_it_is_refused_by_name() {
     }
     assert_eq!(db.count("tasks"), 0);
 }
+
+#[test]
+fn an_open_cancel_of_a_successor_holds_up_only_its_predecessor() {
+    let db = Db::new();
+    let queue = db.queue();
+    queue.enqueue(edit("v1")).unwrap();
+    let running = fetch(&queue);
+    let successor = queue.enqueue(edit("v2")).unwrap().id();
+    let mut open = db.client();
+    db.execute_in(&mut open, &format!("BEGIN; SELECT pgwake.cancel({successor})"));
+
+    let settle = "SELECT pgwake.settle(ARRAY[id], ARRAY[token], NULL, NULL, NULL, NULL) FROM pgwake.work WHERE token IS NOT NULL";
+    assert_eq!(db.value::<Vec<String>>(settle), ["locked"]);
+    db.expire_leases();
+    queue.enqueue("other").unwrap();
+    assert_eq!(fetch(&queue).payload(), b"other");
+    open.batch_execute("ROLLBACK").unwrap();
+    running.ack().unwrap();
+    assert_eq!(fetch(&queue).id(), successor);
+}
+
+#[test]
+fn a_replacement_that_races_the_retry_of_a_dead_holder_replaces_it() {
+    let db = Db::new();
+    let dead = db.queue().enqueue(NewTask::new("v1").dedup_key("doc").dedup_window(NEVER)).unwrap().id();
+    fetch(&db.queue()).fail_permanently("no").unwrap();
+    let mut retry = db.client();
+    db.execute_in(&mut retry, &format!("BEGIN; SELECT pgwake.retry_dead('{{{dead}}}')"));
+    thread::scope(|scope| {
+        let replacing = scope.spawn(|| db.queue().enqueue_in(&mut db.client(), edit("v2")).unwrap());
+        db.await_blocked_by(&mut retry);
+        retry.batch_execute("COMMIT").unwrap();
+        assert_eq!(replacing.join().unwrap().id(), dead);
+    });
+    assert_eq!((fetch(&db.queue()).payload(), db.count("tasks")), (&b"v2"[..], 1));
+}

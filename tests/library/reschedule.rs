@@ -54,3 +54,16 @@ fn only_a_waiting_task_changes() {
     assert!(db.broker.reschedule(successor, Reschedule::now()).unwrap());
     assert!(is_empty(&db.queue()), "a successor still waits for the running task");
 }
+
+#[test]
+fn an_ack_that_cannot_see_a_messages_new_time_fails_to_serialize() {
+    let db = Db::new();
+    let queue = db.keyed();
+    queue.enqueue("a", "now").unwrap();
+    let later = queue.enqueue("a", NewTask::new("later").delay(NEVER)).unwrap().id();
+    let batch = fetch(&queue);
+    let mut client = db.client();
+    client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
+    assert!(db.broker.reschedule(later, Reschedule::now()).unwrap());
+    assert_eq!(batch.ack_in(&mut client).unwrap_err().sqlstate(), Some("40001"));
+}

@@ -105,7 +105,9 @@ BEGIN
     END IF;
 
     IF _free = 0 THEN
-        _hint := await_limits(ROW(0, NULL, false, false, NULL), ARRAY[_allowance], _now);
+        -- An enqueue that is committing matters only if it may be for a tenant that is not at its limit.
+        _hint.contended := _hint.contended AND _rules.for_tenants;
+        _hint := await_limits(_hint, ARRAY[_allowance], _now);
     ELSIF _queue_has.tenants THEN
         _hint := hint_fairly(_hint, _claim, _rules, _keyed);
     ELSIF _range.top IS NOT NULL THEN

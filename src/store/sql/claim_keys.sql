@@ -69,7 +69,11 @@ BEGIN
             UPDATE work SET due_at = lease_until WHERE id = _key.row_id AND token <> _claim.token;
             CONTINUE;
         END IF;
-        CONTINUE WHEN _key.is_poison_candidate AND _claim.poison_policy = 'none';
+        IF _key.is_poison_candidate AND _claim.poison_policy = 'none' THEN
+            -- A late ack may still come, and must fail to serialize for the same reason.
+            UPDATE work SET due_at = due_at WHERE id = _key.row_id;
+            CONTINUE;
+        END IF;
         IF _key.is_lapsed AND _claim.wanted <= 0 THEN
             _claim.room := 0;
         END IF;
@@ -115,6 +119,7 @@ BEGIN
     IF _idle IS NOT NULL AND free_keys(_claim.queue, _idle) AND _was_leased THEN
         PERFORM notify(work_topic(_claim.queue, true));
     END IF;
+    -- Locking a key and reading its messages costs about as much as deleting ten markers.
     _claim.upkeep := _claim.upkeep + _markers + 10 * cardinality(_locked);
     -- The bound keeps one statement short. The caller is told that more is ready, and claims again.
     IF _claim.upkeep >= 10000 THEN

@@ -17,6 +17,7 @@ BEGIN
                   AND queue = _first.queue AND priority = _first.priority AND (due_at, id) >= (_first.due_at, _first.id)
                 ORDER BY due_at, id LIMIT 500))
             AND lease_until <= _now AND (attempt >= max_attempts OR is_replaced(successor))
+            AND (successor IS NULL OR try_lock_successor(successor))
           FOR UPDATE SKIP LOCKED) exhausted;
     PERFORM record_failures(_dead || _replaced, NULL);
     PERFORM finish_tasks(_dead, 'dead', NULL, NULL) WHERE _dead IS NOT NULL;
@@ -32,12 +33,13 @@ DECLARE
     _lapsed bigint[];
 BEGIN
     FOR _task IN
-        SELECT w.id, w.priority, w.due_at, w.token IS NOT NULL AS is_lapsed, octet_length(w.payload) AS bytes,
+        SELECT w.id, w.successor, w.priority, w.due_at, w.token IS NOT NULL AS is_lapsed, octet_length(w.payload) AS bytes,
                w.token IS NOT NULL AND (w.attempt >= w.max_attempts OR is_replaced(w.successor)) AS is_exhausted,
                can_prefetch(w.token, w.attempt, w.max_attempts, w.start_by, _claim.lease_until) AS can_prefetch,
                is_poison_candidate(w.token, w.attempt, w.max_attempts) AS is_poison_candidate
         FROM unnest(_places) WITH ORDINALITY p (place, n) JOIN work w ON w.ctid = p.place ORDER BY p.n
     LOOP
+        CONTINUE WHEN _task.successor IS NOT NULL AND NOT try_lock_successor(_task.successor);
         IF _task.is_exhausted THEN
             PERFORM finish_exhausted(w, _claim.now) FROM work w WHERE id = _task.id;
             _claim.room := 0;
@@ -97,6 +99,7 @@ BEGIN
                 AND priority = p.priority AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
                 AND is_claimable(lease_until, start_by, _now)
                 AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
+                AND (successor IS NULL OR try_lock_successor(successor))
               ORDER BY due_at, id LIMIT _room FOR UPDATE SKIP LOCKED) level
           LIMIT _room) locked;
     IF _locked.tasks = 0 THEN

@@ -14,7 +14,7 @@ BEGIN
         -- The key may be freed before this reads it. The loop then tries again.
         SELECT * INTO _found FROM dedup WHERE queue = _queue AND dedup_key = _key;
         IF _found.finished AND _found.window_end <= clock_timestamp() THEN
-            DELETE FROM dedup WHERE queue = _queue AND dedup_key = _key AND id = _found.id;
+            DELETE FROM dedup WHERE queue = _queue AND dedup_key = _key AND id = _found.id AND finished;
         ELSIF FOUND THEN
             RETURN _found.id;
         END IF;

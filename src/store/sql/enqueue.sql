@@ -1,6 +1,7 @@
 -- Adding tasks. The caller has checked every option. Without _wait, the transaction is the library's own.
 
-CREATE OR REPLACE FUNCTION held_back(_due_at timestamptz, _after_group bigint) RETURNS timestamptz
+-- A follower is never due until its group releases it.
+CREATE OR REPLACE FUNCTION due_unless_follower(_due_at timestamptz, _after_group bigint) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN _after_group IS NULL THEN _due_at ELSE 'infinity' END;
 
@@ -12,7 +13,7 @@ BEGIN
     IF _has_plain THEN
         INSERT INTO work (id, queue, keyed, payload, due_at, first_due_at, created_at, priority, max_attempts, dedup_key,
                           keep, rings, job, headers, tenant, start_by, group_id, after_group, needs_finish)
-        SELECT id, queue, false, payload, held_back(due_at, after_group), CASE WHEN after_group IS NOT NULL THEN due_at END,
+        SELECT id, queue, false, payload, due_unless_follower(due_at, after_group), CASE WHEN after_group IS NOT NULL THEN due_at END,
                created_at, priority, max_attempts, dedup_key, keep,
                notify, job, headers, tenant, start_by, group_id, after_group,
                num_nonnulls(dedup_key, keep) > 0
@@ -20,13 +21,13 @@ BEGIN
     END IF;
     IF _has_keyed THEN
         INSERT INTO work (id, ticket, queue, keyed, key, due_at, created_at, priority, tenant, rings)
-        SELECT min(id), min(id), queue, true, key, min(held_back(due_at, after_group)), min(created_at),
+        SELECT min(id), min(id), queue, true, key, min(due_unless_follower(due_at, after_group)), min(created_at),
                priority, tenant, bool_or(notify)
         FROM unnest(_tasks) WHERE key IS NOT NULL GROUP BY queue, key, priority, tenant;
 
         INSERT INTO message (id, queue, key, payload, due_at, first_due_at, held_due_at, created_at, priority, max_attempts,
                              dedup_key, keep, job, headers, tenant, start_by, group_id, after_group)
-        SELECT id, queue, key, payload, held_back(due_at, after_group), held_back(due_at, after_group),
+        SELECT id, queue, key, payload, due_unless_follower(due_at, after_group), due_unless_follower(due_at, after_group),
                CASE WHEN after_group IS NOT NULL THEN due_at END, created_at, priority, max_attempts,
                dedup_key, keep, job, headers, tenant, start_by, group_id, after_group
         FROM unnest(_tasks) WHERE key IS NOT NULL;

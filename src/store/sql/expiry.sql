@@ -12,6 +12,7 @@ DECLARE
 BEGIN
     SELECT array_agg(id), array_agg(id) FILTER (WHERE token IS NOT NULL) INTO _ids, _lapsed
     FROM (SELECT id, token FROM work WHERE start_by <= _now AND (lease_until IS NULL OR lease_until <= _now)
+            AND (successor IS NULL OR try_lock_successor(successor))
           ORDER BY start_by LIMIT _limit FOR UPDATE SKIP LOCKED) expired;
     PERFORM record_failures(_lapsed, NULL) WHERE _lapsed IS NOT NULL;
     PERFORM finish_tasks(_ids, 'cancelled', 'expired', NULL) WHERE _ids IS NOT NULL;

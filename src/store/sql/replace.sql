@@ -24,8 +24,11 @@ BEGIN
             RAISE invalid_parameter_value USING MESSAGE = format(
                 'pgwake: the dedup key belongs to keyed message %s, which cannot be replaced', _holder_id);
         END IF;
-        -- The holder has finished. Its window does not count, since the last payload must always run.
-        DELETE FROM dedup WHERE queue = _task.queue AND dedup_key = _task.dedup_key AND id = _holder_id;
+        -- The holder has finished. Its window does not count, since the last payload must always run. The key is
+        -- locked first, so that the next statement sees the holder if a retry has just brought it back.
+        PERFORM FROM dedup WHERE queue = _task.queue AND dedup_key = _task.dedup_key FOR UPDATE;
+        DELETE FROM dedup WHERE queue = _task.queue AND dedup_key = _task.dedup_key AND id = _holder_id
+          AND NOT EXISTS (SELECT FROM work WHERE id = _holder_id) AND NOT EXISTS (SELECT FROM message WHERE id = _holder_id);
         IF acquire_dedup_key(_task.queue, _task.dedup_key, _task.id, NULL) = _task.id THEN
             PERFORM insert_tasks(ARRAY[_task], true, false);
             task_id := _task.id;
@@ -70,6 +73,15 @@ CREATE OR REPLACE FUNCTION is_replaced(_successor bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM work WHERE id = _successor);
+END $$;
+
+-- Locks a task's successor, if it has one. False means that another transaction has it locked, so the task
+-- cannot be finished without waiting.
+CREATE OR REPLACE FUNCTION try_lock_successor(_successor bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM work WHERE id = _successor FOR UPDATE SKIP LOCKED;
+    RETURN FOUND OR NOT is_replaced(_successor);
 END $$;
 
 -- Lets successors run, now that their predecessors have finished and freed the dedup keys. One whose

@@ -43,6 +43,8 @@ BEGIN
     IF NOT FOUND THEN
         RETURN 'lost';
     END IF;
+    -- The update makes an ack whose snapshot is too old to see the new time fail to serialize.
+    UPDATE work SET due_at = due_at WHERE queue = _task.queue AND key = _task.key AND ticket = 0 AND token IS NOT NULL;
     -- A key that nobody holds moves to where its first message now belongs.
     PERFORM notify(work_topic(queue, true)), free_keys(queue, ARRAY[key]) FROM work
     WHERE queue = _task.queue AND key = _task.key AND ticket = 0 AND token IS NULL;

@@ -42,6 +42,7 @@ BEGIN
                    CASE WHEN w.queue IS NULL
                             THEN coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token), 'lost')
                         WHEN w.revoked THEN 'lost'
+                        WHEN w.successor IS NOT NULL AND NOT try_lock_successor(w.successor) THEN 'locked'
                         WHEN coalesce(c.action, 'ack') = 'ack' THEN 'done'
                         -- A batch of several messages kills none: they come back one at a time, to find the culprit.
                         WHEN cardinality(w.members) > 1 THEN 'retry'
@@ -49,7 +50,7 @@ BEGIN
                         ELSE 'retry' END, w.slot_awaited)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
             WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts, slot_awaited FROM work
+        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts, slot_awaited, successor FROM work
                            WHERE id = c.id AND token = c.token FOR UPDATE SKIP LOCKED) w ON true
         ORDER BY c.n);
 
@@ -92,9 +93,13 @@ LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} AS $$
 DECLARE
     _ignored text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
     _needs_finish boolean;
+    _successor bigint;
 BEGIN
     IF _wait THEN
-        SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE;
+        SELECT needs_finish, successor INTO _needs_finish, _successor FROM work WHERE id = _id AND token = _token FOR UPDATE;
+        IF _successor IS NOT NULL THEN
+            PERFORM FROM work WHERE id = _successor FOR UPDATE;
+        END IF;
     ELSE
         SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
     END IF;
