@@ -5,6 +5,7 @@ DECLARE
     _schema constant text := {schema};
     _callers_path constant text := current_setting('search_path');
     _callers_lock_timeout constant text := current_setting('lock_timeout');
+    _callers_checks constant text := current_setting('check_function_bodies');
     _callers_role constant text := current_setting('role');
     _give_up_at timestamptz;
     _blockers text[];
@@ -31,6 +32,8 @@ BEGIN
 
 IF _version < {version} THEN
     PERFORM set_config('search_path', format('%I, pg_temp', _schema), true);
+    -- Compiling every function only to check it would take a quarter of an installation's time.
+    PERFORM set_config('check_function_bodies', 'off', true);
     IF current_schema() IS DISTINCT FROM _schema THEN
         RAISE insufficient_privilege USING MESSAGE = format('permission denied for schema %I', _schema);
     END IF;
@@ -51,6 +54,7 @@ LANGUAGE sql STABLE AS 'SELECT {version}, 1';
 END IF;
 
     PERFORM set_config('role', _callers_role, true), set_config('search_path', _callers_path, true),
-            set_config('lock_timeout', _callers_lock_timeout, true);
+            set_config('lock_timeout', _callers_lock_timeout, true),
+            set_config('check_function_bodies', _callers_checks, true);
 END
 $pgwake$;

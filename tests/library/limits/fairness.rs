@@ -162,9 +162,14 @@ fn tenants_leave_nothing_behind() {
     drop(worker);
 
     let maintain = || db.execute("UPDATE pgwake.limit_usage SET forget_at = now(); SELECT pgwake.maintain('{q}')");
-    maintain();
-    assert_eq!(db.count("limit_usage"), 1, "a live lease is not forgotten");
+    // The broker's own upkeep may have some of the rows locked, and a round skips those.
+    let await_rows = |what, expected: [i64; 3]| {
+        crate::support::eventually(what, || {
+            maintain();
+            ["limit_usage", "limit_override", "tenant_cursor"].map(|table| db.count(table)) == expected
+        });
+    };
+    await_rows("only the live lease and its priority's cursor are left", [1, 0, 1]);
     running.ack().unwrap();
-    maintain();
-    assert_eq!(["limit_usage", "limit_override", "tenant_cursor"].map(|table| db.count(table)), [0; 3]);
+    await_rows("nothing is left", [0; 3]);
 }
