@@ -19,7 +19,7 @@ fn a_worker_is_listed_with_its_state_until_it_shuts_down() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let (release, released) = crossbeam_channel::unbounded::<()>();
-    let handler = move |_: &Task| Ok(released.recv().unwrap_or_default());
+    let handler = move |_: &Task| Ok(released.recv()?);
     let worker = Worker::pool().threads(3).label("v7").queue(&broker.queue("q").unwrap(), handler).start().unwrap();
     let id = db.queue().enqueue("x").unwrap().id();
     let listed = await_listed(&db, "it is busy", |worker| worker.busy_threads() == 1);
