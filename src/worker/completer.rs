@@ -16,11 +16,12 @@ use crate::store::{SettleResult, Settlement};
 use crate::task::TaskId;
 use crate::thread::spawn;
 
-/// How soon a settlement whose row was locked is tried again.
-const LOCKED_PAUSE: Duration = Duration::from_millis(20);
+/// The pauses before a settlement whose row was locked is tried again. The lock is usually a claim's, which is
+/// about to commit, and under a concurrency limit the task's slot stays taken meanwhile.
+const LOCKED_PAUSE: Backoff = Backoff::exponential(Duration::from_millis(1), Duration::from_millis(20));
 
 /// The pauses after failed statements.
-const ERROR_PAUSE: Backoff = Backoff::exponential(LOCKED_PAUSE, Duration::from_secs(2)).jitter(0.5);
+const ERROR_PAUSE: Backoff = Backoff::exponential(Duration::from_millis(20), Duration::from_secs(2)).jitter(0.5);
 
 pub(super) struct Completer {
     shared: Arc<Shared>,
@@ -28,13 +29,21 @@ pub(super) struct Completer {
     /// Settlements that must be sent again, with the next statement or at `retry_at`.
     retries: SettleBatch,
     retry_at: Instant,
+    /// How many statements in a row have left settlements to retry.
+    retry_rounds: u32,
     failures: u32,
 }
 
 impl Completer {
     pub fn spawn(shared: &Arc<Shared>, broker: BrokerId) -> Result<()> {
-        let completer =
-            Self { shared: shared.clone(), broker, retries: Vec::new(), retry_at: Instant::now(), failures: 0 };
+        let completer = Self {
+            shared: shared.clone(),
+            broker,
+            retries: Vec::new(),
+            retry_at: Instant::now(),
+            retry_rounds: 0,
+            failures: 0,
+        };
         // The completer is a broker's last thread to end, so the worker is listed for as long as it runs.
         let listing = Listing::new(shared, broker);
         spawn("completer", move || {
@@ -84,7 +93,8 @@ impl Completer {
                 }
             }
         }
-        self.retry_at = Instant::now() + LOCKED_PAUSE;
+        self.retry_at = Instant::now() + LOCKED_PAUSE.delay(self.retry_rounds);
+        self.retry_rounds = if self.retries.is_empty() { 0 } else { self.retry_rounds.saturating_add(1) };
         self.shared.update(|state| state.settled(self.broker, &ended, Instant::now()));
     }
 }

@@ -24,9 +24,10 @@ pub const fn ms(n: u64) -> Duration {
 /// Waits for a condition by checking it repeatedly.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + LONG;
+    let start = Instant::now();
     while !condition() {
-        assert!(Instant::now() < deadline, "never happened: {what}");
-        std::thread::sleep(ms(5));
+        assert!(start.elapsed() < LONG, "never happened: {what}");
+        // Many conditions open a connection, so a long wait asks less often and leaves the processors to the work.
+        std::thread::sleep((start.elapsed() / 8).clamp(ms(5), ms(100)));
     }
 }

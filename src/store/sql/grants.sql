@@ -1,6 +1,7 @@
 -- The end of a migration: roles that could use the old objects can use the new ones.
 
--- A new table gets the grants of `work`, a view those of `tasks`, and a sequence those of `task_id`.
+-- A new table gets the grants of `work`, a view those of `tasks`, and a sequence those of `task_id`. A role
+-- that may only insert tasks gets nothing, or it could set limits and schedules.
 FOR _object IN
     SELECT c.oid::regclass AS name, a.privilege_type AS privilege,
            CASE WHEN a.grantee = 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS grantee
@@ -8,6 +9,8 @@ FOR _object IN
     JOIN pg_class model ON model.oid = CASE c.relkind WHEN 'r' THEN 'work' WHEN 'v' THEN 'tasks' WHEN 'S' THEN 'task_id' END::regclass,
     aclexplode(model.relacl) a
     WHERE _version > 0 AND c.relnamespace = model.relnamespace AND c.oid <> ALL (_old_objects)
+      AND (a.privilege_type <> 'INSERT'
+           OR a.grantee IN (SELECT grantee FROM aclexplode(model.relacl) WHERE privilege_type = 'UPDATE'))
 LOOP
     EXECUTE format('GRANT %s ON %s TO %s', _object.privilege, _object.name, _object.grantee);
 END LOOP;
