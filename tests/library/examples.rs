@@ -1,10 +1,8 @@
 //! The example programs, run as processes. `cargo test` builds them; with `--test`, add `--examples`.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use pgwake::postgres::{Client, NoTls};
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::server::Server;
 use crate::support::{eventually, ms};
@@ -75,6 +73,11 @@ fn the_tracing_example_carries_its_context_into_the_handlers_span() {
 #[test]
 #[cfg(feature = "json")]
 fn the_service_handles_its_queues_and_stops_cleanly_on_sigterm() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::Stdio;
+
+    use rustix::process::{Pid, Signal, kill_process};
+
     let mut site = Site::new("service");
     let mut service = site.command("service").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     service.stdin.as_mut().unwrap().write_all(b"ann@example.com\r\nann@example.com\n").unwrap();
