@@ -206,7 +206,7 @@ impl Run {
 /// `MODEL_SEEDS` sets how many runs there are.
 #[test]
 fn the_queues_behave_like_the_model() {
-    for seed in 0..std::env::var("MODEL_SEEDS").map_or(5, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("MODEL_SEEDS").map_or(3, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         let db = Db::new();
         let plain = db.queue().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER));

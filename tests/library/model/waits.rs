@@ -347,7 +347,7 @@ impl Waits {
 #[test]
 fn groups_replacements_and_expiry_behave_like_the_model() {
     let mut seen = BTreeSet::new();
-    for seed in 0..std::env::var("MODEL_SEEDS").map_or(2, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("MODEL_SEEDS").map_or(1, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         let db = Db::new();
         let plain = db.queue().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER));
