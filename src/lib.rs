@@ -90,8 +90,8 @@ pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, Te
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
 pub use observe::{
-    Attempt, BulkAction, BulkOperation, Counts, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, Point,
-    SEARCH_BOUND, Series, WaitReason, WorkerInfo,
+    Attempt, BulkAction, BulkOperation, TaskCounts, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, SeriesPoint,
+    MAX_SEARCH_TASKS, Series, WaitReason, WorkerInfo,
 };
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use reschedule::Reschedule;
@@ -109,7 +109,7 @@ pub use worker::Job;
 #[cfg(feature = "anyhow")]
 pub use worker::Permanent;
 pub use worker::{
-    Bulk, Ending, Event, Failure, Failures, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers, PoolBuilder,
+    BulkHandler, Ending, Event, Failure, BulkFailures, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers, PoolBuilder,
     QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
 };
 pub use {crossbeam_channel, postgres};

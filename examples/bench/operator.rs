@@ -32,7 +32,7 @@ const QUESTIONS: [Question; 7] = [
     ("the latest 50 dead tasks", |broker| {
         broker.search(&Filter::new().state(State::Dead).newest_first(), 50, None).unwrap();
     }),
-    ("a search that finds nothing", |broker| _ = broker.search(&Filter::new().job("none"), 50, None).unwrap()),
+    ("a search that finds nothing", |broker| _ = broker.search(&Filter::new().job_name("none"), 50, None).unwrap()),
     ("1,000 dead tasks by error", |broker| _ = broker.failures(&Filter::new(), 1000, None).unwrap()),
     ("the 50 longest running", |broker| _ = broker.longest_running(None, 50).unwrap()),
     ("an hour's series", |broker| _ = broker.series(None, HOUR).unwrap()),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Filter, SEARCH_BOUND};
+use super::{Filter, MAX_SEARCH_TASKS};
 use crate::broker::Broker;
 use crate::error::{Error, Result};
 use crate::store::{Cursor, Store};
@@ -64,7 +64,7 @@ impl BulkOperation {
         Self { store, action, filter, is_dry_run: false, after: None, is_finished: false, count: 0, skipped: 0 }
     }
 
-    /// Only counts the tasks, and changes none. A step then examines [`SEARCH_BOUND`] tasks.
+    /// Only counts the tasks, and changes none. A step then examines [`MAX_SEARCH_TASKS`] tasks.
     pub fn dry_run(self) -> Self {
         Self { is_dry_run: true, ..self }
     }
@@ -90,8 +90,8 @@ impl BulkOperation {
         }
         // The oldest go first, so that retried messages keep their order in their key.
         let filter = Filter { states, newest_first: false, ..self.filter.clone() };
-        let size = if self.is_dry_run { SEARCH_BOUND } else { STEP };
-        let found = self.store.find(&filter, size, SEARCH_BOUND, self.after.clone())?;
+        let size = if self.is_dry_run { MAX_SEARCH_TASKS } else { STEP };
+        let found = self.store.find(&filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
         let matched = found.ids.len() as u64;
         let changed = match self.is_dry_run || matched == 0 {
             true => matched,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::SystemTime;
 
-use super::{Filter, SEARCH_BOUND};
+use super::{Filter, MAX_SEARCH_TASKS};
 use crate::bounds::check_count;
 use crate::broker::Broker;
 use crate::error::Result;
@@ -124,7 +124,7 @@ impl Broker {
         check_count("limit", limit, usize::MAX)?;
         let (mut groups, mut examined) = (BTreeMap::new(), 0);
         loop {
-            let found = self.store().find(filter, SEARCH_BOUND, SEARCH_BOUND.min(limit - examined), next)?;
+            let found = self.store().find(filter, MAX_SEARCH_TASKS, MAX_SEARCH_TASKS.min(limit - examined), next)?;
             for group in self.store().group_failures(found.ids)? {
                 match groups.entry((group.queue.clone(), group.pattern.clone())) {
                     Entry::Vacant(entry) => _ = entry.insert(group),

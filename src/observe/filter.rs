@@ -11,7 +11,7 @@ use crate::store::Cursor;
 use crate::task::{GroupId, State};
 
 /// The most tasks that one call of [`Broker::search`] examines.
-pub const SEARCH_BOUND: usize = 10_000;
+pub const MAX_SEARCH_TASKS: usize = 10_000;
 
 /// Selects the tasks and keyed messages that meet all of its conditions. With none, it matches everything.
 ///
@@ -59,7 +59,7 @@ impl Filter {
     }
 
     /// Only tasks with this job name.
-    pub fn job(self, name: impl Into<String>) -> Self {
+    pub fn job_name(self, name: impl Into<String>) -> Self {
         Self { job: Some(name.into()), ..self }
     }
 
@@ -131,7 +131,7 @@ impl Filter {
 impl Broker {
     /// Up to `size` of the tasks that match `filter`, from the start or from where an earlier page ended.
     ///
-    /// A call examines at most [`SEARCH_BOUND`] tasks. If that is not enough to fill the page, the page is
+    /// A call examines at most [`MAX_SEARCH_TASKS`] tasks. If that is not enough to fill the page, the page is
     /// short or empty, [says so](Page::stopped_at_bound), and has a cursor to go on from.
     ///
     /// Tasks come queue by queue: the unfinished ones in the queue's order, then the dead, cancelled and
@@ -159,7 +159,7 @@ impl Broker {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
-        let page = check_count("size", size, SEARCH_BOUND).and_then(|()| self.store().search(filter, size, after));
+        let page = check_count("size", size, MAX_SEARCH_TASKS).and_then(|()| self.store().search(filter, size, after));
         page.map_err(|error| error.context("searching for tasks"))
     }
 

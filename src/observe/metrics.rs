@@ -17,14 +17,14 @@ const BOUNDS: [u64; 19] = [
 
 /// How tasks and attempts ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct TaskCounts {
     pub(crate) done: u64,
     pub(crate) failed: u64,
     pub(crate) dead: u64,
     pub(crate) expired: u64,
 }
 
-impl Counts {
+impl TaskCounts {
     /// Tasks that were acked.
     pub fn done(&self) -> u64 {
         self.done
@@ -98,7 +98,7 @@ impl Histogram {
 pub struct JobMetrics {
     pub(crate) queue: String,
     pub(crate) job: Option<String>,
-    pub(crate) counts: Counts,
+    pub(crate) counts: TaskCounts,
     pub(crate) wait_time: Histogram,
     pub(crate) run_time: Histogram,
 }
@@ -110,12 +110,12 @@ impl JobMetrics {
     }
 
     /// The job name, if the tasks have one. Names beyond a queue's first 100 are counted as `(other)`.
-    pub fn job(&self) -> Option<&str> {
+    pub fn job_name(&self) -> Option<&str> {
         self.job.as_deref()
     }
 
     /// How its tasks and attempts ended.
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> TaskCounts {
         self.counts
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::Counts;
+use super::TaskCounts;
 use super::metrics::check_scope;
 use crate::broker::Broker;
 use crate::error::Result;
@@ -12,22 +12,22 @@ const SAMPLE_LIFE: Duration = Duration::from_secs(30);
 
 /// One interval of a [`Series`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Point {
+pub struct SeriesPoint {
     pub(crate) at: SystemTime,
-    pub(crate) counts: Counts,
+    pub(crate) counts: TaskCounts,
     pub(crate) backlog: Option<u64>,
     pub(crate) backlog_age: Option<Duration>,
     pub(crate) running: Option<u64>,
 }
 
-impl Point {
+impl SeriesPoint {
     /// When the interval starts.
     pub fn at(&self) -> SystemTime {
         self.at
     }
 
     /// The tasks and attempts that ended in it.
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> TaskCounts {
         self.counts
     }
 
@@ -51,7 +51,7 @@ impl Point {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Series {
     pub(crate) step: Duration,
-    pub(crate) points: Vec<Point>,
+    pub(crate) points: Vec<SeriesPoint>,
 }
 
 impl Series {
@@ -61,18 +61,18 @@ impl Series {
     }
 
     /// The points, oldest first, with no interval left out. The last interval has not ended yet.
-    pub fn points(&self) -> &[Point] {
+    pub fn points(&self) -> &[SeriesPoint] {
         &self.points
     }
 
     /// Repeats each sample in the intervals soon after it that have none, so that only outages are gaps.
     fn fill_short_gaps(mut self) -> Self {
-        let (life, mut sampled) = (SAMPLE_LIFE.max(self.step), None::<Point>);
+        let (life, mut sampled) = (SAMPLE_LIFE.max(self.step), None::<SeriesPoint>);
         for point in &mut self.points {
             if point.backlog.is_some() {
                 sampled = Some(*point);
             } else if let Some(last) = sampled.filter(|last| point.at <= last.at + life) {
-                *point = Point { at: point.at, counts: point.counts, ..last };
+                *point = SeriesPoint { at: point.at, counts: point.counts, ..last };
             }
         }
         self

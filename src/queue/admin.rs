@@ -31,7 +31,7 @@ impl Page {
         self.next.clone()
     }
 
-    /// Whether a search examined [`SEARCH_BOUND`](crate::SEARCH_BOUND) tasks without filling this page.
+    /// Whether a search examined [`MAX_SEARCH_TASKS`](crate::MAX_SEARCH_TASKS) tasks without filling this page.
     /// More tasks may match, and the [cursor](Self::next_cursor) goes on from there.
     pub fn stopped_at_bound(&self) -> bool {
         self.stopped_at_bound

@@ -8,12 +8,12 @@ use postgres::types::Type;
 use super::Store;
 use crate::db::{Retry, column};
 use crate::error::Result;
-use crate::observe::{Counts, Histogram, JobMetrics, Point, Series};
+use crate::observe::{TaskCounts, Histogram, JobMetrics, SeriesPoint, Series};
 use crate::time::{from_seconds, to_seconds};
 
-fn counts_from(row: &Row) -> Result<Counts> {
+fn counts_from(row: &Row) -> Result<TaskCounts> {
     let count = |name| column(row, name).map(i64::unsigned_abs);
-    Ok(Counts { done: count("done")?, failed: count("failed")?, dead: count("dead")?, expired: count("expired")? })
+    Ok(TaskCounts { done: count("done")?, failed: count("failed")?, dead: count("dead")?, expired: count("expired")? })
 }
 
 fn job_from(row: &Row) -> Result<JobMetrics> {
@@ -31,8 +31,8 @@ fn job_from(row: &Row) -> Result<JobMetrics> {
     })
 }
 
-fn point_from(row: &Row) -> Result<Point> {
-    Ok(Point {
+fn point_from(row: &Row) -> Result<SeriesPoint> {
+    Ok(SeriesPoint {
         at: column(row, "at")?,
         counts: counts_from(row)?,
         backlog: column::<Option<_>>(row, "backlog")?.map(i64::unsigned_abs),

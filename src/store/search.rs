@@ -7,7 +7,7 @@ use super::{Cursor, Store};
 use crate::db::{Retry, column};
 use crate::error::Result;
 use crate::info::TaskInfo;
-use crate::observe::{FailureGroup, Filter, SEARCH_BOUND};
+use crate::observe::{FailureGroup, Filter, MAX_SEARCH_TASKS};
 use crate::queue::Page;
 use crate::task::State;
 
@@ -85,7 +85,7 @@ impl Store {
     }
 
     pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
-        let Found { ids, next, .. } = self.find(filter, size, SEARCH_BOUND, after)?;
+        let Found { ids, next, .. } = self.find(filter, size, MAX_SEARCH_TASKS, after)?;
         let stopped_at_bound = next.is_some() && ids.len() < size;
         Ok(Page { tasks: self.previews(ids, filter.state_names())?, next, stopped_at_bound })
     }

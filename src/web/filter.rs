@@ -45,7 +45,7 @@ pub(super) fn parse(params: &Params) -> Result<Filter, Problem> {
         Ok(match name {
             "queue" => filter.queue(value),
             "state" => filter.state(value.parse()?),
-            "job" => filter.job(value),
+            "job" => filter.job_name(value),
             "tenant" => filter.tenant(value),
             "key" => filter.key(value),
             "group" => filter.group(value.parse()?),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use super::http::{Response, Status};
-use crate::{Broker, Counts, Histogram, JobMetrics, QueueInfo, Result};
+use crate::{Broker, TaskCounts, Histogram, JobMetrics, QueueInfo, Result};
 
 /// Queue names may be made from data, so these bound the number of series. What is left out is counted.
 const MAX_QUEUES: usize = 1000;
@@ -23,11 +23,11 @@ const GAUGES: [Metric<QueueInfo, f64>; 6] = [
     ("queue_paused", "1 if the queue is paused.", |queue| u8::from(queue.is_paused()).into()),
 ];
 
-const COUNTERS: [Metric<Counts, u64>; 4] = [
-    ("tasks_done_total", "Tasks that were acked.", Counts::done),
-    ("attempts_failed_total", "Attempts that failed or whose lease ran out.", Counts::failed),
-    ("tasks_dead_total", "Tasks that died.", Counts::dead),
-    ("tasks_expired_total", "Tasks that expired.", Counts::expired),
+const COUNTERS: [Metric<TaskCounts, u64>; 4] = [
+    ("tasks_done_total", "Tasks that were acked.", TaskCounts::done),
+    ("attempts_failed_total", "Attempts that failed or whose lease ran out.", TaskCounts::failed),
+    ("tasks_dead_total", "Tasks that died.", TaskCounts::dead),
+    ("tasks_expired_total", "Tasks that expired.", TaskCounts::expired),
 ];
 
 /// A database that is down gives `pgwake_up 0`, so that an alert can tell it from a dashboard that is down.
@@ -62,7 +62,7 @@ fn collect(broker: &Broker) -> Result<Exposition> {
         for job in &jobs {
             // Prometheus itself sets the label `job`.
             let labels =
-                format!("{},{}", label("queue", job.queue()), label("job_name", job.job().unwrap_or_default()));
+                format!("{},{}", label("queue", job.queue()), label("job_name", job.job_name().unwrap_or_default()));
             text.sample(name, &labels, read(&job.counts()));
         }
     }

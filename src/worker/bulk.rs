@@ -7,17 +7,17 @@ use std::slice;
 use std::time::Duration;
 
 use super::failure::Failure;
-use super::handler::Handler;
+use super::handler::{Handler, Private};
 use crate::queue::{AckTransaction, Claim, Kind, Plain};
 use crate::task::TaskId;
 
 pub(super) const MAX_BULK_SIZE: usize = 10_000;
 
-type BulkFn<K> = dyn Fn(&[Claim<K>], &mut Failures) -> Result<(), Failure> + Send + Sync;
+type BulkFn<K> = dyn Fn(&[Claim<K>], &mut BulkFailures) -> Result<(), Failure> + Send + Sync;
 
 /// A handler that takes many tasks in one call, such as one that writes them all with a single statement.
 ///
-/// The handler [adds](Failures::add) a failure for each task that it could not handle. `Ok` acks the other
+/// The handler [adds](BulkFailures::add) a failure for each task that it could not handle. `Ok` acks the other
 /// tasks, and an error fails them. A panic or a permanent error does not say which task is faulty, so the
 /// handler is then called again with each task alone.
 ///
@@ -25,10 +25,10 @@ type BulkFn<K> = dyn Fn(&[Claim<K>], &mut Failures) -> Result<(), Failure> + Sen
 ///
 /// ```no_run
 /// use std::time::Duration;
-/// use pgwake::{Bulk, Failure, Task, Worker};
+/// use pgwake::{BulkHandler, Failure, Task, Worker};
 /// # let clicks = pgwake::Broker::connect("")?.queue("clicks")?;
 ///
-/// let count = Bulk::new(500, Duration::from_millis(200), |tasks: &[Task], failures| {
+/// let count = BulkHandler::new(500, Duration::from_millis(200), |tasks: &[Task], failures| {
 ///     for task in tasks {
 ///         match std::str::from_utf8(task.payload()) {
 ///             Ok(url) => println!("{url}"),
@@ -40,17 +40,17 @@ type BulkFn<K> = dyn Fn(&[Claim<K>], &mut Failures) -> Result<(), Failure> + Sen
 /// let worker = Worker::pool().queue(&clicks, count).start()?;
 /// # Ok::<(), pgwake::Error>(())
 /// ```
-pub struct Bulk<K: Kind = Plain> {
+pub struct BulkHandler<K: Kind = Plain> {
     pub(super) size: usize,
     pub(super) max_wait: Duration,
     handler: Box<BulkFn<K>>,
 }
 
-/// The tasks of a [`Bulk`] that failed, each with its own reason.
+/// The tasks of a [`BulkHandler`] that failed, each with its own reason.
 #[derive(Debug, Default)]
-pub struct Failures(HashMap<TaskId, Failure>);
+pub struct BulkFailures(HashMap<TaskId, Failure>);
 
-impl<K: Kind> Bulk<K> {
+impl<K: Kind> BulkHandler<K> {
     /// Calls `handler` once `size` tasks are claimed, or the first of them has waited for `max_wait`.
     ///
     /// `size` is from 1 to 10,000. A bulk is also full when its payloads reach 16 MiB. No thread is occupied
@@ -58,13 +58,13 @@ impl<K: Kind> Bulk<K> {
     pub fn new(
         size: usize,
         max_wait: Duration,
-        handler: impl Fn(&[Claim<K>], &mut Failures) -> Result<(), Failure> + Send + Sync + 'static,
+        handler: impl Fn(&[Claim<K>], &mut BulkFailures) -> Result<(), Failure> + Send + Sync + 'static,
     ) -> Self {
         Self { size, max_wait, handler: Box::new(handler) }
     }
 
     /// Runs the handler. The returned result applies to each task that has no entry in `failures`.
-    pub(super) fn handle_all(&self, claims: &[Claim<K>], failures: &mut Failures) -> Result<(), Failure> {
+    pub(super) fn handle_all(&self, claims: &[Claim<K>], failures: &mut BulkFailures) -> Result<(), Failure> {
         let called = catch_unwind(AssertUnwindSafe(|| (self.handler)(claims, failures)));
         let failure = match called {
             Ok(Err(failure)) if failure.is_permanent() => failure,
@@ -87,19 +87,19 @@ impl<K: Kind> Bulk<K> {
     }
 }
 
-impl<K: Kind> Handler<K> for Bulk<K> {
+impl<K: Kind> Handler<K> for BulkHandler<K> {
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure> {
-        let mut failures = Failures::default();
+        let mut failures = BulkFailures::default();
         let result = self.handle_all(slice::from_ref(claim), &mut failures);
         failures.result_for(claim, &result)
     }
 
-    fn as_bulk(&self) -> Option<&Self> {
+    fn as_bulk(&self, _: Private) -> Option<&Self> {
         Some(self)
     }
 }
 
-impl Failures {
+impl BulkFailures {
     /// Fails, or snoozes, one task of the bulk. A later call for the same task replaces this one.
     pub fn add<K: Kind>(&mut self, task: &Claim<K>, failure: impl Into<Failure>) {
         self.0.insert(task.lease().first, failure.into());
@@ -111,8 +111,8 @@ impl Failures {
     }
 }
 
-impl<K: Kind> fmt::Debug for Bulk<K> {
+impl<K: Kind> fmt::Debug for BulkHandler<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bulk").field("size", &self.size).field("max_wait", &self.max_wait).finish_non_exhaustive()
+        f.debug_struct("BulkHandler").field("size", &self.size).field("max_wait", &self.max_wait).finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::bulk::Bulk;
+use super::bulk::BulkHandler;
 use super::failure::Failure;
 use crate::queue::{Claim, Kind, Plain};
 use crate::task::Message;
@@ -10,7 +10,7 @@ use crate::task::Message;
 /// What a [pool](crate::Worker::pool) runs for each task or batch of a queue.
 ///
 /// Any `Fn(&Task) -> Result<(), Failure>` or `Fn(&Batch) -> Result<(), Failure>` is one. A closure must name
-/// the type of its argument. [`Router`](crate::Router) and [`Bulk`] are handlers too.
+/// the type of its argument. [`Router`](crate::Router) and [`BulkHandler`] are handlers too.
 pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
     /// Does the work. `Ok` acks it.
     ///
@@ -21,16 +21,20 @@ pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
 
     /// Reports a mistake in how the handler was set up, before any task is claimed.
     #[doc(hidden)]
-    fn check(&self) -> crate::Result<()> {
+    fn check(&self, _: Private) -> crate::Result<()> {
         Ok(())
     }
 
     /// Lets the worker recognise a bulk handler.
     #[doc(hidden)]
-    fn as_bulk(&self) -> Option<&Bulk<K>> {
+    fn as_bulk(&self, _: Private) -> Option<&BulkHandler<K>> {
         None
     }
 }
+
+/// Users cannot name this type, so they can neither call nor override the methods that take it.
+#[derive(Debug)]
+pub struct Private;
 
 impl<K: Kind, F: Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync + 'static> Handler<K> for F {
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure> {

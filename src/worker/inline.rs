@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::decision::{Decision, ending_of};
 use super::event::Ending;
-use super::handler::{Handler, catch_panic};
+use super::handler::{Handler, catch_panic, Private};
 use super::per_thread::keep_values;
 use crate::error::{Error, Result};
 use crate::queue::{Kind, Queue};
@@ -71,7 +71,7 @@ impl<K: Kind> Queue<K> {
     }
 
     fn run_ready(&self, handler: &impl Handler<K>) -> Result<Vec<InlineRun>> {
-        handler.check().map_err(self.doing("running"))?;
+        handler.check(Private).map_err(self.doing("running"))?;
         let (queue, mut runs) = (self.clone().with_renewal(true), Vec::new());
         while let Some(claim) = queue.fetch_blocking(Duration::ZERO)? {
             if runs.len() == MAX_CALLS {

@@ -36,7 +36,7 @@ mod state;
 mod watchdog;
 
 pub use builder::WorkerBuilder;
-pub use bulk::{Bulk, Failures};
+pub use bulk::{BulkHandler, BulkFailures};
 pub use event::{Ending, Event, Obstacle};
 pub use failure::Failure;
 #[cfg(feature = "anyhow")]

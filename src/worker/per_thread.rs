@@ -68,7 +68,7 @@ pub(super) fn keep_values<T>(body: impl FnOnce() -> T) -> T {
 pub struct PerThread<S> {
     identity: Arc<()>,
     make: Arc<dyn Fn() -> Result<S, Failure> + Send + Sync>,
-    is_broken: fn(&S) -> bool,
+    is_broken: Arc<dyn Fn(&S) -> bool + Send + Sync>,
 }
 
 impl<S: 'static> PerThread<S> {
@@ -76,13 +76,13 @@ impl<S: 'static> PerThread<S> {
     /// the thread's next task calls it again.
     pub fn new<E: Into<Failure>>(make: impl Fn() -> Result<S, E> + Send + Sync + 'static) -> Self {
         let is_closed_client = |value: &S| (value as &dyn Any).downcast_ref().is_some_and(postgres::Client::is_closed);
-        Self { identity: Arc::new(()), make: Arc::new(move || make().map_err(Into::into)), is_broken: is_closed_client }
+        Self { identity: Arc::new(()), make: Arc::new(move || make().map_err(Into::into)), is_broken: Arc::new(is_closed_client) }
     }
 
     /// Says how to recognise a value that must be made anew, such as a struct whose client is closed.
     #[must_use]
-    pub fn discard_if(self, is_broken: fn(&S) -> bool) -> Self {
-        Self { is_broken, ..self }
+    pub fn discard_if(self, is_broken: impl Fn(&S) -> bool + Send + Sync + 'static) -> Self {
+        Self { is_broken: Arc::new(is_broken), ..self }
     }
 
     /// Lends this thread's value to `body`. A nested call gets a second value.
@@ -143,7 +143,7 @@ impl<S: 'static> PerThread<S> {
 
 impl<S> Clone for PerThread<S> {
     fn clone(&self) -> Self {
-        Self { identity: self.identity.clone(), make: self.make.clone(), is_broken: self.is_broken }
+        Self { identity: self.identity.clone(), make: self.make.clone(), is_broken: self.is_broken.clone() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::failure::Failure;
-use super::handler::{Handler, catch_panic};
+use super::handler::{Handler, catch_panic, Private};
 #[cfg(feature = "json")]
 use super::{job::Job, per_thread::PerThread};
 use crate::backoff::Backoff;
@@ -168,7 +168,7 @@ impl<K: Kind> Handler<K> for Router<K> {
         Ok(())
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, _: Private) -> Result<()> {
         self.mistake.clone().map_or(Ok(()), Err)
     }
 }

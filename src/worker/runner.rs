@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::bulk::{Failures, MAX_BULK_SIZE};
+use super::bulk::{BulkFailures, MAX_BULK_SIZE};
 use super::decision::Decision;
 use super::event::Obstacle;
 use super::failure::Failure;
-use super::handler::{AroundHook, Handler, HandlerCall, catch_panic};
+use super::handler::{AroundHook, Handler, HandlerCall, catch_panic, Private};
 use super::options::QueueOptions;
 use crate::backoff::Backoff;
 use crate::bounds::{check_count, storable};
@@ -30,7 +30,7 @@ pub(super) struct ServedQueue {
     pub options: QueueOptions,
     pub poll_backoff: Backoff,
     pub retry_backoff: Backoff,
-    /// The most claims in one handler call. It is 1 unless the handler is a `Bulk`.
+    /// The most claims in one handler call. It is 1 unless the handler is a `BulkHandler`.
     pub bulk_size: usize,
     pub bulk_wait: Duration,
     /// The obstacles that have been reported, so that each is reported only once.
@@ -95,9 +95,9 @@ pub(super) struct NewQueue {
 
 impl NewQueue {
     pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<Self> {
-        let (bulk_size, bulk_wait) = handler.as_bulk().map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
+        let (bulk_size, bulk_wait) = handler.as_bulk(Private).map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
         let checked = queue.check_options().and(options.check()).and(check_count("size", bulk_size, MAX_BULK_SIZE));
-        checked.and(handler.check()).map_err(queue.doing("starting a worker on"))?;
+        checked.and(handler.check(Private)).map_err(queue.doing("starting a worker on"))?;
         let served = ServedQueue {
             context: queue.shared_context(),
             name: queue.name().into(),
@@ -156,8 +156,8 @@ impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
     fn run(&self, claims: &mut Vec<AnyClaim>, around: Option<&AroundHook>, decisions: &mut Vec<Decision>) {
         // Every claim was boxed by `claim` above, so the downcast always succeeds.
         let claims = claims.drain(..).filter_map(|claim| claim.downcast::<Claim<K>>().ok());
-        if let Some(bulk) = self.handler.as_bulk() {
-            let (claims, mut failures) = (Vec::from_iter(claims.map(|claim| *claim)), Failures::default());
+        if let Some(bulk) = self.handler.as_bulk(Private) {
+            let (claims, mut failures) = (Vec::from_iter(claims.map(|claim| *claim)), BulkFailures::default());
             let whole = self.call(&claims, around, || bulk.handle_all(&claims, &mut failures));
             decisions.extend(claims.iter().map(|claim| Decision::new(claim, failures.result_for(claim, &whole))));
         } else {

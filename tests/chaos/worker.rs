@@ -11,7 +11,7 @@ use pgwake::postgres::{Client, NoTls};
 use pgwake::{Batch, Claim, Ending, Event, Failure, Kind, Queue, Schedule, Stop, Task, TaskId, WakeMode, Worker};
 
 use crate::ledger::{Entry, Fact, now};
-use crate::plan::{Job, Number, STORED_TICK, TICK, TIMEOUT};
+use crate::plan::{Job, LIMITED, Number, STORED_TICK, TICK, TIMEOUT};
 use crate::process::Process;
 use crate::support::ms;
 
@@ -135,7 +135,9 @@ fn handle<K: Kind>(process: &Process, claim: &Claim<K>, items: &Items) -> Result
         Job::HandOff => claim.follow_up(process.plain.envelope(first.follow_up().task()))?,
         Job::Answer => claim.set_result(first.0.to_be_bytes())?,
         Job::Hold => {
-            std::thread::sleep(ms(20));
+            // Without the limit, the leases must overlap even if a busy machine starts the handlers far apart.
+            let is_unlimited = process.config.plan.plant_bugs && first.source() == LIMITED;
+            std::thread::sleep(ms(if is_unlimited { 600 } else { 20 }));
             let held = Entry::new(Fact::Held, first, at);
             if claim.stop_requested() != Some(Stop::LeaseLost) {
                 process.ledger.note_all([held]);

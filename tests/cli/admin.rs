@@ -135,6 +135,18 @@ fn retry_and_cancel_do_what_they_can_and_name_the_rest() {
 }
 
 #[test]
+fn a_taken_dedup_key_does_not_keep_retry_from_the_other_tasks() {
+    let cli = Cli::new();
+    let (queue, task) = (cli.db.queue(), || pgwake::NewTask::new("x").dedup_key("same"));
+    let blocked = queue.enqueue(task()).unwrap().id();
+    fetch(&queue).fail_permanently("no").unwrap();
+    let other = dead_task(&cli);
+    queue.enqueue(task()).unwrap();
+    cli.run(&format!("retry {blocked} {other}")).exits(1).says("dedup key");
+    assert_eq!([blocked, other].map(|id| cli.task(id).state()), [State::Dead, State::Ready]);
+}
+
+#[test]
 fn a_paused_queue_hands_out_nothing_until_it_is_resumed() {
     let cli = Cli::new();
     cli.enqueue("x");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pgwake::crossbeam_channel::unbounded;
 use pgwake::postgres::Client;
-use pgwake::{Batch, Bulk, Ending, ErrorKind, Event, Failed, Failure, NewTask, PerThread, Task, Worker};
+use pgwake::{Batch, BulkHandler, Ending, ErrorKind, Event, Failed, Failure, NewTask, PerThread, Task, Worker};
 
 use crate::support::db::{Db, fetch};
 use crate::support::proxy::Fault;
@@ -25,7 +25,7 @@ fn a_full_bulk_starts_at_once_and_each_task_has_its_own_outcome() {
     let db = Db::new();
     let queue = db.queue();
     let (called, sizes) = unbounded();
-    let bulk = Bulk::new(4, NEVER, move |tasks: &[Task], failures| {
+    let bulk = BulkHandler::new(4, NEVER, move |tasks: &[Task], failures| {
         called.send(tasks.len())?;
         for task in tasks {
             match task.payload() {
@@ -56,7 +56,7 @@ fn a_bulk_that_does_not_fill_starts_after_its_wait() {
     let db = Db::new();
     db.queue().enqueue_many(["x"; 250]).unwrap();
     let ((called, sizes), start) = (unbounded(), Instant::now());
-    let bulk = Bulk::new(100, ms(300), move |tasks: &[Task], _| Ok(called.send(tasks.len())?));
+    let bulk = BulkHandler::new(100, ms(300), move |tasks: &[Task], _| Ok(called.send(tasks.len())?));
     let last = Worker::pool().threads(3).queue(&db.queue(), bulk).run_until_empty().unwrap();
     let mut sizes = Vec::from_iter(sizes.try_iter());
     sizes.sort();
@@ -70,7 +70,7 @@ fn a_bulk_that_panics_or_fails_for_good_blames_only_the_faulty_task() {
         let db = Db::new();
         db.queue().enqueue_many(["a", fault, "b"].map(|name| NewTask::new(name).max_attempts(1))).unwrap();
         let keyed = db.keyed();
-        let bulk = Bulk::new(3, NEVER, move |tasks: &[Task], _| {
+        let bulk = BulkHandler::new(3, NEVER, move |tasks: &[Task], _| {
             tasks.iter().try_for_each(|task| match task.payload() {
                 b"panic" => panic!("boom"),
                 b"permanent" => Err(Failure::permanent("no")),
@@ -85,7 +85,7 @@ fn a_bulk_that_panics_or_fails_for_good_blames_only_the_faulty_task() {
 #[test]
 fn a_bulk_size_out_of_range_is_refused() {
     let db = Db::new();
-    let started = Worker::pool().queue(&db.queue(), Bulk::new(0, NEVER, |_: &[Task], _| Ok(()))).start();
+    let started = Worker::pool().queue(&db.queue(), BulkHandler::new(0, NEVER, |_: &[Task], _| Ok(()))).start();
     assert!(started.unwrap_err().to_string().contains("size"));
 }
 
@@ -175,6 +175,20 @@ fn a_threads_client_is_reused_and_remade_after_a_panic_or_a_closed_connection() 
     assert_eq!(Vec::from_iter(backends.chunk_by(PartialEq::eq).map(<[i32]>::len)), [3, 2, 1]);
     let alive = format!("SELECT count(*) = 0 FROM pg_stat_activity WHERE pid = {}", backends[5]);
     eventually("the thread's end closes its client", || db.value(&alive));
+}
+
+#[test]
+fn a_value_that_counts_as_broken_is_made_anew() {
+    let db = Db::new();
+    db.queue().enqueue_many(["x"; 5]).unwrap();
+    let (most, (seen, uses)) = (2, unbounded());
+    let counters = PerThread::new(|| Ok::<_, Failure>(0)).discard_if(move |uses| *uses == most);
+    let handler = counters.handler(move |_: &Task, uses| {
+        *uses += 1;
+        Ok(seen.send(*uses)?)
+    });
+    db.queue().run_inline(&handler).unwrap();
+    assert_eq!(Vec::from_iter(uses.try_iter()), [1, 2, 1, 2, 1]);
 }
 
 #[test]

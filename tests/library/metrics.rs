@@ -11,7 +11,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 fn counts(job: &JobMetrics) -> (Option<&str>, [u64; 4]) {
     let counts = job.counts();
-    (job.job(), [counts.done(), counts.failed(), counts.dead(), counts.expired()])
+    (job.job_name(), [counts.done(), counts.failed(), counts.dead(), counts.expired()])
 }
 
 fn fold(db: &Db) {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use pgwake::{BulkAction, ErrorKind, Filter, NewTask, SEARCH_BOUND, State, TaskId};
+use pgwake::{BulkAction, ErrorKind, Filter, NewTask, MAX_SEARCH_TASKS, State, TaskId};
 
 use crate::support::NEVER;
 use crate::support::db::{Db, fetch};
@@ -112,9 +112,9 @@ fn the_longest_running_tasks_of_all_queues_come_first() {
 #[test]
 fn a_search_stops_at_its_bound_and_goes_on() {
     let db = Db::new();
-    db.queue().enqueue_many(vec!["x"; SEARCH_BOUND + 5]).unwrap();
+    db.queue().enqueue_many(vec!["x"; MAX_SEARCH_TASKS + 5]).unwrap();
     let id = db.queue().enqueue(NewTask::new("x").job_name("rare")).unwrap().id();
-    let filter = Filter::new().job("rare");
+    let filter = Filter::new().job_name("rare");
     let first = db.broker.search(&filter, 10, None).unwrap();
     assert!(first.tasks().is_empty() && first.stopped_at_bound());
     let second = db.broker.search(&filter, 10, first.next_cursor()).unwrap();

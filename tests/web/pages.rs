@@ -82,7 +82,7 @@ fn a_huge_payload_is_cut_and_not_refreshed() {
 #[test]
 fn a_search_stops_at_its_bound_and_goes_on() {
     let site = Site::new();
-    site.db.queue().enqueue_many((0..pgwake::SEARCH_BOUND + 10).map(|_| "hay")).unwrap();
+    site.db.queue().enqueue_many((0..pgwake::MAX_SEARCH_TASKS + 10).map(|_| "hay")).unwrap();
     site.db.queue().enqueue(NewTask::new("needle").job_name("rare")).unwrap();
     let first = site.get("/tasks?job=rare").has("stopped after examining 10,000 tasks").lacks("needle");
     site.get(&first.link("/tasks?job=rare&amp;after=").replace("&amp;", "&")).has("needle").lacks("Search further");

@@ -1,7 +1,7 @@
 //! The commands that change the schema, a queue, or tasks by id.
 
 use anyhow::Result;
-use pgwake::{Broker, TaskId};
+use pgwake::{Broker, ErrorKind, TaskId};
 use serde_json::json;
 
 use crate::database::Database;
@@ -42,8 +42,12 @@ impl Action {
         let Self { call, participle, refusal } = *self;
         let (broker, mut exit) = (database.open()?, Exit::Success);
         for &id in ids {
-            let applied = call(&broker, id)?;
-            let message = if applied { format!("{participle} task {id}") } else { format!("task {id} {refusal}") };
+            let (applied, message) = match call(&broker, id) {
+                Ok(true) => (true, format!("{participle} task {id}")),
+                Ok(false) => (false, format!("task {id} {refusal}")),
+                Err(error) if error.kind() == ErrorKind::InvalidInput => (false, error.to_string()),
+                Err(error) => return Err(error.into()),
+            };
             format.confirm(message, &json!({ "id": id.get(), participle: applied }))?;
             exit = if applied { exit } else { Exit::Error };
         }

@@ -48,7 +48,7 @@ impl FilterArgs {
     /// The filter that the options describe. `queue` is the command's positional argument, if it has one.
     pub fn build(&self, queue: Option<&String>) -> Filter {
         let mut filter = queue.or(self.queue.as_ref()).into_iter().fold(Filter::new(), Filter::queue);
-        filter = self.job.iter().fold(filter, Filter::job);
+        filter = self.job.iter().fold(filter, Filter::job_name);
         filter = self.tenant.iter().fold(filter, Filter::tenant);
         filter = self.key.iter().fold(filter, Filter::key);
         filter = self.group.into_iter().fold(filter, Filter::group);

@@ -250,7 +250,7 @@ fn object(info: &GroupInfo) -> Value {
         "expired": info.expired(),
         "purged": info.purged(),
         "followers": info.followers(),
-        "age": info.age().as_secs_f64(),
+        "age_seconds": info.age().as_secs_f64(),
         "created_at": time::utc(info.created_at()),
         "closed_at": info.closed_at().and_then(time::utc),
         "finished_at": info.finished_at().and_then(time::utc),

@@ -14,7 +14,7 @@ pub fn object(job: &JobMetrics, now: SystemTime) -> Value {
     json!({
         "time": time::utc(now),
         "queue": job.queue(),
-        "job": job.job(),
+        "job": job.job_name(),
         "done": counts.done(),
         "failed": counts.failed(),
         "dead": counts.dead(),
@@ -46,7 +46,7 @@ pub fn table(jobs: &[JobMetrics]) -> String {
         let counts = job.counts();
         [
             text::line(job.queue()),
-            text::line(job.job().unwrap_or("-")),
+            text::line(job.job_name().unwrap_or("-")),
             text::count(counts.done()),
             text::count(counts.failed()),
             text::count(counts.dead()),

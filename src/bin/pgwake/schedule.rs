@@ -173,7 +173,7 @@ fn to_json(schedule: &ScheduleInfo) -> Value {
         "key": schedule.key(),
         "cron": schedule.cron(),
         "zone": schedule.time_zone(),
-        "every": schedule.interval().map(|interval| interval.as_secs_f64()),
+        "every_seconds": schedule.interval().map(|interval| interval.as_secs_f64()),
         "missed": schedule.missed_ticks().as_str(),
         "skip_while_unfinished": schedule.skips_while_unfinished(),
         "paused": schedule.is_paused(),

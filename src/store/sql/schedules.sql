@@ -2,12 +2,12 @@
 CREATE OR REPLACE VIEW schedules AS
 SELECT name, true AS stored, queue, cron, (rule).zone, (rule).every, missed, skip_while_unfinished, paused,
        ticked_at AS last_tick, CASE WHEN NOT paused THEN next_tick END AS next_tick, last_task, skipped, last_error,
-       key, payload, options
+       key, payload
 FROM stored_schedule
 UNION ALL
 SELECT name, false, queue, cron, zone, every, missed, skip_while_unfinished, paused,
        ticked_at, CASE WHEN NOT paused AND next_tick > last_tick THEN next_tick END, last_task, skipped, NULL,
-       NULL, NULL, NULL
+       NULL, NULL
 FROM schedule
 WHERE NOT stored;
 

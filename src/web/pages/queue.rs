@@ -67,8 +67,8 @@ fn jobs(jobs: &[JobMetrics], tasks: &Url) -> Markup {
             tbody {
                 @for job in jobs {
                     @let counts = job.counts();
-                    tr id=(widgets::row_id(("job", job.job()))) {
-                        td .wide { @match job.job() {
+                    tr id=(widgets::row_id(("job", job.job_name()))) {
+                        td .wide { @match job.job_name() {
                             Some(name) => a .name href=(tasks.clone().with("job", name)) { (name) },
                             None => span .note { "no job name" },
                         } }

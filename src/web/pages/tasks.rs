@@ -8,7 +8,7 @@ use crate::web::filter;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
 use crate::web::view::{Page, Section, format, task_table, widgets};
-use crate::{SEARCH_BOUND, State};
+use crate::{MAX_SEARCH_TASKS, State};
 
 const PAGE_SIZE: usize = 50;
 
@@ -31,7 +31,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
         (filter::form("tasks", params))
         @if let Some(next) = next_page.as_ref().filter(|_| found.stopped_at_bound()) {
             #bound .banner {
-                span { "The search stopped after examining " (format::plural(SEARCH_BOUND as u64, "task")) ". More may match." }
+                span { "The search stopped after examining " (format::plural(MAX_SEARCH_TASKS as u64, "task")) ". More may match." }
                 .buttons {
                     @if states == [State::Running] { a .button href=(Url::to("workers")) { "Running longest" } }
                     a .button href=(next) { "Search further" }

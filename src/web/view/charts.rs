@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::format;
 use crate::web::app::Context;
 use crate::web::problem::Problem;
-use crate::{Point, Series};
+use crate::{SeriesPoint, Series};
 
 const RANGES: [(&str, Duration); 4] = [
     ("15m", Duration::from_secs(900)),
@@ -44,13 +44,13 @@ pub(in crate::web) fn section(context: &Context<'_>, queue: Option<&str>) -> Res
     let (chosen, span) = range.ok_or_else(|| Problem::bad_request("range must be 15m, 1h, 24h or 7d"))?;
     let series = context.broker.series(queue, span)?;
     let chunks = merge(&series);
-    let times = Vec::from_iter(chunks.iter().filter_map(|chunk| chunk.first()).map(Point::at));
-    let rate = |name, class, read: fn(&Point) -> u64| {
-        let seconds = |chunk: &[Point]| series.step().as_secs_f64() * chunk.len() as f64;
+    let times = Vec::from_iter(chunks.iter().filter_map(|chunk| chunk.first()).map(SeriesPoint::at));
+    let rate = |name, class, read: fn(&SeriesPoint) -> u64| {
+        let seconds = |chunk: &[SeriesPoint]| series.step().as_secs_f64() * chunk.len() as f64;
         let values = chunks.iter().map(|chunk| Some(chunk.iter().map(read).sum::<u64>() as f64 / seconds(chunk)));
         Line { name, class, values: values.collect() }
     };
-    let peak = |name, class, read: fn(&Point) -> Option<f64>| Line {
+    let peak = |name, class, read: fn(&SeriesPoint) -> Option<f64>| Line {
         name,
         class,
         values: chunks.iter().map(|chunk| chunk.iter().filter_map(read).reduce(f64::max)).collect(),
@@ -82,7 +82,7 @@ pub(in crate::web) fn section(context: &Context<'_>, queue: Option<&str>) -> Res
 }
 
 /// Leaves out the last interval, which has not ended and would always look like a drop.
-fn merge(series: &Series) -> Vec<&[Point]> {
+fn merge(series: &Series) -> Vec<&[SeriesPoint]> {
     let ended = series.points().split_last().map_or(&[][..], |(_, ended)| ended);
     ended.rchunks(ended.len().div_ceil(MAX_POINTS).max(1)).rev().collect()
 }

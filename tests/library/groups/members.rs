@@ -127,6 +127,17 @@ fn ten_thousand_and_their_follower_are_stored_together_or_not_at_all() {
 }
 
 #[test]
+fn a_group_that_is_opened_in_a_transaction_takes_members_once_that_has_committed() {
+    let db = Db::new();
+    let mut client = begin(&db, "READ COMMITTED");
+    let group = db.broker.open_group_in(&mut client, NewGroup::new().name("import")).unwrap();
+    assert!(group.info().unwrap().is_none());
+    commit(client).unwrap();
+    db.queue().enqueue(member(&group)).unwrap();
+    assert_eq!((info(&group).state(), info(&group).unfinished()), (GroupState::Open, 1));
+}
+
+#[test]
 fn a_handler_fans_out_with_its_ack_exactly_once() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();

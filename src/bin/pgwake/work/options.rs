@@ -52,7 +52,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "DIRECTORY")]
     pub log_dir: Option<PathBuf>,
     /// Append a line of JSON to this file for each attempt
-    #[arg(long, value_name = "FILE", alias = "job-log")]
+    #[arg(long, value_name = "FILE")]
     pub joblog: Option<PathBuf>,
     /// The program and its arguments, in which {} stands for the input; no shell is involved
     #[arg(last = true, required = true, value_name = "COMMAND")]
