@@ -6,6 +6,10 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[path = "../shards/shards.rs"]
+#[expect(dead_code, reason = "the example uses the rest")]
+mod shards;
+
 mod charts;
 mod cli;
 mod common;
@@ -24,6 +28,7 @@ mod pollers;
 mod pool;
 mod release;
 mod runner;
+mod scaling;
 mod shapes;
 mod steady;
 mod waiting;
@@ -63,11 +68,12 @@ const BENCHMARKS: &[Benchmark] = &[
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
     #[cfg(feature = "json")]
     ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; the argument is the idle seconds"),
-    ("processes", waking::processes, InAll::Run, "the claims that one enqueue causes among many workers"),
+    ("processes", scaling::processes, InAll::Run, "100 worker processes behind PgBouncer beside a lone one"),
     ("release", release::run, InAll::Run, "enqueue, drain and pickup beside release 0.1.0"),
     ("recording", operator::recording, InAll::Run, "what recording metrics costs a drain; the argument is the number of tasks"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
+    ("shards", scaling::shards, InAll::Run, "enqueues on two servers with slow flushes beside one, and the loss of one"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
     ("run", runner::speed, InAll::Run, "`pgwake run` beside xargs and GNU parallel; the argument is the pgwake binary"),
     ("run-memory", runner::memory, InAll::Run, "the memory of `pgwake run` with 100,000 inputs and with a million"),

@@ -5,11 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pgwake::crossbeam_channel::unbounded;
-use pgwake::{Backoff, Batch, Broker, Ending, NewTask, Task, Worker};
+use pgwake::{Backoff, Batch, Broker, NewTask, Task, Worker};
 
-use crate::common::{self, broker, fill, report};
+use crate::common::{self, broker, report};
 use crate::support::db::await_listening;
-use crate::support::{LONG, eventually, ms};
+use crate::support::{LONG, ms};
 
 /// A workflow that passes between a keyed and a plain queue 20 times.
 pub fn hops() {
@@ -86,46 +86,4 @@ pub fn notify() {
         count.into_inner() as f64 / start.elapsed().as_secs_f64()
     });
     ways.iter().zip(rates).for_each(|(way, rate)| report(way, rate, rates[0], "commits/s"));
-}
-
-/// Brokers share nothing, so each stands for a process.
-pub fn processes() {
-    let server = &common::server();
-    let (queue, mut client) = (broker(&server.url(), "s").queue("q").unwrap(), server.client());
-    let mut claims_during = |work: &dyn Fn()| {
-        let before = common::statements(&mut client, "postgres", ".claim_v2(");
-        work();
-        common::statements(&mut client, "postgres", ".claim_v2(") - before
-    };
-    let start = |count: usize, pause: Duration| {
-        Vec::from_iter((0..count).map(|_| {
-            let broker = broker(&server.url(), "s");
-            await_listening(&broker);
-            Worker::builder(&broker.queue("q").unwrap()).threads(2).start(move |task| Ok(task.sleep(pause)?)).unwrap()
-        }))
-    };
-    let done = |workers: &[Worker]| workers.iter().map(|worker| worker.snapshot().count(Ending::Done)).sum::<u64>();
-
-    let idle = start(50, Duration::ZERO);
-    let one_by_one = || (0..40).for_each(|_| queue.enqueue("x").map(|_| thread::sleep(ms(100))).unwrap());
-    // A new connection is slow in its first claims, so this round is not counted.
-    one_by_one();
-    report("50 idle workers, one task", claims_during(&one_by_one) / 40.0, 50.0, "claims");
-    assert_eq!(done(&idle), 80);
-    drop(idle);
-
-    fill(&queue, 100_000, |_| "x".into());
-    let busy = start(4, ms(2));
-    eventually("they are under way", || done(&busy) > 2000);
-    let per_task: [f64; 2] = common::medians(3, |notify| {
-        let before = done(&busy);
-        let stream = || {
-            (0..500).for_each(|_| {
-                queue.enqueue(NewTask::new("x").notify(notify == 1)).map(|_| thread::sleep(ms(1))).unwrap()
-            })
-        };
-        claims_during(&stream) * 1000.0 / (done(&busy) - before) as f64
-    });
-    report("4 busy workers, silent enqueues", per_task[0], per_task[0], "claims/1000");
-    report("4 busy workers, notifying enqueues", per_task[1], per_task[0], "claims/1000");
 }

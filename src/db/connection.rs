@@ -131,6 +131,16 @@ impl Connection {
         result
     }
 
+    /// Whether it has a server session to itself, which it does not behind a pooler.
+    pub fn has_own_session(&mut self) -> Result<bool> {
+        self.prepared.has_own_session(&mut self.client).map_err(Error::from_driver)
+    }
+
+    /// Keeps the pool from using it for another job.
+    pub fn close_after_use(&mut self) {
+        self.broken = true;
+    }
+
     pub(super) fn is_broken(&self) -> bool {
         self.broken || self.client.is_closed()
     }

@@ -58,16 +58,20 @@ impl PreparedStatements {
         sql: &str,
         params: &[Param<'_>],
     ) -> Result<(), postgres::Error> {
-        let Some(entry @ Entry::Counting(USES_BEFORE_PREPARING..)) = self.entries.get_mut(sql) else { return Ok(()) };
-        if self.has_own_session.is_none() {
-            let row = client.query_typed_one(HAS_OWN_SESSION, &[(&self.application_name, Type::TEXT)])?;
-            self.has_own_session = Some(row.try_get(0)?);
-        }
-        if self.has_own_session == Some(true) {
+        let is_due = matches!(self.entries.get(sql), Some(Entry::Counting(USES_BEFORE_PREPARING..)));
+        if is_due && self.has_own_session(client)? {
             let types = Vec::from_iter(params.iter().map(|(_, sql_type)| sql_type.clone()));
-            *entry = Entry::Prepared(client.prepare_typed(sql, &types)?);
+            self.entries.insert(sql.into(), Entry::Prepared(client.prepare_typed(sql, &types)?));
         }
         Ok(())
+    }
+
+    pub fn has_own_session(&mut self, client: &mut Client) -> Result<bool, postgres::Error> {
+        if let Some(known) = self.has_own_session {
+            return Ok(known);
+        }
+        let row = client.query_typed_one(HAS_OWN_SESSION, &[(&self.application_name, Type::TEXT)])?;
+        Ok(*self.has_own_session.insert(row.try_get(0)?))
     }
 
     pub fn clear(&mut self) {

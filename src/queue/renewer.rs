@@ -119,7 +119,7 @@ impl Shared {
     fn on_notice(&self, notice: Notice) {
         let mut state = self.state.lock();
         let listening = match notice {
-            Notice::Notified => state.listening,
+            Notice::Notified | Notice::FoundEmpty(_) => state.listening,
             Notice::Listening(listening) => listening,
             Notice::Closed => false,
         };

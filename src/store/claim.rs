@@ -13,7 +13,7 @@ use super::scan_cursor::{Position, ScanCursor, ScanResult};
 use super::settle::Settler;
 use super::settlement::Settlement;
 use super::{Schema, Store};
-use crate::db::{Batcher, Connection, Deadline, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::Result;
 use crate::host::process_name;
 use crate::info::Stats;
@@ -179,6 +179,16 @@ impl ClaimStatement {
 }
 
 impl Store {
+    /// Tells the queue's other workers that a poll found nothing, and when its hint says to poll again.
+    pub fn report_empty(&self, deadline: Deadline<'_>, queue: &str, keyed: bool, hint: PollHint) -> Result<()> {
+        let topic = self.schema.work_topic(queue, keyed);
+        let payload = topic.found_empty(if let PollHint::At(time) = hint { Some(time) } else { None });
+        self.call(deadline, Retry::Never, move |_, connection| {
+            let params: [Param<'_>; 2] = [(&topic.channel, Type::TEXT), (&payload, Type::TEXT)];
+            connection.query("SELECT pg_catalog.pg_notify($1, $2)", &params).map(drop)
+        })
+    }
+
     /// Says for each queue, given by its name and whether it is keyed, when to poll it. It claims nothing.
     pub fn survey(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<PollHint>> {
         let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();

@@ -2,6 +2,7 @@
 //! their own until a worker leaves.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -45,6 +46,8 @@ pub(super) struct Heartbeats {
     workers: Mutex<HashMap<usize, Listed>>,
     /// Held while a statement is in flight, so that a heartbeat cannot bring back a worker that has left.
     sending: Mutex<()>,
+    /// What the server last answered to them.
+    pub similar_workers: AtomicU32,
 }
 
 struct Listed {
@@ -83,10 +86,10 @@ impl Heartbeats {
     }
 }
 
-/// An SQL expression that stores the heartbeats.
+/// An SQL expression that stores the heartbeats, and gives the least of their counts of similar workers.
 pub(super) fn heartbeat_call<'a>(params: &mut Params<'a>, heartbeats: &'a [Heartbeat]) -> String {
     if heartbeats.is_empty() {
-        return "NULL".into();
+        return "NULL::integer".into();
     }
     let count = |count: usize| i32::try_from(count).unwrap_or(i32::MAX);
     let rows = Vec::from_iter(heartbeats.iter().map(|Heartbeat { id, uptime, status }| {
@@ -102,12 +105,17 @@ pub(super) fn heartbeat_call<'a>(params: &mut Params<'a>, heartbeats: &'a [Heart
             params.add(status.is_listening, Type::BOOL),
             params.add(to_seconds(*uptime), Type::FLOAT8),
         ];
-        format!("(pgwake.store_heartbeat({}) IS NULL)", arguments.join(", "))
+        format!("pgwake.store_heartbeat({})", arguments.join(", "))
     }));
-    format!("ARRAY[{}]", rows.join(", "))
+    format!("least({})", rows.join(", "))
 }
 
 impl Store {
+    /// How many workers have a free thread and the same queues as this broker's, as of the last heartbeat.
+    pub fn similar_workers(&self) -> u32 {
+        self.heartbeats.similar_workers.load(Relaxed)
+    }
+
     /// Lists a worker from the next round of maintenance on.
     pub fn list_worker(&self, worker: usize, source: impl Fn() -> Option<WorkerStatus> + Send + Sync + 'static) {
         let id = (random_bits() >> 1).cast_signed();

@@ -1,5 +1,6 @@
 //! The statement that does one round of upkeep.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use postgres::types::Type;
@@ -16,7 +17,7 @@ impl Store {
     /// The same statement stores the workers' heartbeats and a sample of the backlogs.
     pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>) -> Result<Option<Duration>> {
         let (heartbeats, _sending) = self.heartbeats.take_due();
-        let needed_in = self.call(deadline, Retry::Harmless, move |schema, connection| {
+        let (needed_in, similar_workers) = self.call(deadline, Retry::Harmless, move |schema, connection| {
             let mut params = Params::default();
             let (names, heartbeats) = (params.add(&queues, Type::TEXT_ARRAY), heartbeat_call(&mut params, &heartbeats));
             let sql = format!("SELECT pgwake.maintain({names}), {heartbeats} FROM pgwake.sample_backlogs()");
@@ -24,12 +25,13 @@ impl Store {
                 // Upkeep must go on even if, say, the database's encoding cannot store a worker's label.
                 Err(error) if !error.is_transient() => {
                     log::debug!("the upkeep is tried again without heartbeats and samples: {error}");
-                    schema.query_one(connection, "SELECT pgwake.maintain($1)", &[(&queues, Type::TEXT_ARRAY)])?
+                    schema.query_one(connection, "SELECT pgwake.maintain($1), NULL::integer", &[(&queues, Type::TEXT_ARRAY)])?
                 }
                 row => row?,
             };
-            Ok(column::<Option<f64>>(&row, 0)?.map(from_seconds))
+            Ok((column::<Option<f64>>(&row, 0)?.map(from_seconds), column::<Option<i32>>(&row, 1)?))
         })?;
+        similar_workers.inspect(|count| self.heartbeats.similar_workers.store(count.unsigned_abs(), Relaxed));
         Ok(needed_in.into_iter().chain(self.heartbeats.is_settling().then_some(Duration::from_secs(1))).min())
     }
 }

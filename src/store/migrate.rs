@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::upgrade::run;
 use super::{Schema, Store};
 use crate::db::{Deadline, Retry, column};
 use crate::error::Result;
@@ -14,6 +15,8 @@ const FORMATS: &[&[&str]] = &[&[include_str!("sql/format_1.sql")], FORMAT_2];
 
 #[rustfmt::skip]
 const FORMAT_2: &[&str] = &[
+    INDEXED_COLUMNS,
+    INDEXES,
     include_str!("sql/format_2/tasks.sql"),
     include_str!("sql/format_2/types.sql"),
     include_str!("sql/format_2/schedules.sql"),
@@ -21,6 +24,9 @@ const FORMAT_2: &[&str] = &[
     include_str!("sql/format_2/limits.sql"),
     include_str!("sql/format_2/groups.sql"),
 ];
+
+const INDEXED_COLUMNS: &str = include_str!("sql/format_2/indexed_columns.sql");
+pub(super) const INDEXES: &str = include_str!("sql/format_2/indexes.sql");
 
 pub(super) const FORMAT: i32 = FORMATS.len() as i32;
 
@@ -65,6 +71,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/schedules.sql"),
     include_str!("sql/maintenance.sql"),
     include_str!("sql/clients_v1.sql"),
+    include_str!("sql/version.sql"),
 ];
 
 /// Stands for `{index_plans}` in a function's header. It keeps plans on the indexes, and since such plans
@@ -78,16 +85,27 @@ const INSERT_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_
 /// How long a migration may run once it has its locks. It builds indexes, and sending it again would not help.
 const BUILD_TIME: Duration = Duration::from_secs(3600);
 
+/// The statements of an upgrade.
+pub(super) struct Scripts {
+    pub whole: String,
+    /// Only adds what the new indexes need, and leaves the format as it is.
+    pub indexed_columns: String,
+}
+
 impl Store {
     pub fn migration_sql(&self) -> String {
         let format =
             |(files, format): (&&[&str], i32)| format!("IF _version < {format} THEN\n{}END IF;\n", files.join("\n"));
+        self.script(&(String::from_iter(FORMATS.iter().zip(1..).map(format)) + &FUNCTIONS.join("\n")))
+    }
+
+    /// One statement that makes `changes` under the tables' locks, unless the schema is current.
+    fn script(&self, changes: &str) -> String {
         // `$` is escaped too, or a name could end the block that it stands in.
         let literal = self.schema.name.replace('\\', r"\\").replace('\'', "''").replace('$', r"\x24");
         include_str!("sql/migrate.sql")
             .replace("{lock_tables}", include_str!("sql/lock_tables.sql"))
-            .replace("{formats}", &FORMATS.iter().zip(1..).map(format).collect::<String>())
-            .replace("{functions}", &FUNCTIONS.join("\n"))
+            .replace("{changes}", changes)
             .replace("{grants}", include_str!("sql/grants.sql"))
             .replace("{index_plans}", INDEX_PLANS)
             .replace("{insert_plans}", INSERT_PLANS)
@@ -100,15 +118,20 @@ impl Store {
         let deadline = self.default_deadline();
         deadline.retry(Retry::Idempotent, |_, _| match self.call(deadline, Retry::Harmless, Schema::version)? {
             FORMAT.. => Ok(()),
-            // Only an upgrade waits for other transactions and has rows to index.
-            0 => self.run_migration(deadline, Retry::Idempotent),
-            _ => self.run_migration(Deadline { grace: BUILD_TIME, ..self.deadline_at(Instant::now()) }, Retry::Never),
+            0 => {
+                let script = self.migration_sql();
+                self.call(deadline, Retry::Idempotent, move |_, connection| run(connection, &script))
+            }
+            _ => {
+                // Only an upgrade waits for other transactions and has rows to index.
+                let deadline = Deadline { grace: BUILD_TIME, ..self.deadline_at(Instant::now()) };
+                let scripts = Scripts { whole: self.migration_sql(), indexed_columns: self.script(INDEXED_COLUMNS) };
+                let lock_wait = self.timeout;
+                self.call(deadline, Retry::Never, move |schema, connection| {
+                    schema.upgrade(connection, &scripts, lock_wait)
+                })
+            }
         })
-    }
-
-    fn run_migration(&self, deadline: Deadline<'_>, retry: Retry) -> Result<()> {
-        let sql = format!("SET LOCAL statement_timeout = 0; {}", self.migration_sql());
-        self.call(deadline, retry, move |_, connection| connection.transaction(|client| client.batch_execute(&sql)))
     }
 
     pub fn check_schema(&self, limit: Deadline<'_>) -> Result<()> {

@@ -25,6 +25,7 @@ mod schema;
 mod search;
 mod settle;
 mod settlement;
+mod upgrade;
 mod workers;
 
 use std::sync::Arc;

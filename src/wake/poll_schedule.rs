@@ -97,6 +97,16 @@ impl PollSchedule {
         (self.expects_work, self.contended_step) = (true, 0);
     }
 
+    /// Calls for a poll at `moment`, unless one comes sooner.
+    pub fn poll_by(&mut self, moment: Instant) {
+        self.due = Some(self.due.map_or(moment, |due| due.min(moment)));
+    }
+
+    /// Another process's poll has found no work before `due`, so the polls that were planned for sooner are dropped.
+    pub fn skip_to(&mut self, due: Option<Instant>) {
+        self.due = due;
+    }
+
     /// Either change calls for a poll, because notifications may have been missed before it.
     pub fn set_listening(&mut self, listening: bool) {
         if self.listening != listening {

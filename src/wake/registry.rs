@@ -28,6 +28,20 @@ pub(crate) struct Topic {
     pub payload: Option<String>,
 }
 
+impl Topic {
+    /// The payload that reaches this topic's subscribers as [`Notice::FoundEmpty`].
+    pub fn found_empty(&self, next_due: Option<Duration>) -> String {
+        let millis = next_due.map_or_else(String::new, |time| (time.as_millis() + 1).to_string());
+        format!("empty:{millis}:{}", self.payload.as_deref().unwrap_or_default())
+    }
+}
+
+/// Returns the topic's own payload and the notice, if `payload` was made by [`Topic::found_empty`].
+fn read_found_empty(payload: &str) -> Option<(&str, Notice)> {
+    let (millis, topic) = payload.strip_prefix("empty:")?.split_once(':')?;
+    Some((topic, Notice::FoundEmpty(millis.parse().ok().map(Duration::from_millis))))
+}
+
 pub(super) struct Registry(Mutex<State>);
 
 struct State {
@@ -135,11 +149,13 @@ impl Registry {
 
     pub fn deliver(&self, channel: &str, payload: &str) {
         let state = self.0.lock();
+        let report = read_found_empty(payload).filter(|_| channel == state.standing);
+        let (payload, notice) = report.unwrap_or((payload, Notice::Notified));
         let Some(channel) = state.channels.get(channel) else { return };
         let subscribers = live(channel.by_payload.get(payload).into_iter().flatten().chain(&channel.any_payload));
         // Dropping the last reference to a subscriber takes the lock.
         drop(state);
-        subscribers.iter().for_each(|subscriber| subscriber.tell(Notice::Notified));
+        subscribers.iter().for_each(|subscriber| subscriber.tell(notice));
     }
 
     pub fn wanted_channels(&self) -> BTreeSet<String> {

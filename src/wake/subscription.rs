@@ -1,6 +1,7 @@
 //! A callback for one topic's notifications.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::registry::{Registry, Subscriber, Topic};
 
@@ -9,6 +10,8 @@ use super::registry::{Registry, Subscriber, Topic};
 pub(crate) enum Notice {
     /// A notification of the topic arrived.
     Notified,
+    /// Another worker has polled the topic's queue and found nothing. The time is when its next work is due.
+    FoundEmpty(Option<Duration>),
     /// Whether notifications arrive from now on. The registry is locked during this call, so the callback
     /// must not subscribe or drop a subscription.
     Listening(bool),

@@ -150,6 +150,7 @@ impl Subscriber for Waiters {
                 self.wake();
             }
             Notice::Listening(listening) => self.change(|state| state.wait_queue.set_listening(listening)),
+            Notice::FoundEmpty(_) => {}
             Notice::Closed => self.close(),
         }
     }

@@ -82,11 +82,14 @@ impl Fetcher {
         if let Some(info) = info {
             self.shared.emit(Event::Claimed { queue: &order.queue.name, count, info });
         }
-        let recovered = self.shared.update(|state| {
-            state.claim_succeeded(order, fetched, Instant::now(), noise());
-            state.end_outage(self.broker)
+        let (reports, recovered) = self.shared.update(|state| {
+            (state.claim_succeeded(order, fetched, Instant::now(), noise()), state.end_outage(self.broker))
         });
         log_recovery(recovered);
+        if reports {
+            // If this fails, the other workers poll for themselves.
+            drop(order.queue.store().report_empty(one_try(0), &order.queue.name, order.queue.keyed, hint));
+        }
         match info {
             Some(info) => self.on_claimed(order, &info, count, hint),
             None if hint.polls_wanted() == 0 => self.saw_empty = Some(order.id),

@@ -19,6 +19,7 @@ mod failure;
 mod fetcher;
 mod handle;
 mod handler;
+mod herd;
 mod inline;
 #[cfg(feature = "json")]
 mod job;

@@ -15,6 +15,7 @@ mod expiry;
 mod groups;
 mod handlers;
 mod heartbeats;
+mod herd;
 mod input;
 mod keyed;
 mod limits;

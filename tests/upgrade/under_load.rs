@@ -86,6 +86,41 @@ fn a_million_stored_tasks_are_migrated_under_load() {
 }
 
 #[test]
+fn the_indexes_of_large_tables_are_built_while_the_queues_run_also_after_an_interruption() {
+    let database = Database::new();
+    // Each of these takes a page, which makes the table large enough.
+    database.execute("SELECT pgwake.enqueue('large', repeat('x', 1900)) FROM generate_series(1, 2200)");
+    let mut load = Load::start(&database, Old);
+    // A concurrent build waits for this snapshot.
+    let mut reader = database.client("postgres");
+    reader.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
+    let migrate = || {
+        let broker = database.builder("migrator").timeout(10 * LONG).connect().unwrap();
+        std::thread::spawn(move || broker.migrate())
+    };
+    let builders = "FROM pg_stat_progress_create_index WHERE datname = current_database() AND phase LIKE '%old snapshots'";
+    let mut migrations = vec![migrate()];
+    eventually("an index is being built", || database.value(&format!("SELECT EXISTS (SELECT {builders})")));
+    load.await_progress(100);
+    assert_eq!(database.format(), 1);
+
+    migrations.push(migrate());
+    assert!(database.value::<bool>(&format!("SELECT pg_terminate_backend(pid) {builders}")));
+    load.await_progress(50);
+    reader.batch_execute("COMMIT").unwrap();
+    migrations.pop().unwrap().join().unwrap().unwrap();
+    // The interrupted call may have failed, or have tried again.
+    drop(migrations.pop().unwrap().join().unwrap());
+
+    let indexes = "SELECT string_agg(indexrelid::regclass || ' ' || indisvalid, ', ') FROM pg_index
+                   WHERE indexrelid::regclass::text LIKE '%work_due%' OR NOT indisvalid";
+    eventually("the old index is dropped", || database.value::<String>(indexes) == "pgwake.work_due true");
+    assert_eq!((database.format(), database.value("SELECT count(*) FROM pgwake.tasks WHERE queue = 'large'")), (2, 2200_i64));
+    load.await_progress(50);
+    load.drain(&database).assert_each_sent_task_ran_once();
+}
+
+#[test]
 fn a_migration_behind_an_open_transaction_stalls_nothing_and_names_the_backend() {
     let database = Database::new();
     let mut blocker = database.start(Old, "open-transaction");

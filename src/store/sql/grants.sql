@@ -37,6 +37,3 @@ LOOP
         EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', _object.name, array_to_string(_object.grantees, ', '));
     END IF;
 END LOOP;
-
--- Every claim asks whether its queue has a tenant's limits. This lets a role that uses none do without a grant.
-GRANT SELECT (queue) ON limit_override TO PUBLIC;

@@ -19,7 +19,7 @@ LOOP
             PERFORM pg_stat_clear_snapshot();
             -- The query's text is left out, because it may hold users' data.
             RAISE object_in_use USING MESSAGE = format(
-                'pgwake: the upgrade changed nothing, because the tables are in use by %s; '
+                'pgwake: the upgrade gave up, because the tables are in use by %s; '
                 'try again once that transaction has ended',
                 coalesce((SELECT coalesce('backend ' || l.pid, 'a prepared transaction')
                                  || coalesce(' (' || nullif(concat_ws(', ',

@@ -44,12 +44,7 @@ IF _version > 0 THEN
 {lock_tables}
 END IF;
 
-{formats}
-{functions}
--- The stored format, and the oldest format whose library can still work with it.
-CREATE OR REPLACE FUNCTION schema_version(OUT version integer, OUT oldest_client integer)
-LANGUAGE sql STABLE AS 'SELECT {version}, 1';
-
+{changes}
 {grants}
 END IF;
 

@@ -1,10 +1,11 @@
 -- The list of workers. Each sends a heartbeat with its broker's maintenance statement.
 
--- Stores a worker's heartbeat, and drops the workers that have been silent for an hour.
+-- Stores a worker's heartbeat, and drops the workers that have been silent for an hour. Returns how many
+-- workers would race for one of its tasks: itself, and the live ones that have the same queues and a free thread.
 CREATE OR REPLACE FUNCTION store_heartbeat(
     _id bigint, _name text, _version text, _label text, _plain_queues text[], _keyed_queues text[],
     _threads integer, _busy_threads integer, _listening boolean, _uptime float8)
-RETURNS void
+RETURNS integer
 LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
@@ -18,7 +19,11 @@ BEGIN
             keyed_queues = _keyed_queues;
         DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
+        RETURN (SELECT 1 + count(*) FROM heartbeat
+                WHERE id <> _id AND seen_at > _now - interval '1 minute' AND busy_threads < threads AND listening
+                  AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues);
     END IF;
+    RETURN NULL;
 END $$;
 
 -- Takes a worker that has stopped off the list.

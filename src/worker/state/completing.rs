@@ -64,7 +64,11 @@ impl WorkerState {
             self.count_ending(*queue_id, record, *ending);
             if let Some(queue) = self.queues.get_mut(queue_id) {
                 queue.unsettled -= 1;
-                if queue.removed {
+                let polls_now = queue.herd.leave_standby();
+                if polls_now {
+                    queue.schedule.notify();
+                }
+                if queue.removed || polls_now {
                     self.refresh(*queue_id);
                 }
             }

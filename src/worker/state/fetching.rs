@@ -60,17 +60,26 @@ pub(super) struct Reservation {
 
 impl WorkerState {
     /// Applies what the listener says about a queue.
-    pub fn on_notice(&mut self, id: QueueId, notice: Notice, now: Instant) {
+    pub fn on_notice(&mut self, id: QueueId, notice: Notice, now: Instant, noise: f64) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
-        let broker = queue.broker;
+        let (broker, workers, timer) = (queue.broker, queue.served.store().similar_workers(), queue.schedule.timer());
         match notice {
-            Notice::Notified => queue.schedule.notify(),
+            Notice::Notified => match queue.herd.notified(workers, noise) {
+                Some(Duration::ZERO) => queue.schedule.notify(),
+                Some(delay) => queue.schedule.poll_by(now + delay),
+                None => {}
+            },
+            Notice::FoundEmpty(next_due) if queue.polls == 0 && queue.herd.other_reported(workers) => {
+                queue.schedule.skip_to(next_due.map(|time| after(now + queue.herd.delay(workers, noise), time)));
+            }
+            Notice::FoundEmpty(_) => return,
             Notice::Listening(listening) => queue.schedule.set_listening(listening),
             Notice::Closed => return self.broker_closed(broker, now),
         }
+        let is_timer_earlier = queue.schedule.timer() < timer;
         self.refresh(id);
         match self.brokers.get_mut(&broker) {
-            Some(broker) if broker.survey_due => broker.wake_fetcher(&mut self.effects),
+            Some(broker) if broker.survey_due || is_timer_earlier => broker.wake_fetcher(&mut self.effects),
             _ => self.offer_capacity(now),
         }
     }
@@ -116,12 +125,21 @@ impl WorkerState {
         step
     }
 
-    pub fn claim_succeeded(&mut self, order: &ClaimOrder, fetched: Fetched, now: Instant, noise: f64) {
+    /// Returns whether the fetcher should tell the other workers that the queue is empty.
+    pub fn claim_succeeded(&mut self, order: &ClaimOrder, fetched: Fetched, now: Instant, noise: f64) -> bool {
         let Fetched { claims, hint, .. } = fetched;
         self.end_claim(order, claims.iter().any(|(record, _)| record.poison_candidate));
-        let Some(queue) = self.queues.get_mut(&order.id) else { return };
-        let found = !claims.is_empty();
-        queue.schedule.record(found, hint, now, noise);
+        let Some(queue) = self.queues.get_mut(&order.id) else { return false };
+        let (found, workers) = (!claims.is_empty(), queue.served.store().similar_workers());
+        let reports = queue.herd.poll_ended(found, hint, workers) && queue.is_open();
+        let later = match hint {
+            PollHint::At(time) => PollHint::At(time.saturating_add(queue.herd.delay(workers, noise))),
+            other => other,
+        };
+        queue.schedule.record(found, later, now, noise);
+        if found && queue.herd.leave_standby() {
+            queue.schedule.notify();
+        }
         queue.backlogged = hint.is_ready() || (hint == PollHint::Rescan && found && queue.backlogged);
         if found && !queue.schedule.is_listening() && !matches!(hint, PollHint::Limited(_)) {
             // No notification will announce the next task, and a queue that just had work may soon have more.
@@ -137,6 +155,7 @@ impl WorkerState {
             self.watch_buffer(order.id);
         }
         self.refresh(order.id);
+        reports
     }
 
     pub fn claim_failed(&mut self, order: &ClaimOrder, error: &Error, now: Instant, noise: f64) {
@@ -195,6 +214,7 @@ impl WorkerState {
             let Some(queue) = self.queues.get_mut(&id) else { continue };
             if idle.len() > 1 {
                 queue.schedule.begin_fallback(now, noise);
+                queue.herd.poll_began();
                 queue.polls += 1;
                 failures = failures.max(queue.schedule.failures());
                 queues.push((id, queue.served.clone()));
@@ -249,6 +269,7 @@ impl WorkerState {
         let clock = self.virtual_clocks.entry(queue.served.options.rank).or_default();
         *clock = clock.max(queue.catch_up(*clock, now));
         queue.schedule.begin(now, noise);
+        queue.herd.poll_began();
         queue.polls += 1;
         queue.requested += demand.now + demand.ahead;
         queue.requested_bytes += demand.ahead_bytes;

@@ -8,6 +8,7 @@ use super::BrokerId;
 use crate::time::after;
 use crate::wake::{PollSchedule, Subscription};
 use crate::worker::event::Counts;
+use crate::worker::herd::Herd;
 use crate::worker::prefetch::{Prefetch, STALE};
 use crate::worker::runner::{AnyClaim, ClaimRecord, Runner, ServedQueue};
 use crate::worker::snapshot::QueueSnapshot;
@@ -27,6 +28,7 @@ pub(super) struct QueueState {
     pub subscription: Option<Arc<Subscription>>,
     pub removed: bool,
     pub schedule: PollSchedule,
+    pub herd: Herd,
     /// The last claim left work behind, so several fetchers may claim at once.
     pub backlogged: bool,
     pub prefetch: Prefetch,
@@ -64,6 +66,7 @@ impl QueueState {
             runner: Some(runner),
             subscription: None,
             removed: false,
+            herd: Herd::default(),
             backlogged: false,
             prefetch: Prefetch::default(),
             polls: 0,

@@ -100,18 +100,6 @@ CREATE TABLE heartbeat (
     keyed_queues text[] COLLATE "C" NOT NULL
 ) WITH (fillfactor = 50);
 
--- A renewal moves a running task in among the scheduled ones. This finds it at its original position.
--- A claim leaves first_due_at NULL, so it still writes no index entry.
-CREATE INDEX work_renewed ON work (queue, priority DESC, first_due_at, id)
-WHERE first_due_at IS NOT NULL AND due_at < 'infinity';
-
--- Messages that wait for a retry, and so hold up their keys.
-CREATE INDEX message_retry ON message (queue, key, due_at) WHERE NOT fresh;
-
--- The dead tasks of all queues by time. The second condition is always true. It hides the index from
--- queries for one queue, which would otherwise step over the others' tasks.
-CREATE INDEX finished_dead ON finished (finished_at, id) WHERE state = 'dead' AND attempt >= 0;
-
 -- The count of one part of a queue, while stats.sql works it out.
 CREATE TYPE part_count AS (
     queue      text COLLATE "C",

@@ -62,10 +62,6 @@ CREATE INDEX group_follower_edge ON group_follower (group_id, member_of) WHERE m
 CREATE TABLE group_graph (version bigint NOT NULL);
 INSERT INTO group_graph VALUES (0);
 
-CREATE INDEX work_group ON work (group_id, id) WHERE group_id IS NOT NULL;
-CREATE INDEX message_group ON message (group_id, id) WHERE group_id IS NOT NULL;
-CREATE INDEX finished_group ON finished (group_id, state, id) WHERE group_id IS NOT NULL;
-
 -- A message that waits for a group has infinity in both of its due times, so that it is last in its key
 -- and holds back no other message. Its own due time is kept here meanwhile.
 ALTER TABLE message ADD held_due_at timestamptz;

@@ -18,11 +18,6 @@ ALTER TABLE work
     -- The lease with this token ran out and stopped counting against a limit, so it cannot be renewed.
     ADD slot_lost_token bigint;
 
--- Lets a claim step from one tenant to the next without reading the rows between. The first column differs
--- from that of `work_due`, so that each query can use only the index that it was written for.
-CREATE INDEX work_tenant ON work (queue_hash(queue, keyed, true), priority DESC, tenant, due_at, id)
-WHERE tenant IS NOT NULL AND queue_hash(queue, keyed, true) IS NOT NULL;
-
 -- What is set for one tenant. A queue's own row has only a hold, which is here because workers set it and
 -- they may not write to `queue`.
 CREATE TABLE limit_override (
@@ -39,6 +34,9 @@ CREATE TABLE limit_override (
 );
 
 CREATE INDEX limit_override_hold ON limit_override (held_until) WHERE held_until IS NOT NULL;
+
+-- Every claim asks whether its queue has a tenant's limits. This lets a role that uses none do without a grant.
+GRANT SELECT (queue) ON limit_override TO PUBLIC;
 
 -- Starts that were close together. They all count until the last of them leaves the rate's window.
 CREATE TYPE rate_slice AS (last_start timestamptz, starts integer);

@@ -12,15 +12,10 @@ ALTER TABLE work
     ADD needs_finish   boolean NOT NULL DEFAULT true,
     ADD worker         text,
     ADD started_at     timestamptz,
-    -- The task's own due time, while due_at is a lease's end, or is infinity to hold the task back.
-    ADD first_due_at   timestamptz,
     -- The task that replaces this running one once its attempt has ended.
     ADD successor      bigint,
     ADD job            text COLLATE "C",
     ADD headers        text[], -- names and values, alternating
-    ADD tenant         text COLLATE "C",
-    ADD start_by       timestamptz, -- the expiry
-    ADD group_id       bigint,
     ADD after_group    bigint,
     ADD history        failed_attempt[],
     ADD progress_count bigint,
@@ -32,8 +27,6 @@ ALTER TABLE message
     ADD job            text COLLATE "C",
     ADD headers        text[],
     ADD tenant         text COLLATE "C",
-    ADD start_by       timestamptz,
-    ADD group_id       bigint,
     ADD after_group    bigint,
     ADD history        failed_attempt[],
     ADD progress_count bigint,
@@ -44,7 +37,6 @@ ALTER TABLE finished
     ADD headers        text[],
     ADD tenant         text COLLATE "C",
     ADD start_by       timestamptz,
-    ADD group_id       bigint,
     ADD after_group    bigint,
     ADD history        failed_attempt[],
     ADD progress_count bigint,
@@ -65,21 +57,13 @@ ALTER TABLE message SET (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuu
 ALTER TABLE dedup SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
 ALTER TABLE dispatch SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off);
 
--- Stands for a queue in the index, where a number is much cheaper to compare than a name. Scans check
--- the name too, so a collision only costs time. Rows that have a tenant get a range of their own, so
--- that a scan for the others never steps over a tenant's backlog.
-CREATE FUNCTION queue_hash(_queue text, _keyed boolean, _has_tenant boolean) RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN hashtextextended(_queue COLLATE "C", _keyed::integer + 2 * _has_tenant::integer);
-
--- The predicate is always true. It hides the index from lookups by id or by key, for which the planner
--- would otherwise scan it whole while it believes the table to be tiny.
-DROP INDEX work_due;
-CREATE INDEX work_due ON work (queue_hash(queue, keyed, tenant IS NOT NULL), priority DESC, due_at, id)
-WHERE queue_hash(queue, keyed, tenant IS NOT NULL) IS NOT NULL;
-
-CREATE INDEX work_expiry ON work (start_by) WHERE start_by IS NOT NULL;
-CREATE INDEX message_expiry ON message (start_by) WHERE start_by IS NOT NULL;
+-- An upgrade of large tables drops the old index itself, once the claims that waited for this migration have ended.
+IF current_setting('pgwake.keep_old_index', true) = 'on' THEN
+    ALTER INDEX work_due RENAME TO work_due_v1;
+ELSE
+    DROP INDEX work_due;
+END IF;
+ALTER INDEX work_due_v2 RENAME TO work_due;
 
 -- A cancelled task no longer keeps its dedup key for the rest of its window.
 DELETE FROM dedup d USING finished f WHERE d.finished AND f.id = d.id AND f.state = 'cancelled';
