@@ -90,8 +90,8 @@ pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, Te
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
 pub use observe::{
-    Attempt, BulkAction, BulkOperation, TaskCounts, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, SeriesPoint,
-    MAX_SEARCH_TASKS, Series, WaitReason, WorkerInfo,
+    Attempt, BulkAction, BulkOperation, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, MAX_SEARCH_TASKS,
+    Series, SeriesPoint, TaskCounts, WaitReason, WorkerInfo,
 };
 pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
 pub use reschedule::Reschedule;
@@ -109,8 +109,8 @@ pub use worker::Job;
 #[cfg(feature = "anyhow")]
 pub use worker::Permanent;
 pub use worker::{
-    BulkHandler, Ending, Event, Failure, BulkFailures, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers, PoolBuilder,
-    QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
+    BulkFailures, BulkHandler, Ending, Event, Failure, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers,
+    PoolBuilder, QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
 };
 pub use {crossbeam_channel, postgres};
 

@@ -87,6 +87,8 @@ impl Shared {
     fn run(&self) {
         let (mut next_round, mut next_tick) = (Instant::now(), Instant::now());
         let (mut notifications, mut failing) = (self.waiters.notifications(), false);
+        // A sample costs more than the rest of a round, and would slow a consumer that is just getting started.
+        let first_sample = Instant::now() + BUSY_INTERVAL;
         loop {
             let now = Instant::now();
             let is_tick = now >= next_tick;
@@ -97,7 +99,7 @@ impl Shared {
             }
             let was_notified = std::mem::replace(&mut notifications, self.waiters.notifications()) != notifications;
             if (is_tick && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
-                let pause = match self.round() {
+                let pause = match self.round(now >= first_sample) {
                     Ok(needed_in) => {
                         failing = false;
                         needed_in.map_or(IDLE_INTERVAL, |time| time.min(IDLE_INTERVAL))
@@ -119,12 +121,12 @@ impl Shared {
         }
     }
 
-    fn round(&self) -> Result<Option<Duration>> {
+    fn round(&self, samples: bool) -> Result<Option<Duration>> {
         let mut consumers = self.consumers.lock();
         consumers.retain(|_, consumer| consumer.strong_count() > 0);
         let queues = Vec::from_iter(consumers.keys().map(|name| name.to_string()));
         drop(consumers);
-        if queues.is_empty() { Ok(None) } else { self.store.maintain(self.deadline(), queues) }
+        if queues.is_empty() { Ok(None) } else { self.store.maintain(self.deadline(), queues, samples) }
     }
 
     /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.

@@ -18,7 +18,8 @@ impl Shards {
     /// The queue on the server whose name gives the highest hash together with the tenant. This is rendezvous
     /// hashing: a new server takes its share of the tenants, and no other tenant moves.
     pub fn queue_for(&self, tenant: &str) -> &Queue {
-        let (_, queue) = self.0.iter().max_by_key(|(server, _)| stable_hash(server, tenant)).expect("`new` checks this");
+        let (_, queue) =
+            self.0.iter().max_by_key(|(server, _)| stable_hash(server, tenant)).expect("`new` checks this");
         queue
     }
 
@@ -31,6 +32,7 @@ impl Shards {
 /// on the result, so the standard library's hasher, which may change between releases, would not do.
 fn stable_hash(server: &str, tenant: &str) -> u64 {
     let bytes = server.bytes().chain([0]).chain(tenant.bytes());
-    let hash = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let hash =
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     (hash ^ (hash >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

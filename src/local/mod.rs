@@ -12,6 +12,7 @@
 mod account;
 mod cluster;
 mod directory;
+mod isolated;
 mod lock;
 mod programs;
 mod server;

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::path::Path;
 
-use parking_lot::Mutex;
-
 use super::account::Account;
 use super::cluster::{Cluster, PORT};
 use super::directory::Directory;
@@ -97,20 +95,7 @@ impl LocalServer {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn isolated_broker() -> Result<Broker> {
-        static SHARED: Mutex<Option<(LocalServer, u64)>> = Mutex::new(None);
-        let (url, number) = {
-            let mut shared = SHARED.lock();
-            let (server, count) = match &mut *shared {
-                Some(running) => running,
-                none => none.insert((Self::temporary()?, 0)),
-            };
-            *count += 1;
-            (format!("{}?options=-csearch_path%3Dtest_{count}", server.url), *count)
-        };
-        let broker = Broker::builder(&url).schema(&format!("pgwake_{number}")).connect_lazy()?;
-        broker.migrate()?;
-        broker.open_client()?.batch_execute(&format!("CREATE SCHEMA test_{number}")).map_err(Error::from_driver)?;
-        Ok(broker)
+        super::isolated::broker()
     }
 
     /// The connection URL, for [`Broker::connect`], `psql` or any other client.

@@ -12,6 +12,6 @@ pub use attempt::{Attempt, WaitReason};
 pub use bulk::{BulkAction, BulkOperation};
 pub use failures::{FailureGroup, FailureReport};
 pub use filter::{Filter, MAX_SEARCH_TASKS};
-pub use metrics::{TaskCounts, Histogram, JobMetrics};
-pub use series::{SeriesPoint, Series};
+pub use metrics::{Histogram, JobMetrics, TaskCounts};
+pub use series::{Series, SeriesPoint};
 pub use workers::WorkerInfo;

@@ -86,8 +86,8 @@ impl Claim<Keyed> {
 
 impl<K: Kind> Claim<K> {
     pub(super) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
-        let Claimed { receipt, key, first, last, messages, poison_candidate, .. } = claimed;
-        let lease = Arc::new(Lease::new(receipt, first, queue.options().claim.lease, sent).through(last));
+        let Claimed { receipt, place, key, first, last, messages, poison_candidate, .. } = claimed;
+        let lease = Arc::new(Lease::new(receipt, first, queue.options().claim.lease, sent).through(last).at(place));
         Self {
             queue: Some(queue),
             lease,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::store::{Action, Receipt, Settlement};
+use crate::store::{Action, Place, Receipt, Settlement};
 use crate::task::TaskId;
 use crate::time::after;
 
@@ -46,6 +46,7 @@ pub(crate) struct Lease {
     /// The task, or the batch's first message.
     pub first: TaskId,
     pub last: TaskId,
+    place: Option<Place>,
     /// The length of the claim and of each renewal.
     pub term: Duration,
     state: Mutex<State>,
@@ -73,7 +74,7 @@ impl Lease {
             maybe_acked: false,
             interrupted: false,
         };
-        Self { receipt, first, last: first, term, state: Mutex::new(state), changed: Condvar::new() }
+        Self { receipt, first, last: first, place: None, term, state: Mutex::new(state), changed: Condvar::new() }
     }
 
     /// Sets the id of a batch's last message.
@@ -81,8 +82,13 @@ impl Lease {
         Self { last, ..self }
     }
 
+    pub fn at(self, place: Option<Place>) -> Self {
+        Self { place, ..self }
+    }
+
     pub fn settlement(&self, action: Action) -> Settlement {
-        let settlement = Settlement::new(self.receipt, self.last, action);
+        let mut settlement = Settlement::new(self.receipt, self.last, action);
+        settlement.place = self.place;
         // The holder's own transaction can only have acked, so any other action that finds the claim gone is stale.
         if matches!(settlement.action, Action::Ack { .. }) && self.is_maybe_acked() {
             settlement.mark_in_doubt();

@@ -21,6 +21,9 @@ use crate::random::{noise, random_bits};
 use crate::time::{from_seconds, to_seconds};
 use crate::wake::PollHint;
 
+/// The most by which a poll is sent ahead of a rate's next permit. One that arrives too early is wasted.
+const MAX_LEAD: Duration = Duration::from_millis(2);
+
 /// What all claims of one handle have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ClaimOptions {
@@ -57,6 +60,8 @@ pub(crate) struct Demand {
     pub ahead: usize,
     pub ahead_bytes: usize,
     pub poison_policy: PoisonPolicy,
+    /// Nobody would read the queue's statistics, so the claim need not bring them.
+    pub skips_stats: bool,
 }
 
 pub(crate) struct ClaimRequest {
@@ -162,7 +167,7 @@ impl ClaimStatement {
                 (&process_name(), Type::TEXT),
                 (&int(self.options.batch_count), Type::INT4),
                 (&i64::from(int(self.options.batch_bytes)), Type::INT8),
-                (&plan.stats, Type::BOOL),
+                (&(plan.stats && !demand.skips_stats), Type::BOOL),
                 (&plan.resume.map(|position| position.priority), Type::INT2),
                 (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
                 (&plan.resume.map(|position| position.id), Type::INT8),
@@ -170,9 +175,13 @@ impl ClaimStatement {
         )?;
 
         let position = position_from(&row)?;
-        let late = self.permits.lock().record(Instant::now(), position.is_some(), permit_from(&row)?, noise());
-        let seen =
-            ScanResult { position, hint: hint_from(&row, late)?, seek: from_seconds(column(&row, "seek_time")?) };
+        let permit = permit_from(&row, sent)?;
+        let late = self.permits.lock().record(Instant::now(), position.is_some(), permit, noise());
+        let hint = match (hint_from(&row)?, permit) {
+            (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + late)),
+            (hint, _) => hint,
+        };
+        let seen = ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?) };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
     }
@@ -195,27 +204,29 @@ impl Store {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.survey($1, $2)";
             let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
-            rows.iter().map(|row| hint_from(row, Duration::ZERO)).collect()
+            rows.iter().map(hint_from).collect()
         })
     }
 }
 
-/// `late` is added to the time for which a limit holds work back.
-fn hint_from(row: &Row, late: Duration) -> Result<PollHint> {
+fn hint_from(row: &Row) -> Result<PollHint> {
     let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
     let next_in = column::<Option<f64>>(row, "next_in")?.map(from_seconds);
     Ok(match PollHint::new(ready, column(row, "contended")?, next_in) {
-        PollHint::At(_) | PollHint::Idle if column(row, "limited")? => {
-            PollHint::Limited(next_in.map(|wait| wait + late))
-        }
+        PollHint::At(_) | PollHint::Idle if column(row, "limited")? => PollHint::Limited(next_in),
         hint => hint,
     })
 }
 
 /// The next permit of a spent rate, if that is what the poll says to wait for.
-fn permit_from(row: &Row) -> Result<Option<NextPermit>> {
+///
+/// The next poll is to reach the server just as the permit comes, since a start that is late is lost to the rate. So
+/// the wait leaves out the time that this statement spent outside the server's function.
+fn permit_from(row: &Row, sent: Instant) -> Result<Option<NextPermit>> {
     let Some(slack) = column::<Option<f64>>(row, "slack")? else { return Ok(None) };
-    Ok(Some(NextPermit { wait: from_seconds(column(row, "next_in")?), slack: from_seconds(slack) }))
+    let round_trip = sent.elapsed().saturating_sub(from_seconds(column(row, "run_time")?));
+    let wait = from_seconds(column(row, "next_in")?).saturating_sub(round_trip.min(MAX_LEAD));
+    Ok(Some(NextPermit { wait, slack: from_seconds(slack) }))
 }
 
 /// The position of the last claim, if there was one.

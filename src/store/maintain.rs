@@ -14,18 +14,23 @@ use crate::time::from_seconds;
 impl Store {
     /// Does one bounded round for a consumer of `queues`. Returns how soon the next is needed, if that is known.
     ///
-    /// The same statement stores the workers' heartbeats and a sample of the backlogs.
-    pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>) -> Result<Option<Duration>> {
+    /// The same statement stores the workers' heartbeats and, with `samples`, a sample of the backlogs.
+    pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>, samples: bool) -> Result<Option<Duration>> {
         let (heartbeats, _sending) = self.heartbeats.take_due();
         let (needed_in, similar_workers) = self.call(deadline, Retry::Harmless, move |schema, connection| {
             let mut params = Params::default();
             let (names, heartbeats) = (params.add(&queues, Type::TEXT_ARRAY), heartbeat_call(&mut params, &heartbeats));
-            let sql = format!("SELECT pgwake.maintain({names}), {heartbeats} FROM pgwake.sample_backlogs()");
+            let sample = if samples { " FROM pgwake.sample_backlogs()" } else { "" };
+            let sql = format!("SELECT pgwake.maintain({names}), {heartbeats}{sample}");
             let row = match schema.query_one(connection, &sql, &params.list()) {
                 // Upkeep must go on even if, say, the database's encoding cannot store a worker's label.
                 Err(error) if !error.is_transient() => {
                     log::debug!("the upkeep is tried again without heartbeats and samples: {error}");
-                    schema.query_one(connection, "SELECT pgwake.maintain($1), NULL::integer", &[(&queues, Type::TEXT_ARRAY)])?
+                    schema.query_one(
+                        connection,
+                        "SELECT pgwake.maintain($1), NULL::integer",
+                        &[(&queues, Type::TEXT_ARRAY)],
+                    )?
                 }
                 row => row?,
             };

@@ -8,7 +8,7 @@ use postgres::types::Type;
 use super::Store;
 use crate::db::{Retry, column};
 use crate::error::Result;
-use crate::observe::{TaskCounts, Histogram, JobMetrics, SeriesPoint, Series};
+use crate::observe::{Histogram, JobMetrics, Series, SeriesPoint, TaskCounts};
 use crate::time::{from_seconds, to_seconds};
 
 fn counts_from(row: &Row) -> Result<TaskCounts> {

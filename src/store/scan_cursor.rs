@@ -91,6 +91,8 @@ impl ScanCursor {
     /// polls that are still owed.
     pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: ScanResult) -> PollHint {
         let mut hint = seen.hint;
+        let priority = |position: Option<Position>| position.map(|position| position.priority);
+        let has_descended = seen.position.is_some() && priority(seen.position) < priority(self.position);
         self.position = seen.position.or(self.position);
         self.draining = seen.position.is_some() && hint.is_ready();
         if plan.stats && seen.position.is_some() {
@@ -102,6 +104,10 @@ impl ScanCursor {
             let seek = self.last_seeks.into_iter().fold(seen.seek, Duration::min);
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
+            if has_descended {
+                // A resumed scan ends with its priority, so it would hold up a drain that passes through many.
+                (self.rest_until, self.rescan_at) = (now, now);
+            }
         } else if now < self.rest_until && self.rest_until < deadline {
             hint = hint.within(self.rest_until - now);
         } else if !matches!(hint, PollHint::Limited(_)) {
@@ -138,6 +144,17 @@ mod tests {
         let mut scan = ScanCursor::new(start);
         let resumed = [0, 1, 99, 100, 101].map(|at| poll(&mut scan, start + ms(at), claimed(5)).0.resume.is_some());
         assert_eq!(resumed, [false, true, true, false, true]);
+    }
+
+    #[test]
+    fn a_drain_that_passes_through_priorities_does_not_resume() {
+        let now = Instant::now();
+        let mut scan = ScanCursor::new(now);
+        let resumed = [(9, 0), (8, 100), (7, 101), (7, 102), (7, 103)].map(|(priority, at)| {
+            let position = POSITION.map(|position| Position { priority, ..position });
+            poll(&mut scan, now + ms(at), ScanResult { position, ..claimed(5) }).0.resume.is_some()
+        });
+        assert_eq!(resumed, [false, false, false, false, true]);
     }
 
     #[test]

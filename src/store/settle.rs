@@ -26,7 +26,7 @@ impl Settler {
     ) -> Result<Row> {
         self.0.query_one(
             connection,
-            "SELECT pgwake.settle($1, $2, $3, $4, $5, $6)",
+            "SELECT pgwake.settle($1, $2, $3, $4, $5, $6, $7)",
             &[
                 (&all.iter().map(|settlement| settlement.receipt.id).collect::<Vec<_>>(), Type::INT8_ARRAY),
                 (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
@@ -34,6 +34,7 @@ impl Settler {
                 (&sparse(all, Settlement::delay), Type::FLOAT8_ARRAY),
                 (&sparse(all, |settlement| settlement.error().map(escape)), Type::TEXT_ARRAY),
                 (&sparse(all, Settlement::result), Type::BYTEA_ARRAY),
+                (&sparse(all, Settlement::place_to_delete), Type::TID_ARRAY),
             ],
         )
     }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::Place;
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::{State, TaskId};
 use crate::time::to_seconds;
@@ -55,6 +56,8 @@ pub(crate) struct Settlement {
     /// The task, or the batch's last message. Another holder may have finished only the earlier messages.
     pub last: TaskId,
     pub action: Action,
+    /// Where the claim left the task, if an ack need only delete it.
+    pub place: Option<Place>,
     /// Whether this action may already have committed, in which case a missing claim is not a lost lease.
     in_doubt: AtomicBool,
 }
@@ -98,7 +101,7 @@ pub(super) fn locked() -> Error {
 
 impl Settlement {
     pub fn new(receipt: Receipt, last: TaskId, action: Action) -> Self {
-        Self { receipt, last, action, in_doubt: false.into() }
+        Self { receipt, last, action, place: None, in_doubt: false.into() }
     }
 
     /// Gives a claim back without spending an attempt.
@@ -126,6 +129,10 @@ impl Settlement {
             Action::DeadLetter { .. } => Some("bury"),
             Action::Release { .. } => Some("release"),
         }
+    }
+
+    pub(super) fn place_to_delete(&self) -> Option<Place> {
+        self.place.filter(|_| matches!(self.action, Action::Ack { .. }))
     }
 
     pub(super) fn delay(&self) -> Option<f64> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use super::http::{Response, Status};
-use crate::{Broker, TaskCounts, Histogram, JobMetrics, QueueInfo, Result};
+use crate::{Broker, Histogram, JobMetrics, QueueInfo, Result, TaskCounts};
 
 /// Queue names may be made from data, so these bound the number of series. What is left out is counted.
 const MAX_QUEUES: usize = 1000;

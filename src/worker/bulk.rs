@@ -113,6 +113,9 @@ impl BulkFailures {
 
 impl<K: Kind> fmt::Debug for BulkHandler<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BulkHandler").field("size", &self.size).field("max_wait", &self.max_wait).finish_non_exhaustive()
+        f.debug_struct("BulkHandler")
+            .field("size", &self.size)
+            .field("max_wait", &self.max_wait)
+            .finish_non_exhaustive()
     }
 }

@@ -15,6 +15,7 @@ use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::PollInfo;
 use crate::random::noise;
+use crate::store::Demand;
 use crate::thread::spawn;
 use crate::wake::PollHint;
 
@@ -71,7 +72,8 @@ impl Fetcher {
 
     fn claim(&mut self, order: &ClaimOrder) {
         let saw_empty = self.saw_empty == Some(order.id);
-        let fetched = match order.runner.claim(one_try(order.failures), order.demand, self.waiting_since, saw_empty) {
+        let demand = Demand { skips_stats: self.shared.settings.on_event.is_none(), ..order.demand };
+        let fetched = match order.runner.claim(one_try(order.failures), demand, self.waiting_since, saw_empty) {
             Ok(fetched) => fetched,
             Err(error) => {
                 self.shared.update(|state| state.claim_failed(order, &error, Instant::now(), noise()));
@@ -99,7 +101,7 @@ impl Fetcher {
 
     fn on_claimed(&mut self, order: &ClaimOrder, info: &PollInfo, count: usize, hint: PollHint) {
         let limited = matches!(hint, PollHint::Limited(_));
-        // Statistics normally come with the claims. Only an old backlog without them is worth a statement.
+        // Statistics come with the claims only for an event hook. Otherwise only an old backlog is worth a statement.
         let wants_stats = !limited && !info.sync_match() && info.stats().is_none() && info.queue_time() > EMPTY_WAIT;
         let stats = wants_stats.then(|| order.runner.recent_stats().ok()).flatten();
         self.rescale(|scaler, now| {

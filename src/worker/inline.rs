@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::decision::{Decision, ending_of};
 use super::event::Ending;
-use super::handler::{Handler, catch_panic, Private};
+use super::handler::{Handler, Private, catch_panic};
 use super::per_thread::keep_values;
 use crate::error::{Error, Result};
 use crate::queue::{Kind, Queue};

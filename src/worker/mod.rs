@@ -37,7 +37,7 @@ mod state;
 mod watchdog;
 
 pub use builder::WorkerBuilder;
-pub use bulk::{BulkHandler, BulkFailures};
+pub use bulk::{BulkFailures, BulkHandler};
 pub use event::{Ending, Event, Obstacle};
 pub use failure::Failure;
 #[cfg(feature = "anyhow")]

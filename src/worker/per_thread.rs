@@ -76,7 +76,11 @@ impl<S: 'static> PerThread<S> {
     /// the thread's next task calls it again.
     pub fn new<E: Into<Failure>>(make: impl Fn() -> Result<S, E> + Send + Sync + 'static) -> Self {
         let is_closed_client = |value: &S| (value as &dyn Any).downcast_ref().is_some_and(postgres::Client::is_closed);
-        Self { identity: Arc::new(()), make: Arc::new(move || make().map_err(Into::into)), is_broken: Arc::new(is_closed_client) }
+        Self {
+            identity: Arc::new(()),
+            make: Arc::new(move || make().map_err(Into::into)),
+            is_broken: Arc::new(is_closed_client),
+        }
     }
 
     /// Says how to recognise a value that must be made anew, such as a struct whose client is closed.

@@ -21,8 +21,8 @@ use super::state::{Added, ExecutorId, WorkerState};
 use super::watchdog::Watchdog;
 use crate::bounds::{MAX_NAME_BYTES, check_count, check_name, check_span};
 use crate::error::{Error, Result};
-use crate::random::noise;
 use crate::queue::{Context, Kind, Queue};
+use crate::random::noise;
 
 /// The queues and options of a [`Worker`]. They are checked when it starts.
 #[must_use]
@@ -212,8 +212,9 @@ impl Shared {
             new_brokers.extend(new_broker);
             // The subscription keeps the worker alive, until the queue is removed or the worker stops.
             let (shared, topic) = (self.clone(), queue.store().schema.work_topic(&name, queue.keyed));
-            let subscription = (queue.context.notifier)
-                .subscribe(topic, move |notice| shared.update(|state| state.on_notice(id, notice, Instant::now(), noise())));
+            let subscription = (queue.context.notifier).subscribe(topic, move |notice| {
+                shared.update(|state| state.on_notice(id, notice, Instant::now(), noise()))
+            });
             self.update(|state| state.keep_subscription(id, subscription));
             queue.context.notifier.start();
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::failure::Failure;
-use super::handler::{Handler, catch_panic, Private};
+use super::handler::{Handler, Private, catch_panic};
 #[cfg(feature = "json")]
 use super::{job::Job, per_thread::PerThread};
 use crate::backoff::Backoff;

@@ -10,7 +10,7 @@ use super::bulk::{BulkFailures, MAX_BULK_SIZE};
 use super::decision::Decision;
 use super::event::Obstacle;
 use super::failure::Failure;
-use super::handler::{AroundHook, Handler, HandlerCall, catch_panic, Private};
+use super::handler::{AroundHook, Handler, HandlerCall, Private, catch_panic};
 use super::options::QueueOptions;
 use crate::backoff::Backoff;
 use crate::bounds::{check_count, storable};
@@ -95,7 +95,8 @@ pub(super) struct NewQueue {
 
 impl NewQueue {
     pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<Self> {
-        let (bulk_size, bulk_wait) = handler.as_bulk(Private).map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
+        let (bulk_size, bulk_wait) =
+            handler.as_bulk(Private).map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
         let checked = queue.check_options().and(options.check()).and(check_count("size", bulk_size, MAX_BULK_SIZE));
         checked.and(handler.check(Private)).map_err(queue.doing("starting a worker on"))?;
         let served = ServedQueue {

@@ -138,7 +138,7 @@ fn retry_and_cancel_do_what_they_can_and_name_the_rest() {
 fn a_taken_dedup_key_does_not_keep_retry_from_the_other_tasks() {
     let cli = Cli::new();
     let (queue, task) = (cli.db.queue(), || pgwake::NewTask::new("x").dedup_key("same"));
-    let blocked = queue.enqueue(task()).unwrap().id();
+    let blocked = queue.enqueue(task()).unwrap().id().get();
     fetch(&queue).fail_permanently("no").unwrap();
     let other = dead_task(&cli);
     queue.enqueue(task()).unwrap();

@@ -138,7 +138,8 @@ fn the_short_examples_run_on_a_server_of_their_own() {
 #[cfg(feature = "local")]
 #[test]
 fn each_tenant_is_served_from_the_server_that_its_hash_names() {
-    let mut lines = Vec::from_iter(stdout_of(&mut program("shards")).lines().map(|line| line.replace(" has the report of", "")));
+    let mut lines =
+        Vec::from_iter(stdout_of(&mut program("shards")).lines().map(|line| line.replace(" has the report of", "")));
     lines.sort();
     assert_eq!(lines, ["east acme", "east globex", "east hooli", "east initech", "west umbrella", "west wonka"]);
 }

@@ -61,7 +61,8 @@ fn a_worker_that_keeps_losing_tells_the_others_when_the_next_work_is_due() {
     client.batch_execute(&format!("LISTEN {}", db.schema)).unwrap();
     rival.go_on_standby();
     let mut notifications = client.notifications();
-    let report = notifications.timeout_iter(LONG).find(|sent| Ok(sent.payload().starts_with("empty:"))).unwrap().unwrap();
+    let report =
+        notifications.timeout_iter(LONG).find(|sent| Ok(sent.payload().starts_with("empty:"))).unwrap().unwrap();
     let millis = report.payload().trim_start_matches("empty:").strip_suffix(":plain:q").unwrap().parse().unwrap();
     assert!((98 * LONG..=100 * LONG).contains(&ms(millis)), "{millis}");
 }

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use pgwake::{BulkAction, ErrorKind, Filter, NewTask, MAX_SEARCH_TASKS, State, TaskId};
+use pgwake::{BulkAction, ErrorKind, Filter, MAX_SEARCH_TASKS, NewTask, State, TaskId};
 
 use crate::support::NEVER;
 use crate::support::db::{Db, fetch};
@@ -64,7 +64,7 @@ fn a_search_finds_what_the_view_does_exactly_once() {
         (all(), "true".to_owned()),
         (all().newest_first(), "true".into()),
         (all().queue("b"), "queue = 'b'".into()),
-        (all().job("job 1").queue("a"), "job = 'job 1' AND queue = 'a'".into()),
+        (all().job_name("job 1").queue("a"), "job = 'job 1' AND queue = 'a'".into()),
         (all().tenant("acme"), "tenant = 'acme'".into()),
         (all().key("key 0"), "key = 'key 0'".into()),
         (all().key("key 0").state(State::Scheduled), "key = 'key 0' AND state = 'scheduled'".into()),

@@ -57,10 +57,10 @@ fn a_word_from_a_newer_schema_is_an_unknown_outcome_and_not_a_lost_lease() {
     let task = fetch(&db.queue());
     db.execute(
         "ALTER FUNCTION pgwake.renew RENAME TO old_renew;
-         ALTER FUNCTION pgwake.settle RENAME TO old_settle;
          ALTER FUNCTION pgwake.cancel_one RENAME TO old_cancel_one;
          CREATE FUNCTION pgwake.renew(bigint[], bigint[], float8[]) RETURNS text[] RETURN ARRAY['parked'];
-         CREATE FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[]) RETURNS text[]
+         DROP FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[], tid[]);
+         CREATE FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[], tid[]) RETURNS text[]
              RETURN ARRAY['parked'];
          CREATE FUNCTION pgwake.cancel_one(bigint, boolean) RETURNS text RETURN 'parked'",
     );

@@ -98,7 +98,8 @@ fn the_indexes_of_large_tables_are_built_while_the_queues_run_also_after_an_inte
         let broker = database.builder("migrator").timeout(10 * LONG).connect().unwrap();
         std::thread::spawn(move || broker.migrate())
     };
-    let builders = "FROM pg_stat_progress_create_index WHERE datname = current_database() AND phase LIKE '%old snapshots'";
+    let builders =
+        "FROM pg_stat_progress_create_index WHERE datname = current_database() AND phase LIKE '%old snapshots'";
     let mut migrations = vec![migrate()];
     eventually("an index is being built", || database.value(&format!("SELECT EXISTS (SELECT {builders})")));
     load.await_progress(100);
@@ -115,7 +116,10 @@ fn the_indexes_of_large_tables_are_built_while_the_queues_run_also_after_an_inte
     let indexes = "SELECT string_agg(indexrelid::regclass || ' ' || indisvalid, ', ') FROM pg_index
                    WHERE indexrelid::regclass::text LIKE '%work_due%' OR NOT indisvalid";
     eventually("the old index is dropped", || database.value::<String>(indexes) == "pgwake.work_due true");
-    assert_eq!((database.format(), database.value("SELECT count(*) FROM pgwake.tasks WHERE queue = 'large'")), (2, 2200_i64));
+    assert_eq!(
+        (database.format(), database.value("SELECT count(*) FROM pgwake.tasks WHERE queue = 'large'")),
+        (2, 2200_i64)
+    );
     load.await_progress(50);
     load.drain(&database).assert_each_sent_task_ran_once();
 }

@@ -15,7 +15,7 @@ DECLARE
     _now timestamptz := clock_timestamp();
     _claim claim_state := ROW(_queue, _now, _token, _now + seconds(_lease), _worker, _batch_count, _batch_bytes,
                               _poison_policy, _ahead_bytes, _wanted, _wanted + _ahead, 0, 0, NULL, NULL, NULL, NULL, NULL,
-                              false);
+                              NULL, false);
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
     _hint poll_hint := ROW(0, NULL, false, false, NULL);
     _queue_has record;
@@ -27,8 +27,10 @@ DECLARE
     _range scan_range;
     _began timestamptz;
     _seek_time interval;
+    _ended timestamptz;
     _result claim_result;
     _next record;
+    _stats record;
     _ignored text;
 BEGIN
     -- A poll that finds nothing writes nothing, so it would take a demoted server for an empty queue.
@@ -74,7 +76,6 @@ BEGIN
 
     IF _queue_has.tenants THEN
         _claim := pick_fairly(_claim, _rules, _keyed);
-        _claim.is_reordered := true;
     ELSIF _range.top IS NOT NULL AND _claim.room > 0 THEN
         _claim := CASE WHEN _keyed THEN pick_keys(_claim, _range) ELSE pick_tasks(_claim, _range) END;
     END IF;
@@ -97,11 +98,6 @@ BEGIN
         IF _is_serial AND _claim.bytes + 100 * cardinality(_result.ids) > 16384 THEN
             _ignored := set_config('tcp_user_timeout', '5000', true);
         END IF;
-        IF _with_stats THEN
-            SELECT backlog, backlog_age, add_rate, dispatch_rate
-            INTO _result.backlog, _result.backlog_age, _result.add_rate, _result.dispatch_rate
-            FROM queue_stats(_queue, _keyed);
-        END IF;
     END IF;
 
     IF _free = 0 THEN
@@ -118,8 +114,20 @@ BEGIN
             _hint.contended := _hint.contended OR _next.passed_over;
         END IF;
     END IF;
+
+    IF _with_stats AND _result.ids IS NOT NULL THEN
+        -- A claim that has emptied a plain queue knows its backlog, and counting would delay every first pickup.
+        _stats := queue_stats(_queue, _keyed, _hint.ready = 0 AND NOT (_keyed OR _is_serial OR _hint.contended));
+        _result.backlog := _stats.backlog;
+        _result.backlog_age := _stats.backlog_age;
+        _result.add_rate := _stats.add_rate;
+        _result.dispatch_rate := _stats.dispatch_rate;
+    END IF;
+    _ended := clock_timestamp();
+    _result.claimed_at := _now;
+    _result.run_time := date_part('epoch', _ended - _now);
     _result.ready := _hint.ready;
-    _result.next_in := date_part('epoch', _hint.next_at - clock_timestamp());
+    _result.next_in := date_part('epoch', _hint.next_at - _ended);
     _result.contended := _hint.contended;
     _result.limited := _hint.limited;
     _result.slack := _hint.slack;

@@ -39,6 +39,25 @@ BEGIN
     FROM work WHERE id = _id;
 END $$;
 
+-- Gives locked key rows their batches and the claim's lease. Returns their new places, in the given order.
+CREATE OR REPLACE FUNCTION lease_key_rows(_claim claim_state, _taken taken_key[]) RETURNS tid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _places tid[];
+BEGIN
+    WITH leased AS (
+        UPDATE work w
+        SET members = k.members, attempt = k.attempt + 1, max_attempts = k.max_attempts, revoked = false,
+            priority = k.priority, due_at = k.due_at, tenant = k.tenant,
+            token = _claim.token, lease_until = _claim.lease_until, worker = _claim.worker, started_at = _claim.now
+        FROM (SELECT *, (SELECT ctid FROM work WHERE id = t.row_id) AS place FROM unnest(_taken) WITH ORDINALITY t OFFSET 0) k
+        WHERE w.ctid = k.place
+        RETURNING w.ctid AS place, k.ordinality
+    )
+    SELECT array_agg(place ORDER BY ordinality) INTO _places FROM leased;
+    RETURN _places;
+END $$;
+
 -- Adds keys to a claim in the given order, and ends the claim at the first that it must not take. Each is
 -- named by the marker or key row through which the scan found it. Keys that others have locked are passed over.
 CREATE OR REPLACE FUNCTION admit_keys(_claim claim_state, _found found_key[]) RETURNS claim_state
@@ -49,7 +68,7 @@ DECLARE
     _markers integer := delete_markers(_claim.queue, _locked);
     _key record;
     _batch record;
-    _place tid;
+    _taken taken_key[];
     _idle text[];
     _was_leased boolean := false;
 BEGIN
@@ -60,7 +79,8 @@ BEGIN
             SELECT id AS row_id, token, lease_until, members IS NOT NULL AS is_lapsed,
                    members IS NOT NULL AND is_poison_candidate(token, attempt, max_attempts) AS is_poison_candidate
             FROM work WHERE queue = _claim.queue AND key = f.key AND ticket = 0 OFFSET 0) w
-        WHERE f.key IN (SELECT unnest(_locked)) ORDER BY f.ordinality
+        -- IS TRUE makes the test a lookup in a hash table, where the planner would otherwise join.
+        WHERE (f.key IN (SELECT unnest(_locked))) IS TRUE ORDER BY f.ordinality
     LOOP
         IF _key.lease_until > _claim.now THEN
             -- The holder will find the new messages. The update makes sure of it, as an ack whose snapshot is
@@ -79,7 +99,9 @@ BEGIN
         END IF;
 
         IF _claim.room > 0 THEN
-            PERFORM recover_batch(_key.row_id) WHERE _key.is_lapsed;
+            IF _key.is_lapsed THEN
+                PERFORM recover_batch(_key.row_id);
+            END IF;
             _batch := choose_batch(_claim, _key.key);
             IF _batch.members IS NULL THEN
                 _idle := _idle || _key.key;
@@ -97,12 +119,8 @@ BEGIN
             CONTINUE;
         END IF;
 
-        UPDATE work
-        SET members = _batch.members, attempt = _batch.attempt + 1, max_attempts = _batch.max_attempts, revoked = false,
-            priority = _key.priority, due_at = _key.due_at, tenant = _key.tenant,
-            token = _claim.token, lease_until = _claim.lease_until, worker = _claim.worker, started_at = _claim.now
-        WHERE id = _key.row_id RETURNING ctid INTO _place;
-        _claim.picked := _claim.picked || _place;
+        _taken := array_append(_taken, ROW(_key.row_id, _batch.members, _batch.attempt, _batch.max_attempts,
+                                           _key.priority, _key.due_at, _key.tenant)::taken_key);
         _claim.wanted := _claim.wanted - 1;
         _claim.room := _claim.room - 1;
         _claim.bytes := _claim.bytes + _batch.bytes;
@@ -115,6 +133,9 @@ BEGIN
         END IF;
     END LOOP;
 
+    IF _taken IS NOT NULL THEN
+        _claim.picked := _claim.picked || lease_key_rows(_claim, _taken);
+    END IF;
     -- If a key's first message has just died, the key may have moved to a priority that this scan has passed.
     IF _idle IS NOT NULL AND free_keys(_claim.queue, _idle) AND _was_leased THEN
         PERFORM notify(work_topic(_claim.queue, true));
@@ -142,7 +163,7 @@ BEGIN
     WHILE _claim.room > 0 LOOP
         -- A locked key may have thousands of markers, so the keys of the previous round are left out.
         _rows := ARRAY(
-            SELECT level.found FROM priorities(_range) p, LATERAL (
+            SELECT level.found FROM priorities(_range, _now) p, LATERAL (
                 SELECT ROW(key, priority, due_at, id, tenant)::found_key AS found FROM work
                 WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _claim.queue
                   AND priority = p.priority AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
@@ -179,13 +200,18 @@ BEGIN
                    unnest(w.members) WITH ORDINALITY b (id, position) OFFSET 0) c
         WHERE m.ctid = c.place
         RETURNING c.n, c.position, c.holder, m.id, attempt, max_attempts, created_at, due_at, payload, job, headers,
-                  tenant, start_by, group_id, after_group, progress_count, progress_note, key
+                  tenant, start_by, group_id, after_group, progress_count, progress_note, key,
+                  has_details(attempt, max_attempts, created_at, due_at,
+                              num_nonnulls(headers, start_by, group_id, after_group, progress_count, progress_note))
     )
-    SELECT array_agg(id), array_agg(attempt), array_agg(max_attempts), array_agg(created_at),
-           array_agg(date_part('epoch', _now - due_at)), array_agg(payload), array_agg(job),
-           array_agg(array_send(headers)), array_agg(tenant), array_agg(date_part('epoch', start_by - _now)),
-           array_agg(group_id), array_agg(after_group), array_agg(progress_count), array_agg(progress_note),
-           array_agg(holder), array_agg(readable(key))
+    SELECT array_agg(id), array_agg(due_at), array_agg(payload), array_agg(job), array_agg(tenant),
+           array_agg(id) FILTER (WHERE has_details), array_agg(attempt) FILTER (WHERE has_details),
+           array_agg(max_attempts) FILTER (WHERE has_details), array_agg(created_at) FILTER (WHERE has_details),
+           array_agg(array_send(headers)) FILTER (WHERE has_details),
+           array_agg(date_part('epoch', start_by - _now)) FILTER (WHERE has_details),
+           array_agg(group_id) FILTER (WHERE has_details), array_agg(after_group) FILTER (WHERE has_details),
+           array_agg(progress_count) FILTER (WHERE has_details), array_agg(progress_note) FILTER (WHERE has_details),
+           NULL::tid[], array_agg(holder), array_agg(readable(key))
     INTO _result FROM (SELECT * FROM leased ORDER BY n, position) in_order;
     RETURN _result;
 END $$;

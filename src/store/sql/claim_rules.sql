@@ -15,6 +15,11 @@ RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN _attempt + 1 < _max_attempts AND (_token IS NULL OR _attempt < 2) AND (_start_by IS NULL OR _start_by > _lease_until);
 
+-- Whether a task that can be claimed needs no decision of its own: it has no lease, or one that ran out early on.
+CREATE OR REPLACE FUNCTION is_routine(_token bigint, _attempt integer, _max_attempts integer, _successor bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _token IS NULL OR (_attempt < least(2, _max_attempts - 1) AND _successor IS NULL);
+
 -- Whether a message may share a batch. A neighbour's failure then costs it one attempt at most, and never
 -- its last.
 CREATE OR REPLACE FUNCTION can_batch(_attempt integer, _max_attempts integer) RETURNS boolean
@@ -32,3 +37,11 @@ LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN (_claim).room <= 0 THEN false
             WHEN (_claim).wanted > 0 THEN (_claim).bytes = 0 OR (_claim).bytes + _bytes <= claim_bytes()
             ELSE _can_prefetch AND (_claim).bytes + _bytes <= least((_claim).ahead_bytes, claim_bytes()) END;
+
+-- False for the usual leased task, whose details a client knows without being told: it is on the first of ten
+-- attempts, it was due when it was created, and it has none of the other _options.
+CREATE OR REPLACE FUNCTION has_details(
+    _attempt integer, _max_attempts integer, _created_at timestamptz, _due_at timestamptz, _options integer)
+RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _attempt <> 1 OR _max_attempts <> 10 OR _created_at <> _due_at OR _options > 0;

@@ -25,15 +25,13 @@ BEGIN
 END $$;
 
 -- Adds locked tasks to a claim in the given order, and ends the claim at the first that it must not take.
-CREATE OR REPLACE FUNCTION admit_tasks(_claim claim_state, _places tid[]) RETURNS claim_state
+CREATE OR REPLACE FUNCTION admit_each(_claim claim_state, _places tid[]) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
     _task record;
-    _admitted bigint[];
-    _lapsed bigint[];
 BEGIN
     FOR _task IN
-        SELECT w.id, w.successor, w.priority, w.due_at, w.token IS NOT NULL AS is_lapsed, octet_length(w.payload) AS bytes,
+        SELECT p.place, w.id, w.successor, w.priority, w.due_at, w.token IS NOT NULL AS is_lapsed, octet_length(w.payload) AS bytes,
                w.token IS NOT NULL AND (w.attempt >= w.max_attempts OR is_replaced(w.successor)) AS is_exhausted,
                can_prefetch(w.token, w.attempt, w.max_attempts, w.start_by, _claim.lease_until) AS can_prefetch,
                is_poison_candidate(w.token, w.attempt, w.max_attempts) AS is_poison_candidate
@@ -48,10 +46,9 @@ BEGIN
         END IF;
         EXIT WHEN _claim.room = 0;
 
-        _admitted := _admitted || _task.id;
-        IF _task.is_lapsed THEN
-            _lapsed := _lapsed || _task.id;
-        END IF;
+        _claim.picked := _claim.picked || _task.place;
+        _claim.picked_ids := _claim.picked_ids || _task.id;
+        _claim.has_lapsed := _claim.has_lapsed OR _task.is_lapsed;
         _claim.wanted := _claim.wanted - 1;
         _claim.room := _claim.room - 1;
         _claim.bytes := _claim.bytes + _task.bytes;
@@ -64,15 +61,29 @@ BEGIN
             EXIT;
         END IF;
     END LOOP;
+    RETURN _claim;
+END $$;
 
-    IF _lapsed IS NOT NULL THEN
-        PERFORM record_failures(_lapsed, NULL);
-        -- The new lease changes these tasks' due times.
-        _claim.is_reordered := true;
+-- The same. Usually all of them can be taken, so there is no need to examine each.
+CREATE OR REPLACE FUNCTION admit_tasks(_claim claim_state, _locked locked_tasks) RETURNS claim_state
+LANGUAGE plpgsql AS $$
+DECLARE
+    _count integer := cardinality(_locked.places);
+    _bytes bigint := _claim.bytes + _locked.bytes;
+BEGIN
+    IF NOT _locked.is_routine OR _bytes > claim_bytes()
+        OR (_count > _claim.wanted AND (NOT _locked.can_prefetch OR _bytes > _claim.ahead_bytes)) THEN
+        RETURN admit_each(_claim, _locked.places);
     END IF;
-    -- Recording a failure moves the row, so the places are read again.
-    _claim.picked := _claim.picked || ARRAY(
-        SELECT (SELECT ctid FROM work WHERE id = a.id) FROM unnest(_admitted) WITH ORDINALITY a (id, n) ORDER BY n);
+    _claim.picked := _claim.picked || _locked.places;
+    _claim.picked_ids := _claim.picked_ids || _locked.ids;
+    _claim.has_lapsed := _claim.has_lapsed OR _locked.has_lapsed;
+    _claim.wanted := _claim.wanted - _count;
+    _claim.room := _claim.room - _count;
+    _claim.bytes := _bytes;
+    _claim.last_priority := _locked.last_priority;
+    _claim.last_due := _locked.last_due;
+    _claim.last_id := _locked.ids[_count];
     RETURN _claim;
 END $$;
 
@@ -80,49 +91,34 @@ END $$;
 CREATE OR REPLACE FUNCTION pick_tasks(_claim claim_state, _range scan_range) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
+    _queue text := _claim.queue;
     _now timestamptz := _claim.now;
     _room integer := _claim.room;
     _lease_until timestamptz := _claim.lease_until;
     _takes_poison boolean := _claim.poison_policy <> 'none';
-    _locked record;
+    _locked locked_tasks;
 BEGIN
-    SELECT array_agg(place) AS places, count(*) AS tasks, _claim.bytes + sum(bytes) AS bytes,
-           bool_or(is_lapsed) AS any_lapsed, bool_and(can_prefetch) AS can_prefetch,
-           min(priority) AS last_priority, (array_agg(due_at))[count(*)] AS last_due, (array_agg(id))[count(*)] AS last_id
+    SELECT array_agg(place), array_agg(id), sum(bytes), bool_or(is_lapsed), bool_and(can_prefetch), bool_and(is_routine),
+           min(priority), (array_agg(due_at))[count(*)]
     INTO _locked
     -- The rows come in the order of the scan, and the aggregates keep it.
-    FROM (SELECT level.* FROM priorities(_range) p, LATERAL (
+    FROM (SELECT level.* FROM priorities(_range, _now) p, LATERAL (
               SELECT ctid AS place, priority, due_at, id, octet_length(payload) AS bytes, token IS NOT NULL AS is_lapsed,
-                     can_prefetch(token, attempt, max_attempts, start_by, _lease_until)
+                     can_prefetch(token, attempt, max_attempts, start_by, _lease_until),
+                     is_routine(token, attempt, max_attempts, successor)
               FROM work
-              WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _claim.queue
+              WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue
                 AND priority = p.priority AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
                 AND is_claimable(lease_until, start_by, _now)
                 AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
                 AND (successor IS NULL OR try_lock_successor(successor))
               ORDER BY due_at, id LIMIT _room FOR UPDATE SKIP LOCKED) level
           LIMIT _room) locked;
-    IF _locked.tasks = 0 THEN
-        RETURN _claim;
-    END IF;
-
-    -- Usually all of them can be taken, so there is no need to examine each.
-    IF _locked.any_lapsed OR _locked.bytes > claim_bytes()
-        OR (_locked.tasks > _claim.wanted AND (NOT _locked.can_prefetch OR _locked.bytes > _claim.ahead_bytes)) THEN
-        RETURN admit_tasks(_claim, _locked.places);
-    END IF;
-    _claim.picked := _claim.picked || _locked.places;
-    _claim.wanted := _claim.wanted - _locked.tasks;
-    _claim.room := _claim.room - _locked.tasks;
-    _claim.bytes := _locked.bytes;
-    _claim.last_priority := _locked.last_priority;
-    _claim.last_due := _locked.last_due;
-    _claim.last_id := _locked.last_id;
-    RETURN _claim;
+    RETURN CASE WHEN _locked.places IS NULL THEN _claim ELSE admit_tasks(_claim, _locked) END;
 END $$;
 
--- Leases the picked tasks, and returns them in the order in which they were picked. That is usually the order
--- of the index, which is cheaper to sort by.
+-- Leases the picked tasks, and returns them in the order of the table, because sorting is cheaper in the client.
+-- Where an earlier lease ran out, it records that as record_failures would, which spares the row a second update.
 CREATE OR REPLACE FUNCTION lease_tasks(_claim claim_state) RETURNS claim_result
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -130,25 +126,37 @@ DECLARE
     _token bigint := _claim.token;
     _lease_until timestamptz := _claim.lease_until;
     _worker text := _claim.worker;
-    _order bigint[];
+    _picked tid[] := _claim.picked;
     _result claim_result;
 BEGIN
-    IF _claim.is_reordered THEN
-        _order := ARRAY(SELECT (SELECT id FROM work WHERE ctid = p.place) FROM unnest(_claim.picked) p (place));
+    IF _claim.has_lapsed THEN
+        PERFORM log_outcomes('failed', array_agg(queue), array_agg(job), NULL, array_agg(coalesce(first_due_at, due_at)),
+                             array_agg(started_at), array_agg(lease_until))
+        FROM work WHERE ctid = ANY (_picked) AND token IS NOT NULL;
     END IF;
     WITH leased AS (
         UPDATE work w
         SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = w.attempt + 1,
             -- A task whose lease ran out has been ready only since then.
-            due_at = greatest(w.due_at, w.lease_until), first_due_at = NULL
-        WHERE ctid = ANY (_claim.picked)
-        RETURNING priority, id, attempt, max_attempts, created_at, due_at, payload, job, headers, tenant, start_by,
-                  group_id, after_group, progress_count, progress_note
+            due_at = greatest(w.due_at, w.lease_until), first_due_at = NULL,
+            last_error = CASE WHEN token IS NULL THEN last_error ELSE lease_expired_error() END,
+            history = CASE WHEN token IS NULL THEN history ELSE with_attempt(
+                history, ROW(attempt, worker, started_at, lease_until, lease_expired_error())::failed_attempt) END
+        WHERE ctid = ANY (_picked)
+        RETURNING id, attempt, max_attempts, created_at, due_at, payload, CASE WHEN NOT needs_finish THEN w.ctid END AS place,
+                  has_details(attempt, max_attempts, created_at, due_at,
+                              num_nonnulls(headers, start_by, group_id, after_group, progress_count, progress_note)),
+                  job, tenant, headers, start_by, group_id, after_group, progress_count, progress_note
     )
-    SELECT array_agg(id), array_agg(attempt), array_agg(max_attempts), array_agg(created_at),
-           array_agg(date_part('epoch', _now - due_at)), array_agg(payload), array_agg(job),
-           array_agg(array_send(headers)), array_agg(tenant), array_agg(date_part('epoch', start_by - _now)),
-           array_agg(group_id), array_agg(after_group), array_agg(progress_count), array_agg(progress_note)
-    INTO _result FROM (SELECT * FROM leased ORDER BY array_position(_order, id), priority DESC, due_at, id) in_order;
+    SELECT array_agg(id), array_agg(due_at), array_agg(payload), array_agg(job), array_agg(tenant),
+           array_agg(id) FILTER (WHERE has_details), array_agg(attempt) FILTER (WHERE has_details),
+           array_agg(max_attempts) FILTER (WHERE has_details), array_agg(created_at) FILTER (WHERE has_details),
+           array_agg(array_send(headers)) FILTER (WHERE has_details),
+           array_agg(date_part('epoch', start_by - _now)) FILTER (WHERE has_details),
+           array_agg(group_id) FILTER (WHERE has_details), array_agg(after_group) FILTER (WHERE has_details),
+           array_agg(progress_count) FILTER (WHERE has_details), array_agg(progress_note) FILTER (WHERE has_details),
+           array_agg(place)
+    INTO _result FROM leased;
+    _result.start_order := nullif(_claim.picked_ids, _result.ids);
     RETURN _result;
 END $$;

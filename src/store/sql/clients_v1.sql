@@ -44,13 +44,25 @@ BEGIN
     -- 0.1.0 has no maintenance thread, and asks for upkeep with a claim once a second. That comes after the
     -- claim, which must not wait for its locks while it has rows that other claims wait for.
     untidy := _tidy AND current_setting('transaction_read_only') = 'off' AND maintain(ARRAY[_queue]) IS NOT DISTINCT FROM 0;
-    SELECT _result.last_priority, _result.last_due, _result.last_id, _result.ids, _result.attempts, _result.ready_for,
-           _result.payloads, _result.holders, _result.keys, _result.poison_id, _result.ready, _result.next_in,
-           _result.contended, _result.seek_time,
+    SELECT array_agg(id), array_agg(coalesce(_result.attempts[array_position(_result.detailed_ids, id)], 1)),
+           array_agg(date_part('epoch', _result.claimed_at - due_at)), array_agg(payload)
+    INTO ids, attempts, ready_for, payloads
+    FROM (SELECT * FROM unnest(_result.ids, _result.due_ats, _result.payloads) WITH ORDINALITY t (id, due_at, payload, n)
+          ORDER BY array_position(_result.start_order, id), n) in_order;
+    SELECT _result.last_priority, _result.last_due, _result.last_id, _result.holders, _result.keys, _result.poison_id,
+           _result.ready, _result.next_in, _result.contended, _result.seek_time,
            CASE WHEN _result.backlog IS NOT NULL
                 THEN ARRAY[_result.backlog, _result.backlog_age, _result.add_rate, _result.dispatch_rate] END
-    INTO after_priority, after_due, after_id, ids, attempts, ready_for, payloads, holders, keys, suspect, more, next_in,
-         unsure, seek_time, stats;
+    INTO after_priority, after_due, after_id, holders, keys, suspect, more, next_in, unsure, seek_time, stats;
+END $$;
+
+CREATE OR REPLACE FUNCTION settle(
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[])
+RETURNS text[]
+LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+BEGIN
+    RETURN settle(_ids, _tokens, _actions, _delays, _errors, _results, ARRAY(
+        SELECT (SELECT ctid FROM work WHERE id = c.id AND c.action IS NULL) FROM unnest(_ids, _actions) c (id, action)));
 END $$;
 
 CREATE OR REPLACE FUNCTION describe(_queue text, _keyed boolean) RETURNS float8[]

@@ -23,6 +23,11 @@ LANGUAGE sql STABLE AS $$
     SELECT bound::smallint FROM level WHERE bound < 32768
 $$;
 
+-- Each priority costs a few steps in the index, so a queue that has this many is estimated and not counted.
+CREATE OR REPLACE FUNCTION many_priorities() RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN 1000;
+
 -- The due times at which a part starts and ends.
 CREATE OR REPLACE FUNCTION part_start(_part text, _now timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE
@@ -71,19 +76,20 @@ BEGIN
         SELECT ROW(q.queue, q.keyed, q.part, q.priorities, c.waiting, c.running, c.blocked, c.oldest, c.is_exact,
                    CASE WHEN c.is_busy THEN 'running' END)::part_count
         FROM (SELECT queue, keyed, part, priorities
-              FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed)) AS priorities
+              FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed) LIMIT many_priorities()) AS priorities
                     FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds, unnest(array_remove(_parts, 'dead')) part
               UNION ALL
               SELECT queue, false, 'dead', '{0}' FROM unnest(_queues) queue WHERE 'dead' = ANY (_parts) OFFSET 0) q,
         LATERAL (
             SELECT sum(total - running - blocked) AS waiting, sum(running) AS running, sum(blocked) AS blocked,
-                   min(oldest) AS oldest, max(total) < 20 AS is_exact, bool_or(total = 20 AND running >= 10) AS is_busy
+                   min(oldest) AS oldest, max(total) < 20 AND cardinality(q.priorities) < many_priorities() AS is_exact,
+                   bool_or(total = 20 AND running >= 10) AS is_busy
             FROM unnest(q.priorities) priority, (VALUES (false), (true)) tenants (has_tenant), LATERAL (
                 SELECT count(*) AS total, count(*) FILTER (WHERE is_running) AS running,
                        count(*) FILTER (WHERE is_blocked AND NOT is_running) AS blocked,
                        min(due_at) FILTER (WHERE NOT is_running AND NOT is_blocked) AS oldest
                 FROM (SELECT * FROM part_rows(q.queue, q.keyed, q.part, priority, has_tenant, _now) LIMIT 20) head) level) c
-        WHERE c.waiting + c.running + c.blocked > 0);
+        WHERE c.waiting + c.running + c.blocked > 0 OR NOT c.is_exact);
 END $$;
 
 -- Counts inexact parts again, reading up to 10,001 rows of each. With a _budget, it takes only those that
@@ -98,7 +104,8 @@ BEGIN
                ELSE ROW(queue, keyed, part, priorities, greatest(p.waiting, c.total - c.running - c.blocked),
                         greatest(p.running, c.running), greatest(p.blocked, c.blocked), least(p.oldest, c.oldest),
                         is_exact, NULL)::part_count END
-        FROM (SELECT *, CASE WHEN is_exact THEN 0 WHEN _budget IS NULL THEN 10001 WHEN recount IS NULL THEN 0
+        FROM (SELECT *, CASE WHEN is_exact OR cardinality(priorities) = many_priorities() THEN 0
+                             WHEN _budget IS NULL THEN 10001 WHEN recount IS NULL THEN 0
                              ELSE least(10001, _budget / count(*) OVER (PARTITION BY is_exact, recount)) END AS row_limit
               FROM unnest(_counts)) p,
         LATERAL (

@@ -1,15 +1,16 @@
 -- Ends locked tasks or messages as done, dead, cancelled or purged. Every task ends here, except one whose
 -- needs_finish is false and that is acked. _error replaces their last error, and _results runs parallel
--- to _ids.
-CREATE OR REPLACE FUNCTION finish_tasks(_ids bigint[], _state text, _error text, _results bytea[]) RETURNS void
+-- to _ids. So does _places, if the caller knows where the tasks are. It has NULL for a message.
+CREATE OR REPLACE FUNCTION finish_tasks(_ids bigint[], _state text, _error text, _results bytea[], _places tid[] DEFAULT NULL)
+RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
     _ended record;
 BEGIN
     WITH given AS MATERIALIZED (
-        SELECT id, result, (SELECT ctid FROM work WHERE id = g.id AND NOT keyed) AS place
-        FROM unnest(_ids, _results) g (id, result)
+        SELECT id, result, CASE WHEN _places IS NULL THEN (SELECT ctid FROM work WHERE id = g.id AND NOT keyed) ELSE place END AS place
+        FROM (SELECT unnest(_ids) AS id, unnest(_results) AS result, unnest(_places) AS place) g
     ), tasks AS (
         DELETE FROM work w USING given g WHERE w.ctid = g.place
         RETURNING w.id, queue, key, created_at, attempt, max_attempts, priority, keep, dedup_key, last_error, payload,

@@ -27,8 +27,10 @@ FOR _object IN
         FROM pg_proc old, aclexplode(coalesce(old.proacl, acldefault('f', old.proowner))) a
         WHERE NOT p.prosecdef AND old.oid = ANY (_old_objects)) AS grantees
     FROM pg_proc p
-    WHERE p.pronamespace = quote_ident(_schema)::regnamespace AND p.oid <> ALL (_old_objects)
-      AND (_version > 0 OR p.prosecdef)
+    WHERE p.oid = ANY (ARRAY(SELECT objid FROM pg_depend
+                             WHERE refclassid = 'pg_namespace'::regclass AND refobjid = quote_ident(_schema)::regnamespace
+                               AND classid = 'pg_proc'::regclass))
+      AND p.oid <> ALL (_old_objects) AND (_version > 0 OR p.prosecdef)
 LOOP
     IF 'PUBLIC' <> ALL (_object.grantees) THEN
         EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', _object.name);

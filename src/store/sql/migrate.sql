@@ -37,8 +37,10 @@ IF _version < {version} THEN
     IF current_schema() IS DISTINCT FROM _schema THEN
         RAISE insufficient_privilege USING MESSAGE = format('permission denied for schema %I', _schema);
     END IF;
-    _old_objects := ARRAY(SELECT oid FROM pg_class WHERE relnamespace = quote_ident(_schema)::regnamespace
-                          UNION ALL SELECT oid FROM pg_proc WHERE pronamespace = quote_ident(_schema)::regnamespace);
+    -- Unlike pg_class and pg_proc, pg_depend has an index by schema.
+    _old_objects := ARRAY(SELECT objid FROM pg_depend
+                          WHERE refclassid = 'pg_namespace'::regclass AND refobjid = quote_ident(_schema)::regnamespace
+                            AND classid IN ('pg_class'::regclass, 'pg_proc'::regclass));
 
 IF _version > 0 THEN
 {lock_tables}

@@ -47,7 +47,8 @@ $$;
 
 -- The priorities of a range from the highest down, each with the position after which its scan starts.
 -- A claim scans them one at a time, or it would step over the future tasks of one to reach the next.
-CREATE OR REPLACE FUNCTION priorities(_range scan_range)
+-- Priorities whose rows are all leased past _free_by are left out, unless that is NULL.
+CREATE OR REPLACE FUNCTION priorities(_range scan_range, _free_by timestamptz)
 RETURNS TABLE (priority smallint, after_due timestamptz, after_id bigint)
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE level (priority, after_due, after_id) AS (
@@ -57,6 +58,7 @@ LANGUAGE sql STABLE AS $$
             (SELECT w.priority, w.due_at, 0::bigint FROM work w
              WHERE queue_hash(w.queue, w.keyed, w.tenant IS NOT NULL) = (_range).hash
                AND w.priority < level.priority AND w.priority > coalesce((_range).resume, -32769)
+               AND (w.lease_until > _free_by AND w.due_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.due_at LIMIT 1)
             UNION ALL
             SELECT (_range).resume, (_range).resume_due, (_range).resume_id WHERE (_range).resume < level.priority
@@ -103,7 +105,7 @@ CREATE OR REPLACE FUNCTION count_ready(_queue text, _range scan_range, _now time
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT count(*) FROM (
-        SELECT FROM priorities(_range) p, LATERAL (
+        SELECT FROM priorities(_range, _now) p, LATERAL (
             SELECT FROM work
             WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
               AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
@@ -119,7 +121,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE work SET due_at = lease_until, first_due_at = coalesce(first_due_at, due_at)
     WHERE ctid = ANY (ARRAY(
-        SELECT running.ctid FROM priorities(_range) p, LATERAL (
+        SELECT running.ctid FROM priorities(_range, NULL) p, LATERAL (
             SELECT ctid FROM work
             WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
               AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now
@@ -139,7 +141,7 @@ BEGIN
     SELECT min(free_at) FILTER (WHERE free_at > _now), bool_or(free_at <= _now) IS TRUE,
            count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second')
     INTO next_at, passed_over, _long_running
-    FROM priorities(_range) p, LATERAL (
+    FROM priorities(_range, NULL) p, LATERAL (
         (SELECT greatest(due_at, lease_until) AS free_at, started_at FROM work
          WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _range.hash AND queue = _queue AND priority = p.priority
            AND (due_at, id) > (p.after_due, p.after_id) AND due_at <= _now AND (start_by IS NULL OR start_by > _now))

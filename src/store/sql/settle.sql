@@ -38,7 +38,7 @@ DECLARE
     _claim record;
 BEGIN
     _claims := ARRAY(
-        SELECT ROW(c.id, w.queue, w.key, coalesce(w.members, ARRAY[c.id]), c.action, c.delay, c.error, c.result,
+        SELECT ROW(c.id, w.place, w.queue, w.key, coalesce(w.members, ARRAY[c.id]), c.action, c.delay, c.error, c.result,
                    CASE WHEN w.queue IS NULL
                             THEN coalesce((SELECT 'locked' FROM work WHERE id = c.id AND token = c.token), 'lost')
                         WHEN w.revoked THEN 'lost'
@@ -50,13 +50,20 @@ BEGIN
                         ELSE 'retry' END, w.slot_awaited)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results)
             WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        LEFT JOIN LATERAL (SELECT queue, key, members, revoked, attempt, max_attempts, slot_awaited, successor FROM work
-                           WHERE id = c.id AND token = c.token FOR UPDATE SKIP LOCKED) w ON true
+        LEFT JOIN LATERAL (SELECT ctid AS place, queue, key, members, revoked, attempt, max_attempts, slot_awaited, successor
+                           FROM work WHERE id = c.id AND token = c.token FOR UPDATE SKIP LOCKED) w ON true
         ORDER BY c.n);
 
-    SELECT array_agg(outcome ORDER BY ordinality) AS outcomes, bool_or(key IS NOT NULL) AS has_keys,
+    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys,
            count(notify_consumers(queue)) FILTER (WHERE awaited) AS notified
-    INTO _all FROM unnest(_claims) WITH ORDINALITY;
+    INTO _all FROM unnest(_claims);
+
+    -- This comes first, while the rows are still in their places.
+    IF 'done' = ANY (_all.outcomes) THEN
+        PERFORM finish_tasks(array_agg(task_id), 'done', NULL, array_agg(result), array_agg(place))
+        FROM (SELECT unnest(task_ids) AS task_id, result, CASE WHEN key IS NULL THEN place END AS place
+              FROM unnest(_claims) WHERE outcome = 'done') done;
+    END IF;
 
     IF _all.outcomes && '{retry, dead}' THEN
         PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims)
@@ -70,11 +77,6 @@ BEGIN
 
         PERFORM requeue_messages(task_ids, clock_timestamp() + seconds(coalesce(delay, 0)), action = 'release')
         FROM unnest(_claims) WHERE outcome = 'retry' AND key IS NOT NULL;
-    END IF;
-
-    IF 'done' = ANY (_all.outcomes) THEN
-        PERFORM finish_tasks(array_agg(task_id), 'done', NULL, array_agg(result))
-        FROM (SELECT unnest(task_ids) AS task_id, result FROM unnest(_claims) WHERE outcome = 'done') done;
     END IF;
 
     IF _all.has_keys THEN
@@ -92,28 +94,29 @@ RETURNS text
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} AS $$
 DECLARE
     _ignored text := CASE WHEN NOT _wait THEN limit_lock_waits() END;
+    _place tid;
     _needs_finish boolean;
     _successor bigint;
 BEGIN
     IF _wait THEN
-        SELECT needs_finish, successor INTO _needs_finish, _successor FROM work WHERE id = _id AND token = _token FOR UPDATE;
+        SELECT ctid, needs_finish, successor INTO _place, _needs_finish, _successor
+        FROM work WHERE id = _id AND token = _token FOR UPDATE;
         IF _successor IS NOT NULL THEN
             PERFORM FROM work WHERE id = _successor FOR UPDATE;
         END IF;
     ELSE
-        SELECT needs_finish INTO _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
+        SELECT ctid, needs_finish INTO _place, _needs_finish FROM work WHERE id = _id AND token = _token FOR UPDATE SKIP LOCKED;
     END IF;
     IF _action = 'ack' AND NOT _needs_finish AND can_log() THEN
-        _ignored := delete_acked(ARRAY[_id], ARRAY[_token], NULL);
+        _ignored := delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place]);
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], ARRAY[_action], ARRAY[_delay], ARRAY[_error], ARRAY[_result]))[1];
 END $$;
 
--- Deletes and counts those of the acked tasks that leave nothing behind, and returns their ids and tokens.
--- For a role that may not count them it deletes none, and they are settled like any other task.
-CREATE OR REPLACE FUNCTION delete_acked(
-    _ids bigint[], _tokens bigint[], _actions text[], OUT ids bigint[], OUT tokens bigint[])
+-- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind, and returns
+-- their ids and tokens. For a role that may not count them it deletes none.
+CREATE OR REPLACE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], OUT ids bigint[], OUT tokens bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
@@ -124,15 +127,10 @@ BEGIN
     END IF;
     WITH deleted AS (
         DELETE FROM work
-        WHERE ctid = ANY (ARRAY(
-            SELECT w.ctid
-            FROM (SELECT token, array_agg(id) AS ids
-                  FROM (SELECT unnest(_ids) AS id, unnest(_tokens) AS token, unnest(_actions) AS action) c
-                  WHERE action IS NULL GROUP BY token) c
-            CROSS JOIN LATERAL (SELECT ctid FROM work WHERE id = ANY (c.ids) AND token = c.token OFFSET 0) w))
-          -- The token is checked again, in case the row was claimed while this waited for it.
-          AND token = ANY (ARRAY(SELECT DISTINCT unnest(_tokens))) AND NOT needs_finish
-        RETURNING id, token, group_id, queue, job, started_at, started_at - coalesce(first_due_at, due_at) AS wait
+        -- IS TRUE makes the test a lookup in a hash table, where the planner would otherwise join.
+        WHERE ctid = ANY (_places) AND NOT needs_finish
+          AND ((ctid, id, token) IN (SELECT unnest(_places), unnest(_ids), unnest(_tokens))) IS TRUE
+        RETURNING id, token, group_id, started_at, started_at - coalesce(first_due_at, due_at) AS wait, queue, job
     ), counted AS (
         INSERT INTO metric_log
         SELECT _now, date_part('epoch', sum(wait)), date_part('epoch', _now - started_at) * count(*), count(*), 0, 0, 0,
@@ -149,9 +147,10 @@ BEGIN
     END IF;
 END $$;
 
--- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done.
+-- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done. _places has
+-- the places that their claims returned, for acks only.
 CREATE OR REPLACE FUNCTION settle(
-    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[])
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _places tid[])
 RETURNS text[]
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
 DECLARE
@@ -160,16 +159,18 @@ DECLARE
     _deleted_tokens bigint[];
     _ignored text;
 BEGIN
-    -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
-    BEGIN
-        _ignored := set_config('lock_timeout', '5ms', true);
-        _deleted := delete_acked(_ids, _tokens, _actions);
-        _deleted_ids := _deleted.ids;
-        _deleted_tokens := _deleted.tokens;
-        _ignored := limit_lock_waits();
-    EXCEPTION WHEN lock_not_available THEN
-        _deleted_ids := NULL;
-    END;
+    IF _places IS NOT NULL THEN
+        -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
+        BEGIN
+            _ignored := set_config('lock_timeout', '5ms', true);
+            _deleted := delete_acked(_ids, _tokens, _places);
+            _deleted_ids := _deleted.ids;
+            _deleted_tokens := _deleted.tokens;
+            _ignored := limit_lock_waits();
+        EXCEPTION WHEN lock_not_available THEN
+            _deleted_ids := NULL;
+        END;
+    END IF;
     IF cardinality(_deleted_ids) = cardinality(_ids) THEN
         RETURN NULL;
     ELSIF _deleted_ids IS NULL THEN

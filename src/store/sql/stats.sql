@@ -21,18 +21,24 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- The backlog of one kind, its age in seconds, the add and dispatch rates, and the running tasks at the head.
+-- With _is_drained, the caller knows that nothing is waiting, and no task is counted.
 CREATE OR REPLACE FUNCTION queue_stats(
-    _queue text, _keyed boolean,
+    _queue text, _keyed boolean, _is_drained boolean DEFAULT false,
     OUT backlog bigint, OUT backlog_age float8, OUT add_rate float8, OUT dispatch_rate float8, OUT running bigint)
 LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
-    -- The sample is small, because claims ask for these figures.
-    _counts part_count[] := count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
 BEGIN
-    SELECT coalesce(sum(c.waiting), 0), coalesce(date_part('epoch', _now - min(c.oldest)), 0), coalesce(sum(c.running), 0),
-           coalesce(sum(c.waiting + c.blocked) FILTER (WHERE c.part = 'new'), 0)
-    INTO backlog, backlog_age, running, add_rate FROM unnest(_counts) c;
+    backlog := 0;
+    backlog_age := 0;
+    add_rate := 0;
+    IF NOT _is_drained THEN
+        SELECT coalesce(sum(c.waiting), 0), coalesce(date_part('epoch', _now - min(c.oldest)), 0), coalesce(sum(c.running), 0),
+               coalesce(sum(c.waiting + c.blocked) FILTER (WHERE c.part = 'new'), 0)
+        INTO backlog, backlog_age, running, add_rate
+        -- The sample is small, because claims ask for these figures.
+        FROM unnest(count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false)) c;
+    END IF;
     SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
     FROM recent_claims(_now) WHERE queue = _queue AND keyed = _keyed;
 END $$;

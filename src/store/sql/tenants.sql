@@ -122,7 +122,7 @@ CREATE OR REPLACE FUNCTION lock_turns(
     _claim claim_state, _keyed boolean, _priority smallint, _turns tenant_turn[], _weights bigint, _count integer,
     _resumed text, _served integer, _passed_keys text[],
     OUT places tid[], OUT ids bigint[], OUT due_ats timestamptz[], OUT keys text[], OUT tenants text[], OUT serveds integer[],
-    OUT bytes bigint, OUT any_lapsed boolean, OUT can_prefetch boolean)
+    OUT bytes bigint, OUT has_lapsed boolean, OUT can_prefetch boolean, OUT is_routine boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     _queue text := _claim.queue;
@@ -137,11 +137,12 @@ BEGIN
     -- Where each tenant gets one row, that row has been found already, unless another transaction has it.
     IF _rounds = 1 AND _weights = cardinality(_turns) THEN
         SELECT array_agg(t.place), array_agg(t.id), array_agg(t.due_at), array_agg(w.key), array_agg(t.tenant), array_agg(0),
-               sum(w.bytes), bool_or(w.is_lapsed), bool_and(w.can_prefetch)
-        INTO places, ids, due_ats, keys, tenants, serveds, bytes, any_lapsed, can_prefetch
+               sum(w.bytes), bool_or(w.is_lapsed), bool_and(w.can_prefetch), bool_and(w.is_routine)
+        INTO places, ids, due_ats, keys, tenants, serveds, bytes, has_lapsed, can_prefetch, is_routine
         FROM unnest(_turns) t, LATERAL (
             SELECT key, octet_length(payload) AS bytes, token IS NOT NULL AS is_lapsed,
-                   can_prefetch(token, attempt, max_attempts, start_by, _lease_until) AS can_prefetch
+                   can_prefetch(token, attempt, max_attempts, start_by, _lease_until) AS can_prefetch,
+                   is_routine(token, attempt, max_attempts, successor) AS is_routine
             FROM work WHERE ctid = t.place AND id = t.id AND due_at = t.due_at AND is_claimable(lease_until, start_by, _now)
             FOR UPDATE SKIP LOCKED) w;
         IF cardinality(ids) = cardinality(_turns) THEN
@@ -150,8 +151,9 @@ BEGIN
     END IF;
 
     SELECT array_agg(l.place), array_agg(l.id), array_agg(l.due_at), array_agg(l.key), array_agg(l.tenant),
-           array_agg((l.start % l.weight)::integer), sum(l.bytes), bool_or(l.is_lapsed), bool_and(l.can_prefetch)
-    INTO places, ids, due_ats, keys, tenants, serveds, bytes, any_lapsed, can_prefetch
+           array_agg((l.start % l.weight)::integer), sum(l.bytes), bool_or(l.is_lapsed), bool_and(l.can_prefetch),
+           bool_and(l.is_routine)
+    INTO places, ids, due_ats, keys, tenants, serveds, bytes, has_lapsed, can_prefetch, is_routine
     FROM (SELECT * FROM (
         SELECT t.tenant, t.weight, t.ordinality AS turn, t.served + r.n AS start, r.*
         FROM (SELECT *, CASE WHEN tenant = _resumed THEN least(_served, weight - 1) ELSE 0 END AS served
@@ -159,9 +161,11 @@ BEGIN
         LATERAL (
             SELECT w.place, w.id, w.due_at, w.key, w.bytes, w.token IS NOT NULL AS is_lapsed,
                    can_prefetch(w.token, w.attempt, w.max_attempts, w.start_by, _lease_until) AS can_prefetch,
+                   is_routine(w.token, w.attempt, w.max_attempts, w.successor) AS is_routine,
                    row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n
             FROM (SELECT * FROM (
-                      SELECT ctid AS place, id, due_at, key, octet_length(payload) AS bytes, token, attempt, max_attempts, start_by
+                      SELECT ctid AS place, id, due_at, key, octet_length(payload) AS bytes, token, attempt, max_attempts,
+                             start_by, successor
                       FROM work
                       WHERE t.tenant <> '' AND queue_hash(queue, keyed, true) = _named AND queue = _queue
                         AND priority = _priority AND tenant = t.tenant AND due_at >= t.due_at AND due_at <= _now
@@ -172,7 +176,7 @@ BEGIN
                       ORDER BY due_at, id FOR UPDATE SKIP LOCKED) named
                   UNION ALL
                   SELECT * FROM (
-                      SELECT ctid, id, due_at, key, octet_length(payload), token, attempt, max_attempts, start_by
+                      SELECT ctid, id, due_at, key, octet_length(payload), token, attempt, max_attempts, start_by, successor
                       FROM work
                       WHERE t.tenant = '' AND queue_hash(queue, keyed, tenant IS NOT NULL) = _unnamed AND queue = _queue
                         AND priority = _priority AND (due_at, id) >= (t.due_at, t.id) AND due_at <= _now
@@ -268,19 +272,10 @@ BEGIN
                 _passed_keys := _passed_keys || ARRAY(
                     SELECT unnest(_locked.keys) EXCEPT (SELECT unnest(_admitted.moved) EXCEPT SELECT unnest(_moved_keys)));
                 _moved_keys := _moved_keys || _admitted.moved;
-            ELSIF _locked.any_lapsed OR _claim.bytes + _locked.bytes > claim_bytes()
-                OR (cardinality(_locked.ids) > _claim.wanted
-                    AND (NOT _locked.can_prefetch OR _claim.bytes + _locked.bytes > _claim.ahead_bytes)) THEN
-                _claim := admit_tasks(_claim, _locked.places);
             ELSE
-                _count := cardinality(_locked.ids);
-                _claim.picked := _claim.picked || _locked.places;
-                _claim.wanted := _claim.wanted - _count;
-                _claim.room := _claim.room - _count;
-                _claim.bytes := _claim.bytes + _locked.bytes;
-                _claim.last_priority := _level.priority;
-                _claim.last_due := _locked.due_ats[_count];
-                _claim.last_id := _locked.ids[_count];
+                _last := cardinality(_locked.ids);
+                _claim := admit_tasks(_claim, ROW(_locked.places, _locked.ids, _locked.bytes, _locked.has_lapsed,
+                                                  _locked.can_prefetch, _locked.is_routine, _level.priority, _locked.due_ats[_last]));
             END IF;
 
             _last := array_position(_locked.ids, _claim.last_id);

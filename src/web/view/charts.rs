@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::format;
 use crate::web::app::Context;
 use crate::web::problem::Problem;
-use crate::{SeriesPoint, Series};
+use crate::{Series, SeriesPoint};
 
 const RANGES: [(&str, Duration); 4] = [
     ("15m", Duration::from_secs(900)),

@@ -33,8 +33,9 @@ fn tenants(tasks: &[Task]) -> String {
 /// Claims from `q` as a worker does, and returns the tenants of what it got, run together.
 fn claim_many(db: &Db, wanted: usize, ahead: usize) -> String {
     db.value(&format!(
-        "SELECT coalesce(array_to_string(tenants, '', '-'), '') FROM pgwake.claim_v2(
-            'q', false, {wanted}, {ahead}, 1000000, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL)"
+        "SELECT coalesce(string_agg(coalesce(tenant, '-'), '' ORDER BY array_position(start_order, id), n), '')
+         FROM pgwake.claim_v2('q', false, {wanted}, {ahead}, 1000000, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL),
+              unnest(ids, tenants) WITH ORDINALITY task (id, tenant, n)"
     ))
 }
 

@@ -54,35 +54,64 @@ CREATE TYPE claim_state AS (
     bytes         bigint,      -- of the payloads picked
     upkeep        integer,     -- a measure of the work that keys have caused, to bound it
     picked        tid[],       -- rows that this transaction has locked, so they cannot move
+    picked_ids    bigint[],    -- their ids, if they are tasks
     poison_id     bigint,      -- the one poison candidate among them
     last_priority smallint,    -- the position that the scan has reached
     last_due      timestamptz,
     last_id       bigint,
-    is_reordered  boolean      -- the picked rows, once leased, are not in the order of the index
+    has_lapsed    boolean      -- some of the picked tasks had a lease that ran out
+);
+
+-- Tasks that a scan has locked, and what decides whether a claim can take them all without examining each.
+CREATE TYPE locked_tasks AS (
+    places        tid[],
+    ids           bigint[],
+    bytes         bigint,
+    has_lapsed    boolean,
+    can_prefetch  boolean,
+    is_routine    boolean, -- none may be a poison candidate, be out of attempts or have been replaced
+    last_priority smallint,
+    last_due      timestamptz
 );
 
 -- A key as a scan found it: through a marker or through its row, at this position.
 CREATE TYPE found_key AS (key text COLLATE "C", priority smallint, due_at timestamptz, id bigint, tenant text COLLATE "C");
 
+-- A key that a claim takes: its row, its batch, and where the scan found it.
+CREATE TYPE taken_key AS (
+    row_id       bigint,
+    members      bigint[],
+    attempt      integer,
+    max_attempts integer,
+    priority     smallint,
+    due_at       timestamptz,
+    tenant       text COLLATE "C"
+);
+
 -- What a claim returns. The arrays have an element for each task or message, and the messages of a
--- batch are neighbours.
+-- batch are neighbours. Each element costs time to send, so the arrays from `attempts` to `progress_notes` have
+-- one only for each of `detailed_ids`, and has_details says what holds for the other tasks.
 CREATE TYPE claim_result AS (
     ids             bigint[],
+    due_ats         timestamptz[],
+    payloads        bytea[],
+    jobs            text[],
+    tenants         text[],
+    detailed_ids    bigint[],
     attempts        integer[],
     max_attempts    integer[],
     created_ats     timestamptz[],
-    ready_for       float8[],
-    payloads        bytea[],
-    jobs            text[],
     headers         bytea[],     -- each is a text[] in the binary format, as arrays cannot be ragged
-    tenants         text[],
     expires_in      float8[],
     group_ids       bigint[],
     after_groups    bigint[],
     progress_counts bigint[],
     progress_notes  text[],
+    places          tid[],       -- where each task is, or NULL if its ack must do more than delete it
     holders         bigint[],    -- keyed only: the key row, which carries the lease
     keys            text[],
+    start_order     bigint[],    -- `ids` in the order in which they should start, if that is another
+    claimed_at      timestamptz,
     poison_id       bigint,      -- the task or key row that is a poison candidate
     last_priority   smallint,    -- where the next scan may resume
     last_due        timestamptz,
@@ -92,6 +121,7 @@ CREATE TYPE claim_result AS (
     contended       boolean,     -- a due row was locked, or an enqueue was committing
     limited         boolean,     -- a limit holds work back, and next_in includes the time of the next permit
     slack           float8,      -- seconds by which a consumer that keeps losing permits to others may be late
+    run_time        float8,      -- seconds from claimed_at to the moment from which next_in counts
     seek_time       float8,      -- seconds that it took to find the first row
     backlog         bigint,      -- these four are set when statistics were asked for
     backlog_age     float8,
@@ -102,6 +132,7 @@ CREATE TYPE claim_result AS (
 -- A claim that is being settled. `queue` is NULL if its row could not be locked.
 CREATE TYPE settlement AS (
     id       bigint,
+    place    tid,
     queue    text COLLATE "C",
     key      text COLLATE "C",
     task_ids bigint[], -- the task itself, or the messages of the batch
