@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use crate::backoff::Backoff;
 use crate::db::Deadline;
 use crate::error::{ErrorKind, Result};
 use crate::store::Store;
 use crate::thread::spawn;
 use crate::time::after;
-use crate::wake::{Notifier, PollHint, WaitMode, Waiters};
+use crate::wake::{Notice, Notifier, Subscription};
 
 /// The time between rounds while tasks are being claimed, and between writes of progress.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,15 +25,20 @@ const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 
 /// Dropping it ends the thread.
-pub(crate) struct Maintenance(Arc<Shared>);
+pub(crate) struct Maintenance {
+    shared: Arc<Shared>,
+    _subscription: Arc<Subscription>,
+}
 
 /// While one of these exists, the broker does the upkeep of its queue.
 pub(crate) struct Consumer(());
 
 struct Shared {
     store: Arc<Store>,
-    /// Woken when something has changed that upkeep must see at once, such as a stored schedule.
-    waiters: Arc<Waiters>,
+    /// Signalled at the close, and when something has changed that upkeep must see at once, such as a stored schedule.
+    waker: Sender<()>,
+    wakes: Receiver<()>,
+    closed: AtomicBool,
     consumers: Mutex<HashMap<Arc<str>, Weak<Consumer>>>,
     started: AtomicBool,
     /// Whether a task was claimed, or a queue was added, since the last round.
@@ -42,30 +47,27 @@ struct Shared {
 
 impl Maintenance {
     pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
-        let waiters = notifier.private(store.schema.maintenance_topic(), Backoff::fixed(IDLE_INTERVAL));
-        Self(Arc::new(Shared {
-            store,
-            waiters,
-            consumers: Mutex::default(),
-            started: false.into(),
-            busy: false.into(),
-        }))
+        let (topic, (waker, wakes)) = (store.schema.maintenance_topic(), crossbeam_channel::bounded(1));
+        let (closed, consumers, started, busy) = Default::default();
+        let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, started, busy });
+        let subscriber = shared.clone();
+        Self { shared, _subscription: notifier.subscribe(topic, move |notice| subscriber.on_notice(notice)) }
     }
 
     /// Adds a queue to those that are maintained, and starts the thread if it is the first.
     pub fn consume(&self, queue: &Arc<str>) -> Arc<Consumer> {
-        let mut consumers = self.0.consumers.lock();
+        let mut consumers = self.shared.consumers.lock();
         if let Some(consumer) = consumers.get(queue).and_then(Weak::upgrade) {
             return consumer;
         }
         let consumer = Arc::new(Consumer(()));
         consumers.insert(queue.clone(), Arc::downgrade(&consumer));
         self.note_activity();
-        if !self.0.started.swap(true, Relaxed) {
-            let shared = self.0.clone();
+        if !self.shared.started.swap(true, Relaxed) {
+            let shared = self.shared.clone();
             if let Err(error) = spawn("maintenance", move || shared.run()) {
                 log::error!("finished tasks are not being cleaned up: {error}");
-                self.0.started.store(false, Relaxed);
+                self.shared.started.store(false, Relaxed);
             }
         }
         consumer
@@ -73,23 +75,31 @@ impl Maintenance {
 
     /// Brings the next round forward to within a second.
     pub fn note_activity(&self) {
-        self.0.busy.store(true, Relaxed);
+        self.shared.busy.store(true, Relaxed);
     }
 }
 
 impl Drop for Maintenance {
     fn drop(&mut self) {
-        self.0.waiters.close();
+        self.shared.on_notice(Notice::Closed);
     }
 }
 
 impl Shared {
+    fn on_notice(&self, notice: Notice) {
+        self.closed.fetch_or(notice == Notice::Closed, Relaxed);
+        if matches!(notice, Notice::Notified | Notice::Closed) {
+            // A full channel already holds a wake-up.
+            let _ = self.waker.try_send(());
+        }
+    }
+
     fn run(&self) {
         let (mut next_round, mut next_tick) = (Instant::now(), Instant::now());
-        let (mut notifications, mut failing) = (self.waiters.notifications(), false);
+        let (mut was_notified, mut failing) = (false, false);
         // A sample costs more than the rest of a round, and would slow a consumer that is just getting started.
         let first_sample = Instant::now() + BUSY_INTERVAL;
-        loop {
+        while !self.closed.load(Relaxed) {
             let now = Instant::now();
             let is_tick = now >= next_tick;
             if is_tick {
@@ -97,7 +107,6 @@ impl Shared {
                 // A report that could not be stored stays in the buffer for the next tick.
                 drop(self.store.store_all_progress(self.deadline()));
             }
-            let was_notified = std::mem::replace(&mut notifications, self.waiters.notifications()) != notifications;
             if (is_tick && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
                 let pause = match self.round(now >= first_sample) {
                     Ok(needed_in) => {
@@ -115,9 +124,7 @@ impl Shared {
                 };
                 next_round = after(Instant::now(), pause);
             }
-            if self.sleep_until(next_round.min(next_tick)).is_err() {
-                return;
-            }
+            was_notified = self.wakes.recv_deadline(next_round.min(next_tick)).is_ok();
         }
     }
 
@@ -131,11 +138,6 @@ impl Shared {
 
     /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.
     fn deadline(&self) -> Deadline<'_> {
-        Deadline { deadline: Instant::now(), grace: IDLE_INTERVAL, interrupt: Some(self.waiters.closed()) }
-    }
-
-    /// Returns early when woken, and fails once the broker is closed or dropped.
-    fn sleep_until(&self, moment: Instant) -> Result<Option<()>> {
-        self.waiters.wait(moment, WaitMode::Resume, || Ok((Some(()), PollHint::Idle)))
+        Deadline { deadline: Instant::now(), grace: IDLE_INTERVAL, interrupt: Some(&self.closed) }
     }
 }

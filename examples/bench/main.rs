@@ -75,6 +75,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
     ("shards", scaling::shards, InAll::Run, "enqueues on two servers with slow flushes beside one, and the loss of one"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
+    ("loaded", shapes::under_load, InAll::Run, "pickup within one process, and at half of the top steady rate"),
     ("run", runner::speed, InAll::Run, "`pgwake run` beside xargs and GNU parallel; the argument is the pgwake binary"),
     ("run-memory", runner::memory, InAll::Run, "the memory of `pgwake run` with 100,000 inputs and with a million"),
     ("run-start", runner::start, InAll::Run, "how soon `pgwake run` starts its first job"),

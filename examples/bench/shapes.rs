@@ -1,5 +1,6 @@
 //! Shapes of load other than one queue of plain tasks, each beside that plain case.
 
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use pgwake::postgres::Client;
@@ -101,10 +102,11 @@ impl Pair {
         millis(self.starts.recv_timeout(LONG * 2).unwrap() - start)
     }
 
-    /// The same from the commit of a transaction, after a later task has overtaken its task.
-    fn late_pickup(&mut self) -> f64 {
+    /// The same from the commit of a transaction, after a task that was enqueued `lateness` later has overtaken its task.
+    fn late_pickup(&mut self, lateness: Duration) -> f64 {
         let mut transaction = self.client.transaction().unwrap();
         self.producer.enqueue_in(&mut transaction, "late").unwrap();
+        std::thread::sleep(lateness);
         self.producer.enqueue("overtakes").unwrap();
         self.starts.recv_timeout(LONG * 2).unwrap();
         std::thread::sleep(ms(10));
@@ -138,13 +140,68 @@ pub fn pickups() {
     let times = common::medians(200, |case| pairs[case].pickup());
     common::table(["pickup when idle", "beside 100,000 running tasks"], times, "ms");
 
-    let mut pairs = ["fresh", "aged"].map(|schema| Pair::new(&url, schema));
-    let times = common::medians(50, |case| pairs[case].late_pickup());
-    common::table(["a late commit in a fresh table", &format!("after {history} tasks and no vacuum")], times, "ms");
-
+    let late_commits = |mut pairs: [Pair; 2], case: &str| {
+        for (lateness, rounds) in [(ms(0), 50), (ms(2000), 5)] {
+            let times = common::medians(rounds, |case| pairs[case].late_pickup(lateness));
+            common::table([&format!("a commit that is {lateness:?} late, in a fresh table"), case], times, "ms");
+        }
+    };
+    late_commits(
+        ["fresh", "aged"].map(|schema| Pair::new(&url, schema)),
+        &format!("after {history} tasks and no vacuum"),
+    );
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
     age("held");
-    let mut pairs = ["fresh_too", "held"].map(|schema| Pair::new(&url, schema));
-    let times = common::medians(50, |case| pairs[case].late_pickup());
-    common::table(["a late commit in a fresh table", "the same tasks under an old snapshot"], times, "ms");
+    late_commits(["fresh_too", "held"].map(|schema| Pair::new(&url, schema)), "the same under an old snapshot");
+}
+
+/// Pickup while other producers enqueue at half of the top steady rate, and pickup within one process.
+pub fn under_load() {
+    let server = common::server();
+    let (queue, (started, starts)) = (broker(&server.url(), "s").queue("q").unwrap(), crossbeam_channel::unbounded());
+    let handler = move |task: &Task| match task.payload() {
+        b"probe" => Ok(started.send(Instant::now())?),
+        _ => Ok(()),
+    };
+    let _worker = Worker::builder(&queue).threads(THREADS).start(handler).unwrap();
+    let probe = |producer: &pgwake::Queue| {
+        std::thread::sleep(ms(10));
+        let start = Instant::now();
+        producer.enqueue("probe").unwrap();
+        millis(starts.recv_timeout(LONG).unwrap() - start)
+    };
+
+    let unserved = broker(&server.url(), "s").queue("unserved").unwrap();
+    let times = common::medians(300, |case| match case {
+        0 => (std::thread::sleep(ms(10)), common::seconds(|| _ = unserved.enqueue("x").unwrap()) * 1e3).1,
+        _ => probe(&queue),
+    });
+    common::table(["an enqueue alone", "pickup within the process"], times, "ms");
+
+    let [prober, producer] = [0; 2].map(|_| broker(&server.url(), "s").queue("q").unwrap());
+    let p99 = || {
+        let mut times = Vec::from_iter((0..500).map(|_| probe(&prober)));
+        times.sort_by(f64::total_cmp);
+        times[times.len() * 99 / 100]
+    };
+    let (idle, (top, ())) = (p99(), with_producers(&producer, f64::INFINITY, || std::thread::sleep(ms(3000))));
+    let (rate, loaded) = with_producers(&producer, top / 2.0, p99);
+    common::table(["p99 pickup when idle", &format!("at {rate:.0} of at most {top:.0} tasks/s")], [idle, loaded], "ms");
+}
+
+/// Runs `measure` while eight threads enqueue up to `rate` tasks a second, one a call. Also returns the rate reached.
+fn with_producers<T>(queue: &pgwake::Queue, rate: f64, measure: impl FnOnce() -> T) -> (f64, T) {
+    let (sent, stopped, start) = (AtomicU32::new(0), AtomicBool::new(false), Instant::now());
+    let produce = || {
+        while !stopped.load(Relaxed) {
+            let due = Duration::from_secs_f64(f64::from(sent.fetch_add(1, Relaxed)) / rate);
+            std::thread::sleep(due.saturating_sub(start.elapsed()));
+            queue.enqueue("x").unwrap();
+        }
+    };
+    let figure = std::thread::scope(|scope| {
+        (0..8).for_each(|_| drop(scope.spawn(produce)));
+        (measure(), stopped.store(true, Relaxed)).0
+    });
+    (f64::from(sent.into_inner()) / start.elapsed().as_secs_f64(), figure)
 }

@@ -70,7 +70,7 @@ impl Context {
             }
             claims = source.claims.clone();
         }
-        let claimer = Claimer::new(self.store.schema.clone(), name.clone(), keyed, options);
+        let claimer = Claimer::new(self.store.schema.clone(), &self.notifier, name.clone(), keyed, options);
         let source =
             Arc::new(Source { claimer, stats: StatsCache::default(), claims, consumer: OnceLock::new(), options });
         of_queue.push(Arc::downgrade(&source));

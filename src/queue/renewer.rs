@@ -119,9 +119,9 @@ impl Shared {
     fn on_notice(&self, notice: Notice) {
         let mut state = self.state.lock();
         let listening = match notice {
-            Notice::Notified | Notice::FoundEmpty(_) => state.listening,
             Notice::Listening(listening) => listening,
             Notice::Closed => false,
+            _ => state.listening,
         };
         state.cancellations += u64::from(notice == Notice::Notified);
         state.check_due |= notice == Notice::Notified || listening != state.listening;

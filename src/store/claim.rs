@@ -19,7 +19,7 @@ use crate::host::process_name;
 use crate::info::Stats;
 use crate::random::{noise, random_bits};
 use crate::time::{from_seconds, to_seconds};
-use crate::wake::PollHint;
+use crate::wake::{Notice, Notifier, PollHint, Subscription};
 
 /// The most by which a poll is sent ahead of a rate's next permit. One that arrives too early is wasted.
 const MAX_LEAD: Duration = Duration::from_millis(2);
@@ -91,19 +91,21 @@ struct ClaimStatement {
 /// Claims from one queue with one set of options.
 pub(crate) struct Claimer {
     batcher: Arc<Batcher<ClaimStatement>>,
+    /// Tells the scan of late commits.
+    _subscription: Arc<Subscription>,
 }
 
 impl Claimer {
-    pub fn new(schema: Schema, queue: Arc<str>, keyed: bool, options: ClaimOptions) -> Self {
-        let statement = ClaimStatement {
-            schema,
-            queue,
-            keyed,
-            options,
-            scan: Arc::new(Mutex::new(ScanCursor::new(Instant::now()))),
-            permits: Arc::default(),
-        };
-        Self { batcher: Batcher::new(statement, Urgency::Normal) }
+    pub fn new(schema: Schema, notifier: &Notifier, queue: Arc<str>, keyed: bool, options: ClaimOptions) -> Self {
+        let scan = Arc::new(Mutex::new(ScanCursor::new(Instant::now())));
+        let topic = schema.work_topic(&queue, keyed);
+        let statement = ClaimStatement { schema, queue, keyed, options, scan: scan.clone(), permits: Arc::default() };
+        let _subscription = notifier.subscribe(topic, move |notice| {
+            if let Notice::CommittedLate(due_at) = notice {
+                scan.lock().rewind(due_at);
+            }
+        });
+        Self { batcher: Batcher::new(statement, Urgency::Normal), _subscription }
     }
 
     /// Requests for a single claim share statements. Any other gets its own, so that a worker has as

@@ -20,7 +20,7 @@ const REST: u32 = 50;
 const MAX_REST: Duration = Duration::from_secs(30);
 
 /// While rescans are spaced out, a poll that has caught up starts this long before the last claim's due time.
-/// So it finds the task of a transaction that committed up to this late, without waiting for a rescan.
+/// So it finds the task of a transaction that committed up to this late. One that is later says so itself.
 const OVERLAP: Duration = Duration::from_secs(1);
 
 const STATS_EVERY: Duration = Duration::from_secs(1);
@@ -50,6 +50,8 @@ pub(super) struct ScanResult {
 pub(super) struct ScanCursor {
     position: Option<Position>,
     draining: bool,
+    /// The earliest due time of the tasks that have committed late since the last poll began.
+    late_since: Option<SystemTime>,
     /// A caller cannot report the queue empty without a rescan.
     rescan_owed: bool,
     last_seeks: [Duration; 3],
@@ -64,6 +66,7 @@ impl ScanCursor {
         Self {
             position: None,
             draining: false,
+            late_since: None,
             rescan_owed: false,
             last_seeks: [Duration::ZERO; 3],
             rest_until: now,
@@ -72,12 +75,20 @@ impl ScanCursor {
         }
     }
 
+    /// Makes the next poll start before `due_at`.
+    pub fn rewind(&mut self, due_at: SystemTime) {
+        let before = due_at.checked_sub(Duration::from_micros(1));
+        self.late_since = before.into_iter().chain(self.late_since).min();
+    }
+
     pub fn plan(&mut self, now: Instant) -> Plan {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
         let owed = std::mem::take(&mut self.rescan_owed);
-        let resume = self.position.filter(|_| resumes && !owed).map(|last| match last.due_at.checked_sub(OVERLAP) {
-            Some(due_at) if !self.draining => Position { due_at, ..last },
-            _ => last,
+        let late_since = self.late_since.take();
+        let resume = self.position.filter(|_| resumes && !owed).map(|last| {
+            let overlapping = last.due_at.checked_sub(OVERLAP).filter(|_| !self.draining);
+            let due_at = overlapping.into_iter().chain(late_since).fold(last.due_at, SystemTime::min);
+            Position { due_at, ..last }
         });
         if resume.is_none() {
             // Polls that start before this one ends should not all rescan.
@@ -163,6 +174,16 @@ mod tests {
         let mut scan = ScanCursor::new(start);
         poll(&mut scan, start, claimed(5));
         assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).resume), [None, POSITION]);
+    }
+
+    #[test]
+    fn a_late_commit_moves_the_next_poll_back_once() {
+        let now = Instant::now();
+        let mut scan = ScanCursor::new(now);
+        poll(&mut scan, now, claimed(5));
+        [9000, 5000].into_iter().for_each(|ago| scan.rewind(SystemTime::UNIX_EPOCH - ms(ago)));
+        let [rewound, next] = [0; 2].map(|_| scan.plan(now).resume.unwrap().due_at);
+        assert!(rewound < SystemTime::UNIX_EPOCH - ms(9000) && next == SystemTime::UNIX_EPOCH);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -36,10 +36,16 @@ impl Topic {
     }
 }
 
-/// Returns the topic's own payload and the notice, if `payload` was made by [`Topic::found_empty`].
-fn read_found_empty(payload: &str) -> Option<(&str, Notice)> {
-    let (millis, topic) = payload.strip_prefix("empty:")?.split_once(':')?;
-    Some((topic, Notice::FoundEmpty(millis.parse().ok().map(Duration::from_millis))))
+/// Reads a payload of the form `KIND:NUMBER:TOPIC`, which says more about a queue than that it has work.
+fn read_detailed(payload: &str) -> Option<(&str, Notice)> {
+    let (kind, rest) = payload.split_once(':')?;
+    let (number, topic) = rest.split_once(':')?;
+    let notice = match (kind, number.parse().ok()) {
+        ("empty", millis) => Notice::FoundEmpty(millis.map(Duration::from_millis)),
+        ("late", Some(seconds)) => Notice::CommittedLate(UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?),
+        _ => return None,
+    };
+    Some((topic, notice))
 }
 
 pub(super) struct Registry(Mutex<State>);
@@ -149,8 +155,8 @@ impl Registry {
 
     pub fn deliver(&self, channel: &str, payload: &str) {
         let state = self.0.lock();
-        let report = read_found_empty(payload).filter(|_| channel == state.standing);
-        let (payload, notice) = report.unwrap_or((payload, Notice::Notified));
+        let detailed = read_detailed(payload).filter(|_| channel == state.standing);
+        let (payload, notice) = detailed.unwrap_or((payload, Notice::Notified));
         let Some(channel) = state.channels.get(channel) else { return };
         let subscribers = live(channel.by_payload.get(payload).into_iter().flatten().chain(&channel.any_payload));
         // Dropping the last reference to a subscriber takes the lock.

@@ -1,7 +1,7 @@
 //! A callback for one topic's notifications.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::registry::{Registry, Subscriber, Topic};
 
@@ -10,6 +10,8 @@ use super::registry::{Registry, Subscriber, Topic};
 pub(crate) enum Notice {
     /// A notification of the topic arrived.
     Notified,
+    /// A task of the topic's queue has committed that has been due since this time, on the database's clock.
+    CommittedLate(SystemTime),
     /// Another worker has polled the topic's queue and found nothing. The time is when its next work is due.
     FoundEmpty(Option<Duration>),
     /// Whether notifications arrive from now on. The registry is locked during this call, so the callback

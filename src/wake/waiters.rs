@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -29,7 +29,6 @@ pub(crate) struct Waiters {
     topic: Topic,
     state: Mutex<State>,
     closed: AtomicBool,
-    notifications: AtomicU64,
 }
 
 struct State {
@@ -50,7 +49,7 @@ impl Waiters {
             wait_queue: WaitQueue::new(PollSchedule::new(backoff, safety_poll, Instant::now())),
             wakers: BTreeMap::new(),
         };
-        Self { registry, topic, state: Mutex::new(state), closed: false.into(), notifications: 0.into() }
+        Self { registry, topic, state: Mutex::new(state), closed: false.into() }
     }
 
     /// Calls `poll` whenever there may be work, until it finds some or `deadline` passes.
@@ -114,11 +113,6 @@ impl Waiters {
         self.change(|state| state.wait_queue.notify());
     }
 
-    /// How many notifications have come.
-    pub fn notifications(&self) -> u64 {
-        self.notifications.load(Relaxed)
-    }
-
     /// Ends every wait, now and later, with an error.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
@@ -145,12 +139,9 @@ impl Waiters {
 impl Subscriber for Waiters {
     fn tell(&self, notice: Notice) {
         match notice {
-            Notice::Notified => {
-                self.notifications.fetch_add(1, Relaxed);
-                self.wake();
-            }
+            Notice::Notified => self.wake(),
             Notice::Listening(listening) => self.change(|state| state.wait_queue.set_listening(listening)),
-            Notice::FoundEmpty(_) => {}
+            Notice::CommittedLate(_) | Notice::FoundEmpty(_) => {}
             Notice::Closed => self.close(),
         }
     }

@@ -29,7 +29,7 @@ pub(super) struct Herd {
     was_notified: bool,
     /// The last poll found work that a limit holds back.
     is_limited: bool,
-    /// This worker has told the others that the queue is empty, and has not polled since.
+    /// This worker has told the others that the queue is empty, and no poll has ended since.
     has_reported: bool,
 }
 
@@ -43,7 +43,7 @@ impl Herd {
     }
 
     pub fn poll_began(&mut self) {
-        (self.was_notified, self.has_reported) = (std::mem::take(&mut self.is_notified), false);
+        self.was_notified = std::mem::take(&mut self.is_notified);
     }
 
     /// Takes note of a poll's result, and returns whether to tell the others that the queue is empty.

@@ -103,3 +103,22 @@ fn each_change_of_mode_is_logged_once() {
         }
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn no_thread_of_an_idle_worker_spins_while_it_cannot_listen() {
+    alone(|port| {
+        let broker = Broker::builder(&crate::support::server::url_at(port)).schema("no_spin").listen(false);
+        let broker = broker.connect().unwrap();
+        broker.migrate().unwrap();
+        let _worker = pgwake::Worker::builder(&broker.queue("q").unwrap()).start(|_| Ok(())).unwrap();
+        let mut client = broker.open_client().unwrap();
+        eventually("it is listed", || !client.query("SELECT FROM no_spin.workers", &[]).unwrap().is_empty());
+        // A thread that spins is always runnable, however busy the machine is.
+        let is_asleep = |thread: std::io::Result<std::fs::DirEntry>| {
+            let status = std::fs::read_to_string(thread.unwrap().path().join("status")).unwrap_or_default();
+            !status.starts_with("Name:\tpgwake-") || status.contains("State:\tS")
+        };
+        eventually("all of its threads sleep", || std::fs::read_dir("/proc/self/task").unwrap().all(is_asleep));
+    });
+}

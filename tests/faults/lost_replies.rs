@@ -46,7 +46,7 @@ macro_rules! everywhere {
             let case = Case::new(fault);
             let (queue, keyed) = (case.broker.queue("q").unwrap(), case.broker.keyed_queue("k").unwrap());
             $check(&case, &queue, &|task| queue.enqueue(task));
-            case.db.execute("TRUNCATE pgwake.work, pgwake.finished");
+            case.db.execute("DELETE FROM pgwake.work; DELETE FROM pgwake.finished");
             $check(&case, &keyed, &|task| keyed.enqueue("key", task));
         }
     };

@@ -89,6 +89,23 @@ fn a_resumed_scan_passes_over_no_higher_priority_and_no_late_commit() {
 }
 
 #[test]
+fn a_commit_that_is_very_late_says_from_which_second_to_scan_again() {
+    use fallible_iterator::FallibleIterator;
+
+    let db = Db::new();
+    let (mut listener, mut client) = (db.client(), db.client());
+    listener.batch_execute(&format!("LISTEN {}", db.schema)).unwrap();
+    let mut late = client.transaction().unwrap();
+    db.queue().enqueue_in(&mut late, "late").unwrap();
+    std::thread::sleep(ms(600));
+    late.commit().unwrap();
+    let second: i64 = db.value("SELECT floor(extract(epoch FROM due_at))::bigint FROM pgwake.tasks");
+    let mut notifications = listener.notifications();
+    let payloads = notifications.timeout_iter(crate::support::LONG).take(2).map(|sent| Ok(sent.payload().to_owned()));
+    assert_eq!(payloads.collect::<Vec<_>>().unwrap(), [format!("late:{second}:plain:q"), "plain:q".into()]);
+}
+
+#[test]
 fn a_task_is_not_due_before_its_delay_or_time() {
     let db = Db::new();
     let queue = db.queue();

@@ -72,7 +72,7 @@ impl WorkerState {
             Notice::FoundEmpty(next_due) if queue.polls == 0 && queue.herd.other_reported(workers) => {
                 queue.schedule.skip_to(next_due.map(|time| after(now + queue.herd.delay(workers, noise), time)));
             }
-            Notice::FoundEmpty(_) => return,
+            Notice::CommittedLate(_) | Notice::FoundEmpty(_) => return,
             Notice::Listening(listening) => queue.schedule.set_listening(listening),
             Notice::Closed => return self.broker_closed(broker, now),
         }
