@@ -156,7 +156,8 @@ impl ClaimStatement {
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
         let row = self.schema.query_one(
             connection,
-            "SELECT * FROM pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)",
+            "SELECT * FROM coalesce(CASE WHEN $16 THEN pgwake.claim_short($1, $7, $8, $9, $12) END, \
+             pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15))",
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
@@ -173,6 +174,7 @@ impl ClaimStatement {
                 (&plan.resume.map(|position| position.priority), Type::INT2),
                 (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
                 (&plan.resume.map(|position| position.id), Type::INT8),
+                (&(plan.expects_short && !self.keyed && demand.now > 0), Type::BOOL),
             ],
         )?;
 
@@ -183,7 +185,8 @@ impl ClaimStatement {
             (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + late)),
             (hint, _) => hint,
         };
-        let seen = ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?) };
+        let seen =
+            ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?), is_short: is_short(&row)? };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
     }
@@ -211,9 +214,16 @@ impl Store {
     }
 }
 
+fn is_short(row: &Row) -> Result<bool> {
+    Ok(column::<Option<bool>>(row, "is_short")? == Some(true))
+}
+
 fn hint_from(row: &Row) -> Result<PollHint> {
-    let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
     let next_in = column::<Option<f64>>(row, "next_in")?.map(from_seconds);
+    if is_short(row)? {
+        return Ok(PollHint::new(0, false, next_in));
+    }
+    let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
     Ok(match PollHint::new(ready, column(row, "contended")?, next_in) {
         PollHint::At(_) | PollHint::Idle if column(row, "limited")? => PollHint::Limited(next_in),
         hint => hint,

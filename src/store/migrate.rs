@@ -57,6 +57,7 @@ const FUNCTIONS: &[&str] = &[
     include_str!("sql/limits.sql"),
     include_str!("sql/tenants.sql"),
     include_str!("sql/claim.sql"),
+    include_str!("sql/claim_short.sql"),
     include_str!("sql/counts.sql"),
     include_str!("sql/limit_control.sql"),
     include_str!("sql/stats.sql"),

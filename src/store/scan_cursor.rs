@@ -23,6 +23,9 @@ const MAX_REST: Duration = Duration::from_secs(30);
 /// So it finds the task of a transaction that committed up to this late. One that is later says so itself.
 const OVERLAP: Duration = Duration::from_secs(1);
 
+/// When `claim_short` has not been able to answer, this many polls do without it.
+const LONG_POLLS: u32 = 4;
+
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +39,8 @@ pub(super) struct Position {
 pub(super) struct Plan {
     pub resume: Option<Position>,
     pub stats: bool,
+    /// The queue probably has at most one ready task, so `claim_short` is worth trying.
+    pub expects_short: bool,
 }
 
 /// What a poll reported.
@@ -45,6 +50,7 @@ pub(super) struct ScanResult {
     pub position: Option<Position>,
     pub hint: PollHint,
     pub seek: Duration,
+    pub is_short: bool,
 }
 
 pub(super) struct ScanCursor {
@@ -54,6 +60,7 @@ pub(super) struct ScanCursor {
     late_since: Option<SystemTime>,
     /// A caller cannot report the queue empty without a rescan.
     rescan_owed: bool,
+    long_polls_left: u32,
     last_seeks: [Duration; 3],
     /// No rescan before this, unless a caller needs its answer.
     rest_until: Instant,
@@ -68,6 +75,7 @@ impl ScanCursor {
             draining: false,
             late_since: None,
             rescan_owed: false,
+            long_polls_left: 0,
             last_seeks: [Duration::ZERO; 3],
             rest_until: now,
             rescan_at: now,
@@ -95,7 +103,8 @@ impl ScanCursor {
             self.rescan_at = now + RESCAN;
         }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
-        Plan { resume, stats: resume.is_none() && now >= self.stats_at }
+        let stats = resume.is_none() && now >= self.stats_at;
+        Plan { resume, stats, expects_short: resume.is_none() && !self.draining && self.long_polls_left == 0 }
     }
 
     /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
@@ -106,6 +115,8 @@ impl ScanCursor {
         let has_descended = seen.position.is_some() && priority(seen.position) < priority(self.position);
         self.position = seen.position.or(self.position);
         self.draining = seen.position.is_some() && hint.is_ready();
+        let was_wrong = plan.expects_short && !seen.is_short;
+        self.long_polls_left = if was_wrong { LONG_POLLS } else { self.long_polls_left.saturating_sub(1) };
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
@@ -217,6 +228,15 @@ mod tests {
             [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
             [(overlapping, PollHint::Rescan), (overlapping, PollHint::Rescan), (None, PollHint::Idle)]
         );
+    }
+
+    #[test]
+    fn the_short_claim_is_tried_again_only_now_and_then_once_it_has_failed() {
+        let now = Instant::now();
+        let mut scan = ScanCursor::new(now);
+        let tried = [true, false, false, false, false, false, true, true]
+            .map(|is_short| poll(&mut scan, now, ScanResult { is_short, ..ScanResult::default() }).0.expects_short);
+        assert_eq!(tried, [true, true, false, false, false, false, true, true]);
     }
 
     #[test]

@@ -106,6 +106,34 @@ fn a_commit_that_is_very_late_says_from_which_second_to_scan_again() {
 }
 
 #[test]
+fn the_short_claim_answers_only_when_it_has_seen_all_that_matters() {
+    let db = Db::new();
+    let queue = db.queue();
+    // It gives the number of tasks that it claimed, or `None` if it left the poll to the full claim.
+    let claim = || {
+        db.value::<Option<i32>>(
+            "SELECT CASE WHEN is_short THEN coalesce(cardinality(ids), 0) END FROM pgwake.claim_short('q', 7, 3600, NULL, true)",
+        )
+    };
+    queue.enqueue_many((0..150).map(|_| NewTask::new("later").delay(NEVER))).unwrap();
+    assert_eq!(claim(), Some(0));
+    queue.enqueue("one").unwrap();
+    queue.pause().unwrap();
+    assert_eq!(claim(), None);
+    queue.resume().unwrap();
+    assert_eq!([claim(), claim()], [Some(1), Some(0)]);
+
+    let unusual = [NewTask::new("hidden by the future tasks").priority(-1), NewTask::new("x").tenant("acme")];
+    for tasks in unusual.map(|task| vec![task]).into_iter().chain([vec!["a".into(), "b".into()]]) {
+        let count = queue.enqueue_many(tasks).unwrap().len();
+        assert_eq!(claim(), None);
+        (0..count).for_each(|_| fetch(&queue).ack().unwrap());
+    }
+    db.expire_leases();
+    assert_eq!(claim(), None, "a lease that ran out must be recorded as a failure");
+}
+
+#[test]
 fn a_task_is_not_due_before_its_delay_or_time() {
     let db = Db::new();
     let queue = db.queue();

@@ -30,7 +30,6 @@ DECLARE
     _ended timestamptz;
     _result claim_result;
     _next record;
-    _stats record;
     _ignored text;
 BEGIN
     -- A poll that finds nothing writes nothing, so it would take a demoted server for an empty queue.
@@ -117,11 +116,7 @@ BEGIN
 
     IF _with_stats AND _result.ids IS NOT NULL THEN
         -- A claim that has emptied a plain queue knows its backlog, and counting would delay every first pickup.
-        _stats := queue_stats(_queue, _keyed, _hint.ready = 0 AND NOT (_keyed OR _is_serial OR _hint.contended));
-        _result.backlog := _stats.backlog;
-        _result.backlog_age := _stats.backlog_age;
-        _result.add_rate := _stats.add_rate;
-        _result.dispatch_rate := _stats.dispatch_rate;
+        _result := with_stats(_result, _queue, _keyed, _hint.ready = 0 AND NOT (_keyed OR _is_serial OR _hint.contended));
     END IF;
     _ended := clock_timestamp();
     _result.claimed_at := _now;

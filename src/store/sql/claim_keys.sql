@@ -211,7 +211,7 @@ BEGIN
            array_agg(date_part('epoch', start_by - _now)) FILTER (WHERE has_details),
            array_agg(group_id) FILTER (WHERE has_details), array_agg(after_group) FILTER (WHERE has_details),
            array_agg(progress_count) FILTER (WHERE has_details), array_agg(progress_note) FILTER (WHERE has_details),
-           NULL::tid[], array_agg(holder), array_agg(readable(key))
+           NULL::tid[], NULL::smallint, NULL::timestamptz, NULL::bigint, array_agg(holder), array_agg(readable(key))
     INTO _result FROM (SELECT * FROM leased ORDER BY n, position) in_order;
     RETURN _result;
 END $$;

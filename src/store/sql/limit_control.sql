@@ -60,7 +60,7 @@ BEGIN
         _ids := ARRAY(
             SELECT w.id
             FROM unnest(ARRAY[false, true]) kind,
-                 priorities(start_scan(queue_hash(_queue, kind, true), '-infinity', NULL, NULL, NULL)) p,
+                 priorities(start_scan(queue_hash(_queue, kind, true), '-infinity', NULL, NULL, NULL), NULL) p,
                  LATERAL (SELECT id FROM work
                           WHERE queue_hash(queue, keyed, true) = queue_hash(_queue, kind, true) AND queue = _queue
                             AND priority = p.priority AND tenant = _tenant AND token IS NOT NULL OFFSET 0) w);

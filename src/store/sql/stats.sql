@@ -43,6 +43,19 @@ BEGIN
     FROM recent_claims(_now) WHERE queue = _queue AND keyed = _keyed;
 END $$;
 
+-- Adds those figures to a claim's reply.
+CREATE OR REPLACE FUNCTION with_stats(_result claim_result, _queue text, _keyed boolean, _is_drained boolean) RETURNS claim_result
+LANGUAGE plpgsql AS $$
+DECLARE
+    _stats record := queue_stats(_queue, _keyed, _is_drained);
+BEGIN
+    _result.backlog := _stats.backlog;
+    _result.backlog_age := _stats.backlog_age;
+    _result.add_rate := _stats.add_rate;
+    _result.dispatch_rate := _stats.dispatch_rate;
+    RETURN _result;
+END $$;
+
 -- The queues that have tasks or settings, or finished a task in the last day. Each takes one index probe.
 CREATE OR REPLACE FUNCTION known_queues() RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$

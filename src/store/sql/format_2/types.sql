@@ -108,14 +108,15 @@ CREATE TYPE claim_result AS (
     progress_counts bigint[],
     progress_notes  text[],
     places          tid[],       -- where each task is, or NULL if its ack must do more than delete it
+    last_priority   smallint,    -- where the next scan may resume
+    last_due        timestamptz,
+    last_id         bigint,
     holders         bigint[],    -- keyed only: the key row, which carries the lease
     keys            text[],
     start_order     bigint[],    -- `ids` in the order in which they should start, if that is another
     claimed_at      timestamptz,
     poison_id       bigint,      -- the task or key row that is a poison candidate
-    last_priority   smallint,    -- where the next scan may resume
-    last_due        timestamptz,
-    last_id         bigint,
+    is_short        boolean,     -- claim_short answered, so nothing more is ready, contended or limited
     ready           integer,     -- rows that are ready beyond those claimed, up to 16
     next_in         float8,      -- seconds until a delay or a lease ends
     contended       boolean,     -- a due row was locked, or an enqueue was committing
