@@ -108,7 +108,7 @@ impl Connection {
             Some(begin) => match client.batch_execute(begin).and_then(|()| body(client)) {
                 Ok(value) => client.batch_execute("COMMIT").map(|()| value).map_err(Error::from_driver),
                 Err(error) => {
-                    self.broken = client.batch_execute("ROLLBACK").is_err();
+                    self.broken |= client.batch_execute("ROLLBACK").is_err();
                     Err(Error::from_driver(error).before_sending())
                 }
             },

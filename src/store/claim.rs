@@ -1,4 +1,4 @@
-//! The statement that polls a queue. Callers that wait for the same queue share it.
+//! The statement that polls a queue. Fetches of one task that have the same options share it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -180,9 +180,9 @@ impl ClaimStatement {
 
         let position = position_from(&row)?;
         let permit = permit_from(&row, sent)?;
-        let late = self.permits.lock().record(Instant::now(), position.is_some(), permit, noise());
+        let extra_wait = self.permits.lock().record(Instant::now(), position.is_some(), permit, noise());
         let hint = match (hint_from(&row)?, permit) {
-            (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + late)),
+            (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + extra_wait)),
             (hint, _) => hint,
         };
         let seen =

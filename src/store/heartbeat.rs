@@ -46,7 +46,7 @@ pub(super) struct Heartbeats {
     workers: Mutex<HashMap<usize, Listed>>,
     /// Held while a statement is in flight, so that a heartbeat cannot bring back a worker that has left.
     sending: Mutex<()>,
-    /// What the server last answered to them.
+    /// The count of similar workers in the reply to the last heartbeat.
     pub similar_workers: AtomicU32,
 }
 

@@ -84,7 +84,7 @@ const INDEX_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_s
 const INSERT_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off";
 
 /// How long a migration may run once it has its locks. It builds indexes, and sending it again would not help.
-const BUILD_TIME: Duration = Duration::from_secs(3600);
+pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
 
 /// The statements of an upgrade.
 pub(super) struct Scripts {

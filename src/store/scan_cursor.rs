@@ -4,6 +4,7 @@
 //! index until they are vacuumed. But it misses what committed late or came back, so only a poll from
 //! the start may report a queue empty.
 
+use std::cmp::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::wake::PollHint;
@@ -24,7 +25,7 @@ const MAX_REST: Duration = Duration::from_secs(30);
 const OVERLAP: Duration = Duration::from_secs(1);
 
 /// When `claim_short` has not been able to answer, this many polls do without it.
-const LONG_POLLS: u32 = 4;
+const POLLS_WITHOUT_SHORT: u32 = 4;
 
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
@@ -41,6 +42,7 @@ pub(super) struct Plan {
     pub stats: bool,
     /// The queue probably has at most one ready task, so `claim_short` is worth trying.
     pub expects_short: bool,
+    rewinds: u64,
 }
 
 /// What a poll reported.
@@ -56,11 +58,11 @@ pub(super) struct ScanResult {
 pub(super) struct ScanCursor {
     position: Option<Position>,
     draining: bool,
-    /// The earliest due time of the tasks that have committed late since the last poll began.
-    late_since: Option<SystemTime>,
+    /// How often the position has been moved back. A poll that began before that must not move it on.
+    rewinds: u64,
     /// A caller cannot report the queue empty without a rescan.
     rescan_owed: bool,
-    long_polls_left: u32,
+    polls_until_short: u32,
     last_seeks: [Duration; 3],
     /// No rescan before this, unless a caller needs its answer.
     rest_until: Instant,
@@ -73,9 +75,9 @@ impl ScanCursor {
         Self {
             position: None,
             draining: false,
-            late_since: None,
+            rewinds: 0,
             rescan_owed: false,
-            long_polls_left: 0,
+            polls_until_short: 0,
             last_seeks: [Duration::ZERO; 3],
             rest_until: now,
             rescan_at: now,
@@ -83,20 +85,20 @@ impl ScanCursor {
         }
     }
 
-    /// Makes the next poll start before `due_at`.
+    /// Makes polls resume before `due_at`, until one of them claims something.
     pub fn rewind(&mut self, due_at: SystemTime) {
-        let before = due_at.checked_sub(Duration::from_micros(1));
-        self.late_since = before.into_iter().chain(self.late_since).min();
+        self.rewinds += 1;
+        if let Some(position) = self.position.as_mut().filter(|position| position.due_at >= due_at) {
+            (position.due_at, position.id) = (due_at, 0);
+        }
     }
 
     pub fn plan(&mut self, now: Instant) -> Plan {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
         let owed = std::mem::take(&mut self.rescan_owed);
-        let late_since = self.late_since.take();
-        let resume = self.position.filter(|_| resumes && !owed).map(|last| {
-            let overlapping = last.due_at.checked_sub(OVERLAP).filter(|_| !self.draining);
-            let due_at = overlapping.into_iter().chain(late_since).fold(last.due_at, SystemTime::min);
-            Position { due_at, ..last }
+        let resume = self.position.filter(|_| resumes && !owed).map(|last| match last.due_at.checked_sub(OVERLAP) {
+            Some(due_at) if !self.draining => Position { due_at, ..last },
+            _ => last,
         });
         if resume.is_none() {
             // Polls that start before this one ends should not all rescan.
@@ -104,34 +106,39 @@ impl ScanCursor {
         }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
         let stats = resume.is_none() && now >= self.stats_at;
-        Plan { resume, stats, expects_short: resume.is_none() && !self.draining && self.long_polls_left == 0 }
+        let expects_short = resume.is_none() && !self.draining && self.polls_until_short == 0;
+        Plan { resume, stats, expects_short, rewinds: self.rewinds }
     }
 
     /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
     /// polls that are still owed.
     pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: ScanResult) -> PollHint {
         let mut hint = seen.hint;
-        let priority = |position: Option<Position>| position.map(|position| position.priority);
-        let has_descended = seen.position.is_some() && priority(seen.position) < priority(self.position);
-        self.position = seen.position.or(self.position);
+        let change = seen.position.zip(self.position).map(|(new, old)| new.priority.cmp(&old.priority));
+        // A resumed scan leaves out the priorities below its own, so a higher one must not take over the position.
+        if plan.rewinds == self.rewinds && !(plan.resume.is_some() && change == Some(Ordering::Greater)) {
+            self.position = seen.position.or(self.position);
+        }
         self.draining = seen.position.is_some() && hint.is_ready();
         let was_wrong = plan.expects_short && !seen.is_short;
-        self.long_polls_left = if was_wrong { LONG_POLLS } else { self.long_polls_left.saturating_sub(1) };
+        self.polls_until_short = if was_wrong { POLLS_WITHOUT_SHORT } else { self.polls_until_short.saturating_sub(1) };
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
 
         if plan.resume.is_none() {
-            self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seen.seek];
-            let seek = self.last_seeks.into_iter().fold(seen.seek, Duration::min);
+            // `claim_short` times a larger query, whose fixed cost must not pass for a slow seek.
+            let seek = if seen.is_short { seen.seek.saturating_sub(2 * SLOW_SEEK) } else { seen.seek };
+            self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seek];
+            let seek = self.last_seeks.into_iter().fold(seek, Duration::min);
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
-            if has_descended {
+            if change == Some(Ordering::Less) {
                 // A resumed scan ends with its priority, so it would hold up a drain that passes through many.
                 (self.rest_until, self.rescan_at) = (now, now);
             }
         } else if now < self.rest_until && self.rest_until < deadline {
-            hint = hint.within(self.rest_until - now);
+            hint = hint.rescan_within(self.rest_until - now);
         } else if !matches!(hint, PollHint::Limited(_)) {
             self.rescan_owed |= seen.position.is_none();
             hint = if hint.is_ready() { hint } else { PollHint::Rescan };
@@ -188,13 +195,26 @@ mod tests {
     }
 
     #[test]
-    fn a_late_commit_moves_the_next_poll_back_once() {
+    fn a_late_commit_moves_the_position_back_until_a_later_poll_claims() {
         let now = Instant::now();
         let mut scan = ScanCursor::new(now);
         poll(&mut scan, now, claimed(5));
+        let in_flight = scan.plan(now);
         [9000, 5000].into_iter().for_each(|ago| scan.rewind(SystemTime::UNIX_EPOCH - ms(ago)));
-        let [rewound, next] = [0; 2].map(|_| scan.plan(now).resume.unwrap().due_at);
-        assert!(rewound < SystemTime::UNIX_EPOCH - ms(9000) && next == SystemTime::UNIX_EPOCH);
+        scan.record(now, now, in_flight, claimed(5));
+        let _failed = scan.plan(now);
+        let rewound = Position { priority: 0, due_at: SystemTime::UNIX_EPOCH - ms(9000), id: 0 };
+        assert_eq!([0; 2].map(|_| poll(&mut scan, now, claimed(5)).0.resume), [Some(rewound), POSITION]);
+    }
+
+    #[test]
+    fn a_task_of_a_higher_priority_does_not_hide_the_backlog_from_the_next_resumed_poll() {
+        let now = Instant::now();
+        let mut scan = ScanCursor::new(now);
+        poll(&mut scan, now, claimed(5));
+        let position = POSITION.map(|position| Position { priority: 5, ..position });
+        poll(&mut scan, now, ScanResult { position, ..claimed(5) });
+        assert_eq!(scan.plan(now).resume, POSITION);
     }
 
     #[test]
@@ -217,7 +237,7 @@ mod tests {
         assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
         let overlapping = POSITION.map(|last| Position { due_at: last.due_at - OVERLAP, ..last });
         let (plan, hint) = poll(&mut scan, now + ms(400), ScanResult::default());
-        assert_eq!((plan.resume, hint), (overlapping, PollHint::At(ms(600))));
+        assert_eq!((plan.resume, hint), (overlapping, PollHint::RescanIn(ms(600))));
         assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [overlapping, None]);
 
         let mut hurried = |seen| {

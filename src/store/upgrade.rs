@@ -3,14 +3,14 @@
 //! The indexes are built concurrently before the migration, which then finds them in place. Release 0.1.0 works
 //! at every step, and an upgrade that is interrupted can be started again.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use postgres::types::Type;
 
 use super::Schema;
-use super::migrate::{FORMAT, INDEXES, Scripts};
+use super::migrate::{BUILD_TIME, FORMAT, INDEXES, Scripts};
 use crate::db::{Connection, column, quote_identifier};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// Below this size, the migration itself builds the indexes in a fraction of a second.
 const LARGE_BYTES: i64 = 16 << 20;
@@ -57,8 +57,14 @@ impl Schema {
     /// Takes the migration's lock. It polls, because a concurrent build waits for every statement that is running,
     /// and so would deadlock with one that waits for the lock.
     fn await_turn(&self, connection: &mut Connection) -> Result<()> {
+        // The lock belongs to the session, so the server must end that if this process vanishes.
+        connection.query("SET idle_session_timeout = '30s'", &[])?;
         let sql = "SELECT pg_catalog.pg_try_advisory_lock(pg_catalog.hashtextextended('pgwake migration ' || $1, 0))";
+        let began = Instant::now();
         while !column::<bool>(&connection.query_one(sql, &[(&&*self.name, Type::TEXT)])?, 0)? {
+            if began.elapsed() >= BUILD_TIME {
+                return Err(Error::new(ErrorKind::Timeout, "another process has not finished its upgrade"));
+            }
             std::thread::sleep(LOCK_PAUSE);
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// What a poll learned about the work that it did not take. Only a `PollSchedule` acts on it.
+/// What a poll learned about the work that it did not take. A `PollSchedule` times the next poll from it.
 ///
 /// Times are relative to the moment when the reply arrived, because the database's clock is not ours.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub(crate) enum PollHint {
     Ready(usize),
     /// The poll did not cover the whole queue, so another should follow at once.
     Rescan,
+    /// The same, but rescans are being spaced out, so the next poll should follow after this time.
+    RescanIn(Duration),
     /// A due row was locked, or an enqueue was committing, so work may appear without a notification.
     /// The time is when other work comes due, which a long lock must not delay.
     Contended(Option<Duration>),
@@ -33,16 +35,16 @@ impl PollHint {
         }
     }
 
-    /// The same hint, except that the next poll comes within `time`.
+    /// The hint of a poll that did not cover the whole queue, if the next poll is to come within `time`.
     #[must_use]
-    pub fn within(self, time: Duration) -> Self {
+    pub fn rescan_within(self, time: Duration) -> Self {
         let earlier = |other: Option<Duration>| Some(other.map_or(time, |other| other.min(time)));
         match self {
             Self::Ready(_) | Self::Rescan => self,
             Self::Contended(next_due) => Self::Contended(earlier(next_due)),
             Self::Limited(next_permit) => Self::Limited(earlier(next_permit)),
-            Self::At(next_due) => Self::At(next_due.min(time)),
-            Self::Idle => Self::At(time),
+            Self::At(next_due) | Self::RescanIn(next_due) => Self::RescanIn(next_due.min(time)),
+            Self::Idle => Self::RescanIn(time),
         }
     }
 

@@ -102,7 +102,7 @@ impl PollSchedule {
         self.due = Some(self.due.map_or(moment, |due| due.min(moment)));
     }
 
-    /// Another process's poll has found no work before `due`, so the polls that were planned for sooner are dropped.
+    /// Another process's poll has found no work before `due`, which replaces the time of the planned poll.
     pub fn skip_to(&mut self, due: Option<Instant>) {
         self.due = due;
     }
@@ -174,7 +174,7 @@ impl PollSchedule {
                 let retry = CONTENDED_RETRY.delay_with(contended_step, noise);
                 Some(next_due.map_or(retry, |next_due| next_due.min(retry)))
             }
-            PollHint::At(next_due) => Some(next_due),
+            PollHint::At(next_due) | PollHint::RescanIn(next_due) => Some(next_due),
             PollHint::Limited(next_permit) => next_permit,
             PollHint::Idle => None,
         };

@@ -10,9 +10,9 @@ use super::registry::{Registry, Subscriber, Topic};
 pub(crate) enum Notice {
     /// A notification of the topic arrived.
     Notified,
-    /// A task of the topic's queue has committed that has been due since this time, on the database's clock.
+    /// A task of the topic's queue has committed that was enqueued at this time, on the database's clock.
     CommittedLate(SystemTime),
-    /// Another worker has polled the topic's queue and found nothing. The time is when its next work is due.
+    /// A worker, perhaps this one, has polled the topic's queue and found nothing. Its next work is due after this time.
     FoundEmpty(Option<Duration>),
     /// Whether notifications arrive from now on. The registry is locked during this call, so the callback
     /// must not subscribe or drop a subscription.

@@ -139,9 +139,9 @@ impl Waiters {
 impl Subscriber for Waiters {
     fn tell(&self, notice: Notice) {
         match notice {
-            Notice::Notified => self.wake(),
+            Notice::Notified | Notice::CommittedLate(_) => self.wake(),
             Notice::Listening(listening) => self.change(|state| state.wait_queue.set_listening(listening)),
-            Notice::CommittedLate(_) | Notice::FoundEmpty(_) => {}
+            Notice::FoundEmpty(_) => {}
             Notice::Closed => self.close(),
         }
     }

@@ -49,8 +49,8 @@ impl Executor {
         }
     }
 
-    /// A statement that enqueues follow-ups can wait on a dedup key or be refused. So it is sent from this thread,
-    /// where it cannot hold up the completer's other acks.
+    /// A statement that enqueues follow-ups, or settles part of a batch, can wait on a dedup key or be refused. So it is
+    /// sent from this thread, where it cannot hold up the completer's other acks.
     fn outcome(&self, assignment: &Assignment, decision: Decision, ran_for: Duration) -> Outcome {
         let Decision { id, attempt, request } = decision;
         if let Request::Shared(settlement) = request {

@@ -22,6 +22,9 @@ use crate::wake::PollHint;
 /// A fetcher that has found no work for this long tells the scaler, which lets surplus fetchers end.
 const EMPTY_WAIT: Duration = Duration::from_secs(2);
 
+/// The longest that a report to the other workers may keep a fetcher from its next claim.
+const REPORT_TIMEOUT: Duration = Duration::from_millis(200);
+
 pub(super) struct Fetcher {
     shared: Arc<Shared>,
     broker: BrokerId,
@@ -90,7 +93,8 @@ impl Fetcher {
         log_recovery(recovered);
         if reports {
             // If this fails, the other workers poll for themselves.
-            drop(order.queue.store().report_empty(one_try(0), &order.queue.name, order.queue.keyed, hint));
+            let deadline = Deadline { grace: REPORT_TIMEOUT, ..one_try(0) };
+            drop(order.queue.store().report_empty(deadline, &order.queue.name, order.queue.keyed, hint));
         }
         match info {
             Some(info) => self.on_claimed(order, &info, count, hint),

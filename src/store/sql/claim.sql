@@ -1,7 +1,7 @@
 -- One poll of a queue of either kind. It picks and leases what it can, and says when to poll again.
 --
 -- _wanted claims can start at once, and _ahead more may be prefetched. With neither, it only reports.
--- With _resume, the scan of that priority goes on after the given position, and lower ones are left out.
+-- If _resume names a priority, its scan goes on after the given position, and lower ones are left out.
 --
 -- A queue that has limits or tenants takes the further steps of limits.sql and tenants.sql. Others run no
 -- statement for them.

@@ -1,4 +1,4 @@
--- Claiming keys: pick_keys locks them and chooses their batches, and lease_keys leases what was picked.
+-- Claiming keys: pick_keys locks and leases them, and lease_keys spends their messages' attempts and returns those.
 
 -- The next batch of a locked key: its due messages from the front, within the claim's limits. `members`
 -- is NULL if there is none. The attempts are those of the first message.

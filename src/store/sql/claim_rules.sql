@@ -15,7 +15,8 @@ RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN _attempt + 1 < _max_attempts AND (_token IS NULL OR _attempt < 2) AND (_start_by IS NULL OR _start_by > _lease_until);
 
--- Whether a task that can be claimed needs no decision of its own: it has no lease, or one that ran out early on.
+-- Whether a task that can be claimed needs no check of its own. If its lease ran out, it must not be a poison
+-- candidate, be out of attempts or have a successor.
 CREATE OR REPLACE FUNCTION is_routine(_token bigint, _attempt integer, _max_attempts integer, _successor bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN _token IS NULL OR (_attempt < least(2, _max_attempts - 1) AND _successor IS NULL);

@@ -13,7 +13,8 @@ DECLARE
     _head record;
     _result claim_result;
 BEGIN
-    -- The first 100 rows tell all if there are no more, or if they reach the future tasks of the lowest priority.
+    -- The first 100 rows have every ready task and the next due time if there are no more, or if they reach
+    -- the future tasks of the lowest priority.
     SELECT (count(*) < 100 OR bool_or(due_at > _now AND priority = (
                 SELECT priority FROM work WHERE queue_hash(queue, keyed, tenant IS NOT NULL) = _hash
                 ORDER BY priority, due_at DESC LIMIT 1)))

@@ -64,7 +64,7 @@ BEGIN
     RETURN _claim;
 END $$;
 
--- The same. Usually all of them can be taken, so there is no need to examine each.
+-- As admit_each, but takes them all at once if none needs a check, which is usual.
 CREATE OR REPLACE FUNCTION admit_tasks(_claim claim_state, _locked locked_tasks) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -27,6 +27,7 @@ CREATE OR REPLACE FUNCTION claim(
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     _result claim_result;
+    _attempts jsonb;
     _nap float8 := 0.001;
     _durability constant text := current_setting('synchronous_commit');
 BEGIN
@@ -44,7 +45,8 @@ BEGIN
     -- 0.1.0 has no maintenance thread, and asks for upkeep with a claim once a second. That comes after the
     -- claim, which must not wait for its locks while it has rows that other claims wait for.
     untidy := _tidy AND current_setting('transaction_read_only') = 'off' AND maintain(ARRAY[_queue]) IS NOT DISTINCT FROM 0;
-    SELECT array_agg(id), array_agg(coalesce(_result.attempts[array_position(_result.detailed_ids, id)], 1)),
+    _attempts := jsonb_object(_result.detailed_ids::text[], _result.attempts::text[]);
+    SELECT array_agg(id), array_agg(coalesce((_attempts ->> id::text)::integer, 1)),
            array_agg(date_part('epoch', _result.claimed_at - due_at)), array_agg(payload)
     INTO ids, attempts, ready_for, payloads
     FROM (SELECT * FROM unnest(_result.ids, _result.due_ats, _result.payloads) WITH ORDINALITY t (id, due_at, payload, n)

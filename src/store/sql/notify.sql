@@ -48,9 +48,9 @@ DECLARE
     _place tid;
     _ignored boolean;
 BEGIN
-    IF NEW.due_at < clock_timestamp() - interval '0.5 seconds' THEN
+    IF NEW.created_at < clock_timestamp() - interval '0.5 seconds' THEN
         -- Consumers may have resumed their scans after this row, so they are first told from which second to read again.
-        _ignored := notify('late:' || floor(date_part('epoch', NEW.due_at)) || ':' || work_topic(NEW.queue, NEW.keyed));
+        _ignored := notify('late:' || floor(date_part('epoch', NEW.created_at)) || ':' || work_topic(NEW.queue, NEW.keyed));
         _ignored := notify(work_topic(NEW.queue, NEW.keyed));
     ELSIF current_setting('pgwake.own_transaction', true) = 'on' THEN
         _ignored := notify_once(work_topic(NEW.queue, NEW.keyed));

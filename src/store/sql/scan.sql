@@ -1,4 +1,4 @@
--- Walking a queue in the order of its index. The functions in plain SQL are inlined into their callers'
+-- Walking a queue in the order of its index. The functions in LANGUAGE sql are inlined into their callers'
 -- queries, so a LIMIT in the caller ends the scan.
 
 -- The highest priority among a queue's unfinished tasks of one kind: under _below, unless that is NULL.
@@ -131,7 +131,7 @@ BEGIN
 END $$;
 
 -- When the next delay or lease in a range ends, and whether the claim passed over a row that is ready,
--- which is usually because another transaction has it locked.
+-- which is usually because another transaction has it locked. If it meets many long-running rows, it moves them aside.
 CREATE OR REPLACE FUNCTION next_due(
     _queue text, _range scan_range, _now timestamptz, OUT next_at timestamptz, OUT passed_over boolean)
 LANGUAGE plpgsql AS $$

@@ -64,15 +64,17 @@ impl WorkerState {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         let (broker, workers, timer) = (queue.broker, queue.served.store().similar_workers(), queue.schedule.timer());
         match notice {
-            Notice::Notified => match queue.herd.notified(workers, noise) {
+            Notice::Notified | Notice::CommittedLate(_) => match queue.herd.notified(workers, now, noise) {
                 Some(Duration::ZERO) => queue.schedule.notify(),
                 Some(delay) => queue.schedule.poll_by(now + delay),
                 None => {}
             },
-            Notice::FoundEmpty(next_due) if queue.polls == 0 && queue.herd.other_reported(workers) => {
+            Notice::FoundEmpty(next_due)
+                if queue.polls == 0 && !queue.schedule.is_contended() && queue.herd.other_reported(workers, now) =>
+            {
                 queue.schedule.skip_to(next_due.map(|time| after(now + queue.herd.delay(workers, noise), time)));
             }
-            Notice::CommittedLate(_) | Notice::FoundEmpty(_) => return,
+            Notice::FoundEmpty(_) => return,
             Notice::Listening(listening) => queue.schedule.set_listening(listening),
             Notice::Closed => return self.broker_closed(broker, now),
         }
@@ -133,7 +135,7 @@ impl WorkerState {
         let (found, workers) = (!claims.is_empty(), queue.served.store().similar_workers());
         let reports = queue.herd.poll_ended(found, hint, workers) && queue.is_open();
         let later = match hint {
-            PollHint::At(time) => PollHint::At(time.saturating_add(queue.herd.delay(workers, noise))),
+            PollHint::At(time) if !found => PollHint::At(time.saturating_add(queue.herd.delay(workers, noise))),
             other => other,
         };
         queue.schedule.record(found, later, now, noise);
