@@ -43,3 +43,16 @@ fn an_upgraded_schema_has_everything_that_a_new_one_has() {
     let left_over = Vec::from_iter(upgraded.keys().filter(|name| !new.contains_key(*name)));
     assert!(left_over.iter().all(|name| name.starts_with("function")), "{left_over:?}");
 }
+
+/// A change to the tables or functions needs a new format, or the schemas that exist would never get it.
+#[test]
+fn a_schema_of_the_last_release_has_everything_that_a_new_one_has() {
+    let (new, released) = (definitions("newest", ""), definitions("released", include_str!("../formats/format_2.sql")));
+    // A restore parses these again, which can change how they are printed.
+    let is_stored_as_text =
+        |name: &str, definition: &str| !name.starts_with("view") && !definition.contains("LANGUAGE sql");
+    for (name, definition) in &new {
+        let found = released.get(name).unwrap_or_else(|| panic!("{name} is missing"));
+        assert!(found == definition || !is_stored_as_text(name, definition), "{name}:\n{found}\n{definition}");
+    }
+}

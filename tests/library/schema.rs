@@ -116,14 +116,35 @@ fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
     assert_eq!(broker.task(id).unwrap().unwrap().last_error(), Some(r"\u{201c}no\u{201d}"));
 }
 
-/// The dump is of a released format. It must never be edited or made anew.
+/// The dumps are of released formats. They must never be edited or made anew.
 #[test]
 fn a_dump_of_format_1_opens_and_its_tasks_finish() {
+    restore_and_finish("format_1", include_str!("../formats/format_1.sql"));
+}
+
+#[test]
+fn a_dump_of_format_2_opens_with_its_group_limits_and_schedule() {
+    let broker = restore_and_finish("format_2", include_str!("../formats/format_2.sql"));
+    let queue = broker.queue("features").unwrap();
+    assert_eq!(queue.limits().unwrap(), pgwake::Limits::new().concurrency(5));
+    assert_eq!(Vec::from_iter(broker.schedules().unwrap().iter().map(|schedule| schedule.name())), ["nightly"]);
+    let member = fetch(&queue);
+    assert_eq!(
+        (member.job_name(), member.tenant(), member.header("trace")),
+        (Some("resize"), Some("acme"), Some("t1"))
+    );
+    assert!(queue.fetch_blocking(Duration::ZERO).unwrap().is_none());
+    member.ack().unwrap();
+    assert_eq!(fetch(&queue).payload(), b"follower");
+}
+
+/// Restores and migrates a dump, checks its task in each state, and runs them all.
+fn restore_and_finish(database: &str, dump: &str) -> Broker {
     let server = Server::shared();
-    server.client().batch_execute("CREATE DATABASE format_1").unwrap();
-    let broker = Broker::connect(&format!("{}?dbname=format_1", server.url())).unwrap();
+    server.client().batch_execute(&format!("CREATE DATABASE {database}")).unwrap();
+    let broker = Broker::connect(&format!("{}?dbname={database}", server.url())).unwrap();
     let mut client = broker.open_client().unwrap();
-    client.batch_execute(include_str!("../formats/format_1.sql")).unwrap();
+    client.batch_execute(dump).unwrap();
     broker.migrate().unwrap();
     let (plain, keyed) = (broker.queue("plain").unwrap(), broker.keyed_queue("keyed").unwrap());
 
@@ -141,14 +162,15 @@ fn a_dump_of_format_1_opens_and_its_tasks_finish() {
 
     plain.resume().unwrap();
     assert_eq!((plain.retry_dead().unwrap(), keyed.retry_dead().unwrap()), (1, 1));
-    let time_passes =
-        "UPDATE pgwake.work SET due_at = now(), lease_until = now(); UPDATE pgwake.message SET due_at = now()";
+    let time_passes = "UPDATE pgwake.work SET due_at = now(), lease_until = now() WHERE queue IN ('plain', 'keyed');
+                       UPDATE pgwake.message SET due_at = now()";
     client.batch_execute(time_passes).unwrap();
     let last = [
         Worker::builder(&plain).run_until_empty(|_| Ok(())).unwrap(),
         Worker::builder(&keyed).run_until_empty(|_| Ok(())).unwrap(),
     ];
     assert_eq!(last.map(|snapshot| snapshot.count(pgwake::Ending::Done)), [4, 4]);
+    broker
 }
 
 #[test]
