@@ -244,7 +244,7 @@ BEGIN
     END IF;
     _outdated := ARRAY(
         SELECT id FROM task_group g
-        WHERE id = ANY (_due) AND NOT EXISTS (SELECT FROM group_follower WHERE group_id = g.id)
+        WHERE id = ANY (_due) AND (SELECT true FROM group_follower WHERE group_id = g.id LIMIT 1) IS NULL
           AND (SELECT finished_at FROM group_counter WHERE group_id = g.id AND slot = 0) + keep <= _now
         FOR UPDATE SKIP LOCKED);
     DELETE FROM group_counter WHERE group_id = ANY (_outdated);

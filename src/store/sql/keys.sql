@@ -14,8 +14,9 @@ DECLARE
     _rowless text[];
 BEGIN
     SELECT array_agg(k.key) FILTER (WHERE got.key IS NOT NULL),
-           array_agg(k.key) FILTER (WHERE got.key IS NULL AND NOT EXISTS (
-               SELECT FROM work WHERE queue = _queue AND key = k.key AND ticket = 0))
+           -- NOT EXISTS would let the planner read the whole table into a hash.
+           array_agg(k.key) FILTER (WHERE got.key IS NULL AND (
+               SELECT true FROM work WHERE queue = _queue AND key = k.key AND ticket = 0) IS NULL)
     INTO _locked, _rowless
     FROM unnest(_keys) k (key) LEFT JOIN LATERAL (
         SELECT key FROM work WHERE queue = _queue AND key = k.key AND ticket = 0 FOR UPDATE SKIP LOCKED) got ON true;
