@@ -231,7 +231,7 @@ impl Broker {
     /// The queues share one sample of the tables, so counts become [estimates](QueueInfo::is_exact) sooner.
     /// Use it for anything that refreshes itself.
     pub fn overview(&self) -> Result<Vec<QueueInfo>> {
-        self.store().overview(None).map_err(|error| error.context("listing queues"))
+        self.store().overview(None, true).map_err(|error| error.context("listing queues"))
     }
 
     /// Ends blocked fetches and waits with [`Closed`](crate::ErrorKind::Closed), stops workers and

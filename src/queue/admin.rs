@@ -41,7 +41,18 @@ impl Page {
 impl<K: Kind> Queue<K> {
     /// The queue's statistics, its counts of tasks, and whether it is paused.
     pub fn info(&self) -> Result<QueueInfo> {
-        let mut queues = self.store().overview(Some(vec![self.name().into()])).map_err(self.doing("describing"))?;
+        self.count(false)
+    }
+
+    /// As [`info`](Self::info), but a long queue is estimated as in [`Broker::overview`](crate::Broker::overview),
+    /// which is several times faster in a large table.
+    pub fn overview(&self) -> Result<QueueInfo> {
+        self.count(true)
+    }
+
+    fn count(&self, prefers_sample: bool) -> Result<QueueInfo> {
+        let mut queues =
+            self.store().overview(Some(vec![self.name().into()]), prefers_sample).map_err(self.doing("describing"))?;
         queues.pop().ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no row"))
     }
 

@@ -172,18 +172,22 @@ impl Store {
         })
     }
 
-    /// Counts the named queues exactly up to 10,000 tasks, or all queues from a shared sample.
-    pub fn overview(&self, names: Option<Vec<String>>) -> Result<Vec<QueueInfo>> {
+    /// Counts the named queues, or all. It is exact up to 10,000 tasks, unless it `prefers_sample`.
+    pub fn overview(&self, names: Option<Vec<String>>, prefers_sample: bool) -> Result<Vec<QueueInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let sql = "SELECT * FROM pgwake.queue_overview($1, $1 IS NULL)";
-            schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY)])?.iter().map(queue_from).collect()
+            let sql = "SELECT * FROM pgwake.queue_overview($1, $2)";
+            schema
+                .query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&prefers_sample, Type::BOOL)])?
+                .iter()
+                .map(queue_from)
+                .collect()
         })
     }
 
     pub fn all_queues(&self) -> Result<Vec<QueueInfo>> {
-        let mut queues = self.overview(None)?;
+        let mut queues = self.overview(None, true)?;
         for estimated in Vec::from_iter(queues.iter_mut().filter(|queue| !queue.is_exact)).chunks_mut(QUEUES_AT_ONCE) {
-            for counted in self.overview(Some(estimated.iter().map(|queue| queue.name.clone()).collect()))? {
+            for counted in self.overview(Some(estimated.iter().map(|queue| queue.name.clone()).collect()), false)? {
                 if let Some(queue) = estimated.iter_mut().find(|queue| queue.name == counted.name) {
                     **queue = counted;
                 }

@@ -17,7 +17,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let queue = context.broker.queue(context.params.require("name")?)?;
-    let (name, info, held_back) = (queue.name(), queue.info()?, queue.held_back()?);
+    let (name, info, held_back) = (queue.name(), queue.overview()?, queue.held_back()?);
     let mut workers = context.broker.workers()?;
     workers.retain(|worker| worker.is_alive() && worker.queues().iter().any(|served| served == name));
     let tasks = Url::to("tasks").with("queue", name);
