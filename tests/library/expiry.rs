@@ -78,6 +78,21 @@ fn a_task_that_could_expire_in_a_buffer_is_not_prefetched() {
 }
 
 #[test]
+fn a_task_that_expires_while_its_bulk_fills_never_starts() {
+    let db = Db::new();
+    let (queue, (ran, runs)) = (db.queue(), pgwake::crossbeam_channel::unbounded());
+    let bulk = pgwake::BulkHandler::new(2, 100 * LONG, move |tasks: &[Task], _| {
+        Ok(tasks.iter().try_for_each(|task| ran.send(task.payload().to_vec()))?)
+    });
+    let worker = Worker::pool().threads(1).queue(&queue, bulk).start().unwrap();
+    queue.enqueue(NewTask::new("brief").expires_in(crate::support::ms(3000))).unwrap();
+    crate::support::eventually("it is in the buffer", || worker.snapshot().prefetched() == 1);
+    crate::support::eventually("it has expired", || db.count("work WHERE start_by > now()") == 0);
+    queue.enqueue("live").unwrap();
+    assert_eq!(runs.recv_timeout(LONG).unwrap(), b"live");
+}
+
+#[test]
 fn a_worker_runs_until_empty_past_expired_tasks() {
     let db = Db::new();
     db.queue().enqueue_many((0..2500).map(|_| expired("late")).chain([NewTask::new("live")])).unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgwake::{Limits, NewGroup, NewTask, Schedule, State, TenantLimits};
+use pgwake::{GroupState, Limits, NewGroup, NewTask, Schedule, State, TenantLimits};
 
 use crate::site::{HOSTILE, Site, encode};
 use crate::support::{NEVER, eventually};
@@ -124,4 +124,20 @@ fn schedules_and_groups_are_controlled() {
     site.get(&format!("/cancel-group?id={}", group.id())).has("and 2 tasks?");
     site.post(&format!("/cancel-group?id={}", group.id()), "").is(303).has("Cancelled 2 tasks.");
     assert!(group.info().unwrap().unwrap().is_cancelled());
+}
+
+#[test]
+fn a_group_is_closed_and_retried_and_a_hold_is_ended() {
+    let site = Site::new();
+    let (group, queue) = (site.db.broker.open_group().unwrap(), site.db.queue());
+    let id = queue.enqueue(NewTask::new("x").group(group.id())).unwrap().id();
+    crate::support::db::fetch(&queue).fail_permanently("no").unwrap();
+    site.post(&format!("/retry-group?id={}", group.id()), "").is(303).has("Retried 1 task.");
+    site.post(&format!("/close-group?id={}", group.id()), "").is(303);
+    assert_eq!((site.state(id), group.info().unwrap().unwrap().state()), (Some(State::Ready), GroupState::Closed));
+
+    queue.hold(NEVER).unwrap();
+    site.get("/queue?name=q").has("End the hold");
+    site.post("/end-hold?queue=q", "").is(303);
+    assert!(queue.held_back().unwrap().is_none());
 }
