@@ -1,8 +1,6 @@
-//! What groups and replacing enqueues cost. The argument names one part, and without it all but `plain` run.
+//! What groups and replacing enqueues cost. The argument names one part, and without it all run.
 
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::thread;
 use std::time::Instant;
 
@@ -23,12 +21,11 @@ pub fn run() {
         ["drain", rounds] => drain(rounds.parse().unwrap()),
         ["follower"] => follower(),
         ["replace"] => replace(),
-        ["plain", old_adapter] => plain(old_adapter.as_ref()),
         ["--child", url, schema] => {
             let queue = broker(url, schema).queue("q").unwrap();
             Worker::builder(&queue).threads(24).run_until_empty(|_| Ok(())).unwrap();
         }
-        _ => panic!("usage: bench groups [drain [ROUNDS] | follower | replace | plain PEER_ADAPTER_OF_0.1.0]"),
+        _ => panic!("usage: bench groups [drain [ROUNDS] | follower | replace]"),
     }
 }
 
@@ -97,32 +94,4 @@ fn replace() {
         times,
         "ms",
     );
-}
-
-/// Tasks with no options, beside release 0.1.0. Both sides are the example `peer_adapter`.
-fn plain(old_adapter: &Path) {
-    const TASKS: usize = 200_000;
-    let server = &common::server();
-    let new_adapter = std::env::current_exe().unwrap().with_file_name("peer_adapter");
-    let (url, tasks) = (server.url(), TASKS.to_string());
-    let mut bulk_rates = [Vec::new(), Vec::new()];
-    let drain_rates = common::medians(7, |release| {
-        // Runs an action of the adapter until it has printed `count` numbers.
-        let numbers = |action: &str, arguments: &[&str], count: usize| {
-            let mut command = Command::new([old_adapter, &new_adapter][release]);
-            let mut child = command.args([action, &url]).args(arguments).stdout(Stdio::piped()).spawn().unwrap();
-            let lines = BufReader::new(child.stdout.take().unwrap()).lines().take(count);
-            let numbers = Vec::from_iter(lines.map(|line| line.unwrap().parse::<f64>().unwrap()));
-            child.kill().and_then(|()| child.wait()).unwrap();
-            numbers
-        };
-        numbers("setup", &[], 1);
-        bulk_rates[release].push(TASKS as f64 / numbers("bulk", &[&tasks, "1000"], 1)[0]);
-        server.client().batch_execute("CHECKPOINT").unwrap();
-        let times = numbers("work", &["24", "0", &tasks], 2);
-        server.client().batch_execute("DROP SCHEMA pgwake CASCADE").unwrap();
-        TASKS as f64 / (times[1] - times[0])
-    });
-    table(["0.1.0, enqueues of 1,000", "this release, enqueues of 1,000"], bulk_rates.map(common::median), "tasks/s");
-    table(["0.1.0, drain", "this release, drain"], drain_rates, "tasks/s");
 }
