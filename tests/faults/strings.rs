@@ -142,17 +142,16 @@ fn passwords_stay_out_of_errors_logs_and_debug() {
     );
 }
 
-#[cfg(not(feature = "tls"))]
 #[test]
-fn without_the_feature_a_demand_for_tls_is_refused_with_the_cure() {
+fn only_without_the_feature_is_a_demand_for_tls_refused_with_the_cure() {
     for mode in ["require", "verify-ca", "verify-full"] {
         let url = format!("{}?sslmode={mode}", server().url());
         for builder in [Broker::builder(&url), Broker::builder(&server().url()).listener_url(&url)] {
-            let error = builder.connect_lazy().unwrap_err();
-            assert!(
-                error.kind() == ErrorKind::InvalidInput && error.to_string().contains("\"tls\" feature"),
-                "{error}"
-            );
+            let error = builder.connect_lazy().err();
+            let names_the_cure = error.as_ref().is_some_and(|error| {
+                error.kind() == ErrorKind::InvalidInput && error.to_string().contains("\"tls\" feature")
+            });
+            assert_eq!(names_the_cure, cfg!(not(feature = "tls")), "{error:?}");
         }
     }
 }

@@ -249,8 +249,9 @@ fn a_flood_for_a_held_or_locked_key_does_not_keep_another_waiting() {
         if locked {
             held.ack_in(&mut transaction).unwrap();
         }
-        db.execute("SELECT count(pgwake.enqueue('k', 'x', key => 'busy')) FROM generate_series(1, 25000)");
-        queue.enqueue_many((0..75_000).map(|_| ("busy", "x"))).unwrap();
+        // Each call leaves a marker, and one statement deletes at most 10,000 of those.
+        db.execute("SELECT count(pgwake.enqueue('k', 'x', key => 'busy')) FROM generate_series(1, 11000)");
+        queue.enqueue_many((0..20_000).map(|_| ("busy", "x"))).unwrap();
         queue.enqueue("quiet", "1").unwrap();
         assert_eq!(show(&queue.fetch_blocking(Duration::ZERO).unwrap().unwrap()), "quiet:1");
     }

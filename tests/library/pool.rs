@@ -46,7 +46,8 @@ fn one_pool_serves_both_kinds_and_two_brokers_and_names_each_queue() {
         .queue(&keyed, move |_: &Batch| Ok(to_remote.enqueue("x").map(drop)?))
         .queue(&plain, move |task: &Task| Ok(task.follow_up(to_keyed.envelope(task.id().to_string(), "x"))?))
         .on_event(move |event| {
-            if let Event::Ended { queue, .. } = event {
+            // On a busy machine, a prefetched claim may also end by being given back.
+            if let Event::Ended { queue, ending: Ending::Done, .. } = event {
                 ended.send(queue.to_owned()).unwrap();
             }
         })

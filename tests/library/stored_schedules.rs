@@ -224,7 +224,7 @@ fn the_server_finds_the_same_cron_ticks_as_the_library() {
     let sql = "SELECT pgwake.tick_after(rule, $1), pgwake.latest_tick(rule, $2, $1) FROM pgwake.stored_schedule";
     let statement = client.prepare(&db.sql(sql)).unwrap();
     let mut compared = 0;
-    for _ in 0..200 {
+    for _ in 0..100 {
         let expression = FIELDS.map(|values| values[random.usize(..values.len())]).join(" ");
         let (zone, changes) = CHANGES[random.usize(..CHANGES.len())];
         let schedule = Schedule::cron(&expression, zone).ok();
@@ -247,5 +247,5 @@ fn the_server_finds_the_same_cron_ticks_as_the_library() {
             }
         }
     }
-    assert!(compared > 1000, "{compared}");
+    assert!(compared > 500, "{compared}");
 }

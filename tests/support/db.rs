@@ -1,5 +1,6 @@
 //! A schema of its own for each test.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -17,11 +18,14 @@ pub struct Db<'a> {
     pub server: &'a Server,
     pub schema: String,
     pub broker: Broker,
+    /// Connections for `execute` and `value`. A new one must compile the schema's functions, which is slow. They are
+    /// kept only on the shared server, because tests stop the others.
+    idle: Option<Mutex<Vec<Client>>>,
 }
 
 impl Db<'static> {
     pub fn new() -> Self {
-        Self::on(Server::shared())
+        Self { idle: Some(Mutex::default()), ..Self::on(Server::shared()) }
     }
 }
 
@@ -35,7 +39,7 @@ impl<'a> Db<'a> {
     pub fn unmigrated(server: &'a Server) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let schema = format!("test_{}", COUNT.fetch_add(1, Relaxed));
-        Self { broker: builder(&server.url(), &schema).connect_lazy().unwrap(), server, schema }
+        Self { broker: builder(&server.url(), &schema).connect_lazy().unwrap(), server, schema, idle: None }
     }
 
     /// Configures another broker like ours, which a test uses in place of another process.
@@ -78,7 +82,17 @@ impl<'a> Db<'a> {
     }
 
     pub fn execute(&self, sql: &str) {
-        self.execute_in(&mut self.client(), sql);
+        self.with_client(|client| self.execute_in(client, sql));
+    }
+
+    fn with_client<T>(&self, run: impl FnOnce(&mut Client) -> T) -> T {
+        let Some(idle) = &self.idle else { return run(&mut self.client()) };
+        let kept = idle.lock().unwrap().pop();
+        let mut client = kept.unwrap_or_else(|| self.client());
+        let result = run(&mut client);
+        client.batch_execute("RESET ROLE; RESET ALL").unwrap();
+        idle.lock().unwrap().push(client);
+        result
     }
 
     pub fn execute_in(&self, client: &mut impl GenericClient, sql: &str) {
@@ -86,7 +100,7 @@ impl<'a> Db<'a> {
     }
 
     pub fn value<T: FromSqlOwned>(&self, sql: &str) -> T {
-        self.client().query_one(&self.sql(sql), &[]).unwrap().get(0)
+        self.with_client(|client| client.query_one(&self.sql(sql), &[]).unwrap().get(0))
     }
 
     /// The rows of a table or view, perhaps with a WHERE clause.

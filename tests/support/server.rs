@@ -6,12 +6,35 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use pgwake::postgres::{Client, NoTls};
 
 /// Stops the server and deletes its directory once standard input closes, so also if this process is killed.
 const SUPERVISOR: &str = r#"trap '' INT TERM HUP; cat; "$1/pg_ctl" -D "$2/data" -m immediate stop; rm -rf "$2""#;
+
+const SHARED_SERVERS: usize = 6;
+
+/// How many threads use each shared server.
+static USERS: Mutex<[usize; SHARED_SERVERS]> = Mutex::new([0; SHARED_SERVERS]);
+
+/// One thread's use of the shared server with this index.
+struct Share(usize);
+
+impl Share {
+    fn take() -> Self {
+        let mut users = USERS.lock().unwrap();
+        let index = (0..SHARED_SERVERS).min_by_key(|&index| users[index]).unwrap();
+        users[index] += 1;
+        Self(index)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        USERS.lock().unwrap()[self.0] -= 1;
+    }
+}
 
 pub struct Server {
     directory: PathBuf,
@@ -20,10 +43,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// The server for tests that don't disturb it.
+    /// A server for tests that don't disturb it. Each call on one thread gives the same.
+    ///
+    /// Creating a schema discards the cached plans of every session in the database. So tests that run at the same
+    /// time get different servers, as far as there are enough.
     pub fn shared() -> &'static Self {
-        static SHARED: OnceLock<Server> = OnceLock::new();
-        SHARED.get_or_init(|| Self::start(&["max_connections = 400", "max_prepared_transactions = 4"]))
+        static SHARED: [OnceLock<Server>; SHARED_SERVERS] = [const { OnceLock::new() }; SHARED_SERVERS];
+        thread_local!(static SHARE: Share = Share::take());
+        SHARED[SHARE.with(|share| share.0)]
+            .get_or_init(|| Self::start(&["max_connections = 400", "max_prepared_transactions = 4"]))
     }
 
     /// Starts a new server, with these lines added to its configuration.

@@ -353,7 +353,8 @@ fn groups_replacements_and_expiry_behave_like_the_model() {
         let plain = db.queue().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER));
         let keyed = db.keyed().with_lease(NEVER).with_retry_backoff(Backoff::fixed(NEVER)).with_batch_count(MAX_BATCH);
         let (client, rng, oracle) = (db.client(), Rng::with_seed(seed), Oracle::default());
-        let run = Run { db, client, plain, keyed, rng, oracle, held: Vec::new(), claims: 0, limited: false };
+        let run =
+            Run { db, client, plain, keyed, rng, oracle, held: Vec::new(), claims: 0, limited: false, view: None };
         let (groups, held_back, successors, overdue, expired) = Default::default();
         let mut waits = Waits { run, groups, held_back, successors, overdue, expired, seen };
         (0..500).for_each(|_| waits.step());
