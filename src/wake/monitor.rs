@@ -19,7 +19,8 @@ use crate::time::CENTURY;
 /// How long LISTEN may take to answer, the probe to be sent, and then to arrive.
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
-const RECONNECT: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_secs(5)).jitter(0.5);
+/// The longest pause is short, because after a failover a broker only polls until its listener is back.
+const RECONNECT: Backoff = Backoff::exponential(Duration::from_millis(50), Duration::from_millis(1500)).jitter(0.5);
 
 /// Probes are usually lost because of a transaction pooler, which will lose the next too, so retries are rare.
 const RETRY_PROBE_LOST: Backoff = Backoff::exponential(Duration::from_secs(2), Duration::from_secs(60)).jitter(0.5);
