@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::faults::{Fault, History};
 use crate::ledger::{self, Fact, nanos, now};
@@ -35,6 +35,7 @@ pub fn inject(cluster: &mut Patroni, seed: u64, history: &mut History) -> Result
     // The old leader stays away for this long, so the workers cannot owe their recovery to its return.
     std::thread::sleep(LISTENING_WITHIN);
     cluster.repair()?;
+    ensure!(cluster.leader()? != leader, "after {fault:?}, Patroni made the old leader the leader again");
     // Until Patroni demotes it, a thawed leader can hand out plain claims that the new one never hears of.
     history.crashes.push(began..if fault == Fault::FreezeLeader { now() } else { writable_at });
     history.failovers.push(Failover { fault, began, writable_at });

@@ -74,7 +74,7 @@ impl Patroni {
         };
         let (etcd_port, peer) = (free_port(), format!("http://127.0.0.1:{}", free_port()));
         let etcd = format!(
-            "etcd --data-dir etcd --listen-client-urls http://127.0.0.1:{etcd_port} \
+            "etcd --data-dir etcd --enable-v2 --listen-client-urls http://127.0.0.1:{etcd_port} \
              --advertise-client-urls http://127.0.0.1:{etcd_port} --listen-peer-urls {peer} \
              --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
         );
@@ -179,12 +179,14 @@ impl Node {
     fn configuration(&self, index: usize, etcd_port: u16, is_synchronous: bool) -> String {
         let (Self { port, api_port, directory, .. }, programs) = (self, programs());
         // The leader's lease is as short as this version of Patroni allows, to keep each failover brief.
+        // It uses etcd's version 2 API. On version 3, Patroni 3.0.2 renews the leader key without comparing it, so a
+        // thawed leader can take the key back, and the cluster then discards what the new leader has committed.
         format!(
             "\
 scope: pgwake
 name: node{index}
 restapi: {{listen: '127.0.0.1:{api_port}', connect_address: '127.0.0.1:{api_port}'}}
-etcd3: {{host: '127.0.0.1:{etcd_port}'}}
+etcd: {{host: '127.0.0.1:{etcd_port}'}}
 watchdog: {{mode: 'off'}}
 bootstrap:
   initdb: [no-sync, no-locale, {{encoding: UTF8}}, {{auth: trust}}]
