@@ -27,7 +27,7 @@ pub fn inject(cluster: &mut Patroni, seed: u64, history: &mut History) -> Result
     let (leader, began) = (cluster.leader()?, now());
     match fault {
         Fault::Switchover => cluster.switch_over(leader),
-        Fault::KillLeader => cluster.kill(leader),
+        Fault::KillLeader => cluster.kill(leader)?,
         _ => cluster.freeze(leader)?,
     }
     cluster.await_new_leader(leader)?;

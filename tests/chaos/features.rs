@@ -10,7 +10,7 @@ use crate::plan::{
     CONCURRENCY, EXPIRING, FOLLOWER, LIMITED, MEMBER, Number, Plan, RATE, RATE_PERIOD, RATED, REPLACED, ROUND,
     STORED_TICK, TENANT_CONCURRENCY,
 };
-use crate::process::Process;
+use crate::process::{Process, is_unknown_group};
 use crate::support::{NEVER, ms};
 
 /// Sets the limits and the stored schedule, before any participant starts.
@@ -98,7 +98,7 @@ fn group_in_steps(process: &Process, round: u64) {
         send(process, &process.plain, part, |number| number.task().group(group.id()).delay(ms(50)));
         std::thread::sleep(ms(20));
     }
-    while process.call(|| group.close()).is_err() {}
+    while process.call(|| group.close()).is_err_and(|error| !is_unknown_group(&error)) {}
 }
 
 /// Enqueues four versions under one dedup key, quickly enough that some meet a running predecessor.

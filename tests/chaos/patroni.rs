@@ -23,6 +23,9 @@ kill -CONT "$(head -n 1 data/postmaster.pid)"; "$pg_ctl" -D data -m immediate st
 /// A node may need this long to rewind or to copy the leader's data.
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How far asynchronous standbys are behind when their leader is killed.
+const LAG: Duration = Duration::from_secs(1);
+
 pub struct Patroni {
     nodes: Vec<Node>,
     is_synchronous: bool,
@@ -107,9 +110,19 @@ impl Patroni {
         std::thread::spawn(move || request(port, "POST /switchover", &format!(r#"{{"leader": "node{leader}"}}"#)));
     }
 
-    /// Kills a node's Patroni, and stops its server without a checkpoint.
-    pub fn kill(&mut self, index: usize) {
-        self.nodes[index].service = None;
+    /// Kills the leader's Patroni, and stops its server without a checkpoint.
+    pub fn kill(&mut self, leader: usize) -> Result<()> {
+        let node = &mut self.nodes[leader];
+        // Standbys on loopback have no lag of their own, so asynchronous replication would lose nothing.
+        if !self.is_synchronous {
+            let mut client = node.client().context("the leader is down")?;
+            for sender in client.query("SELECT pid FROM pg_stat_replication", &[])? {
+                kill_process(Pid::from_raw(sender.get(0)).context("no process id")?, Signal::STOP)?;
+            }
+            std::thread::sleep(LAG);
+        }
+        node.service = None;
+        Ok(())
     }
 
     /// Stops all processes of a node with SIGSTOP. Its sockets stay open, as those of a host that hangs.

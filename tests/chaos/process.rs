@@ -139,6 +139,10 @@ fn run_role(config: &str) -> Result<()> {
     }
 }
 
+pub fn is_unknown_group(error: &pgwake::Error) -> bool {
+    error.sqlstate() == Some("PW002")
+}
+
 impl Process {
     /// Makes a call whose timeout is [`TIMEOUT`]. It notes an overrun, and panics on an error that no fault explains.
     pub fn call<T>(&self, call: impl FnOnce() -> pgwake::Result<T>) -> pgwake::Result<T> {
@@ -149,7 +153,8 @@ impl Process {
         }
         if let Err(error) = &result {
             let is_explained = matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::LeaseLost);
-            assert!(is_explained || error.is_transient(), "{error:?}");
+            let lost_a_group = is_unknown_group(error) && self.config.plan.topology == Topology::Asynchronous;
+            assert!(is_explained || lost_a_group || error.is_transient(), "{error:?}");
         }
         result
     }

@@ -10,7 +10,7 @@ use crate::check::{Evidence, Violation, Violations};
 use crate::database::Database;
 use crate::faults::Injector;
 use crate::participant::{self, Participant};
-use crate::plan::{Number, Plan, TABLES};
+use crate::plan::{Number, Plan, TABLES, Topology};
 use crate::support::ms;
 use crate::usage::Usage;
 use crate::{failover, features};
@@ -60,6 +60,10 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
 
     let mut client = database.client()?;
     let ticks = column(&mut client, "SELECT source << 56 | millis FROM ticks")?.map(Number).collect();
+    if plan.topology == Topology::Asynchronous {
+        // If a group's close was lost, its followers wait until an operator closes it again.
+        client.batch_execute("SELECT pgwake.close_group(id) FROM pgwake.groups WHERE state = 'open'")?;
+    }
     let left = drain(&broker, &mut client, &mut participants)?;
     println!("drained after {:.0?}", began.elapsed());
     drop(participants);
