@@ -79,7 +79,11 @@ pub fn recording() {
         server.client().batch_execute("VACUUM").unwrap();
         seconds * 1e6 / tasks as f64
     });
-    let unrecorded: i64 = server.client().query_one("SELECT count(*) FROM unrecorded.metrics", &[]).unwrap().get(0);
-    assert_eq!(unrecorded, 0, "the baseline recorded metrics");
+    // An ack that meets a locked row takes a slower path, which the baseline records too.
+    let [baseline, all] = ["unrecorded", "recorded"].map(|schema| {
+        let sql = format!("SELECT coalesce(sum(done), 0)::bigint FROM {schema}.metrics");
+        server.client().query_one(&sql, &[]).unwrap().get::<_, i64>(0)
+    });
+    assert!(baseline < all / 10, "the baseline recorded {baseline} of {all} tasks");
     common::table(["a drain without metrics", "a drain with metrics"], times, "µs a task");
 }
