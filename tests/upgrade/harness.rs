@@ -3,7 +3,6 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
@@ -38,10 +37,12 @@ pub struct Database {
 impl Database {
     pub fn new() -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        static ROLES: Once = Once::new();
         let (name, mut admin) = (format!("upgrade_{}", COUNT.fetch_add(1, Relaxed)), Server::shared().client());
-        let roles = ["migrator", "producer", "worker", "operator"].map(|role| format!("CREATE ROLE {role} LOGIN;"));
-        ROLES.call_once(|| admin.batch_execute(&roles.concat()).unwrap());
+        // Roles belong to the server, where another test may have made them or be making them.
+        let roles = "DO $$ BEGIN
+            CREATE ROLE migrator LOGIN; CREATE ROLE producer LOGIN; CREATE ROLE worker LOGIN; CREATE ROLE operator LOGIN;
+        EXCEPTION WHEN duplicate_object OR unique_violation THEN END $$";
+        admin.batch_execute(roles).unwrap();
         admin.batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
 
         let database = Self { url: format!("{}?dbname={name}", Server::shared().url()) };
