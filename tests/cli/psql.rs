@@ -43,6 +43,10 @@ cp carol.crt home/.postgresql/postgresql.crt; cp carol.key home/.postgresql/post
 chmod 600 *.key carol.* pgpass home/.pgpass home/.postgresql/*; chmod 644 open.pgpass
 "#;
 
+/// What `HOME=home` stands for. psql 14 ignores `HOME`, so it is given the files by name.
+const HOME_FILES: &str = "PGPASSFILE=home/.pgpass PGSERVICEFILE=home/.pg_service.conf \
+                          PGSSLCERT=home/.postgresql/postgresql.crt PGSSLKEY=home/.postgresql/postgresql.key";
+
 /// How a connection ends up.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Link {
@@ -116,8 +120,11 @@ impl Bench {
     #[track_caller]
     fn compare(&self, cases: &[(&str, &str, Link)]) {
         let (mut admin, mut differences) = (self.0.client(), Vec::new());
+        let program = programs().join("psql");
+        let ignores_home = run(Command::new(&program).arg("--version")).exits(0).stdout.contains("(PostgreSQL) 14.");
         for &(text, variables, expected) in cases {
-            let mut psql = self.client(&programs().join("psql"), variables);
+            let mut psql =
+                self.client(&program, if ignores_home && variables == "HOME=home" { HOME_FILES } else { variables });
             let psql = run(psql.args(["-XAtw", "-c", "SELECT public.link()", "-d", text]));
             let ours = self.pgwake(text, variables);
             let link = ours.stdout.trim().parse::<i64>().map_or(String::new(), |id| {
