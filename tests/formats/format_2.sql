@@ -5401,24 +5401,36 @@ CREATE FUNCTION pgwake.task_details(_ids bigint[], _bytes integer, _with_history
     AS $$
 BEGIN
     RETURN QUERY
+    WITH task AS (
+        SELECT w.n, t.*, t.key IS NOT NULL AS keyed, r.reason, r.waits_for
+        FROM unnest(_ids) WITH ORDINALITY w (id, n)
+        CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
+        LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, t.queue, t.key, t.tenant, t.state, t.attempt, t.expires_at, t.after_group)
+                           WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
+    ), scope AS MATERIALIZED (
+        -- These reasons are costly to find, and the same for all of a tenant's tasks in a queue.
+        SELECT s.*, CASE WHEN is_held_by_limit(rules_of(s.queue), s.tenant, statement_timestamp()) THEN 'limit'
+                         WHEN is_consumed(s.queue, s.keyed) THEN 'backlog' ELSE 'no_worker' END AS reason
+        FROM (SELECT DISTINCT t.queue, t.keyed, t.tenant FROM task t WHERE t.state = 'ready' AND t.reason IS NULL) s
+    )
     SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,
            substr(t.payload, 1, _bytes), octet_length(t.payload), readable(t.last_error), substr(t.result, 1, _bytes),
            t.created_at, t.due_at, t.finished_at, readable(t.job), h.pairs, readable(t.tenant),
            readable(t.dedup_key), t.expires_at, t.group_id, t.after_group, t.worker, t.started_at, t.lease_until,
-           t.progress_count, t.progress_note, r.reason, r.waits_for, a.numbers, a.workers, a.starts, a.ends, a.errors
-    FROM unnest(_ids) WITH ORDINALITY w (id, n)
-    CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
+           t.progress_count, t.progress_note,
+           coalesce(t.reason, (SELECT s.reason FROM scope s WHERE t.state = 'ready' AND s.queue = t.queue AND s.keyed = t.keyed
+                                 AND s.tenant IS NOT DISTINCT FROM t.tenant LIMIT 1)),
+           t.waits_for, a.numbers, a.workers, a.starts, a.ends, a.errors
+    FROM task t
     CROSS JOIN LATERAL (SELECT array_agg(readable(part)) AS pairs
                         FROM jsonb_each_text(t.headers) e, unnest(ARRAY[e.key, e.value]) part) h
-    LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, t.queue, t.key, t.tenant, t.state, t.attempt, t.expires_at, t.after_group)
-                       WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
     CROSS JOIN LATERAL (
         SELECT array_agg(f.attempt) AS numbers, array_agg(f.worker) AS workers, array_agg(f.started_at) AS starts,
                array_agg(f.ended_at) AS ends, array_agg(readable(f.error)) AS errors
         FROM unnest(CASE WHEN _with_history THEN coalesce(
             (SELECT history FROM work s WHERE s.id = t.id), (SELECT history FROM message s WHERE s.id = t.id),
             (SELECT history FROM finished s WHERE s.id = t.id)) END) f) a
-    ORDER BY w.n;
+    ORDER BY t.n;
 END $$;
 
 CREATE FUNCTION pgwake.task_held_back(_id bigint) RETURNS TABLE(cause text, per_tenant boolean, seconds double precision)
@@ -5772,10 +5784,7 @@ BEGIN
         WHEN _state = 'scheduled' AND _attempt > 0 THEN 'retry'
         WHEN _state = 'scheduled' THEN 'delay'
         WHEN EXISTS (SELECT FROM queue WHERE name = _queue AND paused) THEN 'paused'
-        WHEN waits_for IS NOT NULL THEN 'key'
-        WHEN is_held_by_limit(rules_of(_queue), _tenant, _now) THEN 'limit'
-        WHEN is_consumed(_queue, _key IS NOT NULL) THEN 'backlog'
-        ELSE 'no_worker' END;
+        WHEN waits_for IS NOT NULL THEN 'key' END;
     waits_for := CASE reason WHEN 'group' THEN _after_group WHEN 'key' THEN waits_for END;
 END $$;
 

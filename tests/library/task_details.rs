@@ -66,3 +66,26 @@ fn a_waiting_task_says_why() {
     let _running = fetch(&db.queue());
     assert_eq!(reason(db.queue().enqueue(replacing()).unwrap().id()), WaitReason::Predecessor);
 }
+
+#[test]
+fn the_tasks_of_one_page_each_get_their_own_reason() {
+    let db = Db::new();
+    let (served, unserved) = (db.broker.queue("a").unwrap(), db.broker.queue("b").unwrap());
+    served.set_limits(pgwake::Limits::new().tenant_concurrency(1)).unwrap();
+    let for_tenant = |tenant| NewTask::new("x").tenant(tenant);
+    served.enqueue(for_tenant("full")).unwrap();
+    let _fills_the_slot = fetch(&served);
+    let expected = [
+        (served.enqueue(for_tenant("full")), WaitReason::Limit),
+        (served.enqueue(for_tenant("free")), WaitReason::Backlog),
+        (served.enqueue(for_tenant("full")), WaitReason::Limit),
+        (served.enqueue("x"), WaitReason::Backlog),
+        (served.enqueue(for_tenant("full").delay(NEVER)), WaitReason::Delay),
+        (db.broker.keyed_queue("a").unwrap().enqueue("key", "x"), WaitReason::NoWorker),
+        (unserved.enqueue(for_tenant("full")), WaitReason::NoWorker),
+    ];
+    let page = db.broker.search(&pgwake::Filter::new(), 10, None).unwrap();
+    let mut found = Vec::from_iter(page.tasks().iter().filter_map(|task| Some((task.id(), task.wait_reason()?))));
+    found.sort_by_key(|&(id, _)| id);
+    assert_eq!(found, expected.map(|(task, reason)| (task.unwrap().id(), reason)));
+}
