@@ -14,12 +14,14 @@ use pgwake::{Broker, Enqueued, ErrorKind, NewTask, Queue};
 use super::identity;
 use super::input::Source;
 use crate::exit;
+use crate::work::control::Phase;
 use crate::work::runner::Runner;
 use crate::work::sql::Sql;
 use crate::work::tally::IdSet;
 
-/// The reader waits while this much is waiting to be enqueued.
-const CHUNK_INPUTS: usize = 2000;
+/// The reader waits while this much is waiting to be enqueued. Each connection's thread keeps the memory of its
+/// largest statement, so larger chunks make a long run grow.
+const CHUNK_INPUTS: usize = 500;
 const CHUNK_BYTES: usize = 2 << 20;
 
 /// The database allows this many attempts beyond `--max-attempts`, which the runner applies itself. A crashed machine
@@ -182,7 +184,8 @@ fn outlast_outages<T>(runner: &Runner, mut call: impl FnMut() -> Result<T>) -> R
     while !runner.control.stops_within(pause) {
         match call() {
             Err(error) if is_outage(&error) => {
-                if std::mem::replace(&mut pause, RETRY_PAUSE).is_zero() {
+                // A run that is stopping may have stopped its private server, which is no outage to report.
+                if std::mem::replace(&mut pause, RETRY_PAUSE).is_zero() && runner.control.phase() == Phase::Running {
                     runner.printer.say(format_args!("inputs are waiting for the database: {}", exit::describe(&error)));
                 }
             }
