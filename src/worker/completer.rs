@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use super::decision::ending_of;
 use super::event::{Ending, Event};
 use super::listing::Listing;
+use super::refused::Refused;
 use super::runner::ServedQueue;
 use super::shared::Shared;
-use super::state::{BrokerId, CompleterStep, SettleBatch, WorkerState};
+use super::state::{BrokerId, CompleterStep, SettleBatch, Unsettled, WorkerState};
 use crate::backoff::Backoff;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::store::{SettleResult, Settlement};
 use crate::task::TaskId;
 use crate::thread::spawn;
@@ -32,6 +33,7 @@ pub(super) struct Completer {
     /// How many statements in a row have left settlements to retry.
     retry_rounds: u32,
     failures: u32,
+    refused: Refused<(Settlement, Unsettled)>,
 }
 
 impl Completer {
@@ -43,6 +45,7 @@ impl Completer {
             retry_at: Instant::now(),
             retry_rounds: 0,
             failures: 0,
+            refused: Refused::new(ERROR_PAUSE),
         };
         // The completer is a broker's last thread to end, so the worker is listed for as long as it runs.
         let listing = Listing::new(shared, broker);
@@ -56,11 +59,14 @@ impl Completer {
     fn run(mut self) {
         let (waker, wakes) = crossbeam_channel::bounded(1);
         loop {
+            self.retry_refused();
             let retry_at = (!self.retries.is_empty()).then_some(self.retry_at);
             match self.shared.update(|state| state.next_for_completer(self.broker, &waker, Instant::now())) {
-                CompleterStep::Settle(batch) => self.settle(batch),
-                CompleterStep::Sleep(_) if retry_at.is_some_and(|at| Instant::now() >= at) => self.settle(Vec::new()),
-                CompleterStep::Sleep(until) => match until.into_iter().chain(retry_at).min() {
+                CompleterStep::Settle(batch) => self.settle_with_retries(batch),
+                CompleterStep::Sleep(_) if retry_at.is_some_and(|at| Instant::now() >= at) => {
+                    self.settle_with_retries(Vec::new());
+                }
+                CompleterStep::Sleep(until) => match [until, retry_at, self.refused_at()].into_iter().flatten().min() {
                     Some(moment) => drop(wakes.recv_deadline(moment)),
                     None => drop(wakes.recv()),
                 },
@@ -69,18 +75,45 @@ impl Completer {
         }
     }
 
-    fn settle(&mut self, mut batch: SettleBatch) {
+    /// When to send the next refused batch. A worker that is stopping does not wait for that.
+    fn refused_at(&self) -> Option<Instant> {
+        let at = self.refused.retry_at()?;
+        Some(if self.shared.read(WorkerState::is_stopping) { Instant::now() } else { at })
+    }
+
+    fn retry_refused(&mut self) {
+        if self.refused_at().is_some_and(|at| Instant::now() >= at)
+            && let Some(batch) = self.refused.pop()
+            && self.settle(batch)
+        {
+            self.refused.accepted();
+        }
+    }
+
+    fn settle_with_retries(&mut self, mut batch: SettleBatch) {
         batch.append(&mut self.retries);
+        self.settle(batch);
+    }
+
+    /// Sends one statement, and returns whether it succeeded.
+    fn settle(&mut self, batch: SettleBatch) -> bool {
         let (settlements, claims): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let Some(queue) = claims.first().map(|first| first.queue.clone()) else { return };
+        let Some(queue) = claims.first().map(|first| first.queue.clone()) else { return true };
         let settlements = Arc::new(settlements);
         let results = queue.store().settle_all(queue.store().default_deadline(), &settlements);
-        self.failures = if results.is_ok() { 0 } else { self.failures.saturating_add(1) };
-        let gives_up = results.as_ref().is_err_and(|error| {
+        let succeeded = results.is_ok();
+        self.failures = if succeeded { 0 } else { self.failures.saturating_add(1) };
+        let mut gives_up = false;
+        if let Err(error) = &results {
             self.shared.on_error(self.broker, error);
+            if error.kind() == ErrorKind::Database && !self.shared.read(WorkerState::is_stopping) {
+                self.refused.push(settlements.iter().cloned().zip(claims).collect(), Instant::now());
+                return false;
+            }
             // A worker that is stopping does not retry after an error. The leases run out instead.
-            self.shared.wait_until(Instant::now() + ERROR_PAUSE.delay(self.failures - 1), WorkerState::is_stopping)
-        });
+            let retry_at = Instant::now() + ERROR_PAUSE.delay(self.failures - 1);
+            gives_up = self.shared.wait_until(retry_at, WorkerState::is_stopping);
+        }
 
         let (mut results, mut ended) = (results.unwrap_or_default().into_iter(), Vec::with_capacity(claims.len()));
         for (settlement, claim) in settlements.iter().zip(claims) {
@@ -96,6 +129,7 @@ impl Completer {
         self.retry_at = Instant::now() + LOCKED_PAUSE.delay(self.retry_rounds);
         self.retry_rounds = if self.retries.is_empty() { 0 } else { self.retry_rounds.saturating_add(1) };
         self.shared.update(|state| state.settled(self.broker, &ended, Instant::now()));
+        succeeded
     }
 }
 

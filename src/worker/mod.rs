@@ -28,6 +28,7 @@ mod options;
 mod per_thread;
 mod pool;
 mod prefetch;
+mod refused;
 mod router;
 mod runner;
 mod scaler;

@@ -16,8 +16,7 @@ use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
-use self::completing::Unsettled;
-pub(super) use self::completing::{CompleterStep, SettleBatch};
+pub(super) use self::completing::{CompleterStep, SettleBatch, Unsettled};
 use self::executing::Slot;
 pub(super) use self::executing::{Assignment, ExecutorId, Outcome};
 pub(super) use self::fetching::{ClaimOrder, FetcherStep};

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use pgwake::{ErrorKind, NewTask, Task, with_causes};
+use pgwake::{BulkHandler, Ending, ErrorKind, NewTask, Task, Worker, with_causes};
 
-use crate::support::NEVER;
 use crate::support::db::{Db, fetch};
+use crate::support::{LONG, NEVER, eventually};
 
 #[test]
 fn a_stale_release_or_failure_is_refused_after_an_external_ack_was_begun() {
@@ -68,4 +68,29 @@ fn a_word_from_a_newer_schema_is_an_unknown_outcome_and_not_a_lost_lease() {
     assert_eq!(task.stop_requested(), None);
     assert_eq!(db.broker.cancel(id).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
     assert_eq!(task.ack().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+}
+
+#[test]
+fn an_ack_that_the_server_refuses_holds_up_no_other() {
+    let db = Db::new();
+    db.execute(
+        "CREATE FUNCTION pgwake.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE check_violation; END $$;
+         CREATE TRIGGER refuse BEFORE DELETE ON pgwake.work FOR EACH ROW WHEN (OLD.payload = 'refused')
+         EXECUTE FUNCTION pgwake.refuse()",
+    );
+    let queue = db.queue().with_lease(NEVER);
+    queue.enqueue_many((0..20).map(|n| if n == 7 { "refused" } else { "fine" })).unwrap();
+    // The acks of one bulk are sent in one statement.
+    let handler = BulkHandler::new(20, NEVER, |_: &[Task], _| Ok(()));
+    let worker = Worker::pool().queue(&queue, handler).start().unwrap();
+    eventually("its neighbours are acked", || worker.snapshot().count(Ending::Done) == 19);
+    queue.enqueue_many(["later"; 20]).unwrap();
+    eventually("later tasks are acked", || worker.snapshot().count(Ending::Done) == 39);
+    assert_eq!(worker.snapshot().unsettled(), 1);
+
+    db.execute(
+        "CREATE OR REPLACE FUNCTION pgwake.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN OLD; END'",
+    );
+    assert!(worker.wait_until_empty(LONG).unwrap());
+    assert_eq!(worker.snapshot().count(Ending::Done), 40);
 }
