@@ -1,5 +1,8 @@
 //! `pgwake run` and `--local` with a private server.
 
+use std::io::Write;
+use std::process::Stdio;
+
 use rustix::process::Signal;
 
 use crate::harness::{Cli, GATE, run, start, without_database};
@@ -60,4 +63,15 @@ fn missing_programs_are_explained_and_other_commands_start_no_server() {
     run(without_database(cli.command("stats")).env("PGHOST", cli.path(""))).exits(1);
     run(without_database(cli.command("run -- true")).env("PGHOST", cli.path(""))).exits(1);
     assert!(!cli.path(".pgwake").exists());
+}
+
+#[test]
+fn an_interrupted_run_says_nothing_after_its_summary_while_its_server_stops() {
+    let cli = Cli::new();
+    let mut running = start(without_database(cli.command("run -- echo")).stdin(Stdio::piped()));
+    running.child.stdin.as_mut().unwrap().write_all(b"first\n").unwrap();
+    running.await_output("first\n");
+    running.signal(Signal::INT);
+    let ended = running.finish().exits(5);
+    assert!(ended.stderr.ends_with("repeat the command to resume it\n"), "{ended:?}");
 }

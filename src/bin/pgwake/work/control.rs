@@ -27,6 +27,7 @@ struct State {
     is_stopping: bool,
     grace_ends: Option<Instant>,
     is_halted: bool,
+    has_ended: bool,
     error: Option<anyhow::Error>,
 }
 
@@ -72,6 +73,19 @@ impl Control {
     pub fn fail(&self, error: anyhow::Error) {
         self.state.lock().error.get_or_insert(error);
         self.drain();
+    }
+
+    /// Notes that the worker has ended.
+    pub fn end(&self) {
+        self.state.lock().has_ended = true;
+    }
+
+    /// Calls `action` unless the worker has ended. It holds the lock, so that the summary cannot come first.
+    pub fn unless_ended(&self, action: impl FnOnce()) {
+        let state = self.state.lock();
+        if !state.has_ended {
+            action();
+        }
     }
 
     pub fn take_error(&self) -> Option<anyhow::Error> {

@@ -204,6 +204,7 @@ impl Runner {
             std::thread::sleep(Duration::from_millis(5));
         }
         let last = worker.shutdown(SETTLE_TIMEOUT);
+        self.control.end();
         self.bar.finish_and_clear();
         self.order.iter().for_each(|order| order.print_before(i64::MAX, &self.printer));
         Ok((last?, waited?))

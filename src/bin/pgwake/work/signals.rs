@@ -33,7 +33,8 @@ pub fn obey(control: Arc<Control>, printer: Printer, groups: Arc<Groups>) -> Res
                     std::thread::sleep(REPEAT_WINDOW);
                     received.extend(signals.pending().filter(|&other| other != signal));
                     let grace = time::brief(control.grace);
-                    printer.say(format_args!("stopping: running jobs have {grace}; signal again to stop at once"));
+                    let message = format!("stopping: running jobs have {grace}; signal again to stop at once");
+                    control.unless_ended(|| printer.say(message));
                 }
                 Some(_) => control.halt(),
             }
