@@ -52,55 +52,58 @@
 #![deny(missing_docs, missing_debug_implementations)]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod admin;
 mod backoff;
 mod bounds;
 mod broker;
-mod builder;
+mod claim;
 mod db;
+mod enqueue;
 mod error;
 mod group;
 mod host;
-mod info;
+mod lease;
 mod limits;
 #[cfg(all(feature = "local", unix))]
 mod local;
-mod maintenance;
-mod observe;
-mod queue;
+mod metrics;
 mod random;
-mod reschedule;
 mod schedule;
+mod schema;
+mod settle;
 mod store;
 mod task;
+mod testing;
 mod thread;
 mod time;
+mod upkeep;
 mod wake;
 #[cfg(feature = "web")]
 mod web;
 mod worker;
 
+pub use admin::{
+    Attempt, BulkAction, BulkOperation, Cursor, FailureGroup, FailureReport, Filter, Health, MAX_SEARCH_TASKS, Outcome,
+    Page, QueueInfo, Reschedule, Stats, TaskInfo, WaitReason,
+};
 pub use backoff::Backoff;
 pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
-pub use broker::Broker;
-pub use builder::BrokerBuilder;
+pub use broker::{Broker, BrokerBuilder, Keyed, KeyedQueue, Kind, Plain, Queue};
+pub use claim::Watch;
 pub use error::{Error, ErrorKind, Result, with_causes};
 pub use group::{Group, GroupInfo, GroupState, NewGroup};
-pub use info::{Health, Outcome, QueueInfo, Stats, TaskInfo};
+pub use lease::{Batch, Claim, PollInfo, Stop, Task};
 pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, TenantSettings};
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
-pub use observe::{
-    Attempt, BulkAction, BulkOperation, FailureGroup, FailureReport, Filter, Histogram, JobMetrics, MAX_SEARCH_TASKS,
-    Series, SeriesPoint, TaskCounts, WaitReason, WorkerInfo,
-};
-pub use queue::{Batch, Claim, Keyed, KeyedQueue, Kind, Page, Plain, PollInfo, Queue, Stop, Task, Watch};
-pub use reschedule::Reschedule;
+pub use metrics::{Histogram, JobMetrics, Series, SeriesPoint, TaskCounts, WorkerInfo};
 pub use schedule::{MissedTicks, Periodic, Schedule, ScheduleInfo};
-pub use store::{Cursor, Receipt};
+pub use settle::Receipt;
 pub use task::{
     Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
     TaskId,
 };
+pub use testing::InlineRun;
 pub use wake::{Signal, WakeMode};
 #[cfg(feature = "web")]
 pub use web::{Dashboard, DashboardBuilder};
@@ -109,8 +112,8 @@ pub use worker::Job;
 #[cfg(feature = "anyhow")]
 pub use worker::Permanent;
 pub use worker::{
-    BulkFailures, BulkHandler, Ending, Event, Failure, Handler, HandlerCall, InlineRun, Obstacle, PerThread, Pollers,
-    PoolBuilder, QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
+    BulkFailures, BulkHandler, Ending, Event, Failure, Handler, HandlerCall, Obstacle, PerThread, Pollers, PoolBuilder,
+    QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
 };
 pub use {crossbeam_channel, postgres};
 

@@ -2,11 +2,13 @@
 
 use postgres::GenericClient;
 
-use super::{Group, GroupInfo, NewGroup};
+use super::handle::Group;
+use super::info::GroupInfo;
+use super::new_group::NewGroup;
 use crate::bounds::{MAX_PAGE_SIZE, check_count};
-use crate::broker::Broker;
+use crate::broker::{Broker, Kind};
 use crate::error::{Error, Result};
-use crate::queue::{Claim, Kind};
+use crate::lease::Claim;
 use crate::task::GroupId;
 
 impl Broker {

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use postgres::GenericClient;
 
-use super::{GroupInfo, GroupState};
+use super::info::{GroupInfo, GroupState};
+use super::statement::GroupTasks;
+use crate::admin::TaskInfo;
 use crate::bounds::{MAX_PAGE_SIZE, check_count};
 use crate::broker::Broker;
 use crate::db::Deadline;
 use crate::error::{Error, Result};
-use crate::info::TaskInfo;
-use crate::store::{GroupTasks, Store};
+use crate::store::Store;
 use crate::task::{GroupId, TaskId};
 use crate::time::after;
 use crate::wake::{PollHint, WaitMode};

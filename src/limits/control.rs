@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use super::{Limits, TenantLimits};
+use super::settings::{Limits, TenantLimits};
 use crate::bounds::{MAX_NAME_BYTES, check_name};
+use crate::broker::{Kind, Queue};
 use crate::error::Result;
-use crate::queue::{Kind, Queue};
 
 impl<K: Kind> Queue<K> {
     /// Replaces the queue's limits, for all processes. [`Limits::new`] alone removes them.

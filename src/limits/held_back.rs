@@ -3,9 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::broker::Broker;
+use crate::broker::{Broker, Kind, Queue};
 use crate::error::Result;
-use crate::queue::{Kind, Queue};
 use crate::task::TaskId;
 
 /// The kind of rule that holds work back.

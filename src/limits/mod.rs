@@ -2,7 +2,9 @@
 
 mod control;
 mod held_back;
+mod hold;
 mod settings;
+mod statement;
 mod tenants;
 
 pub use held_back::{HeldBack, HoldCause};

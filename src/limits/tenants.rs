@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{HeldBack, TenantLimits};
+use super::held_back::HeldBack;
+use super::settings::TenantLimits;
 use crate::bounds::{MAX_NAME_BYTES, check_count, check_name};
+use crate::broker::{Kind, Queue};
 use crate::error::Result;
-use crate::queue::{Kind, Queue};
 
 /// The most tenants that one call lists.
 const MAX_LISTED: usize = 10_000;

@@ -1,6 +1,7 @@
 //! The broker's calls that store, list and control schedules.
 
-use super::{Schedule, ScheduleInfo};
+use super::info::ScheduleInfo;
+use super::rule::Schedule;
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::broker::Broker;
 use crate::error::Result;

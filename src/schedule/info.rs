@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{MissedTicks, RuleText};
+use super::rule::{MissedTicks, RuleText};
 use crate::task::TaskId;
 
 /// One schedule, from [`Broker::schedules`](crate::Broker::schedules).

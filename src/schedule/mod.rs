@@ -6,8 +6,8 @@ mod cron;
 mod info;
 mod periodic;
 mod rule;
+mod statement;
 
 pub use info::ScheduleInfo;
 pub use periodic::Periodic;
-pub(crate) use rule::RuleText;
 pub use rule::{MissedTicks, Schedule};

@@ -9,10 +9,11 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::admin::with_name;
 use super::rule::{Next, RuleText, Schedule};
+use super::statement::Declaration;
 use crate::backoff::Backoff;
 use crate::db::Deadline;
 use crate::error::{BoxError, Error, ErrorKind, Result};
-use crate::store::{Declaration, Store};
+use crate::store::Store;
 use crate::task::Envelope;
 use crate::thread::spawn;
 

@@ -1,77 +1,43 @@
-//! The only layer that knows the database's schema. The SQL functions are in `sql/`, and this module calls them.
+//! Sends statements to one schema. Each folder above this one adds its own statements to [`Store`].
 
-mod bulk;
-mod claim;
-mod claimed;
-mod contents;
-mod control;
-mod cursor;
-mod enqueue;
-mod groups;
-mod heartbeat;
-mod inspect;
-mod limits;
-mod maintain;
-mod metrics;
-mod migrate;
-mod partial;
-mod permit_backoff;
-mod place;
-mod progress;
-mod renew;
-mod reschedule;
-mod scan_cursor;
-mod schedule;
 mod schema;
-mod search;
-mod settle;
-mod settlement;
-mod upgrade;
-mod workers;
+
+pub(crate) use schema::Schema;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-pub(crate) use claim::{ClaimOptions, ClaimRequest, Claimer, Demand, PoisonPolicy};
-pub(crate) use claimed::Claimed;
-pub use cursor::Cursor;
-pub(crate) use groups::GroupTasks;
-pub(crate) use heartbeat::WorkerStatus;
-pub(crate) use partial::PartialSettlement;
-pub(crate) use place::Place;
-pub(crate) use renew::RenewResult;
-pub(crate) use schedule::Declaration;
-pub(crate) use schema::Schema;
-pub use settlement::Receipt;
-pub(crate) use settlement::{Action, SettleResult, Settlement};
-
 use crate::db::{Batcher, Connection, Deadline, Pool, Retry, Urgency};
+use crate::enqueue::Enqueuer;
 use crate::error::{Error, Result};
+use crate::lease::ProgressBuffer;
+use crate::settle::Settler;
 use crate::time::after;
+use crate::upkeep::Heartbeats;
 
 pub(crate) struct Store {
     pub schema: Schema,
     pub pool: Arc<Pool>,
-    pub progress: progress::ProgressBuffer,
-    heartbeats: heartbeat::Heartbeats,
-    timeout: Duration,
+    pub progress: ProgressBuffer,
+    pub heartbeats: Heartbeats,
+    pub timeout: Duration,
     grace: Duration,
     closed: AtomicBool,
     writes: AtomicU64,
-    enqueues: Arc<Batcher<enqueue::Enqueuer>>,
-    settlements: Arc<Batcher<settle::Settler>>,
+    pub enqueues: Arc<Batcher<Enqueuer>>,
+    pub settlements: Arc<Batcher<Settler>>,
 }
 
 impl Store {
     pub fn new(schema: Schema, pool: Arc<Pool>, timeout: Duration, grace: Duration) -> Self {
         Self {
-            enqueues: Batcher::new(enqueue::Enqueuer(schema.clone()), Urgency::Normal),
-            settlements: Batcher::new(settle::Settler(schema.clone()), Urgency::Normal),
+            enqueues: Batcher::new(Enqueuer(schema.clone()), Urgency::Normal),
+            settlements: Batcher::new(Settler(schema.clone()), Urgency::Normal),
             schema,
             pool,
-            progress: progress::ProgressBuffer::default(),
-            heartbeats: heartbeat::Heartbeats::default(),
+            progress: ProgressBuffer::default(),
+            heartbeats: Heartbeats::default(),
             timeout,
             grace,
             closed: false.into(),
@@ -104,13 +70,13 @@ impl Store {
     }
 
     /// Counts a write, and passes its result through.
-    fn wrote<T>(&self, result: T) -> T {
+    pub fn wrote<T>(&self, result: T) -> T {
         self.writes.fetch_add(1, Relaxed);
         result
     }
 
     /// Runs `body` on a pooled connection, unless the broker is closed.
-    fn call<T: Send + 'static>(
+    pub fn call<T: Send + 'static>(
         &self,
         deadline: Deadline<'_>,
         retry: Retry,
@@ -120,7 +86,7 @@ impl Store {
     }
 
     /// Like [`call`](Self::call), but also tells `body` whether an earlier try may have committed.
-    fn call_with_doubt<T: Send + 'static>(
+    pub fn call_with_doubt<T: Send + 'static>(
         &self,
         deadline: Deadline<'_>,
         retry: Retry,
@@ -134,12 +100,12 @@ impl Store {
 
 /// Collects one optional field of the items into an array. It is NULL if no item has the field, which keeps
 /// statements small.
-fn sparse<'a, I: 'a, T>(items: &[&'a I], option: impl Fn(&'a I) -> Option<T>) -> Option<Vec<Option<T>>> {
+pub(crate) fn sparse<'a, I: 'a, T>(items: &[&'a I], option: impl Fn(&'a I) -> Option<T>) -> Option<Vec<Option<T>>> {
     items.iter().any(|item| option(item).is_some()).then(|| items.iter().map(|item| option(item)).collect())
 }
 
 /// Splits the results of a shared statement into one reply for each request.
-fn split_replies<I, T>(requests: &[&Vec<I>], results: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+pub(crate) fn split_replies<I, T>(requests: &[&Vec<I>], results: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut results = results.into_iter();
     requests.iter().map(|request| results.by_ref().take(request.len()).collect()).collect()
 }

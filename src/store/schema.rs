@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use postgres::{GenericClient, Row};
 
-use super::migrate::FORMAT;
 use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
-use crate::db::{self, Connection, Param, column, quote_identifier};
+use crate::db;
+use crate::db::{Connection, Param, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
+use crate::schema::FORMAT;
 use crate::task::{GroupId, TaskId};
 use crate::wake::Topic;
 
@@ -54,23 +55,23 @@ impl Schema {
     }
 
     /// Runs a statement, in which `pgwake.` stands for this schema.
-    pub(super) fn query(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
+    pub(crate) fn query(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
         self.check_once(connection)?;
         connection.query(&self.qualify(sql), params).map_err(|error| self.explain(error))
     }
 
-    pub(super) fn query_one(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+    pub(crate) fn query_one(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Row> {
         self.check_once(connection)?;
         connection.query_one(&self.qualify(sql), params).map_err(|error| self.explain(error))
     }
 
     /// Runs a statement that yields one row on the caller's own connection.
-    pub(super) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+    pub(crate) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
         db::query(client, &self.qualify(sql), params).map_err(|error| self.explain(error))
     }
 
     /// Reads the stored format, or 0 if the schema is not installed. A format too new for this library is an error.
-    pub(super) fn version(&self, connection: &mut Connection) -> Result<i32> {
+    pub(crate) fn version(&self, connection: &mut Connection) -> Result<i32> {
         let row = match connection.query_one(&self.qualify("SELECT * FROM pgwake.schema_version()"), &[]) {
             Err(error) if is_missing(&error) => return Ok(0),
             row => row?,
@@ -84,7 +85,7 @@ impl Schema {
         Ok(version)
     }
 
-    pub(super) fn check(&self, connection: &mut Connection) -> Result<()> {
+    pub(crate) fn check(&self, connection: &mut Connection) -> Result<()> {
         match self.version(connection)? {
             FORMAT.. => Ok(()),
             0 => Err(self.needs_migration(Error::invalid(format!("schema {:?} is not installed", self.name)))),
@@ -102,7 +103,7 @@ impl Schema {
         Ok(())
     }
 
-    pub(super) fn qualify(&self, sql: &str) -> String {
+    pub(crate) fn qualify(&self, sql: &str) -> String {
         sql.replace("pgwake.", &self.prefix)
     }
 

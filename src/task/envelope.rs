@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::id::TaskId;
 use super::message::DEFAULT_MAX_ATTEMPTS;
-use super::{NewTask, OnDuplicate, TaskId};
+use super::new_task::NewTask;
+use super::options::OnDuplicate;
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::error::{Error, Result};
 

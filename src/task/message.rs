@@ -2,7 +2,9 @@
 
 use std::time::{Instant, SystemTime};
 
-use super::{GroupId, Headers, Payload, TaskId};
+use super::Payload;
+use super::headers::Headers;
+use super::id::{GroupId, TaskId};
 
 /// The database applies this default; it is repeated here for tasks that have not been there.
 pub(super) const DEFAULT_MAX_ATTEMPTS: u32 = 10;

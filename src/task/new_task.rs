@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
 
-use super::{Options, Payload};
+use super::Payload;
+use super::options::Options;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_size, check_span, check_time};
 use crate::error::{Error, Result};
 

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{GroupId, Headers, NewTask};
+use super::headers::Headers;
+use super::id::GroupId;
+use super::new_task::NewTask;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_time};
 use crate::error::{Error, Result};
 use crate::group::GroupRecord;

@@ -4,14 +4,14 @@ use std::fmt;
 use std::time::Duration;
 
 use super::event::Event;
-use super::failure::Failure;
 use super::handle::Worker;
-use super::handler::HandlerCall;
+use super::handler::{Failure, HandlerCall};
+use super::policy::Pollers;
 use super::pool::PoolBuilder;
-use super::scaler::Pollers;
 use super::snapshot::Snapshot;
+use crate::broker::{Kind, Plain, Queue};
 use crate::error::Result;
-use crate::queue::{Claim, Kind, Plain, Queue};
+use crate::lease::Claim;
 
 /// The options of a [`Worker`] for one queue. They are checked when it starts.
 #[must_use]

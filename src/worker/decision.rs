@@ -3,22 +3,24 @@
 use std::time::Duration;
 
 use super::event::Ending;
-use super::failure::{Failure, Reason};
+use super::handler::{Failure, Reason};
 use crate::bounds::storable;
+use crate::broker::Kind;
 use crate::error::Result;
-use crate::queue::{ACK_AFTER_ROLLBACK, AckTransaction, Claim, Kind};
-use crate::store::{Action, PartialSettlement, SettleResult, Settlement, Store};
+use crate::lease::Claim;
+use crate::settle::{ACK_AFTER_ROLLBACK, AckTransaction, Action, PartialSettlement, SettleResult, Settlement};
+use crate::store::Store;
 use crate::task::{Envelope, TaskId};
 
 /// How one claim is to be settled.
-pub(super) struct Decision {
+pub(crate) struct Decision {
     /// The task, the batch's first message, or the message at fault.
     pub id: TaskId,
     pub attempt: u32,
     pub request: Request,
 }
 
-pub(super) enum Request {
+pub(crate) enum Request {
     /// It can share a statement with others.
     Shared(Settlement),
     /// An ack with follow-ups.
@@ -83,7 +85,7 @@ impl Request {
 }
 
 /// What `result` means for a claim. `started` is whether its handler was called.
-pub(super) fn ending_of(settlement: &Settlement, result: SettleResult, started: bool) -> Ending {
+pub(crate) fn ending_of(settlement: &Settlement, result: SettleResult, started: bool) -> Ending {
     match (result, &settlement.action) {
         (SettleResult::Lost, _) => Ending::Lost,
         (SettleResult::Locked | SettleResult::Unknown, _) => Ending::Unconfirmed,

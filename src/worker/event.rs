@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::error::Error;
-use crate::queue::PollInfo;
+use crate::lease::PollInfo;
 use crate::task::TaskId;
 
 /// What became of a task or batch that a worker claimed.

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use super::handler::Handler;
 use super::options::QueueOptions;
 use super::runner::NewQueue;
-use super::shared::Shared;
 use super::snapshot::Snapshot;
 use super::state::WorkerState;
+use super::threads::Shared;
+use crate::broker::{Kind, Queue};
 use crate::error::Result;
-use crate::queue::{Kind, Queue};
 use crate::time::after;
 use crate::wake::WakeMode;
 

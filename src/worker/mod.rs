@@ -9,48 +9,29 @@
 //! The state is behind one lock, which is never held during I/O or user code.
 
 mod builder;
-mod bulk;
-mod completer;
 mod decision;
-mod empty;
 mod event;
-mod executor;
-mod failure;
-mod fetcher;
 mod handle;
 mod handler;
-mod herd;
-mod inline;
-#[cfg(feature = "json")]
-mod job;
-mod listing;
 mod options;
-mod per_thread;
+mod policy;
 mod pool;
-mod prefetch;
-mod refused;
-mod router;
 mod runner;
-mod scaler;
-mod shared;
 mod snapshot;
 mod state;
-mod watchdog;
+mod threads;
 
 pub use builder::WorkerBuilder;
-pub use bulk::{BulkFailures, BulkHandler};
+pub(crate) use decision::{Decision, ending_of};
 pub use event::{Ending, Event, Obstacle};
-pub use failure::Failure;
-#[cfg(feature = "anyhow")]
-pub use failure::Permanent;
 pub use handle::Worker;
-pub use handler::{Handler, HandlerCall};
-pub use inline::InlineRun;
 #[cfg(feature = "json")]
-pub use job::Job;
+pub use handler::Job;
+#[cfg(feature = "anyhow")]
+pub use handler::Permanent;
+pub use handler::{BulkFailures, BulkHandler, Failure, Handler, HandlerCall, PerThread, Router};
+pub(crate) use handler::{Private, catch_panic, keep_values};
 pub use options::QueueOptions;
-pub use per_thread::PerThread;
+pub use policy::{Pollers, Scaler};
 pub use pool::PoolBuilder;
-pub use router::Router;
-pub use scaler::{Pollers, Scaler};
 pub use snapshot::{QueueSnapshot, Snapshot};

@@ -5,23 +5,18 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::completer::Completer;
 use super::event::Event;
-use super::executor::Executor;
-use super::failure::Failure;
-use super::fetcher::Fetcher;
 use super::handle::Worker;
-use super::handler::{Handler, HandlerCall};
+use super::handler::{Failure, Handler, HandlerCall};
 use super::options::{MAX_THREADS, QueueOptions};
+use super::policy::{Pollers, Scaler};
 use super::runner::NewQueue;
-use super::scaler::{Pollers, Scaler};
-use super::shared::{Settings, Shared};
 use super::snapshot::Snapshot;
 use super::state::{Added, ExecutorId, WorkerState};
-use super::watchdog::Watchdog;
+use super::threads::{Completer, Executor, Fetcher, Settings, Shared, Watchdog};
 use crate::bounds::{MAX_NAME_BYTES, check_count, check_name, check_span};
+use crate::broker::{Context, Kind, Queue};
 use crate::error::{Error, Result};
-use crate::queue::{Context, Kind, Queue};
 use crate::random::noise;
 
 /// The queues and options of a [`Worker`]. They are checked when it starts.

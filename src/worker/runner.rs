@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::bulk::{BulkFailures, MAX_BULK_SIZE};
 use super::decision::Decision;
 use super::event::Obstacle;
-use super::failure::Failure;
-use super::handler::{AroundHook, Handler, HandlerCall, Private, catch_panic};
+use super::handler::{AroundHook, BulkFailures, Failure, Handler, HandlerCall, MAX_BULK_SIZE, Private, catch_panic};
 use super::options::QueueOptions;
+use crate::admin::Stats;
 use crate::backoff::Backoff;
 use crate::bounds::{check_count, storable};
+use crate::broker::{Context, Kind, Queue};
+use crate::claim::{Demand, Fetch};
 use crate::db::Deadline;
 use crate::error::Result;
-use crate::info::Stats;
-use crate::queue::{Claim, Context, Fetch, Kind, Lease, PollInfo, Queue};
-use crate::store::{Action, Demand, Store};
+use crate::lease::{Claim, Lease, PollInfo};
+use crate::settle::Action;
+use crate::store::Store;
 use crate::time::{CENTURY, after};
 use crate::wake::PollHint;
 

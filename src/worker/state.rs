@@ -23,12 +23,13 @@ pub(super) use self::fetching::{ClaimOrder, FetcherStep};
 use self::fetching::{FIRST_OBSTACLE_CHECK, Reservation};
 use self::queue::QueueState;
 use super::event::Counts;
+use super::policy::Scaler;
 use super::runner::{NewQueue, ServedQueue};
-use super::scaler::Scaler;
 use super::snapshot::Snapshot;
+use crate::broker::Context;
 use crate::error::{Error, ErrorKind, Result};
-use crate::queue::{Context, Stop};
-use crate::store::Settlement;
+use crate::lease::Stop;
+use crate::settle::Settlement;
 use crate::wake::{Subscription, WakeMode};
 
 /// Ids are never reused, so a late report about a removed queue or broker finds nothing and is ignored.

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use super::queue::QueueState;
 use super::{BrokerId, BrokerState, QueueId, WorkerState};
-use crate::store::Demand;
-use crate::worker::prefetch::{MAX_CLAIM, Room};
+use crate::claim::Demand;
+use crate::worker::policy::{MAX_CLAIM, Room};
 
 /// Claiming from a broker pauses while this much is waiting to be settled there.
 const MAX_UNSETTLED: usize = 2000;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{BrokerId, QueueId, Waker, WorkerState};
-use crate::store::Settlement;
+use crate::settle::Settlement;
 use crate::worker::event::Ending;
 use crate::worker::runner::{AnyClaim, ClaimRecord, ServedQueue};
 

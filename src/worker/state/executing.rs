@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{BrokerId, QueueId, WorkerState};
-use crate::queue::Stop;
-use crate::store::Settlement;
+use crate::lease::Stop;
+use crate::settle::Settlement;
 use crate::task::TaskId;
 use crate::time::after;
 use crate::worker::event::Ending;

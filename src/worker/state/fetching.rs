@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::choosing::Choice;
 use super::{BrokerId, QueueId, Waker, WorkerState};
+use crate::claim::{Demand, PoisonPolicy};
 use crate::error::{Error, ErrorKind};
-use crate::store::{Demand, PoisonPolicy};
 use crate::time::{CENTURY, after};
 use crate::wake::{Notice, PollHint};
+use crate::worker::policy::Scaler;
 use crate::worker::runner::{Fetched, Runner, ServedQueue};
-use crate::worker::scaler::Scaler;
 
 /// A claim in flight keeps other brokers' queues from the threads that it is meant for. It loses that right
 /// after this time, or after four round trips on a slow link, so that a stalled broker holds up no other.

@@ -8,8 +8,7 @@ use super::BrokerId;
 use crate::time::after;
 use crate::wake::{PollSchedule, Subscription};
 use crate::worker::event::Counts;
-use crate::worker::herd::Herd;
-use crate::worker::prefetch::{Prefetch, STALE};
+use crate::worker::policy::{Herd, Prefetch, STALE};
 use crate::worker::runner::{AnyClaim, ClaimRecord, Runner, ServedQueue};
 use crate::worker::snapshot::QueueSnapshot;
 

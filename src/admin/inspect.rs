@@ -1,0 +1,239 @@
+//! Reading: statistics, tasks, listings and outcomes.
+
+use std::collections::HashMap;
+
+use postgres::Row;
+use postgres::types::{FromSqlOwned, Type};
+
+use super::attempt::{Attempt, WaitReason};
+use super::cursor::Cursor;
+use super::info::{Outcome, QueueInfo, Stats, TaskInfo};
+use super::queue::Page;
+use crate::db::{Connection, Deadline, Param, Retry, column};
+use crate::error::{Error, ErrorKind, Result};
+use crate::store::{Schema, Store};
+use crate::task::{Headers, Payload, Progress, State, TaskId};
+use crate::time::from_seconds;
+
+/// A listing returns at most this much of each payload and result.
+const PREVIEW_BYTES: i32 = 4 << 10;
+
+/// The queues that one statement counts exactly. More could keep it running for seconds.
+const QUEUES_AT_ONCE: usize = 25;
+
+pub(super) fn stats_from(figures: Vec<f64>) -> Stats {
+    let figure = |index: usize| figures.get(index).copied().unwrap_or_default();
+    Stats {
+        backlog: figure(0) as u64,
+        backlog_age: from_seconds(figure(1)),
+        add_rate: figure(2),
+        dispatch_rate: figure(3),
+    }
+}
+
+fn state_from(name: &str) -> Result<State> {
+    let problem = || format!("the task is in the state {name:?}, which this program does not know; upgrade pgwake");
+    name.parse().map_err(|_| Error::new(ErrorKind::Schema, problem()))
+}
+
+fn attempts_from(row: &Row) -> Result<Vec<Attempt>> {
+    let numbers: Vec<i32> = list(row, "failed_attempts")?;
+    let (workers, starts) = (list(row, "failed_workers")?, list(row, "failed_starts")?);
+    let (ends, errors) = (list(row, "failed_ends")?, list::<Option<String>>(row, "failed_errors")?);
+    let attempts = numbers.into_iter().zip(workers).zip(starts).zip(ends).zip(errors);
+    Ok(Vec::from_iter(attempts.map(|((((number, worker), started_at), ended_at), error)| Attempt {
+        number: number.unsigned_abs(),
+        worker,
+        started_at,
+        ended_at,
+        error: error.unwrap_or_default(),
+    })))
+}
+
+/// Reads an array, for which NULL means empty.
+fn list<T: FromSqlOwned>(row: &Row, name: &str) -> Result<Vec<T>> {
+    column::<Option<Vec<T>>>(row, name).map(Option::unwrap_or_default)
+}
+
+fn task_from(row: &Row) -> Result<TaskInfo> {
+    let count = |name| column(row, name).map(i32::unsigned_abs);
+    let group = |name| column::<Option<i64>>(row, name).map(|id| id.map(Into::into));
+    let (reason, waits_for) = (column::<Option<&str>>(row, "reason")?, column(row, "waits_for")?);
+    Ok(TaskInfo {
+        id: column::<i64>(row, "id")?.into(),
+        queue: column(row, "queue")?,
+        key: column(row, "key")?,
+        state: state_from(column(row, "state")?)?,
+        attempt: count("attempt")?,
+        max_attempts: count("max_attempts")?,
+        priority: column(row, "priority")?,
+        payload: Payload(column(row, "payload")?),
+        payload_size: count("payload_size")? as usize,
+        last_error: column(row, "last_error")?,
+        result: column::<Option<_>>(row, "result")?.map(Payload),
+        created_at: column(row, "created_at")?,
+        due_at: column(row, "due_at")?,
+        finished_at: column(row, "finished_at")?,
+        job: column(row, "job")?,
+        headers: Headers::from_pairs(list(row, "headers")?),
+        tenant: column(row, "tenant")?,
+        dedup_key: column(row, "dedup_key")?,
+        expires_at: column(row, "expires_at")?,
+        group: group("group_id")?,
+        after_group: group("after_group")?,
+        worker: column(row, "worker")?,
+        started_at: column(row, "started_at")?,
+        lease_until: column(row, "lease_until")?,
+        progress: Progress::from_columns(column(row, "progress_count")?, column(row, "progress_note")?),
+        wait_reason: reason.and_then(|name| WaitReason::from_columns(name, waits_for)),
+        attempts: attempts_from(row)?,
+    })
+}
+
+fn queue_from(row: &Row) -> Result<QueueInfo> {
+    let count = |name| column(row, name).map(i64::unsigned_abs);
+    Ok(QueueInfo {
+        name: column(row, "name")?,
+        stats: Stats {
+            backlog: count("backlog")?,
+            backlog_age: from_seconds(column(row, "backlog_age")?),
+            add_rate: column(row, "add_rate")?,
+            dispatch_rate: column(row, "dispatch_rate")?,
+        },
+        running: count("running")?,
+        scheduled: count("scheduled")?,
+        dead: count("dead")?,
+        paused: column(row, "paused")?,
+        is_exact: column(row, "is_exact")?,
+    })
+}
+
+impl Schema {
+    /// Reads those of the tasks that are stored, as a listing shows them.
+    pub(crate) fn previews(&self, connection: &mut Connection, ids: &[i64]) -> Result<Vec<TaskInfo>> {
+        let sql = "SELECT * FROM pgwake.task_details($1, $2, false)";
+        let rows = self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4)])?;
+        rows.iter().map(task_from).collect()
+    }
+
+    /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
+    pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
+        let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
+        let rows =
+            self.query(connection, "SELECT id, state FROM pgwake.inspect($1, 0)", &[(&ids, Type::INT8_ARRAY)])?;
+        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 1)?))).collect()
+    }
+
+    /// The ids of one page, and where the next starts unless this is the last.
+    fn page(
+        &self,
+        connection: &mut Connection,
+        queue: &str,
+        state: State,
+        size: usize,
+        after: Option<&Cursor>,
+    ) -> Result<(Vec<i64>, Option<Cursor>)> {
+        let row = self.query_one(
+            connection,
+            "SELECT * FROM pgwake.page($1, $2, $3, $4, $5, $6, $7, $8)",
+            &[
+                (&queue, Type::TEXT),
+                (&state.as_str(), Type::TEXT),
+                (&i32::try_from(size).unwrap_or(i32::MAX), Type::INT4),
+                (&after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
+                (&after.map(|cursor| cursor.source == 1), Type::BOOL),
+                (&after.map(|cursor| cursor.priority), Type::INT2),
+                (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
+                (&after.map(|cursor| cursor.id), Type::INT8),
+            ],
+        )?;
+        let ids: Vec<i64> = column(&row, 5)?;
+        if ids.len() < size {
+            return Ok((ids, None));
+        }
+        let cursor = Cursor {
+            as_of: column(&row, "as_of")?,
+            queue: queue.into(),
+            source: column::<bool>(&row, "after_keyed")?.into(),
+            priority: column::<Option<_>>(&row, "after_priority")?.unwrap_or_default(),
+            at: column(&row, "after_at")?,
+            id: column(&row, "after_id")?,
+        };
+        Ok((ids, Some(cursor)))
+    }
+}
+
+impl Store {
+    pub fn describe(&self, deadline: Deadline<'_>, queue: &str, keyed: bool) -> Result<Stats> {
+        let queue = queue.to_owned();
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT pgwake.describe($1, $2)";
+            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
+                .map(stats_from)
+        })
+    }
+
+    /// Counts the named queues, or all. It is exact up to 10,000 tasks, unless it `prefers_sample`.
+    pub fn overview(&self, names: Option<Vec<String>>, prefers_sample: bool) -> Result<Vec<QueueInfo>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.queue_overview($1, $2)";
+            schema
+                .query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&prefers_sample, Type::BOOL)])?
+                .iter()
+                .map(queue_from)
+                .collect()
+        })
+    }
+
+    pub fn all_queues(&self) -> Result<Vec<QueueInfo>> {
+        let mut queues = self.overview(None, true)?;
+        for estimated in Vec::from_iter(queues.iter_mut().filter(|queue| !queue.is_exact)).chunks_mut(QUEUES_AT_ONCE) {
+            for counted in self.overview(Some(estimated.iter().map(|queue| queue.name.clone()).collect()), false)? {
+                if let Some(queue) = estimated.iter_mut().find(|queue| queue.name == counted.name) {
+                    **queue = counted;
+                }
+            }
+        }
+        Ok(queues)
+    }
+
+    pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.task_details(ARRAY[$1], 2147483646, true)";
+            schema.query(connection, sql, &[(&id.get(), Type::INT8)])?.first().map(task_from).transpose()
+        })
+    }
+
+    /// Reads tasks for a listing. It leaves out those that have left `states` since their ids were found.
+    pub(crate) fn previews(&self, ids: Vec<i64>, states: Vec<&'static str>) -> Result<Vec<TaskInfo>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.task_details($1, $2, false) WHERE state = ANY ($3)";
+            let params: [Param<'_>; 3] =
+                [(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4), (&states, Type::TEXT_ARRAY)];
+            schema.query(connection, sql, &params)?.iter().map(task_from).collect()
+        })
+    }
+
+    pub fn list(&self, queue: &str, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
+        let queue = queue.to_owned();
+        let (ids, next) = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            schema.page(connection, &queue, state, size, after.as_ref())
+        })?;
+        Ok(Page { tasks: self.previews(ids, vec![state.as_str()])?, next, stopped_at_bound: false })
+    }
+
+    /// Reads a task's outcome, which is `None` while the task is unfinished.
+    pub fn outcome(&self, deadline: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let rows = schema.query(connection, "SELECT * FROM pgwake.outcome($1)", &[(&id.get(), Type::INT8)])?;
+            let Some(row) = rows.first() else { return Ok(Some(Outcome::Unknown)) };
+            match state_from(column(row, 0)?)? {
+                State::Done => Ok(Some(Outcome::Done(column::<Option<_>>(row, 3)?.unwrap_or_default()))),
+                State::Dead => Ok(Some(Outcome::Dead(column::<Option<_>>(row, 2)?.unwrap_or_default()))),
+                State::Cancelled => Ok(Some(Outcome::Cancelled)),
+                _ if column(row, 1)? => Ok(None),
+                _ => Err(Error::invalid("its outcome will not be kept; enqueue it with the keep option")),
+            }
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! The statements that search for tasks by a filter, and group the dead ones.
+
+use postgres::Row;
+use postgres::types::Type;
+
+use super::cursor::Cursor;
+use super::failures::FailureGroup;
+use super::filter::{Filter, MAX_SEARCH_TASKS};
+use super::info::TaskInfo;
+use super::queue::Page;
+use crate::db::{Retry, column};
+use crate::error::Result;
+use crate::store::Store;
+use crate::task::State;
+
+/// What one bounded step of a search found.
+pub(crate) struct Found {
+    pub ids: Vec<i64>,
+    pub examined: usize,
+    pub next: Option<Cursor>,
+}
+
+fn cursor_from(row: &Row) -> Result<Cursor> {
+    Ok(Cursor {
+        as_of: column(row, "as_of")?,
+        queue: column(row, "after_queue")?,
+        source: column(row, "after_source")?,
+        priority: column(row, "after_priority")?,
+        at: column(row, "after_at")?,
+        id: column(row, "after_id")?,
+    })
+}
+
+fn group_from(row: &Row) -> Result<FailureGroup> {
+    Ok(FailureGroup {
+        queue: column(row, "queue")?,
+        pattern: column(row, "pattern")?,
+        count: column::<i64>(row, "tasks")?.unsigned_abs(),
+        first_at: column(row, "first_at")?,
+        last_at: column(row, "last_at")?,
+        jobs: column(row, "jobs")?,
+        example_id: column::<i64>(row, "example_id")?.into(),
+        example_error: column::<Option<_>>(row, "example_error")?.unwrap_or_default(),
+    })
+}
+
+impl Store {
+    /// Finds the ids of up to `size` tasks, and examines at most `bound` tasks to do so.
+    pub fn find(&self, filter: &Filter, size: usize, bound: usize, after: Option<Cursor>) -> Result<Found> {
+        filter.check()?;
+        let filter = filter.clone();
+        let [size, bound] = [size, bound].map(|count| i32::try_from(count).unwrap_or(i32::MAX));
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let after = after.as_ref();
+            let row = schema.query_one(
+                connection,
+                "SELECT * FROM pgwake.search(ROW($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11), \
+                 $12, $13, $14, $15, $16, $17, $18, $19)",
+                &[
+                    (&filter.queue, Type::TEXT),
+                    (&filter.state_names(), Type::TEXT_ARRAY),
+                    (&filter.job, Type::TEXT),
+                    (&filter.tenant, Type::TEXT),
+                    (&filter.key, Type::TEXT),
+                    (&filter.group.map(|group| group.get()), Type::INT8),
+                    (&filter.error_text, Type::TEXT),
+                    (&filter.error_pattern, Type::TEXT),
+                    (&filter.since, Type::TIMESTAMPTZ),
+                    (&filter.until, Type::TIMESTAMPTZ),
+                    (&filter.newest_first, Type::BOOL),
+                    (&size, Type::INT4),
+                    (&bound, Type::INT4),
+                    (&after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
+                    (&after.map(|cursor| &cursor.queue), Type::BYTEA),
+                    (&after.map(|cursor| cursor.source), Type::INT4),
+                    (&after.map(|cursor| cursor.priority), Type::INT2),
+                    (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
+                    (&after.map(|cursor| cursor.id), Type::INT8),
+                ],
+            )?;
+            Ok(Found {
+                ids: column(&row, "ids")?,
+                examined: column::<i32>(&row, "examined")?.unsigned_abs() as usize,
+                next: column::<bool>(&row, "has_more")?.then(|| cursor_from(&row)).transpose()?,
+            })
+        })
+    }
+
+    pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
+        let Found { ids, next, .. } = self.find(filter, size, MAX_SEARCH_TASKS, after)?;
+        let stopped_at_bound = next.is_some() && ids.len() < size;
+        Ok(Page { tasks: self.previews(ids, filter.state_names())?, next, stopped_at_bound })
+    }
+
+    pub fn longest_running(&self, queue: Option<&str>, limit: usize) -> Result<Vec<TaskInfo>> {
+        let (queue, limit) = (queue.map(str::to_owned), i32::try_from(limit).unwrap_or(i32::MAX));
+        let ids = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT pgwake.longest_running($1, $2)";
+            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&limit, Type::INT4)])?, 0)
+        })?;
+        self.previews(ids, vec![State::Running.as_str()])
+    }
+
+    pub fn group_failures(&self, ids: Vec<i64>) -> Result<Vec<FailureGroup>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.group_failures($1)";
+            schema.query(connection, sql, &[(&ids, Type::INT8_ARRAY)])?.iter().map(group_from).collect()
+        })
+    }
+}

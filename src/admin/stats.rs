@@ -1,0 +1,24 @@
+//! The methods that return a queue's statistics.
+
+use std::time::Instant;
+
+use super::info::Stats;
+use crate::broker::{Kind, Queue};
+use crate::error::Result;
+
+impl<K: Kind> Queue<K> {
+    /// The queue's backlog and rates, over all processes. The cost is bounded however large it is.
+    ///
+    /// At most ten statements a second are sent, and concurrent callers share them. The answer reflects
+    /// this broker's own writes, and is at most 100 ms older than the call.
+    pub fn describe(&self) -> Result<Stats> {
+        let (store, deadline) = (self.store(), self.store().default_deadline());
+        let query = || store.describe(deadline, self.name(), K::KEYED);
+        self.source().stats.refresh(deadline.deadline, || store.writes(), query).map_err(self.doing("describing"))
+    }
+
+    /// The statistics that this process saw in the last 3 s, or else those of [`describe`](Self::describe).
+    pub fn recent_stats(&self) -> Result<Stats> {
+        self.source().stats.recent(Instant::now()).map_or_else(|| self.describe(), Ok)
+    }
+}

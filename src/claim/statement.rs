@@ -1,0 +1,258 @@
+//! The statement that polls a queue. Fetches of one task that have the same options share it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use postgres::Row;
+use postgres::types::Type;
+
+use super::permit_backoff::{NextPermit, PermitBackoff};
+use super::reply::{Claimed, claims_from};
+use super::scan_cursor::{Position, ScanCursor, ScanResult};
+use crate::admin::Stats;
+use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
+use crate::error::Result;
+use crate::host::process_name;
+use crate::random::{noise, random_bits};
+use crate::settle::{Settlement, Settler};
+use crate::store::{Schema, Store};
+use crate::time::{from_seconds, to_seconds};
+use crate::wake::{Notice, Notifier, PollHint, Subscription};
+
+/// The most by which a poll is sent ahead of a rate's next permit. One that arrives too early is wasted.
+const MAX_LEAD: Duration = Duration::from_millis(2);
+
+/// What all claims of one handle have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ClaimOptions {
+    pub lease: Duration,
+    pub batch_count: usize,
+    pub batch_bytes: usize,
+}
+
+/// How many poison candidates a claim may take. Those are tasks that may have crashed their holders.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum PoisonPolicy {
+    #[default]
+    Any,
+    One,
+    None,
+}
+
+impl PoisonPolicy {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Any => "any",
+            Self::One => "one",
+            Self::None => "none",
+        }
+    }
+}
+
+/// How much a caller wants. A demand for nothing only asks whether there is work.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Demand {
+    /// Claims that it can start at once.
+    pub now: usize,
+    /// Further claims that it will start soon, up to `ahead_bytes` in all.
+    pub ahead: usize,
+    pub ahead_bytes: usize,
+    pub poison_policy: PoisonPolicy,
+    /// Nobody would read the queue's statistics, so the claim need not bring them.
+    pub skips_stats: bool,
+}
+
+pub(crate) struct ClaimRequest {
+    pub demand: Demand,
+    /// When the caller stops waiting. An empty poll before then may put off its rescan.
+    pub deadline: Instant,
+}
+
+pub(crate) struct ClaimResult {
+    pub claims: Vec<Claimed>,
+    pub hint: PollHint,
+    pub stats: Option<Stats>,
+    /// When the statement was sent. The leases last at least from then.
+    pub sent: Instant,
+}
+
+#[derive(Clone)]
+struct ClaimStatement {
+    schema: Schema,
+    queue: Arc<str>,
+    keyed: bool,
+    options: ClaimOptions,
+    scan: Arc<Mutex<ScanCursor>>,
+    permits: Arc<Mutex<PermitBackoff>>,
+}
+
+/// Claims from one queue with one set of options.
+pub(crate) struct Claimer {
+    batcher: Arc<Batcher<ClaimStatement>>,
+    /// Tells the scan of late commits.
+    _subscription: Arc<Subscription>,
+}
+
+impl Claimer {
+    pub fn new(schema: Schema, notifier: &Notifier, queue: Arc<str>, keyed: bool, options: ClaimOptions) -> Self {
+        let scan = Arc::new(Mutex::new(ScanCursor::new(Instant::now())));
+        let topic = schema.work_topic(&queue, keyed);
+        let statement = ClaimStatement { schema, queue, keyed, options, scan: scan.clone(), permits: Arc::default() };
+        let _subscription = notifier.subscribe(topic, move |notice| {
+            if let Notice::CommittedLate(due_at) = notice {
+                scan.lock().rewind(due_at);
+            }
+        });
+        Self { batcher: Batcher::new(statement, Urgency::Normal), _subscription }
+    }
+
+    /// Requests for a single claim share statements. Any other gets its own, so that a worker has as
+    /// many claims in flight as it has pollers.
+    pub fn claim(&self, store: &Store, deadline: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
+        let result = match request.demand == (Demand { now: 1, ..Demand::default() }) {
+            true => self.batcher.call(&store.pool, deadline, Retry::Harmless, request),
+            false => self.batcher.call_alone(&store.pool, deadline, Retry::Harmless, request),
+        }?;
+        Ok(if result.claims.is_empty() { result } else { store.wrote(result) })
+    }
+}
+
+impl Statement for ClaimStatement {
+    type Request = ClaimRequest;
+    type Reply = ClaimResult;
+
+    fn run(&self, connection: &mut Connection, requests: &[&ClaimRequest]) -> Result<Vec<ClaimResult>> {
+        let Some(first) = requests.first() else { return Ok(Vec::new()) };
+        let demand = Demand { now: requests.iter().map(|request| request.demand.now).sum(), ..first.demand };
+        let deadline = requests.iter().map(|request| request.deadline).fold(first.deadline, Instant::min);
+        let ClaimResult { claims, hint, stats, sent } = self.poll(connection, demand, deadline)?;
+
+        let mut claims = claims.into_iter();
+        let split_replies = |request: &&ClaimRequest| {
+            let claims: Vec<_> = claims.by_ref().take(request.demand.now + request.demand.ahead).collect();
+            ClaimResult { claims, hint, stats, sent }
+        };
+        Ok(requests.iter().map(split_replies).collect())
+    }
+
+    /// Releases claims whose caller has stopped waiting. If this fails, their leases run out.
+    fn undo(&self, connection: &mut Connection, result: ClaimResult) {
+        let unspent =
+            Vec::from_iter(result.claims.iter().map(|claim| Settlement::give_back(claim.receipt, claim.last)));
+        if !unspent.is_empty() {
+            drop(Settler(self.schema.clone()).run(connection, &[&unspent]));
+        }
+    }
+}
+
+impl ClaimStatement {
+    fn poll(&self, connection: &mut Connection, demand: Demand, deadline: Instant) -> Result<ClaimResult> {
+        let sent = Instant::now();
+        let plan = self.scan.lock().plan(sent);
+        // The token is random, so that a claim which a crash undid cannot be mistaken for a later one.
+        let token = random_bits().cast_signed();
+        let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
+        let row = self.schema.query_one(
+            connection,
+            "SELECT * FROM coalesce(CASE WHEN $16 THEN pgwake.claim_short($1, $7, $8, $9, $12) END, \
+             pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15))",
+            &[
+                (&&*self.queue, Type::TEXT),
+                (&self.keyed, Type::BOOL),
+                (&int(demand.now), Type::INT4),
+                (&int(demand.ahead), Type::INT4),
+                (&i64::from(int(demand.ahead_bytes)), Type::INT8),
+                (&demand.poison_policy.as_str(), Type::TEXT),
+                (&token, Type::INT8),
+                (&to_seconds(self.options.lease), Type::FLOAT8),
+                (&process_name(), Type::TEXT),
+                (&int(self.options.batch_count), Type::INT4),
+                (&i64::from(int(self.options.batch_bytes)), Type::INT8),
+                (&(plan.stats && !demand.skips_stats), Type::BOOL),
+                (&plan.resume.map(|position| position.priority), Type::INT2),
+                (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
+                (&plan.resume.map(|position| position.id), Type::INT8),
+                (&(plan.expects_short && !self.keyed && demand.now > 0), Type::BOOL),
+            ],
+        )?;
+
+        let position = position_from(&row)?;
+        let permit = permit_from(&row, sent)?;
+        let extra_wait = self.permits.lock().record(Instant::now(), position.is_some(), permit, noise());
+        let hint = match (hint_from(&row)?, permit) {
+            (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + extra_wait)),
+            (hint, _) => hint,
+        };
+        let seen =
+            ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?), is_short: is_short(&row)? };
+        let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
+        Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
+    }
+}
+
+impl Store {
+    /// Tells the queue's other workers that a poll found nothing, and when its hint says to poll again.
+    pub fn report_empty(&self, deadline: Deadline<'_>, queue: &str, keyed: bool, hint: PollHint) -> Result<()> {
+        let topic = self.schema.work_topic(queue, keyed);
+        let payload = topic.found_empty(if let PollHint::At(time) = hint { Some(time) } else { None });
+        self.call(deadline, Retry::Never, move |_, connection| {
+            let params: [Param<'_>; 2] = [(&topic.channel, Type::TEXT), (&payload, Type::TEXT)];
+            connection.query("SELECT pg_catalog.pg_notify($1, $2)", &params).map(drop)
+        })
+    }
+
+    /// Says for each queue, given by its name and whether it is keyed, when to poll it. It claims nothing.
+    pub fn survey(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<PollHint>> {
+        let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT * FROM pgwake.survey($1, $2)";
+            let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
+            rows.iter().map(hint_from).collect()
+        })
+    }
+}
+
+fn is_short(row: &Row) -> Result<bool> {
+    Ok(column::<Option<bool>>(row, "is_short")? == Some(true))
+}
+
+fn hint_from(row: &Row) -> Result<PollHint> {
+    let next_in = column::<Option<f64>>(row, "next_in")?.map(from_seconds);
+    if is_short(row)? {
+        return Ok(PollHint::new(0, false, next_in));
+    }
+    let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
+    Ok(match PollHint::new(ready, column(row, "contended")?, next_in) {
+        PollHint::At(_) | PollHint::Idle if column(row, "limited")? => PollHint::Limited(next_in),
+        hint => hint,
+    })
+}
+
+/// The next permit of a spent rate, if that is what the poll says to wait for.
+///
+/// The next poll is to reach the server just as the permit comes, since a start that is late is lost to the rate. So
+/// the wait leaves out the time that this statement spent outside the server's function.
+fn permit_from(row: &Row, sent: Instant) -> Result<Option<NextPermit>> {
+    let Some(slack) = column::<Option<f64>>(row, "slack")? else { return Ok(None) };
+    let round_trip = sent.elapsed().saturating_sub(from_seconds(column(row, "run_time")?));
+    let wait = from_seconds(column(row, "next_in")?).saturating_sub(round_trip.min(MAX_LEAD));
+    Ok(Some(NextPermit { wait, slack: from_seconds(slack) }))
+}
+
+/// The position of the last claim, if there was one.
+fn position_from(row: &Row) -> Result<Option<Position>> {
+    let Some(id) = column(row, "last_id")? else { return Ok(None) };
+    Ok(Some(Position { priority: column(row, "last_priority")?, due_at: column(row, "last_due")?, id }))
+}
+
+/// The queue's statistics, if the row has them.
+pub(super) fn stats_of(row: &Row) -> Result<Option<Stats>> {
+    let Some(backlog) = column::<Option<i64>>(row, "backlog")? else { return Ok(None) };
+    Ok(Some(Stats {
+        backlog: backlog.unsigned_abs(),
+        backlog_age: from_seconds(column(row, "backlog_age")?),
+        add_rate: column(row, "add_rate")?,
+        dispatch_rate: column(row, "dispatch_rate")?,
+    }))
+}

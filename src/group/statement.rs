@@ -1,0 +1,201 @@
+//! The statements that create, close, cancel and read groups.
+
+use postgres::types::Type;
+use postgres::{GenericClient, Row};
+
+use super::info::GroupInfo;
+use super::new_group::GroupRecord;
+use crate::admin::TaskInfo;
+use crate::db::{Connection, Deadline, Params, Retry, column};
+use crate::error::{Error, Result};
+use crate::store::{Schema, Store};
+use crate::task::{Envelope, GroupId, TaskId};
+use crate::time::{from_seconds, to_seconds};
+
+/// The number of members in each transaction of a cancel or a retry.
+const STEP: usize = 500;
+
+/// The columns of the view `groups` that [`group_from`] reads.
+const COLUMNS: &str = "id, pgwake.readable(name) AS name, succeeded IS TRUE AS succeeded, unfinished, done, dead, \
+    cancelled, expired, purged, followers, pg_catalog.date_part('epoch', age) AS age, created_at, closed_at, \
+    cancelled_at IS NOT NULL AS is_cancelled, finished_at";
+
+/// Which of a group's tasks to list.
+#[derive(Clone, Copy)]
+pub(crate) enum GroupTasks {
+    Unfinished,
+    Dead,
+    Failed,
+    Followers,
+}
+
+impl GroupTasks {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Unfinished => "unfinished",
+            Self::Dead => "dead",
+            Self::Failed => "failed",
+            Self::Followers => "followers",
+        }
+    }
+}
+
+fn group_from(row: &Row) -> Result<GroupInfo> {
+    let count = |name| column(row, name).map(i64::unsigned_abs);
+    Ok(GroupInfo {
+        id: column::<i64>(row, "id")?.into(),
+        name: column(row, "name")?,
+        has_succeeded: column(row, "succeeded")?,
+        is_cancelled: column(row, "is_cancelled")?,
+        unfinished: count("unfinished")?,
+        done: count("done")?,
+        dead: count("dead")?,
+        cancelled: count("cancelled")?,
+        expired: count("expired")?,
+        purged: count("purged")?,
+        followers: count("followers")?,
+        age: from_seconds(column(row, "age")?),
+        created_at: column(row, "created_at")?,
+        closed_at: column(row, "closed_at")?,
+        finished_at: column(row, "finished_at")?,
+    })
+}
+
+/// The named arguments that describe new groups, which both `create_groups` and `enqueue_tasks` take.
+fn record_arguments<'a>(params: &mut Params<'a>, records: &[&'a GroupRecord]) -> String {
+    format!(
+        "_new_groups => {}, _group_names => {}, _group_keeps => {}, _groups_closed => {}",
+        params.add(Vec::from_iter(records.iter().map(|record| record.id.get())), Type::INT8_ARRAY),
+        params.add(Vec::from_iter(records.iter().map(|record| record.name.as_deref())), Type::TEXT_ARRAY),
+        params.add(Vec::from_iter(records.iter().map(|record| record.keep.map(to_seconds))), Type::FLOAT8_ARRAY),
+        params.add(Vec::from_iter(records.iter().map(|record| record.is_closed)), Type::BOOL_ARRAY),
+    )
+}
+
+/// The further arguments of `enqueue_tasks` for the groups that these tasks create. It is empty if there are none.
+pub(crate) fn new_group_arguments<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope]) -> String {
+    let records = Vec::from_iter(tasks.iter().filter_map(|envelope| envelope.task.options().new_group.as_deref()));
+    if records.is_empty() { String::new() } else { format!(", {}", record_arguments(params, &records)) }
+}
+
+impl Schema {
+    fn group_task_ids(
+        &self,
+        connection: &mut Connection,
+        id: GroupId,
+        kind: GroupTasks,
+        size: usize,
+        after: i64,
+    ) -> Result<Vec<i64>> {
+        let row = self.query_one(
+            connection,
+            "SELECT pgwake.group_tasks($1, $2, $3, $4)",
+            &[
+                (&id.get(), Type::INT8),
+                (&kind.as_str(), Type::TEXT),
+                (&after, Type::INT8),
+                (&i32::try_from(size).unwrap_or(i32::MAX), Type::INT4),
+            ],
+        )?;
+        column(&row, 0)
+    }
+}
+
+impl Store {
+    /// Draws an id for a group that a later statement creates.
+    pub fn next_group_id(&self) -> Result<GroupId> {
+        self.call(self.default_deadline(), Retry::Harmless, |schema, connection| {
+            column::<i64>(&schema.query_one(connection, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
+        })
+    }
+
+    pub fn next_group_id_in(&self, client: &mut impl GenericClient) -> Result<GroupId> {
+        column::<i64>(&self.schema.query_in(client, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
+    }
+
+    pub fn create_empty_group(&self, record: GroupRecord) -> Result<()> {
+        self.call_with_doubt(self.default_deadline(), Retry::Idempotent, move |schema, connection, in_doubt| {
+            let mut params = Params::default();
+            let sql = format!("SELECT pgwake.create_groups({})", record_arguments(&mut params, &[&record]));
+            match schema.query(connection, &sql, &params.list()) {
+                // Nobody else has this id, so a unique violation means that the earlier try committed.
+                Err(error) if in_doubt && error.sqlstate() == Some("23505") => Ok(()),
+                result => result.map(drop),
+            }
+        })
+    }
+
+    pub fn create_empty_group_in(&self, client: &mut impl GenericClient, record: &GroupRecord) -> Result<()> {
+        let mut params = Params::default();
+        let sql = format!("SELECT pgwake.create_groups({})", record_arguments(&mut params, &[record]));
+        self.schema.query_in(client, &sql, &params.list()).map(drop)
+    }
+
+    pub fn close_group(&self, id: GroupId) -> Result<()> {
+        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+            schema.query(connection, "SELECT pgwake.try_close_group($1)", &[(&id.get(), Type::INT8)]).map(drop)
+        }))
+    }
+
+    pub fn close_group_in(&self, client: &mut impl GenericClient, id: GroupId) -> Result<()> {
+        self.wrote(self.schema.query_in(client, "SELECT pgwake.close_group($1)", &[(&id.get(), Type::INT8)])).map(drop)
+    }
+
+    pub fn cancel_group(&self, id: GroupId) -> Result<u64> {
+        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+            schema.query(connection, "SELECT pgwake.begin_group_cancel($1)", &[(&id.get(), Type::INT8)]).map(drop)
+        }))?;
+        self.for_members(id, GroupTasks::Unfinished, "SELECT pgwake.cancel_members($1)")
+    }
+
+    pub fn retry_dead_members(&self, id: GroupId) -> Result<u64> {
+        self.group(self.default_deadline(), id)?.ok_or_else(Error::unknown_group)?;
+        self.for_members(id, GroupTasks::Dead, "SELECT retried FROM pgwake.retry_dead($1)")
+    }
+
+    /// Runs `sql` on each page of the members' ids, and sums the counts that it returns.
+    fn for_members(&self, id: GroupId, kind: GroupTasks, sql: &'static str) -> Result<u64> {
+        let (mut total, mut after) = (0, 0);
+        loop {
+            let step =
+                self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+                    let ids = schema.group_task_ids(connection, id, kind, STEP, after)?;
+                    let Some(&last) = ids.last() else { return Ok(None) };
+                    let count: i64 = column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY)])?, 0)?;
+                    Ok(Some((count, last)))
+                }))?;
+            let Some((count, last)) = step else { return Ok(total) };
+            total += count.unsigned_abs();
+            after = last;
+        }
+    }
+
+    pub fn group(&self, deadline: Deadline<'_>, id: GroupId) -> Result<Option<GroupInfo>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = format!("SELECT {COLUMNS} FROM pgwake.read_groups(ARRAY[$1])");
+            schema.query(connection, &sql, &[(&id.get(), Type::INT8)])?.first().map(group_from).transpose()
+        })
+    }
+
+    pub fn list_groups(&self, size: usize, before: Option<GroupId>, only_unfinished: bool) -> Result<Vec<GroupInfo>> {
+        let (before, size) = (before.map_or(i64::MAX, GroupId::get), i32::try_from(size).unwrap_or(i32::MAX));
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = format!("SELECT {COLUMNS} FROM pgwake.read_groups(pgwake.group_page($1, $2, $3))");
+            let params = [(&before as _, Type::INT8), (&size as _, Type::INT4), (&only_unfinished as _, Type::BOOL)];
+            schema.query(connection, &sql, &params)?.iter().map(group_from).collect()
+        })
+    }
+
+    pub fn group_tasks(
+        &self,
+        id: GroupId,
+        kind: GroupTasks,
+        size: usize,
+        after: Option<TaskId>,
+    ) -> Result<Vec<TaskInfo>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let ids = schema.group_task_ids(connection, id, kind, size, after.map_or(0, TaskId::get))?;
+            schema.previews(connection, &ids)
+        })
+    }
+}

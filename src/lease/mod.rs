@@ -1,0 +1,22 @@
+//! A task while a consumer holds it: what the holder sees, and the renewal of its lease.
+
+mod claim;
+mod details;
+#[cfg(feature = "json")]
+mod json;
+mod place;
+mod poll_info;
+mod progress;
+mod renew;
+mod renewer;
+mod state;
+
+pub(crate) use claim::Staged;
+pub use claim::{Batch, Claim, Task};
+pub(crate) use place::Place;
+pub use poll_info::PollInfo;
+pub(crate) use progress::ProgressBuffer;
+pub(crate) use renew::RenewResult;
+pub(crate) use renewer::Renewer;
+pub(crate) use state::Lease;
+pub use state::Stop;

@@ -1,0 +1,202 @@
+//! Ending and extending a claim.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use postgres::GenericClient;
+
+use super::settlement::{Action, SettleResult, Settlement};
+use super::transaction::{ACK_AFTER_ROLLBACK, AckTransaction};
+use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
+use crate::broker::Kind;
+use crate::error::{Error, ErrorKind, Result};
+use crate::lease::{Claim, RenewResult, Staged, Stop};
+use crate::store::Store;
+use crate::task::{Envelope, Failed};
+
+impl<K: Kind> Claim<K> {
+    /// Marks the work as done, with any [result](Self::set_result) and [follow-ups](Self::follow_up).
+    /// `Ok` means that this is committed and flushed.
+    ///
+    /// An ack after the lease has ended is accepted if nobody has claimed the task since. If its reply
+    /// is lost, it is retried safely.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost) if the task was cancelled or claimed again. The same goes
+    /// for every method that settles or extends.
+    pub fn ack(self) -> Result<()> {
+        match self.ack_transaction_state() {
+            Some(AckTransaction::Committed) => return Ok(()),
+            Some(AckTransaction::Failed) => return Err(Error::invalid(ACK_AFTER_ROLLBACK)),
+            None => {}
+        }
+        let (ack, follow_ups) = self.take_ack();
+        self.apply("acking", SettleResult::Done, |store| match follow_ups.is_empty() {
+            true => store.settle(ack),
+            false => store.hand_off(&ack, follow_ups),
+        })
+        .map(drop)
+    }
+
+    /// Acks and enqueues, to any queues of the same broker, together or not at all. It takes one round trip.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost), a bad follow-up, or a call after `ack_in` or
+    /// `begin_external_ack`. Nothing is written in any of these cases.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # let broker = pgwake::Broker::connect("")?;
+    /// # let (payments, orders) = (broker.queue("payments")?, broker.keyed_queue("orders")?);
+    /// if let Some(payment) = payments.fetch_blocking(std::time::Duration::MAX)? {
+    ///     payment.ack_with([orders.envelope("order-17", "paid")])?;
+    /// }
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn ack_with(self, follow_ups: impl IntoIterator<Item = Envelope>) -> Result<()> {
+        self.check_unacked()?;
+        self.staged.lock().follow_ups.extend(follow_ups.into_iter().take(MAX_ENQUEUE_TASKS + 1));
+        self.ack()
+    }
+
+    /// Acks as part of your transaction, so that your writes, your enqueues and the ack commit together.
+    ///
+    /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
+    /// nobody can take the task over. A worker's handler may do this too. It must commit before it
+    /// returns `Ok`, which acks in any case. [`ack_transaction`](Self::ack_transaction) is safer, because it
+    /// knows whether the transaction committed.
+    ///
+    /// # Errors
+    ///
+    /// [`LeaseLost`](ErrorKind::LeaseLost), which also aborts your transaction, so that it commits
+    /// nothing. Under REPEATABLE READ or SERIALIZABLE, [`Conflict`](ErrorKind::Conflict) if the lease was
+    /// renewed, or the key got new messages, since your snapshot: try the transaction again.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # let broker = pgwake::Broker::connect("")?;
+    /// # let (signups, mut client) = (broker.queue("signups")?, broker.open_client()?);
+    /// if let Some(task) = signups.fetch_blocking(std::time::Duration::MAX)? {
+    ///     let mut transaction = client.transaction()?;
+    ///     transaction.execute("UPDATE totals SET signups = signups + 1", &[])?;
+    ///     task.ack_in(&mut transaction)?;
+    ///     transaction.commit()?;
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+        self.send_ack_in(client)?;
+        self.lease.mark_maybe_acked();
+        Ok(())
+    }
+
+    pub(super) fn send_ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+        let Staged { result, follow_ups, .. } = self.staged.lock().clone();
+        let ack = self.lease.settlement(Action::Ack { result });
+        self.apply("acking", SettleResult::Done, |store| {
+            store.ack_in(client, &ack, follow_ups).map(|()| SettleResult::Done)
+        })
+        .map(drop)
+    }
+
+    /// Records a failure. The task is retried after [a delay](crate::Queue::with_retry_backoff), or is
+    /// dead if this was its last attempt. The first 16 KiB of `why` are stored with it.
+    ///
+    /// Only the text that `why` displays is available here. To store the sources of an error too, such as the
+    /// server's message in a `postgres` error, pass [`with_causes(&error)`](crate::with_causes).
+    pub fn fail(self, why: impl Display) -> Result<Failed> {
+        self.end_in_failure(self.failure(failure_text(why)), SettleResult::Retry)
+    }
+
+    /// Records a failure that retrying cannot cure, so the task is dead at once.
+    ///
+    /// `why` is stored as by [`fail`](Self::fail). In a batch of several messages the faulty one is not known, so
+    /// they all come again at once, one at a time.
+    pub fn fail_permanently(self, why: impl Display) -> Result<Failed> {
+        self.end_in_failure(Action::DeadLetter { error: storable(failure_text(why)) }, SettleResult::Dead)
+    }
+
+    /// Gives the work back without spending an attempt, to be due after `delay`.
+    ///
+    /// With no delay, a task keeps its place in the queue, unless its lease was renewed or extended.
+    /// Nothing overtakes a batch's messages meanwhile.
+    pub fn release(self, delay: Duration) -> Result<()> {
+        self.apply("releasing", SettleResult::Retry, |store| self.send(store, Action::Release { delay })).map(drop)
+    }
+
+    /// Makes the lease last at least `time` from now. It never shortens it.
+    pub fn extend(&self, time: Duration) -> Result<()> {
+        let sent = Instant::now();
+        self.apply("extending", SettleResult::Done, |store| {
+            Ok(match store.extend(self.lease.receipt, time)? {
+                RenewResult::Extended => SettleResult::Done,
+                RenewResult::Lost => SettleResult::Lost,
+                _ => SettleResult::Unknown,
+            })
+        })?;
+        self.lease.extended(sent, time);
+        Ok(())
+    }
+
+    /// Takes the staged result and follow-ups, and returns the ack with those follow-ups.
+    pub(crate) fn take_ack(&self) -> (Settlement, Vec<Envelope>) {
+        let Staged { result, follow_ups, .. } = std::mem::take(&mut *self.staged.lock());
+        (self.lease.settlement(Action::Ack { result }), follow_ups)
+    }
+
+    pub(crate) fn failure(&self, why: String) -> Action {
+        let backoff = self.queue.as_ref().map(|queue| queue.options().retry_backoff).unwrap_or_default();
+        Action::Fail { error: storable(why), retry_in: backoff.delay(self.attempt().saturating_sub(1)) }
+    }
+
+    fn end_in_failure(&self, action: Action, if_detached: SettleResult) -> Result<Failed> {
+        let result = self.apply("failing", if_detached, |store| self.send(store, action))?;
+        Ok(if result == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
+    }
+
+    /// Fails or releases the claim, except for the messages that were marked as handled.
+    fn send(&self, store: &Store, action: Action) -> Result<SettleResult> {
+        match self.partial_settlement(&action) {
+            Some(part) => store.settle_part(&part),
+            None => store.settle(self.lease.settlement(action)),
+        }
+    }
+
+    /// Runs `change` against the store, and turns a lost lease or an unknown result into an error.
+    pub(crate) fn apply(
+        &self,
+        verb: &str,
+        if_detached: SettleResult,
+        change: impl FnOnce(&Store) -> Result<SettleResult>,
+    ) -> Result<SettleResult> {
+        let Some(queue) = &self.queue else { return Ok(if_detached) };
+        let error = match change(queue.store()) {
+            Ok(SettleResult::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
+            Ok(SettleResult::Unknown) => Error::unknown_reply(),
+            Ok(result) => return Ok(result),
+            Err(error) => error,
+        };
+        if error.kind() == ErrorKind::LeaseLost {
+            self.lease.request_stop(Stop::LeaseLost);
+        }
+        Err(match K::KEYED {
+            true => error.context(format_args!("{verb} key {:?} of queue {:?}", self.key, queue.name())),
+            false => error.context(format_args!("{verb} task {} of queue {:?}", self.lease.first, queue.name())),
+        })
+    }
+}
+
+/// The text to store for a failure.
+fn failure_text(why: impl Display) -> String {
+    let text = format!("{why:#}");
+    // This is all that the driver's error displays, and its source cannot be reached through `Display`.
+    if text == "db error" {
+        text + " (pass it through pgwake::with_causes to store the server's message)"
+    } else {
+        text
+    }
+}

@@ -1,0 +1,189 @@
+//! A request to end a claim, and what can come of it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::lease::Place;
+use crate::task::{State, TaskId};
+use crate::time::to_seconds;
+
+/// Names one claim, for the SQL function `ack(id, token)`.
+///
+/// With it, a claim can be acked in the transaction of any driver, such as Diesel's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Receipt {
+    pub(crate) id: i64,
+    pub(crate) token: i64,
+}
+
+impl Receipt {
+    /// The first argument. For a task it is the task's id; for a batch it names the key's lease.
+    pub fn id(&self) -> i64 {
+        self.id
+    }
+
+    /// The second argument. It changes each time the task or key is claimed.
+    pub fn token(&self) -> i64 {
+        self.token
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Action {
+    Ack {
+        result: Option<Vec<u8>>,
+    },
+    Fail {
+        error: String,
+        retry_in: Duration,
+    },
+    /// Fails for good.
+    DeadLetter {
+        error: String,
+    },
+    Release {
+        delay: Duration,
+    },
+}
+
+/// A request to end one claim.
+///
+/// The store notes on it when a reply is lost. After any error the caller may therefore send the same
+/// settlement again, or a clone made after the error, and gets the result of whichever try committed.
+pub(crate) struct Settlement {
+    pub receipt: Receipt,
+    /// The task, or the batch's last message. Another holder may have finished only the earlier messages.
+    pub last: TaskId,
+    pub action: Action,
+    /// Where the claim left the task, if an ack need only delete it.
+    pub place: Option<Place>,
+    /// Whether this action may already have committed, in which case a missing claim is not a lost lease.
+    in_doubt: AtomicBool,
+}
+
+/// What became of a settlement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SettleResult {
+    Done,
+    Retry,
+    Dead,
+    /// The claim had been settled, cancelled or taken over.
+    Lost,
+    /// Another transaction has the row locked, so nothing was done.
+    Locked,
+    /// The result is not known. Either the server could not be asked, or its schema is newer than this
+    /// library and answered with a word or state that is new.
+    Unknown,
+}
+
+impl SettleResult {
+    pub(crate) fn parse(word: &str) -> Self {
+        match word {
+            "done" => Self::Done,
+            "retry" => Self::Retry,
+            "dead" => Self::Dead,
+            "lost" => Self::Lost,
+            "locked" => Self::Locked,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Turns `Locked` into a transient error, so that the call is retried.
+    pub(crate) fn fail_if_locked(self) -> Result<Self> {
+        if self == Self::Locked { Err(locked()) } else { Ok(self) }
+    }
+}
+
+pub(crate) fn locked() -> Error {
+    Error::new(ErrorKind::Conflict, "an open transaction has the task locked")
+}
+
+impl Settlement {
+    pub fn new(receipt: Receipt, last: TaskId, action: Action) -> Self {
+        Self { receipt, last, action, place: None, in_doubt: false.into() }
+    }
+
+    /// Gives a claim back without spending an attempt.
+    pub fn give_back(receipt: Receipt, last: TaskId) -> Self {
+        Self::new(receipt, last, Action::Release { delay: Duration::ZERO })
+    }
+
+    pub fn mark_in_doubt(&self) {
+        self.in_doubt.store(true, Relaxed);
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.in_doubt.load(Relaxed)
+    }
+
+    /// About how many bytes it adds to a statement.
+    pub fn bytes(&self) -> usize {
+        64 + self.result().map_or(0, <[u8]>::len) + self.error().map_or(0, str::len)
+    }
+
+    pub(super) fn verb(&self) -> Option<&'static str> {
+        match self.action {
+            Action::Ack { .. } => None,
+            Action::Fail { .. } => Some("fail"),
+            Action::DeadLetter { .. } => Some("bury"),
+            Action::Release { .. } => Some("release"),
+        }
+    }
+
+    pub(super) fn place_to_delete(&self) -> Option<Place> {
+        self.place.filter(|_| matches!(self.action, Action::Ack { .. }))
+    }
+
+    pub(crate) fn delay(&self) -> Option<f64> {
+        match self.action {
+            Action::Fail { retry_in: delay, .. } | Action::Release { delay } => Some(to_seconds(delay)),
+            _ => None,
+        }
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        match &self.action {
+            Action::Fail { error, .. } | Action::DeadLetter { error } => Some(error),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn result(&self) -> Option<&[u8]> {
+        match &self.action {
+            Action::Ack { result } => result.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Infers what an earlier try did from the name of the task's present state. `None` means that the
+    /// task is no longer stored.
+    pub(super) fn infer_result(&self, state: Option<&str>) -> SettleResult {
+        let Ok(state) = state.map(str::parse).transpose() else { return SettleResult::Unknown };
+        match (&self.action, state) {
+            (Action::Ack { .. }, None | Some(State::Done)) => SettleResult::Done,
+            (Action::Ack { .. }, _) | (_, Some(State::Cancelled)) => SettleResult::Lost,
+            (Action::Fail { .. } | Action::DeadLetter { .. }, Some(State::Dead)) => SettleResult::Dead,
+            _ => SettleResult::Retry,
+        }
+    }
+}
+
+impl Clone for Settlement {
+    fn clone(&self) -> Self {
+        Self { action: self.action.clone(), in_doubt: self.is_in_doubt().into(), ..*self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_or_state_from_a_newer_schema_is_not_a_lost_lease() {
+        assert_eq!(["lost", "parked"].map(SettleResult::parse), [SettleResult::Lost, SettleResult::Unknown]);
+        let ack = Settlement::new(Receipt { id: 1, token: 2 }, 1.into(), Action::Ack { result: None });
+        let results = [None, Some("ready"), Some("parked")].map(|state| ack.infer_result(state));
+        assert_eq!(results, [SettleResult::Done, SettleResult::Lost, SettleResult::Unknown]);
+    }
+}

@@ -1,0 +1,81 @@
+//! Acking in a transaction that the library commits.
+
+use postgres::{Client, Transaction};
+
+use crate::broker::Kind;
+use crate::error::Error;
+use crate::lease::Claim;
+
+/// How the last call of `ack_transaction` ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AckTransaction {
+    Committed,
+    /// It was rolled back, or its commit was not confirmed.
+    Failed,
+}
+
+pub(crate) const ACK_AFTER_ROLLBACK: &str =
+    "the transaction of ack_transaction failed, so the task cannot be acked without it";
+
+impl<K: Kind> Claim<K> {
+    /// Runs `body` in a transaction on `client`, acks in that transaction, and commits. So your writes, any
+    /// [result](Self::set_result) and [follow-ups](Self::follow_up), and the ack take effect together or not at all.
+    ///
+    /// After an error you may call it again. Until such a call succeeds, the task cannot be acked: if a
+    /// worker's handler ignores the error and returns `Ok`, the attempt fails.
+    ///
+    /// # Errors
+    ///
+    /// The error of `body`, of the driver, or of [`ack_in`](Self::ack_in). The transaction is then rolled back,
+    /// and what `body` set on the task is discarded. Only a connection that breaks during the commit leaves
+    /// open whether it committed, and in either case the writes and the ack agree.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// use pgwake::{Failure, Task, postgres::Client};
+    ///
+    /// fn count_signup(task: &Task, client: &mut Client) -> Result<(), Failure> {
+    ///     task.ack_transaction(client, |transaction| {
+    ///         transaction.execute("UPDATE totals SET signups = signups + 1", &[])?;
+    ///         Ok(())
+    ///     })
+    /// }
+    /// ```
+    pub fn ack_transaction<T, E>(
+        &self,
+        client: &mut Client,
+        body: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        E: From<Error> + From<postgres::Error>,
+    {
+        let before = {
+            let mut staged = self.staged.lock();
+            if staged.transaction == Some(AckTransaction::Committed) {
+                return Err(Error::invalid("the task has already been acked by ack_transaction").into());
+            }
+            // It is marked first, so that it also holds if `body` panics.
+            staged.transaction = Some(AckTransaction::Failed);
+            staged.clone()
+        };
+        let result = client.transaction().map_err(E::from).and_then(|mut transaction| {
+            let value = body(&mut transaction)?;
+            self.send_ack_in(&mut transaction)?;
+            transaction.commit()?;
+            Ok(value)
+        });
+        match result {
+            Ok(_) => {
+                self.lease.mark_maybe_acked();
+                self.staged.lock().transaction = Some(AckTransaction::Committed);
+            }
+            Err(_) => *self.staged.lock() = before,
+        }
+        result
+    }
+
+    pub(crate) fn ack_transaction_state(&self) -> Option<AckTransaction> {
+        self.staged.lock().transaction
+    }
+}
