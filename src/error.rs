@@ -80,6 +80,10 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    pub(crate) fn locked() -> Self {
+        Self::new(ErrorKind::Conflict, "an open transaction has the task locked")
+    }
+
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the broker is closed")
     }

@@ -67,6 +67,7 @@ mod limits;
 #[cfg(all(feature = "local", unix))]
 mod local;
 mod metrics;
+mod parts;
 mod random;
 mod schedule;
 mod schema;
@@ -83,22 +84,22 @@ mod web;
 mod worker;
 
 pub use admin::{
-    Attempt, BulkAction, BulkOperation, Cursor, FailureGroup, FailureReport, Filter, Health, MAX_SEARCH_TASKS, Outcome,
-    Page, QueueInfo, Reschedule, Stats, TaskInfo, WaitReason,
+    Attempt, BulkAction, BulkOperation, Cursor, FailureGroup, FailureReport, Filter, MAX_SEARCH_TASKS, Outcome, Page,
+    QueueInfo, Reschedule, TaskInfo, WaitReason,
 };
 pub use backoff::Backoff;
 pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
-pub use broker::{Broker, BrokerBuilder, Keyed, KeyedQueue, Kind, Plain, Queue};
+pub use broker::{Broker, BrokerBuilder, Keyed, KeyedQueue, Kind, Plain, Queue, Stats};
 pub use claim::Watch;
 pub use error::{Error, ErrorKind, Result, with_causes};
 pub use group::{Group, GroupInfo, GroupState, NewGroup};
-pub use lease::{Batch, Claim, PollInfo, Stop, Task};
+pub use lease::{Batch, Claim, PollInfo, Receipt, Stop, Task};
 pub use limits::{HeldBack, HoldCause, Limits, Rate, TenantLimits, TenantLoad, TenantSettings};
 #[cfg(all(feature = "local", unix))]
 pub use local::LocalServer;
 pub use metrics::{Histogram, JobMetrics, Series, SeriesPoint, TaskCounts, WorkerInfo};
 pub use schedule::{MissedTicks, Periodic, Schedule, ScheduleInfo};
-pub use settle::Receipt;
+pub use schema::Health;
 pub use task::{
     Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
     TaskId,

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use super::cursor::Cursor;
-use super::info::TaskInfo;
-use super::queue::Page;
+use super::page::Page;
+use super::task_info::TaskInfo;
 use crate::bounds::{MAX_ERROR_BYTES, MAX_NAME_BYTES, check_count, check_name, check_time};
 use crate::broker::Broker;
 use crate::error::{Error, Result};

@@ -1,14 +1,15 @@
 //! Reading: statistics, tasks, listings and outcomes.
 
-use std::collections::HashMap;
-
 use postgres::Row;
 use postgres::types::{FromSqlOwned, Type};
 
 use super::attempt::{Attempt, WaitReason};
 use super::cursor::Cursor;
-use super::info::{Outcome, QueueInfo, Stats, TaskInfo};
-use super::queue::Page;
+use super::outcome::Outcome;
+use super::page::Page;
+use super::queue_info::QueueInfo;
+use super::task_info::TaskInfo;
+use crate::broker::Stats;
 use crate::db::{Connection, Deadline, Param, Retry, column};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Schema, Store};
@@ -114,14 +115,6 @@ impl Schema {
         let sql = "SELECT * FROM pgwake.task_details($1, $2, false)";
         let rows = self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4)])?;
         rows.iter().map(task_from).collect()
-    }
-
-    /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
-    pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
-        let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
-        let rows =
-            self.query(connection, "SELECT id, state FROM pgwake.inspect($1, 0)", &[(&ids, Type::INT8_ARRAY)])?;
-        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 1)?))).collect()
     }
 
     /// The ids of one page, and where the next starts unless this is the last.

@@ -6,37 +6,12 @@ use std::time::Duration;
 use super::bulk::{BulkAction, BulkOperation};
 use super::cursor::Cursor;
 use super::filter::Filter;
-use super::info::{QueueInfo, TaskInfo};
+use super::page::Page;
+use super::queue_info::QueueInfo;
 use crate::bounds::check_count;
 use crate::broker::{Kind, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::State;
-
-/// One page of a [listing](Queue::list) or a [search](crate::Broker::search).
-#[derive(Clone, Debug)]
-pub struct Page {
-    pub(crate) tasks: Vec<TaskInfo>,
-    pub(crate) next: Option<Cursor>,
-    pub(crate) stopped_at_bound: bool,
-}
-
-impl Page {
-    /// The tasks on this page.
-    pub fn tasks(&self) -> &[TaskInfo] {
-        &self.tasks
-    }
-
-    /// Where the next page starts, or `None` if this is the last.
-    pub fn next_cursor(&self) -> Option<Cursor> {
-        self.next.clone()
-    }
-
-    /// Whether a search examined [`MAX_SEARCH_TASKS`](crate::MAX_SEARCH_TASKS) tasks without filling this page.
-    /// More tasks may match, and the [cursor](Self::next_cursor) goes on from there.
-    pub fn stopped_at_bound(&self) -> bool {
-        self.stopped_at_bound
-    }
-}
 
 impl<K: Kind> Queue<K> {
     /// The queue's statistics, its counts of tasks, and whether it is paused.

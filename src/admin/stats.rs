@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::info::Stats;
-use crate::broker::{Kind, Queue};
+use super::queue_info::QueueInfo;
+use crate::broker::{Broker, Kind, Queue, Stats};
 use crate::error::Result;
 
 impl<K: Kind> Queue<K> {
@@ -20,5 +20,22 @@ impl<K: Kind> Queue<K> {
     /// The statistics that this process saw in the last 3 s, or else those of [`describe`](Self::describe).
     pub fn recent_stats(&self) -> Result<Stats> {
         self.source().stats.recent(Instant::now()).map_or_else(|| self.describe(), Ok)
+    }
+}
+
+impl Broker {
+    /// Every queue that has tasks or settings, or finished a task in the last day, by name.
+    ///
+    /// Counts are exact up to 10,000, so it reads up to that many tasks of each queue and state.
+    pub fn queues(&self) -> Result<Vec<QueueInfo>> {
+        self.store().all_queues().map_err(|error| error.context("listing queues"))
+    }
+
+    /// The same queues as [`queues`](Self::queues), in one statement whose cost does not grow with their lengths.
+    ///
+    /// The queues share one sample of the tables, so counts become [estimates](QueueInfo::is_exact) sooner.
+    /// Use it for anything that refreshes itself.
+    pub fn overview(&self) -> Result<Vec<QueueInfo>> {
+        self.store().overview(None, true).map_err(|error| error.context("listing queues"))
     }
 }

@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::context::{Context, Source};
+use super::context::Context;
 use super::kind::{Keyed, Kind, Plain};
 use crate::backoff::Backoff;
 use crate::bounds::{MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, check_count, check_name, check_span};
-use crate::claim::ClaimOptions;
 use crate::error::{Error, Result};
+use crate::parts::Parts;
 use crate::store::Store;
 use crate::wake::{Topic, Waiters};
 
@@ -64,8 +64,16 @@ struct Handle {
     context: Arc<Context>,
     name: Arc<str>,
     options: Options,
-    source: OnceLock<Arc<Source>>,
+    parts: Parts,
     waiters: OnceLock<Arc<Waiters>>,
+}
+
+/// What all claims of one handle have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ClaimOptions {
+    pub lease: Duration,
+    pub batch_count: usize,
+    pub batch_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -129,7 +137,7 @@ impl<K: Kind> Queue<K> {
 
     fn assemble(context: Arc<Context>, name: Arc<str>, options: Options) -> Self {
         Self(
-            Arc::new(Handle { context, name, options, source: OnceLock::new(), waiters: OnceLock::new() }),
+            Arc::new(Handle { context, name, options, parts: Parts::default(), waiters: OnceLock::new() }),
             PhantomData,
         )
     }
@@ -163,8 +171,9 @@ impl<K: Kind> Queue<K> {
         &self.0.options
     }
 
-    pub(crate) fn source(&self) -> &Source {
-        self.0.source.get_or_init(|| self.context().source(&self.0.name, K::KEYED, self.options().claim))
+    /// What other folders keep for as long as this handle and its clones live.
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0.parts
     }
 
     /// The waiters that all callers of `fetch_blocking` on this queue share.

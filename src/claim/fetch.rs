@@ -1,13 +1,17 @@
 //! Fetching: the polls of one wait, turned into claims.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
+use super::reply::Claimed;
 use super::statement::{ClaimRequest, Demand};
 use crate::broker::{Kind, Queue};
 use crate::db::Deadline;
 use crate::error::Result;
-use crate::lease::{Claim, PollInfo};
+use crate::lease::{Claim, Lease, PollInfo};
 use crate::time::after;
 use crate::wake::{PollHint, WaitMode};
 
@@ -42,7 +46,7 @@ impl<K: Kind> Queue<K> {
 
     /// Makes this broker do the queue's upkeep for as long as a handle like this one lives.
     pub(crate) fn register_consumer(&self) {
-        self.source().consumer.get_or_init(|| self.context().maintenance.consume(&self.shared_name()));
+        self.source().consumer.get_or_init(|| self.context().maintenance().consume(&self.shared_name()));
     }
 }
 
@@ -71,10 +75,10 @@ impl<'a, K: Kind> Fetch<'a, K> {
         deadline: Instant,
     ) -> Result<(Vec<Claim<K>>, PollHint)> {
         let (queue, source) = (self.queue, self.queue.source());
-        let (slept, renewer) = (self.began.elapsed(), &queue.context().renewer);
+        let (slept, renewer) = (self.began.elapsed(), queue.context().renewer());
         let cancellations = renewer.cancellations();
         let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
-        let maintenance = &queue.context().maintenance;
+        let maintenance = queue.context().maintenance();
         if !result.claims.is_empty() {
             maintenance.note_activity();
             source.claims.fetch_add(1, Relaxed);
@@ -101,5 +105,21 @@ impl<'a, K: Kind> Fetch<'a, K> {
         }
         self.saw_empty |= claims.is_empty() && result.hint.polls_wanted() == 0;
         Ok((claims, result.hint))
+    }
+}
+
+impl<K: Kind> Claim<K> {
+    fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
+        let Claimed { receipt, place, key, first, last, messages, poison_candidate, .. } = claimed;
+        let lease = Arc::new(Lease::new(receipt, first, queue.options().claim.lease, sent).through(last).at(place));
+        Self {
+            queue: Some(queue),
+            lease,
+            key: key.unwrap_or_default(),
+            messages,
+            info,
+            poison_candidate,
+            staged: Mutex::default(),
+        }
     }
 }

@@ -6,12 +6,11 @@ mod many;
 mod permit_backoff;
 mod reply;
 mod scan_cursor;
+mod source;
 mod statement;
 mod stats_cache;
 mod watch;
 
 pub(crate) use fetch::Fetch;
-pub(crate) use reply::Claimed;
-pub(crate) use statement::{ClaimOptions, Claimer, Demand, PoisonPolicy};
-pub(crate) use stats_cache::StatsCache;
+pub(crate) use statement::{Demand, PoisonPolicy};
 pub use watch::Watch;

@@ -9,8 +9,7 @@ use postgres::types::{FromSql, Type};
 
 use crate::db::column;
 use crate::error::{Error, ErrorKind, Result};
-use crate::lease::Place;
-use crate::settle::Receipt;
+use crate::lease::{Place, Receipt};
 use crate::task::{Details, GroupId, Headers, Message, Payload, Progress, TaskId};
 use crate::time::{after, from_seconds};
 

@@ -10,7 +10,7 @@ use postgres::types::Type;
 use super::permit_backoff::{NextPermit, PermitBackoff};
 use super::reply::{Claimed, claims_from};
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
-use crate::admin::Stats;
+use crate::broker::{ClaimOptions, Stats};
 use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::Result;
 use crate::host::process_name;
@@ -22,14 +22,6 @@ use crate::wake::{Notice, Notifier, PollHint, Subscription};
 
 /// The most by which a poll is sent ahead of a rate's next permit. One that arrives too early is wasted.
 const MAX_LEAD: Duration = Duration::from_millis(2);
-
-/// What all claims of one handle have in common.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ClaimOptions {
-    pub lease: Duration,
-    pub batch_count: usize,
-    pub batch_bytes: usize,
-}
 
 /// How many poison candidates a claim may take. Those are tasks that may have crashed their holders.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

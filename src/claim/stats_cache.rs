@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::admin::Stats;
+use crate::broker::Stats;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Statistics up to this age are recent enough for scaling decisions.

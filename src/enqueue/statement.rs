@@ -5,10 +5,10 @@ use std::sync::Arc;
 use postgres::GenericClient;
 use postgres::types::{ToSql, Type};
 
+use super::new_groups::new_group_arguments;
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
-use crate::db::{Connection, Params, Retry, Statement, column};
+use crate::db::{Batcher, Connection, Params, Retry, Statement, Urgency, column};
 use crate::error::{Error, Result};
-use crate::group::new_group_arguments;
 use crate::store::{Schema, Store, sparse, split_replies};
 use crate::task::{Enqueued, Envelope, Expiry, NewTask, OnDuplicate};
 use crate::time::to_seconds;
@@ -118,7 +118,7 @@ pub(crate) fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
     Ok(column::<Vec<i64>>(row, "ids")?.into_iter().map(enqueued).collect())
 }
 
-pub(crate) struct Enqueuer(pub Schema);
+struct Enqueuer(Schema);
 
 impl Statement for Enqueuer {
     type Request = Vec<Envelope>;
@@ -140,6 +140,10 @@ impl Statement for Enqueuer {
 }
 
 impl Store {
+    fn enqueues(&self) -> &Arc<Batcher<Enqueuer>> {
+        self.parts.get_or_init(|| Batcher::new(Enqueuer(self.schema.clone()), Urgency::Normal))
+    }
+
     /// Checks a task's options, and that its envelope was made by this broker.
     pub fn check_envelope(&self, task: &Envelope) -> Result<()> {
         task.check()?;
@@ -182,8 +186,8 @@ impl Store {
             |task: &NewTask| task.dedup_key.is_some() || task.options().group.or(task.options().after_group).is_some();
         let alone = tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| may_wait(&envelope.task));
         self.wrote(match alone {
-            true => self.enqueues.call_alone(&self.pool, self.default_deadline(), Retry::Never, tasks),
-            false => self.enqueues.call(&self.pool, self.default_deadline(), Retry::Never, tasks),
+            true => self.enqueues().call_alone(&self.pool, self.default_deadline(), Retry::Never, tasks),
+            false => self.enqueues().call(&self.pool, self.default_deadline(), Retry::Never, tasks),
         })
     }
 

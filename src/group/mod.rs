@@ -8,9 +8,7 @@ mod statement;
 
 pub use handle::Group;
 pub use info::{GroupInfo, GroupState};
-pub(crate) use new_group::GroupRecord;
 pub use new_group::NewGroup;
-pub(crate) use statement::new_group_arguments;
 
 use crate::error::Error;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::bounds::{MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, check_name, check_span};
 use crate::error::{Error, Result};
-use crate::task::{Envelope, GroupId};
+use crate::task::{Envelope, GroupId, GroupRecord};
 
 /// A group's options, its members and its followers, to be stored together or not at all.
 ///
@@ -31,15 +31,6 @@ pub struct NewGroup {
     keep: Option<Duration>,
     members: Vec<Envelope>,
     followers: Vec<Envelope>,
-}
-
-/// What the database stores of a new group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct GroupRecord {
-    pub id: GroupId,
-    pub name: Option<String>,
-    pub keep: Option<Duration>,
-    pub is_closed: bool,
 }
 
 impl NewGroup {

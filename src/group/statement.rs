@@ -4,13 +4,13 @@ use postgres::types::Type;
 use postgres::{GenericClient, Row};
 
 use super::info::GroupInfo;
-use super::new_group::GroupRecord;
 use crate::admin::TaskInfo;
 use crate::db::{Connection, Deadline, Params, Retry, column};
+use crate::enqueue::record_arguments;
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store};
-use crate::task::{Envelope, GroupId, TaskId};
-use crate::time::{from_seconds, to_seconds};
+use crate::task::{GroupId, GroupRecord, TaskId};
+use crate::time::from_seconds;
 
 /// The number of members in each transaction of a cancel or a retry.
 const STEP: usize = 500;
@@ -59,23 +59,6 @@ fn group_from(row: &Row) -> Result<GroupInfo> {
         closed_at: column(row, "closed_at")?,
         finished_at: column(row, "finished_at")?,
     })
-}
-
-/// The named arguments that describe new groups, which both `create_groups` and `enqueue_tasks` take.
-fn record_arguments<'a>(params: &mut Params<'a>, records: &[&'a GroupRecord]) -> String {
-    format!(
-        "_new_groups => {}, _group_names => {}, _group_keeps => {}, _groups_closed => {}",
-        params.add(Vec::from_iter(records.iter().map(|record| record.id.get())), Type::INT8_ARRAY),
-        params.add(Vec::from_iter(records.iter().map(|record| record.name.as_deref())), Type::TEXT_ARRAY),
-        params.add(Vec::from_iter(records.iter().map(|record| record.keep.map(to_seconds))), Type::FLOAT8_ARRAY),
-        params.add(Vec::from_iter(records.iter().map(|record| record.is_closed)), Type::BOOL_ARRAY),
-    )
-}
-
-/// The further arguments of `enqueue_tasks` for the groups that these tasks create. It is empty if there are none.
-pub(crate) fn new_group_arguments<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope]) -> String {
-    let records = Vec::from_iter(tasks.iter().filter_map(|envelope| envelope.task.options().new_group.as_deref()));
-    if records.is_empty() { String::new() } else { format!(", {}", record_arguments(params, &records)) }
 }
 
 impl Schema {

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::poll_info::PollInfo;
+use super::receipt::Receipt;
 use super::state::{Lease, Stop};
 use crate::bounds::check_size;
 use crate::broker::{Keyed, Kind, Plain, Queue};
-use crate::claim::Claimed;
 use crate::error::{Error, Result};
-use crate::settle::{AckTransaction, Handled, Receipt};
 use crate::task::{Envelope, Message, TaskId};
 
 /// Work that is held under a lease: a [`Task`] or a [`Batch`].
@@ -51,6 +50,22 @@ pub(crate) struct Staged {
     pub transaction: Option<AckTransaction>,
 }
 
+/// How far a holder has got through its batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Handled {
+    pub messages: usize,
+    /// How many follow-ups had been added by then.
+    pub follow_ups: usize,
+}
+
+/// How the last call of `ack_transaction` ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AckTransaction {
+    Committed,
+    /// It was rolled back, or its commit was not confirmed.
+    Failed,
+}
+
 impl Staged {
     /// Whether the ack needs nothing but the receipt.
     pub fn is_empty(&self) -> bool {
@@ -83,20 +98,6 @@ impl Claim<Keyed> {
 }
 
 impl<K: Kind> Claim<K> {
-    pub(crate) fn new(queue: Queue<K>, claimed: Claimed, sent: Instant, info: PollInfo) -> Self {
-        let Claimed { receipt, place, key, first, last, messages, poison_candidate, .. } = claimed;
-        let lease = Arc::new(Lease::new(receipt, first, queue.options().claim.lease, sent).through(last).at(place));
-        Self {
-            queue: Some(queue),
-            lease,
-            key: key.unwrap_or_default(),
-            messages,
-            info,
-            poison_candidate,
-            staged: Mutex::default(),
-        }
-    }
-
     /// Which attempt this is, from 1. All messages of a batch are on the same one.
     pub fn attempt(&self) -> u32 {
         self.messages.first().map_or(1, Message::attempt)

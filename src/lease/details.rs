@@ -63,7 +63,7 @@ impl<K: Kind> Claim<K> {
     /// when the attempt fails or is released; a crash can lose the last second's. A note is cut at 16 KiB.
     pub fn report_progress(&self, count: u64, note: impl Into<String>) {
         if let Some(queue) = &self.queue {
-            queue.store().progress.report(self.lease.receipt, count, note.into());
+            queue.store().progress().report(self.lease.receipt, count, note.into());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::admin::Stats;
+use crate::broker::Stats;
 
 /// How a task came to be fetched. A [`Scaler`](crate::Scaler) turns these into a number of pollers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -5,16 +5,16 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use postgres::types::Type;
 
+use super::receipt::Receipt;
 use crate::bounds::storable;
 use crate::db::{Deadline, Param, Retry, Urgency, column};
 use crate::error::Result;
-use crate::settle::Receipt;
 use crate::store::Store;
 use crate::task::Progress;
 
 /// The latest report of each claim that has not been stored yet.
 #[derive(Default)]
-pub(crate) struct ProgressBuffer(Mutex<HashMap<Receipt, Progress>>);
+pub(super) struct ProgressBuffer(Mutex<HashMap<Receipt, Progress>>);
 
 impl ProgressBuffer {
     pub fn report(&self, receipt: Receipt, count: u64, note: String) {
@@ -23,9 +23,13 @@ impl ProgressBuffer {
 }
 
 impl Store {
+    pub(super) fn progress(&self) -> &ProgressBuffer {
+        self.parts.get_or_init(ProgressBuffer::default)
+    }
+
     /// Stores the buffered reports of all claims, in one statement.
     pub fn store_all_progress(&self, deadline: Deadline<'_>) -> Result<()> {
-        let reports = Vec::from_iter(self.progress.0.lock().clone());
+        let reports = Vec::from_iter(self.progress().0.lock().clone());
         self.write_progress(deadline, reports)
     }
 
@@ -35,7 +39,7 @@ impl Store {
         deadline: Deadline<'_>,
         claims: impl Iterator<Item = Receipt>,
     ) -> Result<()> {
-        let report = |receipt| Some((receipt, self.progress.0.lock().get(&receipt)?.clone()));
+        let report = |receipt| Some((receipt, self.progress().0.lock().get(&receipt)?.clone()));
         self.write_progress(deadline, claims.filter_map(report).collect())
     }
 
@@ -58,7 +62,7 @@ impl Store {
             ];
             column(&schema.query_one(connection, "SELECT pgwake.store_progress($1, $2, $3, $4)", &params)?, 0)
         })?;
-        let mut buffer = self.progress.0.lock();
+        let mut buffer = self.progress().0.lock();
         for (receipt, stored) in reports.iter().filter(|(receipt, _)| !locked.contains(&receipt.id)) {
             if buffer.get(receipt) == Some(stored) {
                 buffer.remove(receipt);

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use postgres::types::Type;
 
+use super::receipt::Receipt;
 use crate::db::{Deadline, Param, Retry, Urgency, column};
-use crate::error::Result;
-use crate::settle::{Receipt, locked};
+use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::time::to_seconds;
 
@@ -56,7 +56,7 @@ impl Store {
     pub fn extend(&self, receipt: Receipt, time: Duration) -> Result<RenewResult> {
         let deadline = self.default_deadline();
         deadline.retry(Retry::Harmless, |_, _| match self.renew(deadline, &[(receipt, Some(time))])?.pop() {
-            Some(RenewResult::Locked) => Err(locked()),
+            Some(RenewResult::Locked) => Err(Error::locked()),
             result => Ok(result.unwrap_or(RenewResult::Unknown)),
         })
     }

@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use super::renew::RenewResult;
 use super::state::{Lease, Stop};
 use crate::backoff::Backoff;
+use crate::broker::Context;
 use crate::db::{Deadline, STALL};
 use crate::error::Result;
 use crate::store::Store;
@@ -55,8 +56,14 @@ struct State {
     dropped: bool,
 }
 
+impl Context {
+    pub fn renewer(&self) -> &Renewer {
+        self.parts.get_or_init(|| Renewer::new(self.store.clone(), &self.notifier))
+    }
+}
+
 impl Renewer {
-    pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
+    fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
         let (topic, state) =
             (store.schema.revoked_topic(), Mutex::new(State { pause: LONGEST_PAUSE, ..State::default() }));
         let shared = Arc::new(Shared { store, safety_poll: notifier.safety_poll(), state, changed: Condvar::new() });
@@ -207,7 +214,7 @@ impl Shared {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settle::Receipt;
+    use crate::lease::Receipt;
 
     #[test]
     fn a_dropped_lease_is_forgotten_and_no_longer_sets_the_pause() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::place::Place;
-use crate::settle::{Action, Receipt, Settlement};
+use super::receipt::Receipt;
 use crate::task::TaskId;
 use crate::time::after;
 
@@ -47,7 +47,7 @@ pub(crate) struct Lease {
     /// The task, or the batch's first message.
     pub first: TaskId,
     pub last: TaskId,
-    place: Option<Place>,
+    pub place: Option<Place>,
     /// The length of the claim and of each renewal.
     pub term: Duration,
     state: Mutex<State>,
@@ -85,16 +85,6 @@ impl Lease {
 
     pub fn at(self, place: Option<Place>) -> Self {
         Self { place, ..self }
-    }
-
-    pub fn settlement(&self, action: Action) -> Settlement {
-        let mut settlement = Settlement::new(self.receipt, self.last, action);
-        settlement.place = self.place;
-        // The holder's own transaction can only have acked, so any other action that finds the claim gone is stale.
-        if matches!(settlement.action, Action::Ack { .. }) && self.is_maybe_acked() {
-            settlement.mark_in_doubt();
-        }
-        settlement
     }
 
     pub fn mark_maybe_acked(&self) {
@@ -226,25 +216,11 @@ mod tests {
     }
 
     #[test]
-    fn a_batchs_settlement_names_its_last_message() {
-        assert_eq!(lease(Instant::now()).through(9.into()).settlement(Action::Ack { result: None }).last, 9.into());
-    }
-
-    #[test]
     fn a_reason_to_stop_names_its_cause() {
         for (reason, word) in
             [(Stop::Shutdown, "shutting down"), (Stop::Timeout, "timeout"), (Stop::LeaseLost, "lease")]
         {
             assert!(reason.to_string().contains(word));
         }
-    }
-
-    #[test]
-    fn only_an_ack_is_in_doubt_after_an_ack_in_the_holders_transaction() {
-        let lease = lease(Instant::now());
-        assert!(!lease.settlement(Action::Ack { result: None }).is_in_doubt());
-        lease.mark_maybe_acked();
-        assert!(lease.settlement(Action::Ack { result: None }).is_in_doubt());
-        assert!(!lease.settlement(Action::Release { delay: Duration::ZERO }).is_in_doubt());
     }
 }

@@ -11,6 +11,7 @@ use super::admin::with_name;
 use super::rule::{Next, RuleText, Schedule};
 use super::statement::Declaration;
 use crate::backoff::Backoff;
+use crate::broker::Broker;
 use crate::db::Deadline;
 use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::store::Store;
@@ -150,5 +151,22 @@ impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
 impl fmt::Debug for Periodic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Periodic").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl Broker {
+    /// Enqueues what `make` returns at each tick of `schedule`, until the handle is dropped.
+    ///
+    /// Any number of processes may declare the same `name`; each tick is enqueued once. `make` is given
+    /// the tick's time, and may be called in several processes for one tick. See [`Schedule`].
+    ///
+    /// # Errors
+    ///
+    /// A bad name or interval, or a missing schema. Later errors, those of `make` too, are logged and retried.
+    pub fn schedule<F>(&self, name: &str, schedule: Schedule, make: F) -> Result<Periodic>
+    where
+        F: Fn(SystemTime) -> Result<Envelope, Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
+    {
+        Periodic::start(self.store().clone(), name, schedule, make)
     }
 }

@@ -1,12 +1,12 @@
 //! Installs and upgrades the schema.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::upgrade::run;
-use crate::admin::Health;
+use super::health::Health;
+use super::upgrade::{BUILD_TIME, INDEXES, Scripts, run};
 use crate::db::{Deadline, Retry, column};
 use crate::error::Result;
-use crate::store::{Schema, Store};
+use crate::store::{FORMAT, Schema, Store};
 use crate::time::to_seconds;
 
 /// The files that take the tables from each format to the next. A released entry never changes, and a
@@ -26,9 +26,8 @@ const FORMAT_2: &[&str] = &[
 ];
 
 const INDEXED_COLUMNS: &str = include_str!("../store/sql/format_2/indexed_columns.sql");
-pub(super) const INDEXES: &str = include_str!("../store/sql/format_2/indexes.sql");
 
-pub(crate) const FORMAT: i32 = FORMATS.len() as i32;
+const _: () = assert!(FORMATS.len() == FORMAT as usize);
 
 /// Every migration replaces all the functions and views. A view, or a function in plain SQL, must come after
 /// whatever it calls.
@@ -83,16 +82,6 @@ const INDEX_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_s
 /// Stands for `{insert_plans}`: the part of those settings that an enqueue needs. Each one costs it time.
 const INSERT_PLANS: &str = "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off";
 
-/// How long a migration may run once it has its locks. It builds indexes, and sending it again would not help.
-pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
-
-/// The statements of an upgrade.
-pub(super) struct Scripts {
-    pub whole: String,
-    /// Only adds what the new indexes need, and leaves the format as it is.
-    pub indexed_columns: String,
-}
-
 impl Store {
     pub fn migration_sql(&self) -> String {
         let format =
@@ -133,15 +122,6 @@ impl Store {
                 })
             }
         })
-    }
-
-    pub fn check_schema(&self, limit: Deadline<'_>) -> Result<()> {
-        self.call(limit, Retry::Harmless, Schema::check)
-    }
-
-    /// Opens a connection, unless one is open.
-    pub fn reach(&self, limit: Deadline<'_>) -> Result<()> {
-        self.call(limit, Retry::Harmless, |_, _| Ok(()))
     }
 
     pub fn health(&self) -> Result<Health> {

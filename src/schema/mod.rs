@@ -1,6 +1,8 @@
 //! Installs and upgrades the database's schema.
 
+mod api;
+mod health;
 mod migrate;
 mod upgrade;
 
-pub(crate) use migrate::FORMAT;
+pub use health::Health;

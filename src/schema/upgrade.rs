@@ -7,10 +7,21 @@ use std::time::{Duration, Instant};
 
 use postgres::types::Type;
 
-use super::migrate::{BUILD_TIME, FORMAT, INDEXES, Scripts};
 use crate::db::{Connection, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::Schema;
+use crate::store::{FORMAT, Schema};
+
+/// How long a migration may run once it has its locks. It builds indexes, and sending it again would not help.
+pub(super) const BUILD_TIME: Duration = Duration::from_secs(3600);
+
+/// The statements of an upgrade.
+pub(super) struct Scripts {
+    pub whole: String,
+    /// Only adds what the new indexes need, and leaves the format as it is.
+    pub indexed_columns: String,
+}
+
+pub(super) const INDEXES: &str = include_str!("../store/sql/format_2/indexes.sql");
 
 /// Below this size, the migration itself builds the indexes in a fraction of a second.
 const LARGE_BYTES: i64 = 16 << 20;

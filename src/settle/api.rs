@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use postgres::GenericClient;
 
 use super::settlement::{Action, SettleResult, Settlement};
-use super::transaction::{ACK_AFTER_ROLLBACK, AckTransaction};
+use super::transaction::ACK_AFTER_ROLLBACK;
 use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::broker::Kind;
 use crate::error::{Error, ErrorKind, Result};
-use crate::lease::{Claim, RenewResult, Staged, Stop};
+use crate::lease::{AckTransaction, Claim, RenewResult, Staged, Stop};
 use crate::store::Store;
 use crate::task::{Envelope, Failed};
 

@@ -7,9 +7,7 @@ mod settlement;
 mod statement;
 mod transaction;
 
-pub(crate) use partial::Handled;
 pub(crate) use partial_statement::PartialSettlement;
-pub use settlement::Receipt;
-pub(crate) use settlement::{Action, SettleResult, Settlement, locked};
+pub(crate) use settlement::{Action, SettleResult, Settlement};
 pub(crate) use statement::Settler;
-pub(crate) use transaction::{ACK_AFTER_ROLLBACK, AckTransaction};
+pub(crate) use transaction::ACK_AFTER_ROLLBACK;

@@ -3,16 +3,8 @@
 use super::partial_statement::PartialSettlement;
 use super::settlement::{Action, Settlement};
 use crate::broker::{Keyed, Kind};
-use crate::lease::{Claim, Staged};
+use crate::lease::{Claim, Handled, Staged};
 use crate::task::Message;
-
-/// How far a holder has got through its batch.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Handled {
-    messages: usize,
-    /// How many follow-ups had been added by then.
-    follow_ups: usize,
-}
 
 impl Claim<Keyed> {
     /// Calls `handle` for each message in order, and [marks](Self::mark_handled) each as handled when that

@@ -3,31 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::lease::Place;
+use crate::error::{Error, Result};
+use crate::lease::{Lease, Place, Receipt};
 use crate::task::{State, TaskId};
 use crate::time::to_seconds;
-
-/// Names one claim, for the SQL function `ack(id, token)`.
-///
-/// With it, a claim can be acked in the transaction of any driver, such as Diesel's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Receipt {
-    pub(crate) id: i64,
-    pub(crate) token: i64,
-}
-
-impl Receipt {
-    /// The first argument. For a task it is the task's id; for a batch it names the key's lease.
-    pub fn id(&self) -> i64 {
-        self.id
-    }
-
-    /// The second argument. It changes each time the task or key is claimed.
-    pub fn token(&self) -> i64 {
-        self.token
-    }
-}
 
 #[derive(Clone)]
 pub(crate) enum Action {
@@ -91,12 +70,8 @@ impl SettleResult {
 
     /// Turns `Locked` into a transient error, so that the call is retried.
     pub(crate) fn fail_if_locked(self) -> Result<Self> {
-        if self == Self::Locked { Err(locked()) } else { Ok(self) }
+        if self == Self::Locked { Err(Error::locked()) } else { Ok(self) }
     }
-}
-
-pub(crate) fn locked() -> Error {
-    Error::new(ErrorKind::Conflict, "an open transaction has the task locked")
 }
 
 impl Settlement {
@@ -175,9 +150,41 @@ impl Clone for Settlement {
     }
 }
 
+impl Lease {
+    pub fn settlement(&self, action: Action) -> Settlement {
+        let mut settlement = Settlement::new(self.receipt, self.last, action);
+        settlement.place = self.place;
+        // The holder's own transaction can only have acked, so any other action that finds the claim gone is stale.
+        if matches!(settlement.action, Action::Ack { .. }) && self.is_maybe_acked() {
+            settlement.mark_in_doubt();
+        }
+        settlement
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use super::*;
+
+    fn lease(now: Instant) -> Lease {
+        Lease::new(Receipt { id: 1, token: 2 }, 1.into(), Duration::from_secs(30), now)
+    }
+
+    #[test]
+    fn a_batchs_settlement_names_its_last_message() {
+        assert_eq!(lease(Instant::now()).through(9.into()).settlement(Action::Ack { result: None }).last, 9.into());
+    }
+
+    #[test]
+    fn only_an_ack_is_in_doubt_after_an_ack_in_the_holders_transaction() {
+        let lease = lease(Instant::now());
+        assert!(!lease.settlement(Action::Ack { result: None }).is_in_doubt());
+        lease.mark_maybe_acked();
+        assert!(lease.settlement(Action::Ack { result: None }).is_in_doubt());
+        assert!(!lease.settlement(Action::Release { delay: Duration::ZERO }).is_in_doubt());
+    }
 
     #[test]
     fn a_word_or_state_from_a_newer_schema_is_not_a_lost_lease() {

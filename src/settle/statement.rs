@@ -1,6 +1,7 @@
 //! The statements that end claims.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,11 +9,11 @@ use postgres::types::Type;
 use postgres::{GenericClient, Row};
 
 use super::settlement::{Action, SettleResult, Settlement};
-use crate::db::{Connection, Deadline, Params, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency, column};
 use crate::enqueue::{Locks, enqueue_call};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Schema, Store, sparse, split_replies};
-use crate::task::Envelope;
+use crate::task::{Envelope, TaskId};
 
 /// The shared statement that settles many claims.
 pub(crate) struct Settler(pub Schema);
@@ -67,6 +68,14 @@ impl Statement for Settler {
 }
 
 impl Schema {
+    /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
+    pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
+        let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
+        let rows =
+            self.query(connection, "SELECT id, state FROM pgwake.inspect($1, 0)", &[(&ids, Type::INT8_ARRAY)])?;
+        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 1)?))).collect()
+    }
+
     /// Handles lost replies. A settlement that is in doubt may find its claim gone because its own earlier
     /// try committed, so its `Lost` is replaced by the result that the task's state implies.
     pub(super) fn resolve_doubts(
@@ -91,6 +100,10 @@ impl Schema {
 }
 
 impl Store {
+    fn settlements(&self) -> &Arc<Batcher<Settler>> {
+        self.parts.get_or_init(|| Batcher::new(Settler(self.schema.clone()), Urgency::Normal))
+    }
+
     /// Settles many claims in a shared statement, and returns a result for each. After an error, or a result
     /// of `Locked`, the same settlements can simply be sent again.
     pub fn settle_all(&self, deadline: Deadline<'_>, settlements: &Arc<Vec<Settlement>>) -> Result<Vec<SettleResult>> {
@@ -115,7 +128,7 @@ impl Store {
         // A lost report only makes the next attempt resume from an earlier one, so it must not stop the settlement.
         let one_try = Deadline { deadline: Instant::now(), ..deadline };
         drop(self.store_progress_of(one_try, unfinished.map(|settlement| settlement.receipt)));
-        let results = self.wrote(self.settlements.try_once(&self.pool, deadline, until, settlements.clone()));
+        let results = self.wrote(self.settlements().try_once(&self.pool, deadline, until, settlements.clone()));
         results.inspect_err(|error| note_lost_reply(settlements, error))
     }
 

@@ -4,15 +4,7 @@ use postgres::{Client, Transaction};
 
 use crate::broker::Kind;
 use crate::error::Error;
-use crate::lease::Claim;
-
-/// How the last call of `ack_transaction` ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AckTransaction {
-    Committed,
-    /// It was rolled back, or its commit was not confirmed.
-    Failed,
-}
+use crate::lease::{AckTransaction, Claim};
 
 pub(crate) const ACK_AFTER_ROLLBACK: &str =
     "the transaction of ack_transaction failed, so the task cannot be acked without it";

@@ -2,47 +2,31 @@
 
 mod schema;
 
-pub(crate) use schema::Schema;
+pub(crate) use schema::{FORMAT, Schema};
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::db::{Batcher, Connection, Deadline, Pool, Retry, Urgency};
-use crate::enqueue::Enqueuer;
+use crate::db::{Connection, Deadline, Pool, Retry, Urgency};
 use crate::error::{Error, Result};
-use crate::lease::ProgressBuffer;
-use crate::settle::Settler;
+use crate::parts::Parts;
 use crate::time::after;
-use crate::upkeep::Heartbeats;
 
 pub(crate) struct Store {
     pub schema: Schema,
     pub pool: Arc<Pool>,
-    pub progress: ProgressBuffer,
-    pub heartbeats: Heartbeats,
+    /// What the statements of other folders keep between calls, such as their batchers.
+    pub parts: Parts,
     pub timeout: Duration,
     grace: Duration,
     closed: AtomicBool,
     writes: AtomicU64,
-    pub enqueues: Arc<Batcher<Enqueuer>>,
-    pub settlements: Arc<Batcher<Settler>>,
 }
 
 impl Store {
     pub fn new(schema: Schema, pool: Arc<Pool>, timeout: Duration, grace: Duration) -> Self {
-        Self {
-            enqueues: Batcher::new(Enqueuer(schema.clone()), Urgency::Normal),
-            settlements: Batcher::new(Settler(schema.clone()), Urgency::Normal),
-            schema,
-            pool,
-            progress: ProgressBuffer::default(),
-            heartbeats: Heartbeats::default(),
-            timeout,
-            grace,
-            closed: false.into(),
-            writes: 0.into(),
-        }
+        Self { schema, pool, parts: Parts::default(), timeout, grace, closed: false.into(), writes: 0.into() }
     }
 
     /// The deadline of a call that takes no timeout.
@@ -62,6 +46,15 @@ impl Store {
 
     pub fn check_open(&self) -> Result<()> {
         if self.closed.load(Relaxed) { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    pub fn check_schema(&self, limit: Deadline<'_>) -> Result<()> {
+        self.call(limit, Retry::Harmless, Schema::check)
+    }
+
+    /// Opens a connection, unless one is open.
+    pub fn reach(&self, limit: Deadline<'_>) -> Result<()> {
+        self.call(limit, Retry::Harmless, |_, _| Ok(()))
     }
 
     /// Counts this broker's writes. A cached read is out of date once the count has changed.

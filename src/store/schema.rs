@@ -8,9 +8,11 @@ use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
 use crate::db;
 use crate::db::{Connection, Param, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
-use crate::schema::FORMAT;
 use crate::task::{GroupId, TaskId};
 use crate::wake::Topic;
+
+/// The stored format that this library reads and writes.
+pub(crate) const FORMAT: i32 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Schema {

@@ -18,7 +18,7 @@ pub(crate) use message::Details;
 pub use message::{Message, Progress};
 pub use new_task::NewTask;
 pub use options::OnDuplicate;
-pub(crate) use options::{Expiry, Options};
+pub(crate) use options::{Expiry, GroupRecord};
 pub use state::{Failed, State};
 
 /// Users' bytes. `Debug` shows only their number, since they may be large or private.

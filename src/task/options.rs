@@ -7,7 +7,6 @@ use super::id::GroupId;
 use super::new_task::NewTask;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_time};
 use crate::error::{Error, Result};
-use crate::group::GroupRecord;
 
 /// What an enqueue does when an unfinished task has its dedup key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,6 +39,15 @@ pub(crate) struct Options {
     pub require_success: bool,
     /// A group that is created by the statement which enqueues this task.
     pub new_group: Option<Box<GroupRecord>>,
+}
+
+/// What the database stores of a new group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct GroupRecord {
+    pub id: GroupId,
+    pub name: Option<String>,
+    pub keep: Option<Duration>,
+    pub is_closed: bool,
 }
 
 static NO_OPTIONS: Options = Options {

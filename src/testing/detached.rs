@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::broker::{Keyed, Kind, Plain};
-use crate::lease::{Claim, Lease, Stop};
-use crate::settle::Receipt;
+use crate::lease::{Claim, Lease, Receipt, Stop};
 use crate::task::{Details, Envelope, Message, Payload};
 
 impl Claim<Plain> {

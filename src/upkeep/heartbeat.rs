@@ -41,7 +41,7 @@ pub(crate) struct WorkerStatus {
 type StatusSource = Box<dyn Fn() -> Option<WorkerStatus> + Send + Sync>;
 
 #[derive(Default)]
-pub(crate) struct Heartbeats {
+pub(super) struct Heartbeats {
     /// Keyed by a number that each worker chooses for itself.
     workers: Mutex<HashMap<usize, Listed>>,
     /// Held while a statement is in flight, so that a heartbeat cannot bring back a worker that has left.
@@ -58,7 +58,7 @@ struct Listed {
     last_sent: Option<(WorkerStatus, Instant)>,
 }
 
-pub(crate) struct Heartbeat {
+pub(super) struct Heartbeat {
     id: i64,
     uptime: Duration,
     status: WorkerStatus,
@@ -111,23 +111,27 @@ pub(super) fn heartbeat_call<'a>(params: &mut Params<'a>, heartbeats: &'a [Heart
 }
 
 impl Store {
+    pub(super) fn heartbeats(&self) -> &Heartbeats {
+        self.parts.get_or_init(Heartbeats::default)
+    }
+
     /// How many workers have a free thread and the same queues as this broker's, as of the last heartbeat.
     pub fn similar_workers(&self) -> u32 {
-        self.heartbeats.similar_workers.load(Relaxed)
+        self.heartbeats().similar_workers.load(Relaxed)
     }
 
     /// Lists a worker from the next round of maintenance on.
     pub fn list_worker(&self, worker: usize, source: impl Fn() -> Option<WorkerStatus> + Send + Sync + 'static) {
         let id = (random_bits() >> 1).cast_signed();
         let listed = Listed { id, started_at: Instant::now(), source: Box::new(source), last_sent: None };
-        self.heartbeats.workers.lock().entry(worker).or_insert(listed);
+        self.heartbeats().workers.lock().entry(worker).or_insert(listed);
     }
 
     /// Takes a worker off the list, also after the broker was closed. It gives up at `latest`, or after a second.
     pub fn unlist_worker(&self, worker: usize, latest: Instant) {
         let end = latest.min(Instant::now() + LEAVE_TIMEOUT);
-        let _sending = self.heartbeats.sending.try_lock_until(end);
-        let Some(Listed { id, last_sent: Some(_), .. }) = self.heartbeats.workers.lock().remove(&worker) else {
+        let _sending = self.heartbeats().sending.try_lock_until(end);
+        let Some(Listed { id, last_sent: Some(_), .. }) = self.heartbeats().workers.lock().remove(&worker) else {
             return;
         };
         let (schema, now) = (self.schema.clone(), Instant::now());

@@ -4,6 +4,5 @@ mod heartbeat;
 mod statement;
 mod thread;
 
-pub(crate) use heartbeat::Heartbeats;
 pub(crate) use heartbeat::WorkerStatus;
-pub(crate) use thread::{Consumer, Maintenance};
+pub(crate) use thread::Consumer;

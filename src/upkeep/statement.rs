@@ -16,7 +16,7 @@ impl Store {
     ///
     /// The same statement stores the workers' heartbeats and, with `samples`, a sample of the backlogs.
     pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>, samples: bool) -> Result<Option<Duration>> {
-        let (heartbeats, _sending) = self.heartbeats.take_due();
+        let (heartbeats, _sending) = self.heartbeats().take_due();
         let (needed_in, similar_workers) = self.call(deadline, Retry::Harmless, move |schema, connection| {
             let mut params = Params::default();
             let (names, heartbeats) = (params.add(&queues, Type::TEXT_ARRAY), heartbeat_call(&mut params, &heartbeats));
@@ -36,7 +36,7 @@ impl Store {
             };
             Ok((column::<Option<f64>>(&row, 0)?.map(from_seconds), column::<Option<i32>>(&row, 1)?))
         })?;
-        similar_workers.inspect(|count| self.heartbeats.similar_workers.store(count.unsigned_abs(), Relaxed));
-        Ok(needed_in.into_iter().chain(self.heartbeats.is_settling().then_some(Duration::from_secs(1))).min())
+        similar_workers.inspect(|count| self.heartbeats().similar_workers.store(count.unsigned_abs(), Relaxed));
+        Ok(needed_in.into_iter().chain(self.heartbeats().is_settling().then_some(Duration::from_secs(1))).min())
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
+use crate::broker::Context;
 use crate::db::Deadline;
 use crate::error::{ErrorKind, Result};
 use crate::store::Store;
@@ -45,8 +46,14 @@ struct Shared {
     busy: AtomicBool,
 }
 
+impl Context {
+    pub fn maintenance(&self) -> &Maintenance {
+        self.parts.get_or_init(|| Maintenance::new(self.store.clone(), &self.notifier))
+    }
+}
+
 impl Maintenance {
-    pub fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
+    fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
         let (topic, (waker, wakes)) = (store.schema.maintenance_topic(), crossbeam_channel::bounded(1));
         let (closed, consumers, started, busy) = Default::default();
         let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, started, busy });

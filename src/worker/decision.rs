@@ -7,8 +7,8 @@ use super::handler::{Failure, Reason};
 use crate::bounds::storable;
 use crate::broker::Kind;
 use crate::error::Result;
-use crate::lease::Claim;
-use crate::settle::{ACK_AFTER_ROLLBACK, AckTransaction, Action, PartialSettlement, SettleResult, Settlement};
+use crate::lease::{AckTransaction, Claim};
+use crate::settle::{ACK_AFTER_ROLLBACK, Action, PartialSettlement, SettleResult, Settlement};
 use crate::store::Store;
 use crate::task::{Envelope, TaskId};
 

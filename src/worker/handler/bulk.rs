@@ -9,8 +9,7 @@ use std::time::Duration;
 use super::call::{Handler, Private};
 use super::failure::Failure;
 use crate::broker::{Kind, Plain};
-use crate::lease::Claim;
-use crate::settle::AckTransaction;
+use crate::lease::{AckTransaction, Claim};
 use crate::task::TaskId;
 
 pub(crate) const MAX_BULK_SIZE: usize = 10_000;

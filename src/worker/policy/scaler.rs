@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::admin::Stats;
 use crate::bounds::check_count;
+use crate::broker::Stats;
 use crate::error::{Error, Result};
 use crate::lease::PollInfo;
 

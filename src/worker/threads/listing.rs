@@ -24,7 +24,7 @@ impl Listing {
             let is_listening = notifier.upgrade()?.polling_reason().is_none();
             Some(worker.upgrade()?.status(broker, is_listening))
         });
-        context.maintenance.note_activity();
+        context.maintenance().note_activity();
         Some(Self { shared: shared.clone(), context })
     }
 }

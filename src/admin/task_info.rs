@@ -1,95 +1,9 @@
-//! What the database reports about tasks, queues and itself.
+//! What the database reports about one task.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::attempt::{Attempt, WaitReason};
 use crate::task::{GroupId, Headers, Payload, Progress, State, TaskId};
-
-/// A queue's load, over all processes and SQL producers.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Stats {
-    pub(crate) backlog: u64,
-    pub(crate) backlog_age: Duration,
-    pub(crate) add_rate: f64,
-    pub(crate) dispatch_rate: f64,
-}
-
-impl Stats {
-    /// Tasks or messages that are ready. Exact up to 10,000, and an estimate beyond.
-    ///
-    /// Messages that are behind a retry of their key are left out, because no worker could take them.
-    pub fn backlog(&self) -> u64 {
-        self.backlog
-    }
-
-    /// How long the oldest of them has been ready; zero if there is none.
-    pub fn backlog_age(&self) -> Duration {
-        self.backlog_age
-    }
-
-    /// Tasks that became ready per second, over the last 30 s. An estimate.
-    ///
-    /// A delayed task counts when it comes due, and so does each retry.
-    pub fn add_rate(&self) -> f64 {
-        self.add_rate
-    }
-
-    /// Tasks claimed per second, over the last 30 s. An estimate.
-    pub fn dispatch_rate(&self) -> f64 {
-        self.dispatch_rate
-    }
-}
-
-/// Everything about one queue name, plain tasks and keyed messages together.
-///
-/// The counts of long queues are [estimates](Self::is_exact).
-#[derive(Clone, Debug, PartialEq)]
-pub struct QueueInfo {
-    pub(crate) name: String,
-    pub(crate) stats: Stats,
-    pub(crate) running: u64,
-    pub(crate) scheduled: u64,
-    pub(crate) dead: u64,
-    pub(crate) paused: bool,
-    pub(crate) is_exact: bool,
-}
-
-impl QueueInfo {
-    /// The queue's name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its backlog and rates.
-    pub fn stats(&self) -> Stats {
-        self.stats
-    }
-
-    /// Tasks held under a lease.
-    pub fn running(&self) -> u64 {
-        self.running
-    }
-
-    /// Tasks waiting for a delay, a retry or a group, and messages behind a retry of their key.
-    pub fn scheduled(&self) -> u64 {
-        self.scheduled
-    }
-
-    /// Dead tasks.
-    pub fn dead(&self) -> u64 {
-        self.dead
-    }
-
-    /// Whether the queue is paused.
-    pub fn is_paused(&self) -> bool {
-        self.paused
-    }
-
-    /// Whether every task was counted. If not, the larger counts come from a sample.
-    pub fn is_exact(&self) -> bool {
-        self.is_exact
-    }
-}
 
 /// A stored task or keyed message, as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -257,58 +171,5 @@ impl TaskInfo {
     /// Its first failed attempt and the latest 19, oldest first. In a listing, this is empty.
     pub fn attempts(&self) -> &[Attempt] {
         &self.attempts
-    }
-}
-
-/// How a task ended, as [`Broker::wait`](crate::Broker::wait) reports it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// It was acked, with this result; empty if it had none.
-    Done(Vec<u8>),
-    /// It is dead, with this last error.
-    Dead(String),
-    /// It was cancelled.
-    Cancelled,
-    /// No such task is stored: the id is wrong, or the outcome has expired or was not kept.
-    Unknown,
-}
-
-/// What [`Broker::health`](crate::Broker::health) found.
-#[derive(Clone, Debug)]
-pub struct Health {
-    pub(crate) server_version: String,
-    pub(crate) encrypted: bool,
-    pub(crate) local: bool,
-    pub(crate) round_trip: Duration,
-    pub(crate) schema: crate::Result<()>,
-}
-
-impl Health {
-    /// The server's version, as it reports it.
-    pub fn server_version(&self) -> &str {
-        &self.server_version
-    }
-
-    /// Whether the connection uses TLS.
-    ///
-    /// With a [connector](crate::BrokerBuilder::connector), this is what the server says of its end.
-    pub fn is_encrypted(&self) -> bool {
-        self.encrypted
-    }
-
-    /// Whether the connection is a Unix socket or goes to a loopback address.
-    pub fn is_local(&self) -> bool {
-        self.local
-    }
-
-    /// The time that one trivial statement took.
-    pub fn round_trip(&self) -> Duration {
-        self.round_trip
-    }
-
-    /// Why this library cannot use the schema, with the cure; `None` if it can.
-    pub fn schema_problem(&self) -> Option<&crate::Error> {
-        self.schema.as_ref().err()
     }
 }

@@ -1,0 +1,54 @@
+//! What the database reports about one queue.
+
+use crate::broker::Stats;
+
+/// Everything about one queue name, plain tasks and keyed messages together.
+///
+/// The counts of long queues are [estimates](Self::is_exact).
+#[derive(Clone, Debug, PartialEq)]
+pub struct QueueInfo {
+    pub(crate) name: String,
+    pub(crate) stats: Stats,
+    pub(crate) running: u64,
+    pub(crate) scheduled: u64,
+    pub(crate) dead: u64,
+    pub(crate) paused: bool,
+    pub(crate) is_exact: bool,
+}
+
+impl QueueInfo {
+    /// The queue's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its backlog and rates.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// Tasks held under a lease.
+    pub fn running(&self) -> u64 {
+        self.running
+    }
+
+    /// Tasks waiting for a delay, a retry or a group, and messages behind a retry of their key.
+    pub fn scheduled(&self) -> u64 {
+        self.scheduled
+    }
+
+    /// Dead tasks.
+    pub fn dead(&self) -> u64 {
+        self.dead
+    }
+
+    /// Whether the queue is paused.
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    /// Whether every task was counted. If not, the larger counts come from a sample.
+    pub fn is_exact(&self) -> bool {
+        self.is_exact
+    }
+}
