@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::error::{Error, Result};
+
 /// What [`Broker::health`](crate::Broker::health) found.
 #[derive(Clone, Debug)]
 pub struct Health {
@@ -9,7 +11,7 @@ pub struct Health {
     pub(crate) encrypted: bool,
     pub(crate) local: bool,
     pub(crate) round_trip: Duration,
-    pub(crate) schema: crate::Result<()>,
+    pub(crate) schema: Result<()>,
 }
 
 impl Health {
@@ -36,7 +38,7 @@ impl Health {
     }
 
     /// Why this library cannot use the schema, with the cure; `None` if it can.
-    pub fn schema_problem(&self) -> Option<&crate::Error> {
+    pub fn schema_problem(&self) -> Option<&Error> {
         self.schema.as_ref().err()
     }
 }

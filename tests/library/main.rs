@@ -18,6 +18,7 @@ mod heartbeats;
 mod herd;
 mod input;
 mod keyed;
+mod layers;
 mod limits;
 #[cfg(feature = "local")]
 mod local;

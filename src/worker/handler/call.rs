@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::bulk::BulkHandler;
 use super::failure::Failure;
 use crate::broker::{Kind, Plain};
+use crate::error::Result;
 use crate::lease::Claim;
 use crate::task::Message;
 
@@ -22,7 +23,7 @@ pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
 
     /// Reports a mistake in how the handler was set up, before any task is claimed.
     #[doc(hidden)]
-    fn check(&self, _: Private) -> crate::Result<()> {
+    fn check(&self, _: Private) -> Result<()> {
         Ok(())
     }
 
