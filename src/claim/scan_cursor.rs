@@ -20,8 +20,9 @@ const SLOW_SEEK: Duration = Duration::from_micros(500);
 const REST: u32 = 50;
 const MAX_REST: Duration = Duration::from_secs(30);
 
-/// While rescans are spaced out, a poll that has caught up starts this long before the last claim's due time.
-/// So it finds the task of a transaction that committed up to this late. One that is later says so itself.
+/// A task's due time is set at its insert, but others see the task only at its commit, when the scan may have passed
+/// that time. So a poll that has caught up starts this long before the last claim's due time. A transaction that
+/// takes even longer to commit sends a `CommittedLate` notice, which rewinds the scan.
 const OVERLAP: Duration = Duration::from_secs(1);
 
 /// When `claim_short` has not been able to answer, this many polls do without it.

@@ -20,7 +20,8 @@ use crate::wake::WakeMode;
 ///
 /// It claims ahead only what its handlers should start within 50 ms, and at most 2,000 tasks and 8 MiB.
 /// What has not started after 100 ms is given back. A newly arrived high priority can be overtaken by
-/// that much. Only tasks on a first attempt that is not their last are claimed ahead.
+/// that much. A task is not claimed ahead for its last attempt, or once a retry's lease has run out, because a crash
+/// would cost it an attempt that it never started.
 ///
 /// A database outage never ends it. Dropping the last clone begins a shutdown, and does not wait for it.
 ///

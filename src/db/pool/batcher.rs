@@ -1,5 +1,6 @@
 //! Batches requests above the pool. Requests of one kind that are waiting for a connection are sent in
-//! one statement. A request is never delayed in the hope that others will arrive.
+//! one statement. A lone request is sent at once. Only enqueues that have just shared a statement make the next
+//! one wait, for at most `REFILL_WAIT`, so that their callers can join it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
