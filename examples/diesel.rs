@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 
     let welcome = broker.queue("welcome")?;
     while let Some(task) = welcome.fetch_blocking(Duration::ZERO)? {
-        let (email, receipt) = (std::str::from_utf8(task.payload())?, task.receipt()?);
+        let (email, receipt) = (std::str::from_utf8(task.payload())?, task.begin_external_ack()?);
         connection.transaction(|connection| {
             diesel::update(example_user::table.find(email)).set(example_user::welcomed.eq(true)).execute(connection)?;
             let ack = diesel::sql_query("SELECT pgwake.ack($1, $2)");

@@ -92,11 +92,12 @@ impl BulkOperation {
         // The oldest go first, so that retried messages keep their order in their key.
         let filter = Filter { states, newest_first: false, ..self.filter.clone() };
         let size = if self.is_dry_run { MAX_SEARCH_TASKS } else { STEP };
-        let found = self.store.find(&filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
+        let deadline = self.store.default_deadline();
+        let found = self.store.find(deadline, &filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
         let matched = found.ids.len() as u64;
         let changed = match self.is_dry_run || matched == 0 {
             true => matched,
-            false => self.store.apply(self.action, found.ids, filter.state_names())?,
+            false => self.store.apply(deadline, self.action, found.ids, filter.state_names())?,
         };
         self.count += changed;
         self.skipped += matched.saturating_sub(changed);

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use postgres::types::Type;
 
 use super::bulk::BulkAction;
-use crate::db::{Connection, Param, Retry, column};
+use crate::db::{Connection, Deadline, Param, Retry, column};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::Store;
 
@@ -23,7 +23,13 @@ struct Tries {
 
 impl Store {
     /// Applies `action` to those of the tasks that are still in one of `states`, and returns how many.
-    pub fn apply(&self, action: BulkAction, ids: Vec<i64>, states: Vec<&'static str>) -> Result<u64> {
+    pub fn apply(
+        &self,
+        deadline: Deadline<'_>,
+        action: BulkAction,
+        ids: Vec<i64>,
+        states: Vec<&'static str>,
+    ) -> Result<u64> {
         let sql = self.schema.qualify(match action {
             BulkAction::Retry => "SELECT retried FROM pgwake.retry_dead($1)",
             BulkAction::Cancel => "SELECT pgwake.cancel_tasks($1, $2)",
@@ -33,7 +39,7 @@ impl Store {
             }
         });
         let tries = Mutex::default();
-        let count = self.call(self.default_deadline(), Retry::Idempotent, move |_, connection| {
+        let count = self.call(deadline, Retry::Idempotent, move |_, connection| {
             try_step(connection, &tries, &sql, &[(&ids, Type::INT8_ARRAY), (&states, Type::TEXT_ARRAY)])
         });
         self.wrote(count).map(i64::unsigned_abs)

@@ -122,10 +122,11 @@ impl Broker {
 
     fn group_failures(&self, filter: &Filter, limit: usize, mut next: Option<Cursor>) -> Result<FailureReport> {
         check_count("limit", limit, usize::MAX)?;
-        let (mut groups, mut examined) = (BTreeMap::new(), 0);
+        let (deadline, mut groups, mut examined) = (self.store().default_deadline(), BTreeMap::new(), 0);
         loop {
-            let found = self.store().find(filter, MAX_SEARCH_TASKS, MAX_SEARCH_TASKS.min(limit - examined), next)?;
-            for group in self.store().group_failures(found.ids)? {
+            let found =
+                self.store().find(deadline, filter, MAX_SEARCH_TASKS, MAX_SEARCH_TASKS.min(limit - examined), next)?;
+            for group in self.store().group_failures(deadline, found.ids)? {
                 match groups.entry((group.queue.clone(), group.pattern.clone())) {
                     Entry::Vacant(entry) => _ = entry.insert(group),
                     Entry::Occupied(entry) => entry.into_mut().absorb(group),

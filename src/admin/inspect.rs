@@ -4,9 +4,7 @@ use postgres::Row;
 use postgres::types::{FromSqlOwned, Type};
 
 use super::attempt::{Attempt, WaitReason};
-use super::cursor::Cursor;
 use super::outcome::Outcome;
-use super::page::Page;
 use super::queue_info::QueueInfo;
 use super::task_info::TaskInfo;
 use crate::broker::Stats;
@@ -116,44 +114,6 @@ impl Schema {
         let rows = self.query(connection, sql, &[(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4)])?;
         rows.iter().map(task_from).collect()
     }
-
-    /// The ids of one page, and where the next starts unless this is the last.
-    fn page(
-        &self,
-        connection: &mut Connection,
-        queue: &str,
-        state: State,
-        size: usize,
-        after: Option<&Cursor>,
-    ) -> Result<(Vec<i64>, Option<Cursor>)> {
-        let row = self.query_one(
-            connection,
-            "SELECT * FROM pgwake.page($1, $2, $3, $4, $5, $6, $7, $8)",
-            &[
-                (&queue, Type::TEXT),
-                (&state.as_str(), Type::TEXT),
-                (&i32::try_from(size).unwrap_or(i32::MAX), Type::INT4),
-                (&after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
-                (&after.map(|cursor| cursor.source == 1), Type::BOOL),
-                (&after.map(|cursor| cursor.priority), Type::INT2),
-                (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
-                (&after.map(|cursor| cursor.id), Type::INT8),
-            ],
-        )?;
-        let ids: Vec<i64> = column(&row, 5)?;
-        if ids.len() < size {
-            return Ok((ids, None));
-        }
-        let cursor = Cursor {
-            as_of: column(&row, "as_of")?,
-            queue: queue.into(),
-            source: column::<bool>(&row, "after_keyed")?.into(),
-            priority: column::<Option<_>>(&row, "after_priority")?.unwrap_or_default(),
-            at: column(&row, "after_at")?,
-            id: column(&row, "after_id")?,
-        };
-        Ok((ids, Some(cursor)))
-    }
 }
 
 impl Store {
@@ -167,8 +127,13 @@ impl Store {
     }
 
     /// Counts the named queues, or all. It is exact up to 10,000 tasks, unless it `prefers_sample`.
-    pub fn overview(&self, names: Option<Vec<String>>, prefers_sample: bool) -> Result<Vec<QueueInfo>> {
-        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+    pub fn overview(
+        &self,
+        deadline: Deadline<'_>,
+        names: Option<Vec<String>>,
+        prefers_sample: bool,
+    ) -> Result<Vec<QueueInfo>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.queue_overview($1, $2)";
             schema
                 .query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&prefers_sample, Type::BOOL)])?
@@ -179,9 +144,12 @@ impl Store {
     }
 
     pub fn all_queues(&self) -> Result<Vec<QueueInfo>> {
-        let mut queues = self.overview(None, true)?;
+        let deadline = self.default_deadline();
+        let mut queues = self.overview(deadline, None, true)?;
         for estimated in Vec::from_iter(queues.iter_mut().filter(|queue| !queue.is_exact)).chunks_mut(QUEUES_AT_ONCE) {
-            for counted in self.overview(Some(estimated.iter().map(|queue| queue.name.clone()).collect()), false)? {
+            for counted in
+                self.overview(deadline, Some(estimated.iter().map(|queue| queue.name.clone()).collect()), false)?
+            {
                 if let Some(queue) = estimated.iter_mut().find(|queue| queue.name == counted.name) {
                     **queue = counted;
                 }
@@ -198,8 +166,13 @@ impl Store {
     }
 
     /// Reads tasks for a listing. It leaves out those that have left `states` since their ids were found.
-    pub(crate) fn previews(&self, ids: Vec<i64>, states: Vec<&'static str>) -> Result<Vec<TaskInfo>> {
-        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+    pub(crate) fn previews(
+        &self,
+        deadline: Deadline<'_>,
+        ids: Vec<i64>,
+        states: Vec<&'static str>,
+    ) -> Result<Vec<TaskInfo>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.task_details($1, $2, false) WHERE state = ANY ($3)";
             let params: [Param<'_>; 3] =
                 [(&ids, Type::INT8_ARRAY), (&PREVIEW_BYTES, Type::INT4), (&states, Type::TEXT_ARRAY)];
@@ -207,19 +180,15 @@ impl Store {
         })
     }
 
-    pub fn list(&self, queue: &str, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
-        let queue = queue.to_owned();
-        let (ids, next) = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            schema.page(connection, &queue, state, size, after.as_ref())
-        })?;
-        Ok(Page { tasks: self.previews(ids, vec![state.as_str()])?, next, stopped_at_bound: false })
-    }
-
     /// Reads a task's outcome, which is `None` while the task is unfinished.
     pub fn outcome(&self, deadline: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
             let rows = schema.query(connection, "SELECT * FROM pgwake.outcome($1)", &[(&id.get(), Type::INT8)])?;
-            let Some(row) = rows.first() else { return Ok(Some(Outcome::Unknown)) };
+            let Some(row) = rows.first() else {
+                return Err(Error::invalid(
+                    "it is not stored: the id is wrong, or its outcome has expired or had no keep option",
+                ));
+            };
             match state_from(column(row, 0)?)? {
                 State::Done => Ok(Some(Outcome::Done(column::<Option<_>>(row, 3)?.unwrap_or_default()))),
                 State::Dead => Ok(Some(Outcome::Dead(column::<Option<_>>(row, 2)?.unwrap_or_default()))),

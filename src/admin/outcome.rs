@@ -19,8 +19,6 @@ pub enum Outcome {
     Dead(String),
     /// It was cancelled.
     Cancelled,
-    /// No such task is stored: the id is wrong, or the outcome has expired or was not kept.
-    Unknown,
 }
 
 impl Broker {
@@ -28,8 +26,8 @@ impl Broker {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an unfinished task that was enqueued without
-    /// [`keep`](crate::NewTask::keep).
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the task has no outcome to wait for: it was enqueued without
+    /// [`keep`](crate::NewTask::keep), its outcome has expired, or the id is wrong.
     ///
     /// # Example
     ///

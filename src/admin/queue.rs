@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::bulk::{BulkAction, BulkOperation};
 use super::cursor::Cursor;
-use super::filter::Filter;
+use super::filter::{Filter, MAX_SEARCH_TASKS};
 use super::page::Page;
 use super::queue_info::QueueInfo;
 use crate::bounds::check_count;
@@ -26,8 +26,10 @@ impl<K: Kind> Queue<K> {
     }
 
     fn count(&self, prefers_sample: bool) -> Result<QueueInfo> {
-        let mut queues =
-            self.store().overview(Some(vec![self.name().into()]), prefers_sample).map_err(self.doing("describing"))?;
+        let mut queues = self
+            .store()
+            .overview(self.store().default_deadline(), Some(vec![self.name().into()]), prefers_sample)
+            .map_err(self.doing("describing"))?;
         queues.pop().ok_or_else(|| Error::new(ErrorKind::Database, "the server returned no row"))
     }
 
@@ -43,10 +45,8 @@ impl<K: Kind> Queue<K> {
 
     /// Up to `size` of the tasks in `state`, from the start or from where an earlier page ended.
     ///
-    /// A task that stays in the state is listed exactly once, whatever happens to the others. Waiting
-    /// tasks come by priority and due time, finished ones by when they finished, and running ones by id.
-    /// A page costs the same however long the queue is, except one of running tasks, which reads all
-    /// unfinished ones.
+    /// It is a [search](crate::Broker::search) for this queue and state that goes on until its page is full.
+    /// So a page of running tasks may read all of the queue's unfinished ones.
     ///
     /// # Errors
     ///
@@ -70,8 +70,9 @@ impl<K: Kind> Queue<K> {
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn list(&self, state: State, size: usize, after: Option<Cursor>) -> Result<Page> {
-        let listed =
-            check_count("size", size, 10_000).and_then(|()| self.store().list(self.name(), state, size, after));
+        let filter = Filter::new().queue(self.name()).state(state);
+        let listed = check_count("size", size, MAX_SEARCH_TASKS)
+            .and_then(|()| self.store().search_until_full(&filter, size, after));
         listed.map_err(self.doing("listing"))
     }
 

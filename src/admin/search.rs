@@ -8,7 +8,7 @@ use super::failures::FailureGroup;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use super::page::Page;
 use super::task_info::TaskInfo;
-use crate::db::{Retry, column};
+use crate::db::{Deadline, Retry, column};
 use crate::error::Result;
 use crate::store::Store;
 use crate::task::State;
@@ -46,11 +46,18 @@ fn group_from(row: &Row) -> Result<FailureGroup> {
 
 impl Store {
     /// Finds the ids of up to `size` tasks, and examines at most `bound` tasks to do so.
-    pub fn find(&self, filter: &Filter, size: usize, bound: usize, after: Option<Cursor>) -> Result<Found> {
+    pub fn find(
+        &self,
+        deadline: Deadline<'_>,
+        filter: &Filter,
+        size: usize,
+        bound: usize,
+        after: Option<Cursor>,
+    ) -> Result<Found> {
         filter.check()?;
         let filter = filter.clone();
         let [size, bound] = [size, bound].map(|count| i32::try_from(count).unwrap_or(i32::MAX));
-        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let after = after.as_ref();
             let row = schema.query_one(
                 connection,
@@ -87,22 +94,41 @@ impl Store {
     }
 
     pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
-        let Found { ids, next, .. } = self.find(filter, size, MAX_SEARCH_TASKS, after)?;
+        let deadline = self.default_deadline();
+        let Found { ids, next, .. } = self.find(deadline, filter, size, MAX_SEARCH_TASKS, after)?;
         let stopped_at_bound = next.is_some() && ids.len() < size;
-        Ok(Page { tasks: self.previews(ids, filter.state_names())?, next, stopped_at_bound })
+        Ok(Page { tasks: self.previews(deadline, ids, filter.state_names())?, next, stopped_at_bound })
+    }
+
+    /// As [`search`](Self::search), but it goes on past the bound until the page is full.
+    pub fn search_until_full(&self, filter: &Filter, size: usize, mut next: Option<Cursor>) -> Result<Page> {
+        let (deadline, mut ids) = (self.default_deadline(), Vec::new());
+        loop {
+            let found = self.find(deadline, filter, size - ids.len(), MAX_SEARCH_TASKS, next)?;
+            ids.extend(found.ids);
+            next = found.next;
+            if next.is_none() || ids.len() >= size {
+                return Ok(Page {
+                    tasks: self.previews(deadline, ids, filter.state_names())?,
+                    next,
+                    stopped_at_bound: false,
+                });
+            }
+        }
     }
 
     pub fn longest_running(&self, queue: Option<&str>, limit: usize) -> Result<Vec<TaskInfo>> {
         let (queue, limit) = (queue.map(str::to_owned), i32::try_from(limit).unwrap_or(i32::MAX));
-        let ids = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+        let deadline = self.default_deadline();
+        let ids = self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT pgwake.longest_running($1, $2)";
             column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&limit, Type::INT4)])?, 0)
         })?;
-        self.previews(ids, vec![State::Running.as_str()])
+        self.previews(deadline, ids, vec![State::Running.as_str()])
     }
 
-    pub fn group_failures(&self, ids: Vec<i64>) -> Result<Vec<FailureGroup>> {
-        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+    pub fn group_failures(&self, deadline: Deadline<'_>, ids: Vec<i64>) -> Result<Vec<FailureGroup>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.group_failures($1)";
             schema.query(connection, sql, &[(&ids, Type::INT8_ARRAY)])?.iter().map(group_from).collect()
         })

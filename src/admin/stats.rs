@@ -18,7 +18,7 @@ impl<K: Kind> Queue<K> {
     }
 
     /// The statistics that this process saw in the last 3 s, or else those of [`describe`](Self::describe).
-    pub fn recent_stats(&self) -> Result<Stats> {
+    pub(crate) fn recent_stats(&self) -> Result<Stats> {
         self.source().stats.recent(Instant::now()).map_or_else(|| self.describe(), Ok)
     }
 }
@@ -36,6 +36,8 @@ impl Broker {
     /// The queues share one sample of the tables, so counts become [estimates](QueueInfo::is_exact) sooner.
     /// Use it for anything that refreshes itself.
     pub fn overview(&self) -> Result<Vec<QueueInfo>> {
-        self.store().overview(None, true).map_err(|error| error.context("listing queues"))
+        self.store()
+            .overview(self.store().default_deadline(), None, true)
+            .map_err(|error| error.context("listing queues"))
     }
 }

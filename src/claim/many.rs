@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::bounds::check_count;
 use crate::broker::{Kind, Queue};
+use crate::db::Deadline;
 use crate::error::Result;
 use crate::lease::Claim;
 use crate::settle::SettleResult;
@@ -46,14 +47,16 @@ impl<K: Kind> Queue<K> {
     /// A claim that has a result or follow-ups, or that came from another broker, takes a statement of its own.
     #[must_use = "each ack can fail"]
     pub fn ack_many(&self, claims: impl IntoIterator<Item = Claim<K>>) -> Vec<Result<()>> {
-        let (mut claims, mut results) = (claims.into_iter().peekable(), Vec::new());
+        // The iterator may fetch or handle as it goes, and that time is not the server's.
+        let (mut claims, mut results) = (Vec::from_iter(claims).into_iter().peekable(), Vec::new());
+        let deadline = self.store().default_deadline();
         while claims.peek().is_some() {
-            self.ack_chunk(claims.by_ref().take(ACKS_PER_STATEMENT).collect(), &mut results);
+            self.ack_chunk(deadline, claims.by_ref().take(ACKS_PER_STATEMENT).collect(), &mut results);
         }
         results
     }
 
-    fn ack_chunk(&self, claims: Vec<Claim<K>>, results: &mut Vec<Result<()>>) {
+    fn ack_chunk(&self, deadline: Deadline<'static>, claims: Vec<Claim<K>>, results: &mut Vec<Result<()>>) {
         let store = self.store();
         let can_share = |claim: &Claim<K>| {
             claim.queue.as_ref().is_some_and(|queue| std::ptr::eq(queue.store(), store))
@@ -62,13 +65,13 @@ impl<K: Kind> Queue<K> {
         let shared = Vec::from_iter(claims.iter().map(can_share));
         let acks = claims.iter().zip(&shared).filter(|(_, shared)| **shared).map(|(claim, _)| claim.take_ack().0);
         let acks = Arc::new(Vec::from_iter(acks));
-        let settled = if acks.is_empty() { Ok(Vec::new()) } else { store.settle_all(store.default_deadline(), &acks) };
+        let settled = if acks.is_empty() { Ok(Vec::new()) } else { store.settle_all(deadline, &acks) };
 
         let mut acks = acks.iter().enumerate();
         results.extend(claims.into_iter().zip(shared).map(|(claim, shared)| {
-            let Some((index, ack)) = shared.then(|| acks.next()).flatten() else { return claim.ack() };
+            let Some((index, ack)) = shared.then(|| acks.next()).flatten() else { return claim.ack_by(|_| deadline) };
             let finish = |_: &_| match settled.as_ref().map_err(Clone::clone)?.get(index) {
-                Some(SettleResult::Locked) | None => store.settle(ack.clone()),
+                Some(SettleResult::Locked) | None => store.settle(deadline, ack.clone()),
                 Some(&result) => Ok(result),
             };
             claim.apply("acking", SettleResult::Done, finish).map(drop)

@@ -113,7 +113,7 @@ impl<K: Kind> Queue<K> {
     }
 
     fn send(&self, tasks: impl Iterator<Item = Envelope>) -> Result<Vec<Enqueued>> {
-        self.store().enqueue(tasks).map_err(self.doing("enqueueing to"))
+        self.store().enqueue(self.store().default_deadline(), tasks).map_err(self.doing("enqueueing to"))
     }
 
     fn send_in(&self, client: &mut impl GenericClient, tasks: impl Iterator<Item = Envelope>) -> Result<Vec<Enqueued>> {

@@ -7,7 +7,7 @@ use postgres::types::{ToSql, Type};
 
 use super::new_groups::new_group_arguments;
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
-use crate::db::{Batcher, Connection, Params, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency, column};
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store, sparse, split_replies};
 use crate::task::{Enqueued, Envelope, Expiry, NewTask, OnDuplicate};
@@ -175,7 +175,7 @@ impl Store {
         Ok(batch)
     }
 
-    pub fn enqueue(&self, tasks: impl IntoIterator<Item = Envelope>) -> Result<Vec<Enqueued>> {
+    pub fn enqueue(&self, deadline: Deadline<'_>, tasks: impl IntoIterator<Item = Envelope>) -> Result<Vec<Enqueued>> {
         self.check_open()?;
         let tasks = self.check_batch(tasks)?;
         if tasks.is_empty() {
@@ -186,8 +186,8 @@ impl Store {
             |task: &NewTask| task.dedup_key.is_some() || task.options().group.or(task.options().after_group).is_some();
         let alone = tasks.len() > SHARED_TASKS || tasks.iter().any(|envelope| may_wait(&envelope.task));
         self.wrote(match alone {
-            true => self.enqueues().call_alone(&self.pool, self.default_deadline(), Retry::Never, tasks),
-            false => self.enqueues().call(&self.pool, self.default_deadline(), Retry::Never, tasks),
+            true => self.enqueues().call_alone(&self.pool, deadline, Retry::Never, tasks),
+            false => self.enqueues().call(&self.pool, deadline, Retry::Never, tasks),
         })
     }
 

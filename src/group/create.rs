@@ -74,10 +74,11 @@ impl Broker {
 
     fn create_group(&self, group: NewGroup, is_closed: bool) -> Result<Group> {
         group.check()?;
-        let id = self.store().next_group_id()?;
+        let deadline = self.store().default_deadline();
+        let id = self.store().next_group_id(deadline)?;
         match group.into_tasks(id, is_closed) {
-            (record, tasks) if tasks.is_empty() => self.store().create_empty_group(record)?,
-            (_, tasks) => drop(self.store().enqueue(tasks)?),
+            (record, tasks) if tasks.is_empty() => self.store().create_empty_group(deadline, record)?,
+            (_, tasks) => drop(self.store().enqueue(deadline, tasks)?),
         }
         Ok(self.group(id))
     }
@@ -117,7 +118,9 @@ impl<K: Kind> Claim<K> {
     pub fn follow_up_group(&self, group: NewGroup) -> Result<GroupId> {
         group.check()?;
         let id = match self.store() {
-            Some(store) => store.next_group_id().map_err(|error| error.context("staging a group"))?,
+            Some(store) => {
+                store.next_group_id(store.default_deadline()).map_err(|error| error.context("staging a group"))?
+            }
             // A detached claim has no database, and its follow-ups are only inspected.
             None => GroupId::from(0),
         };

@@ -86,8 +86,8 @@ impl Schema {
 
 impl Store {
     /// Draws an id for a group that a later statement creates.
-    pub fn next_group_id(&self) -> Result<GroupId> {
-        self.call(self.default_deadline(), Retry::Harmless, |schema, connection| {
+    pub fn next_group_id(&self, deadline: Deadline<'_>) -> Result<GroupId> {
+        self.call(deadline, Retry::Harmless, |schema, connection| {
             column::<i64>(&schema.query_one(connection, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
         })
     }
@@ -96,8 +96,8 @@ impl Store {
         column::<i64>(&self.schema.query_in(client, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
     }
 
-    pub fn create_empty_group(&self, record: GroupRecord) -> Result<()> {
-        self.call_with_doubt(self.default_deadline(), Retry::Idempotent, move |schema, connection, in_doubt| {
+    pub fn create_empty_group(&self, deadline: Deadline<'_>, record: GroupRecord) -> Result<()> {
+        self.call_with_doubt(deadline, Retry::Idempotent, move |schema, connection, in_doubt| {
             let mut params = Params::default();
             let sql = format!("SELECT pgwake.create_groups({})", record_arguments(&mut params, &[&record]));
             match schema.query(connection, &sql, &params.list()) {
@@ -125,31 +125,33 @@ impl Store {
     }
 
     pub fn cancel_group(&self, id: GroupId) -> Result<u64> {
-        self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
+        let deadline = self.default_deadline();
+        self.wrote(self.call(deadline, Retry::Idempotent, move |schema, connection| {
             schema.query(connection, "SELECT pgwake.begin_group_cancel($1)", &[(&id.get(), Type::INT8)]).map(drop)
         }))?;
-        self.for_members(id, GroupTasks::Unfinished, "SELECT pgwake.cancel_members($1)")
+        self.for_members(deadline, id, GroupTasks::Unfinished, "SELECT pgwake.cancel_members($1)")
     }
 
     pub fn retry_dead_members(&self, id: GroupId) -> Result<u64> {
-        self.group(self.default_deadline(), id)?.ok_or_else(Error::unknown_group)?;
-        self.for_members(id, GroupTasks::Dead, "SELECT retried FROM pgwake.retry_dead($1)")
+        let deadline = self.default_deadline();
+        self.group(deadline, id)?.ok_or_else(Error::unknown_group)?;
+        self.for_members(deadline, id, GroupTasks::Dead, "SELECT retried FROM pgwake.retry_dead($1)")
     }
 
-    /// Runs `sql` on each page of the members' ids, and sums the counts that it returns.
-    fn for_members(&self, id: GroupId, kind: GroupTasks, sql: &'static str) -> Result<u64> {
+    /// Runs `sql` on each page of the members' ids, and sums the counts that it returns. The first page
+    /// shares `deadline` with what came before it. Each later one gets a new timeout, or no large group could finish.
+    fn for_members(&self, mut deadline: Deadline<'_>, id: GroupId, kind: GroupTasks, sql: &'static str) -> Result<u64> {
         let (mut total, mut after) = (0, 0);
         loop {
-            let step =
-                self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-                    let ids = schema.group_task_ids(connection, id, kind, STEP, after)?;
-                    let Some(&last) = ids.last() else { return Ok(None) };
-                    let count: i64 = column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY)])?, 0)?;
-                    Ok(Some((count, last)))
-                }))?;
+            let step = self.wrote(self.call(deadline, Retry::Idempotent, move |schema, connection| {
+                let ids = schema.group_task_ids(connection, id, kind, STEP, after)?;
+                let Some(&last) = ids.last() else { return Ok(None) };
+                let count: i64 = column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY)])?, 0)?;
+                Ok(Some((count, last)))
+            }))?;
             let Some((count, last)) = step else { return Ok(total) };
             total += count.unsigned_abs();
-            after = last;
+            (after, deadline) = (last, self.default_deadline());
         }
     }
 

@@ -48,6 +48,8 @@ pub(crate) struct Staged {
     pub follow_ups: Vec<Envelope>,
     pub handled: Option<Handled>,
     pub transaction: Option<AckTransaction>,
+    /// Whether `ack_in` has returned an error, which leaves the holder's transaction unable to commit.
+    pub ack_in_failed: bool,
 }
 
 /// How far a holder has got through its batch.
@@ -112,7 +114,8 @@ impl<K: Kind> Claim<K> {
     ///
     /// From now on the task may be acked without this library seeing it. So it takes no result or follow-up,
     /// and an [`ack`](Self::ack) that finds it gone counts as a success. Failing or releasing a task that is
-    /// gone is still a [`LeaseLost`](crate::ErrorKind::LeaseLost) error.
+    /// gone is still a [`LeaseLost`](crate::ErrorKind::LeaseLost) error. If a worker's handler calls this and returns
+    /// `Ok` although no such ack was committed, the attempt fails.
     ///
     /// # Errors
     ///
@@ -125,15 +128,6 @@ impl<K: Kind> Claim<K> {
         }
         self.lease.mark_maybe_acked();
         Ok(self.lease.receipt)
-    }
-
-    /// The earlier name of [`begin_external_ack`](Self::begin_external_ack), with the same effects on the task.
-    ///
-    /// # Errors
-    ///
-    /// A result or a follow-up has been set.
-    pub fn receipt(&self) -> Result<Receipt> {
-        self.begin_external_ack()
     }
 
     /// Why the holder should stop, if it should. It does no I/O.

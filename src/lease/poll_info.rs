@@ -31,8 +31,8 @@ impl PollInfo {
 
     /// The queue's statistics, if this process has seen any in the last 3 s.
     ///
-    /// They ride along on a claim about once a second. [`Queue::recent_stats`](crate::Queue::recent_stats)
-    /// asks for them when there are none.
+    /// They ride along on a claim about once a second. [`Queue::describe`](crate::Queue::describe) asks the
+    /// server for them.
     pub fn stats(&self) -> Option<Stats> {
         self.stats
     }

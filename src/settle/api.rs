@@ -9,6 +9,7 @@ use super::settlement::{Action, SettleResult, Settlement};
 use super::transaction::ACK_AFTER_ROLLBACK;
 use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::broker::Kind;
+use crate::db::Deadline;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lease::{AckTransaction, Claim, RenewResult, Staged, Stop};
 use crate::store::Store;
@@ -26,6 +27,11 @@ impl<K: Kind> Claim<K> {
     /// [`LeaseLost`](ErrorKind::LeaseLost) if the task was cancelled or claimed again. The same goes
     /// for every method that settles or extends.
     pub fn ack(self) -> Result<()> {
+        self.ack_by(Store::default_deadline)
+    }
+
+    /// Acks within the deadline that `deadline` gives, so that the acks of one call can share it.
+    pub(crate) fn ack_by(self, deadline: impl Fn(&Store) -> Deadline<'static>) -> Result<()> {
         match self.ack_transaction_state() {
             Some(AckTransaction::Committed) => return Ok(()),
             Some(AckTransaction::Failed) => return Err(Error::invalid(ACK_AFTER_ROLLBACK)),
@@ -33,8 +39,8 @@ impl<K: Kind> Claim<K> {
         }
         let (ack, follow_ups) = self.take_ack();
         self.apply("acking", SettleResult::Done, |store| match follow_ups.is_empty() {
-            true => store.settle(ack),
-            false => store.hand_off(&ack, follow_ups),
+            true => store.settle(deadline(store), ack),
+            false => store.hand_off(deadline(store), &ack, follow_ups),
         })
         .map(drop)
     }
@@ -65,9 +71,8 @@ impl<K: Kind> Claim<K> {
     /// Acks as part of your transaction, so that your writes, your enqueues and the ack commit together.
     ///
     /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
-    /// nobody can take the task over. A worker's handler may do this too. It must commit before it
-    /// returns `Ok`, which acks in any case. [`ack_transaction`](Self::ack_transaction) is safer, because it
-    /// knows whether the transaction committed.
+    /// nobody can take the task over. If a worker's handler calls this and returns `Ok` although the transaction
+    /// did not commit, the attempt fails. [`ack_transaction`](Self::ack_transaction) does the whole transaction for you.
     ///
     /// # Errors
     ///
@@ -89,7 +94,7 @@ impl<K: Kind> Claim<K> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
-        self.send_ack_in(client)?;
+        self.send_ack_in(client).inspect_err(|_| self.staged.lock().ack_in_failed = true)?;
         self.lease.mark_maybe_acked();
         Ok(())
     }
@@ -122,7 +127,7 @@ impl<K: Kind> Claim<K> {
 
     /// Gives the work back without spending an attempt, to be due after `delay`.
     ///
-    /// With no delay, a task keeps its place in the queue, unless its lease was renewed or extended.
+    /// With no delay, a task keeps its place in the queue.
     /// Nothing overtakes a batch's messages meanwhile.
     pub fn release(self, delay: Duration) -> Result<()> {
         self.apply("releasing", SettleResult::Retry, |store| self.send(store, Action::Release { delay })).map(drop)
@@ -162,7 +167,7 @@ impl<K: Kind> Claim<K> {
     fn send(&self, store: &Store, action: Action) -> Result<SettleResult> {
         match self.partial_settlement(&action) {
             Some(part) => store.settle_part(&part),
-            None => store.settle(self.lease.settlement(action)),
+            None => store.settle(store.default_deadline(), self.lease.settlement(action)),
         }
     }
 

@@ -39,6 +39,8 @@ pub(crate) struct Settlement {
     pub place: Option<Place>,
     /// Whether this action may already have committed, in which case a missing claim is not a lost lease.
     in_doubt: AtomicBool,
+    /// Whether the holder may have acked in its own transaction, in which case the result is `Done`.
+    unless_acked: bool,
 }
 
 /// What became of a settlement.
@@ -76,12 +78,27 @@ impl SettleResult {
 
 impl Settlement {
     pub fn new(receipt: Receipt, last: TaskId, action: Action) -> Self {
-        Self { receipt, last, action, place: None, in_doubt: false.into() }
+        Self { receipt, last, action, place: None, in_doubt: false.into(), unless_acked: false }
     }
 
     /// Gives a claim back without spending an attempt.
     pub fn give_back(receipt: Receipt, last: TaskId) -> Self {
         Self::new(receipt, last, Action::Release { delay: Duration::ZERO })
+    }
+
+    /// Makes this a failure that applies only if the holder's own ack did not commit. An ack in its place would
+    /// finish a task whose writes were rolled back.
+    pub fn unless_acked(self) -> Self {
+        Self { unless_acked: true, ..self }
+    }
+
+    pub fn is_unless_acked(&self) -> bool {
+        self.unless_acked
+    }
+
+    /// Whether this holder may itself have ended the claim, so that a missing claim need not be a lost lease.
+    pub(super) fn may_have_ended(&self) -> bool {
+        self.unless_acked || self.is_in_doubt()
     }
 
     pub fn mark_in_doubt(&self) {
@@ -136,6 +153,8 @@ impl Settlement {
     pub(super) fn infer_result(&self, state: Option<&str>) -> SettleResult {
         let Ok(state) = state.map(str::parse).transpose() else { return SettleResult::Unknown };
         match (&self.action, state) {
+            (_, None | Some(State::Done)) if self.unless_acked => SettleResult::Done,
+            _ if self.unless_acked && !self.is_in_doubt() => SettleResult::Lost,
             (Action::Ack { .. }, None | Some(State::Done)) => SettleResult::Done,
             (Action::Ack { .. }, _) | (_, Some(State::Cancelled)) => SettleResult::Lost,
             (Action::Fail { .. } | Action::DeadLetter { .. }, Some(State::Dead)) => SettleResult::Dead,

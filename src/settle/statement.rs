@@ -85,7 +85,7 @@ impl Schema {
         results: &mut [SettleResult],
     ) -> Result<()> {
         let mut doubtful = Vec::from_iter(settlements.iter().zip(results));
-        doubtful.retain(|(settlement, result)| **result == SettleResult::Lost && settlement.is_in_doubt());
+        doubtful.retain(|(settlement, result)| **result == SettleResult::Lost && settlement.may_have_ended());
         if doubtful.is_empty() {
             return Ok(());
         }
@@ -111,8 +111,8 @@ impl Store {
     }
 
     /// Settles one claim in a shared statement, and retries while its row is locked.
-    pub fn settle(&self, settlement: Settlement) -> Result<SettleResult> {
-        let (deadline, settlements) = (self.default_deadline(), Arc::new(vec![settlement]));
+    pub fn settle(&self, deadline: Deadline<'_>, settlement: Settlement) -> Result<SettleResult> {
+        let settlements = Arc::new(vec![settlement]);
         deadline.retry(Retry::Idempotent, |until, _| {
             self.try_settle(deadline, until, &settlements)?.pop().unwrap_or(SettleResult::Unknown).fail_if_locked()
         })
@@ -134,7 +134,12 @@ impl Store {
 
     /// Acks and enqueues the follow-ups in one statement. After an error the same ack can be sent again,
     /// because only the try that ends the claim adds the follow-ups.
-    pub fn hand_off(&self, ack: &Settlement, follow_ups: Vec<Envelope>) -> Result<SettleResult> {
+    pub fn hand_off(
+        &self,
+        deadline: Deadline<'_>,
+        ack: &Settlement,
+        follow_ups: Vec<Envelope>,
+    ) -> Result<SettleResult> {
         let (schema, sent, follow_ups) = (self.schema.clone(), ack.clone(), self.check_batch(follow_ups)?);
         let run = move |connection: &mut Connection, in_doubt| {
             if in_doubt {
@@ -152,7 +157,7 @@ impl Store {
             schema.resolve_doubts(connection, &[&sent], &mut results)?;
             Ok(results[0])
         };
-        let result = self.wrote(self.pool.run(self.default_deadline(), Retry::Idempotent, Urgency::Normal, run));
+        let result = self.wrote(self.pool.run(deadline, Retry::Idempotent, Urgency::Normal, run));
         result.inspect_err(|error| note_lost_reply(std::slice::from_ref(ack), error))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::broker::{Kind, Queue};
 use crate::error::{Error, Result};
 use crate::task::TaskId;
-use crate::worker::{Decision, Ending, Handler, Private, catch_panic, ending_of, keep_values};
+use crate::worker::{Decision, Ending, Handler, Private, catch_panic, ending_of, error_of, keep_values};
 
 /// These end a test whose tasks keep making new ones.
 const MAX_CALLS: usize = 100_000;
@@ -80,11 +80,12 @@ impl<K: Kind> Queue<K> {
             let Decision { id, request, .. } = Decision::new(&claim, catch_panic(|| handler.handle(&claim)));
             let result = request.send(self.store()).map_err(self.doing("settling a task of"))?;
             let message = claim.all_messages().iter().find(|message| message.id() == id);
+            let ending = ending_of(request.settlement(), result, true);
             runs.push(InlineRun {
                 id,
                 job_name: message.and_then(|message| message.job_name()).map(String::from),
-                ending: ending_of(request.settlement(), result, true),
-                error: request.settlement().error().map(String::from),
+                ending,
+                error: error_of(request.settlement(), ending).map(String::from),
             });
         }
         Ok(runs)

@@ -12,6 +12,9 @@ use crate::settle::{ACK_AFTER_ROLLBACK, Action, PartialSettlement, SettleResult,
 use crate::store::Store;
 use crate::task::{Envelope, TaskId};
 
+const ACK_NOT_COMMITTED: &str =
+    "the handler returned Ok, but the transaction in which it was to ack did not commit, so its writes are missing";
+
 /// How one claim is to be settled.
 pub(crate) struct Decision {
     /// The task, the batch's first message, or the message at fault.
@@ -41,6 +44,11 @@ impl Decision {
                 return Self { id, attempt, request: Request::Committed(claim.take_ack().0) };
             }
             (Some(AckTransaction::Failed), Ok(())) => Failure::from(ACK_AFTER_ROLLBACK),
+            (None, Ok(())) if claim.lease().is_maybe_acked() => {
+                let settlement = claim.lease().settlement(claim.failure(ACK_NOT_COMMITTED.into())).unless_acked();
+                return Self { id, attempt, request: Request::Shared(settlement) };
+            }
+            (None, Ok(())) if claim.staged.lock().ack_in_failed => Failure::from(ACK_NOT_COMMITTED),
             (None, Ok(())) => {
                 let request = match claim.take_ack() {
                     (ack, follow_ups) if follow_ups.is_empty() => Request::Shared(ack),
@@ -76,12 +84,17 @@ impl Request {
     /// Settles the claim from this thread.
     pub fn send(&self, store: &Store) -> Result<SettleResult> {
         match self {
-            Self::Shared(settlement) => store.settle(settlement.clone()),
-            Self::HandOff(ack, follow_ups) => store.hand_off(ack, follow_ups.clone()),
+            Self::Shared(settlement) => store.settle(store.default_deadline(), settlement.clone()),
+            Self::HandOff(ack, follow_ups) => store.hand_off(store.default_deadline(), ack, follow_ups.clone()),
             Self::Partial(part) => store.settle_part(part),
             Self::Committed(_) => Ok(SettleResult::Done),
         }
     }
+}
+
+/// The failure to report with `ending`. A settlement that found its task acked by the handler has stored none.
+pub(crate) fn error_of(settlement: &Settlement, ending: Ending) -> Option<&str> {
+    settlement.error().filter(|_| !settlement.is_unless_acked() || matches!(ending, Ending::Retry | Ending::Dead))
 }
 
 /// What `result` means for a claim. `started` is whether its handler was called.

@@ -22,7 +22,7 @@ mod state;
 mod threads;
 
 pub use builder::WorkerBuilder;
-pub(crate) use decision::{Decision, ending_of};
+pub(crate) use decision::{Decision, ending_of, error_of};
 pub use event::{Ending, Event, Obstacle};
 pub use handle::Worker;
 #[cfg(feature = "json")]

@@ -5,6 +5,7 @@ mod support;
 
 mod bulk;
 mod connections;
+mod deadlines;
 mod failover;
 mod grants;
 mod listener;

@@ -51,14 +51,20 @@ fn a_worker_answers_a_keyed_request() {
 }
 
 #[test]
-fn an_unknown_or_expired_id_is_an_outcome_and_an_unkept_one_an_error() {
+fn waiting_for_an_outcome_that_is_not_kept_is_refused_before_and_after_the_task_ends() {
     let db = Db::new();
-    assert_eq!(db.broker.wait(404.into(), NEVER).unwrap(), Some(Outcome::Unknown));
+    let is_refused = |id| {
+        let waited = db.broker.wait(id, NEVER);
+        waited.is_err_and(|error| error.kind() == ErrorKind::InvalidInput && error.to_string().contains("keep"))
+    };
+    assert!(is_refused(404.into()));
     let brief = db.queue().enqueue(NewTask::new("x").keep(ms(1))).unwrap().id();
     fetch(&db.queue()).ack().unwrap();
-    eventually("it expires", || db.broker.wait(brief, NEVER).unwrap() == Some(Outcome::Unknown));
+    eventually("it expires", || is_refused(brief));
     let unkept = db.queue().enqueue("x").unwrap().id();
-    assert!(db.broker.wait(unkept, NEVER).unwrap_err().to_string().contains("keep"));
+    assert!(is_refused(unkept));
+    fetch(&db.queue()).ack().unwrap();
+    assert!(is_refused(unkept));
 }
 
 #[test]

@@ -83,9 +83,9 @@ fn a_follow_up_that_no_ack_would_carry_is_refused() {
     queue.enqueue_many(["x"; 4]).unwrap();
     let [with_result, with_follow_up, acked, foreign] = [0; 4].map(|_| fetch(&queue));
     with_result.set_result("r").unwrap();
-    refused(with_result.receipt(), &["leave out"]);
+    refused(with_result.begin_external_ack(), &["leave out"]);
     with_follow_up.follow_up(queue.envelope("next")).unwrap();
-    refused(with_follow_up.receipt(), &["leave out"]);
+    refused(with_follow_up.begin_external_ack(), &["leave out"]);
     acked.ack_in(&mut db.client()).unwrap();
     refused(acked.ack_with([queue.envelope("next")]), &["already be acked"]);
     let elsewhere =

@@ -286,7 +286,7 @@ fn plain_sql_enqueues_with_named_options_and_acks() {
     assert_eq!((task.id().get(), task.payload()), (id, "é".as_bytes()));
     assert_eq!(fetch(&queue).payload(), [0, 255]);
     assert!(is_empty(&queue));
-    let receipt = task.receipt().unwrap();
+    let receipt = task.begin_external_ack().unwrap();
     let ack = db.sql(&format!(r"SELECT pgwake.ack({}, {}, result => '\r')", receipt.id(), receipt.token()));
     db.execute(&ack);
     assert_eq!(db.count(r"tasks WHERE state = 'done' AND result = '\x5c72' AND max_attempts = 2 AND priority = 3"), 1);

@@ -18,7 +18,7 @@ fn a_stale_release_or_failure_is_refused_after_an_external_ack_was_begun() {
     for end in endings {
         db.queue().enqueue("x").unwrap();
         let stale = fetch(&db.queue());
-        assert_eq!(stale.receipt().unwrap(), stale.begin_external_ack().unwrap());
+        stale.begin_external_ack().unwrap();
         db.expire_leases();
         let current = fetch(&db.queue());
         assert_eq!(end(stale).unwrap_err().kind(), ErrorKind::LeaseLost);

@@ -61,7 +61,7 @@ fn statistics_ride_on_a_claim_and_describe_is_shared() {
     let queue = broker.queue("q").unwrap();
     queue.enqueue_many(["x"; 5]).unwrap();
     assert_eq!(fetch(&queue).poll_info().stats().unwrap().backlog(), 4);
-    assert_eq!((queue.recent_stats().unwrap().backlog(), proxy.count(".describe(")), (4, 0));
+    assert_eq!(proxy.count(".describe("), 0);
 
     let start = std::time::Instant::now();
     thread::scope(|scope| {

@@ -82,6 +82,36 @@ fn a_handler_may_ack_in_its_own_transaction() {
 }
 
 #[test]
+fn a_handler_whose_own_ack_did_not_commit_fails_although_it_returns_ok() {
+    let db = Db::new();
+    let ways = ["rolled back", "aborted", "never sent", "committed"];
+    db.queue().enqueue_many(ways.map(|way| NewTask::new(way).max_attempts(1))).unwrap();
+    let (broker, (ended, endings)) = (db.broker.clone(), unbounded());
+    let worker = Worker::builder(&db.queue()).threads(1).on_event(move |event| {
+        if let Event::Ended { ending, error, .. } = event {
+            ended.send((ending, error.map(|error| error.contains("did not commit")))).unwrap();
+        }
+    });
+    let last = worker.run_until_empty(move |task| {
+        let mut client = broker.open_client()?;
+        let mut transaction = client.transaction()?;
+        match task.payload() {
+            b"rolled back" => task.ack_in(&mut transaction)?,
+            b"aborted" => {
+                assert!(transaction.batch_execute("SELECT 1 / 0").is_err() && task.ack_in(&mut transaction).is_err())
+            }
+            b"never sent" => _ = task.begin_external_ack()?,
+            _ => return Ok(task.ack_in(&mut transaction).map(|()| transaction.commit())??),
+        }
+        Ok(transaction.rollback()?)
+    });
+    last.unwrap();
+    let failed = (Ending::Dead, Some(true));
+    assert_eq!(Vec::from_iter(endings.try_iter()), [failed, failed, failed, (Ending::Done, None)]);
+    assert_eq!(db.count("tasks WHERE state = 'dead' AND payload <> 'committed'"), 3);
+}
+
+#[test]
 fn long_handlers_run_once_on_two_connections_although_one_sits_in_its_transaction() {
     let db = Db::new();
     let (proxy, _) = db.behind_proxy();

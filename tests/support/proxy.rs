@@ -19,6 +19,8 @@ pub enum Fault {
     LoseReply,
     /// The server runs it, and the link then stalls until `resume`.
     StallReply,
+    /// The server runs it, and its reply comes this much later.
+    SlowReply(Duration),
 }
 
 /// Dropping it cuts its connections.
@@ -300,8 +302,10 @@ impl Shared {
         let mut pending = Vec::new();
         loop {
             let message = read_message(&mut reader, 1)?;
-            match link.on_reply.lock().take() {
+            let fault = link.on_reply.lock().take();
+            match fault {
                 Some(Fault::LoseReply) => return Ok(()),
+                Some(Fault::SlowReply(delay)) => std::thread::sleep(delay),
                 Some(_) => link.stalled.store(true, SeqCst),
                 None => {}
             }

@@ -253,7 +253,7 @@ fn every_call<K: Either>(link: &Link) -> Result<()> {
 
     roles.put::<K>("calls", task())?;
     let claim = roles.fetch::<K>("calls")?;
-    let receipt = claim.receipt()?;
+    let receipt = claim.begin_external_ack()?;
     client.execute("SELECT pgwake.ack($1, $2)", &[&receipt.id(), &receipt.token()])?;
     (0..20).try_for_each(|_| roles.put::<K>("calls", task()).map(drop))?;
     let last = Worker::builder(&roles.consumer::<K>("calls")?).threads(4).run_until_empty(|_| Ok(()))?;

@@ -31,7 +31,7 @@ pub fn run(&Args { id, timeout }: &Args, database: &Database, format: Format) ->
     database::check(&broker)?;
     let outcome = match broker.wait(id, timeout.unwrap_or(Duration::MAX)) {
         Err(error) if error.kind() == ErrorKind::InvalidInput => {
-            bail!("the outcome of task {id} will not be kept; enqueue it with --keep")
+            bail!("there is no task {id} whose outcome is kept: the id is wrong, it has expired, or it had no --keep")
         }
         outcome => outcome?,
     };
@@ -40,7 +40,7 @@ pub fn run(&Args { id, timeout }: &Args, database: &Database, format: Format) ->
         Some(Outcome::Dead(error)) => (Exit::Dead, "dead", None, Some(error)),
         Some(Outcome::Cancelled) => (Exit::Cancelled, "cancelled", None, None),
         None => (Exit::Unfinished, "unfinished", None, None),
-        Some(_) => bail!("there is no task {id}: the id is wrong, or its outcome has expired or was not kept"),
+        Some(_) => bail!("task {id} ended in a way that this command does not know"),
     };
     match (format, result) {
         (Format::Json, result) => {

@@ -11,7 +11,7 @@ use crate::error::{ErrorKind, Result};
 use crate::settle::{SettleResult, Settlement};
 use crate::task::TaskId;
 use crate::thread::spawn;
-use crate::worker::decision::ending_of;
+use crate::worker::decision::{ending_of, error_of};
 use crate::worker::event::{Ending, Event};
 use crate::worker::policy::Refused;
 use crate::worker::runner::ServedQueue;
@@ -143,7 +143,7 @@ pub(super) fn report(
     result: SettleResult,
 ) -> Ending {
     let ending = ending_of(settlement, result, ran_for.is_some());
-    let (queue, error) = (&*queue.name, settlement.error());
+    let (queue, error) = (&*queue.name, error_of(settlement, ending));
     match (ending, error.unwrap_or_default()) {
         (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),
         (Ending::Retry, why) => log::warn!("task {id} of queue {queue:?} failed, and will be retried: {why:?}"),

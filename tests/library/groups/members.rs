@@ -175,7 +175,7 @@ fn sql_alone_can_open_fill_close_and_read_a_group() {
     assert_eq!(row(), "import closed 3 0 1");
     for _ in 0..3 {
         let task = fetch(&db.queue());
-        let receipt = task.receipt().unwrap();
+        let receipt = task.begin_external_ack().unwrap();
         db.execute(&format!("SELECT pgwake.ack({}, {})", receipt.id(), receipt.token()));
     }
     assert_eq!(row(), "import finished 3 3 0 t");

@@ -182,7 +182,7 @@ impl Run {
 
     fn wait(&self, id: i64) {
         let expected = match self.oracle.items.get(&id).map(|item| (item.phase, item.kept)) {
-            None => Ok(Some(Outcome::Unknown)),
+            None => Err(ErrorKind::InvalidInput),
             Some((Phase::Done, _)) => Ok(Some(Outcome::Done(Vec::new()))),
             Some((Phase::Cancelled, _)) => Ok(Some(Outcome::Cancelled)),
             Some((Phase::Dead, _)) => {
