@@ -8,6 +8,8 @@ mod pool;
 mod prepared;
 mod retry;
 
+#[cfg(all(unix, feature = "local"))]
+pub(crate) use connect::PRIVATE_SOCKET_PREFIX;
 pub(crate) use connect::{Connector, Dialer, StuckThreads, Target};
 pub(crate) use connection::{Connection, Param, column, query, quote_identifier};
 pub(crate) use params::Params;

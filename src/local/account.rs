@@ -54,7 +54,7 @@ impl Account {
 
     /// Makes the account the owner of `path` and of everything under it, unless it owns `path` already.
     pub fn take_over(self, path: &Path) -> Result<()> {
-        let Self::Borrowed { uid, gid } = self else { return Ok(()) };
+        let Self::Borrowed { uid, .. } = self else { return Ok(()) };
         let metadata = path.symlink_metadata().at(path)?;
         if metadata.uid() == uid {
             return Ok(());
@@ -65,6 +65,12 @@ impl Account {
                 self.take_over(&entry.at(path)?.path())?;
             }
         }
+        self.give(path)
+    }
+
+    /// Makes a borrowed account the owner of `path` alone.
+    pub fn give(self, path: &Path) -> Result<()> {
+        let Self::Borrowed { uid, gid } = self else { return Ok(()) };
         std::os::unix::fs::lchown(path, Some(uid), Some(gid)).at(path)
     }
 

@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,13 +11,17 @@ use std::process::Command;
 use super::directory::{Directory, open_private};
 use super::lock::Lock;
 use super::programs::{Programs, major_version};
-use super::{AtPath, DISK_FULL, STEP_TIMEOUT, poll};
+use super::repair::repair;
+use super::{AtPath, DISK_FULL, STEP_TIMEOUT, out_of_reach, poll};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The number in the socket's name. No TCP port is opened.
 pub(super) const PORT: u16 = 5432;
 
 const DATA: &str = "data";
+
+const IF_DAMAGED: &str = "if the directory was copied while it was in use, or has lost files, restore it from a copy \
+    that was made while no command ran, or delete it to start again without its tasks";
 
 /// `initdb` writes here, and the result is renamed once it is on disk, so [`DATA`] is always complete.
 const UNFINISHED_DATA: &str = "data.new";
@@ -52,6 +56,29 @@ impl<'a> Cluster<'a> {
         Ok(Self { directory, programs, path, handle, log })
     }
 
+    /// Removes the `postmaster.pid` of a server that is not running on this directory. After a copy it names the
+    /// original's server, which the supervisor would stop. The caller must hold the start lock.
+    pub fn forget_absent_server(&self) -> Result<()> {
+        let (lock, data) = (self.directory.lock("server")?, self.path.join(DATA));
+        if !lock.try_exclusive()? {
+            return Ok(());
+        }
+        let pid_file = data.join("postmaster.pid");
+        let pid = std::fs::read_to_string(&pid_file).ok().and_then(|text| text.lines().next()?.parse::<u32>().ok());
+        let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+        // A server works in its data directory. A second one on the same files would destroy them.
+        let is_running =
+            |pid: &u32| identity(format!("/proc/{pid}/cwd").as_ref()).is_some_and(|it| Some(it) == identity(&data));
+        if let Some(pid) = pid.filter(is_running) {
+            return Err(Error::invalid(format!(
+                "its lock files were removed or replaced while its server, process {pid}, was running; \
+                 let the commands that are using it end, or interrupt them, and then try again"
+            )));
+        }
+        lock.unlock();
+        ignore_missing(std::fs::remove_file(&pid_file)).at(&pid_file)
+    }
+
     /// Returns once the server accepts connections, and starts it unless it is running.
     ///
     /// The programs hold `pipe`, the supervisor's, until they are done. If this process is killed
@@ -60,15 +87,19 @@ impl<'a> Cluster<'a> {
         let lock = self.directory.lock("server")?;
         poll("a server that another process is starting or stopping", || {
             if !lock.try_exclusive()? {
-                return Ok(self.is_ready(runtime).then_some(()));
+                return Ok(self.is_ready(runtime)?.then_some(()));
             }
             if self.log.metadata().is_ok_and(|metadata| metadata.len() > MAX_LOG_BYTES) {
                 self.log.set_len(0).at(self.directory.path())?;
             }
             if !self.path.join(DATA).exists() {
-                self.create(&lock, pipe)?;
+                return self.create(&lock, pipe).and_then(|()| self.start(runtime, &lock, pipe)).map(Some);
             }
-            self.start(runtime, &lock, pipe).map(Some)
+            repair(&self.path.join(DATA), self.directory.account)?;
+            self.start(runtime, &lock, pipe).map(Some).map_err(|error| match error.kind() {
+                ErrorKind::Database => Error::new(ErrorKind::Database, format!("{error}; {IF_DAMAGED}")),
+                _ => error,
+            })
         })
     }
 
@@ -103,11 +134,18 @@ impl<'a> Cluster<'a> {
         if is_denied { error.explained(ErrorKind::InvalidInput, cure) } else { error }
     }
 
-    fn is_ready(&self, runtime: &Path) -> bool {
-        let pid_file = std::fs::read_to_string(self.path.join(DATA).join("postmaster.pid")).unwrap_or_default();
+    fn is_ready(&self, runtime: &Path) -> Result<bool> {
+        let says_ready = || {
+            let pid_file = std::fs::read_to_string(self.path.join(DATA).join("postmaster.pid")).unwrap_or_default();
+            pid_file.lines().nth(7).is_some_and(|status| status.trim() == "ready")
+        };
+        let socket = runtime.join(format!(".s.PGSQL.{PORT}"));
         // A server that was killed leaves its status behind, so the socket must answer too.
-        pid_file.lines().nth(7).is_some_and(|status| status.trim() == "ready")
-            && UnixStream::connect(runtime.join(format!(".s.PGSQL.{PORT}"))).is_ok()
+        match says_ready().then(|| UnixStream::connect(&socket)) {
+            // A server changes its status before it removes its socket, so somebody else has removed this one.
+            Some(Err(error)) if error.kind() == io::ErrorKind::NotFound && says_ready() => Err(out_of_reach()),
+            connected => Ok(connected.is_some_and(|connected| connected.is_ok())),
+        }
     }
 
     fn create(&self, lock: &Lock, pipe: &File) -> Result<()> {

@@ -3,8 +3,9 @@
 //! | File | Holds |
 //! |---|---|
 //! | `cluster/data/` | PostgreSQL's data directory. |
+//! | `cluster/data.empty` | The data directory's empty files, while the server is stopped. |
 //! | `server.log` | The output of PostgreSQL's programs. |
-//! | `runtime` | The path of the runtime directory, which holds the socket and the supervisor's pipe. |
+//! | `runtime` | The path of the runtime directory, which holds the socket and the supervisor's pipe, and whose it is. |
 //! | `start.lock` | A lock that is held while a process starts or joins the server. |
 //! | `users.lock` | A lock that all users of the server share. |
 //! | `server.lock` | A lock that every PostgreSQL process inherits. |
@@ -20,9 +21,12 @@ use rustix::fs::OFlags;
 use super::AtPath;
 use super::account::Account;
 use super::lock::Lock;
+use crate::db::PRIVATE_SOCKET_PREFIX;
 use crate::error::{Error, Result};
 
-const RUNTIME_PREFIX: &str = "pgwake-local-";
+/// The names in a server's directory. It may hold the user's own files beside these.
+const OWN_NAMES: [&str; 8] =
+    ["cluster", "server.log", "runtime", "start.lock", "users.lock", "server.lock", "supervisor.lock", ".gitignore"];
 
 /// A socket's path may have 103 bytes on macOS, and we add 38 to that of the temporary directory.
 const MAX_TEMPORARY_PATH_BYTES: usize = 64;
@@ -48,10 +52,15 @@ impl Directory {
             let ignore = path.join(".gitignore");
             std::fs::write(&ignore, "*\n").at(&ignore)?;
         }
+        // Without this check, `--local .` would overwrite a project's own `runtime` or `server.log`.
+        let taken = ["cluster", "server.log", "runtime"].into_iter().find(|name| path.join(name).exists());
+        if let Some(name) = taken.filter(|_| !holds_server(&path)) {
+            return Err(Error::invalid(format!("it has a {name:?} that is not a server's; choose a new directory")));
+        }
         let owner = path.join("users.lock").symlink_metadata().map(|metadata| metadata.uid()).ok();
         if let Some(owner) = owner.filter(|&owner| owner != rustix::process::geteuid().as_raw()) {
             return Err(Error::invalid(format!(
-                "it belongs to user {owner}; run as that user, or choose another directory"
+                "it belongs to user {owner}; run as that user, take it over with `chown -R`, or choose another directory"
             )));
         }
         Ok(Self { path, account, is_temporary: false })
@@ -74,26 +83,48 @@ impl Directory {
             return Ok(path);
         }
         let (path, record) = (new_runtime_directory(self.account)?, self.path.join("runtime"));
-        let mut file = open_private(&record)?;
-        let written = file.set_len(0).and_then(|()| file.write_all(path.as_os_str().as_encoded_bytes()));
+        let (mut file, text) = (open_private(&record)?, format!("{}\n{}", path.display(), self.identity()?));
+        let written = file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
         written.at(&record).inspect_err(|_| drop(std::fs::remove_dir(&path)))?;
         Ok(path)
     }
 
-    /// Returns the recorded runtime directory, if it is still there and still private.
+    /// Tells this directory from a copy of it. The identity survives a move, as the running server does.
+    fn identity(&self) -> Result<String> {
+        let path = self.path.join("users.lock");
+        path.metadata().map(|metadata| format!("{} {}", metadata.dev(), metadata.ino())).at(&path)
+    }
+
+    /// Returns the recorded runtime directory, if it is this directory's own, is still there and is still private.
     pub fn existing_runtime(&self) -> Option<PathBuf> {
         if self.is_temporary {
             return Some(self.path.clone());
         }
         let record = std::fs::read_to_string(self.path.join("runtime")).ok()?;
+        // A copy of a live directory has the original's record, and would take over its socket.
+        let (path, _) = record.split_once('\n').filter(|(_, owner)| self.identity().is_ok_and(|own| own == *owner))?;
         // The supervisor deletes this path, so a damaged record must not be believed.
-        let path = PathBuf::from(record);
-        let is_ours = is_plain(&path) && path.file_name()?.to_str()?.starts_with(RUNTIME_PREFIX);
+        let path = PathBuf::from(path);
+        let is_ours = is_plain(&path) && path.file_name()?.to_str()?.starts_with(PRIVATE_SOCKET_PREFIX);
         // After a reboot, another user could have made a directory of the same name.
         let metadata = path.symlink_metadata().ok()?;
         let is_private = metadata.is_dir() && metadata.uid() == self.account.uid() && metadata.mode() & 0o077 == 0;
         (is_ours && is_private).then_some(path)
     }
+}
+
+/// Whether a server has been started in `directory`. Either file may be missing: one is empty, and one comes late.
+pub(super) fn holds_server(directory: &Path) -> bool {
+    directory.join("users.lock").exists() || directory.join("cluster/data/PG_VERSION").exists()
+}
+
+/// Whether `path` is a server's directory, or one of the server's files in it.
+pub(super) fn is_of_server(path: &Path) -> bool {
+    // Another program may have a `users.lock` too, and its files are not ours to hide.
+    let is_server = |directory: &Path| directory.join("cluster").is_dir() && holds_server(directory);
+    let is_own = |entry: &&Path| entry.file_name().is_some_and(|name| OWN_NAMES.iter().any(|own| name == *own));
+    (!path.as_os_str().is_empty() && is_server(path))
+        || path.ancestors().filter(is_own).filter_map(Path::parent).any(is_server)
 }
 
 /// Opens a file that only its owner can use, for reading and appending, and creates it if it is missing.
@@ -112,7 +143,7 @@ fn new_runtime_directory(account: Account) -> Result<PathBuf> {
             || is_open_to_all(&preferred, 0o003) && preferred.ancestors().all(|path| is_open_to_all(path, 0o001)));
     let parent = if is_usable { preferred } else { "/tmp".into() };
     let mut builder = tempfile::Builder::new();
-    builder.prefix(RUNTIME_PREFIX).rand_bytes(10).permissions(Permissions::from_mode(0o700));
+    builder.prefix(PRIVATE_SOCKET_PREFIX).rand_bytes(10).permissions(Permissions::from_mode(0o700));
     let directory = builder.tempdir_in(&parent).at(&parent)?;
     account.take_over(directory.path())?;
     Ok(directory.keep())

@@ -5,6 +5,7 @@
 //! | `server.rs` | The public handle, and the order of the steps that start or join a server. |
 //! | `directory.rs` | The files of a server, and the directory that holds its socket. |
 //! | `cluster.rs` | Creates the data directory, and starts PostgreSQL on it. |
+//! | `repair.rs` | Undoes what archivers and other tools do to a data directory. |
 //! | `supervisor.rs` | The process that stops the server after its last user. |
 //! | `programs.rs`, `account.rs` | Which programs run, and as whom. |
 //! | `lock.rs` | File locks, which tell whether a process is alive without trusting a process id. |
@@ -15,6 +16,7 @@ mod directory;
 mod isolated;
 mod lock;
 mod programs;
+mod repair;
 mod server;
 mod supervisor;
 
@@ -30,6 +32,14 @@ use crate::error::{Error, ErrorKind, Result};
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 
 const DISK_FULL: &str = "the disk is full; free at least 100 MB, or choose a directory on another disk";
+
+fn out_of_reach() -> Error {
+    Error::invalid(
+        "it is running, but its socket is out of reach: the temporary directory was cleaned, or the server belongs to \
+         another container or to a hard-linked copy; let the commands that are using it end, or interrupt them, and \
+         then try again",
+    )
+}
 
 /// Repeats `attempt` until it returns a value, for at most [`STEP_TIMEOUT`].
 fn poll<T>(waiting_for: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {

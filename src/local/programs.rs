@@ -20,8 +20,15 @@ const PACKAGE_DIRECTORIES: [&str; 6] = [
     "/Applications/Postgres.app/Contents/Versions/{}/bin",
 ];
 
-const HOW_TO_INSTALL: &str = "install it (`apt install postgresql`, `dnf install postgresql-server` or \
-    `brew install postgresql`), or set PG_BIN to the directory that holds initdb";
+/// Package managers, each with the command that installs the programs. The first also stands in for an unknown one.
+const INSTALLERS: [(&str, &str); 6] = [
+    ("apt", "apt install postgresql"),
+    ("dnf", "dnf install postgresql-server"),
+    ("zypper", "zypper install postgresql-server"),
+    ("pacman", "pacman -S postgresql"),
+    ("apk", "apk add postgresql"),
+    ("brew", "brew install postgresql"),
+];
 
 /// The directory of one installation's server programs.
 pub(super) struct Programs(PathBuf);
@@ -50,7 +57,11 @@ impl Programs {
         }
         let found = if rejected.is_empty() { String::new() } else { format!(" ({})", rejected.join("; ")) };
         Err(Error::invalid(match data_version {
-            None => format!("PostgreSQL {OLDEST_VERSION} or later was not found{found}; {HOW_TO_INSTALL}"),
+            None => format!(
+                "PostgreSQL {OLDEST_VERSION} or later was not found{found}; install it with `{}`, \
+                 or set PG_BIN to the directory that holds initdb",
+                install_command()
+            ),
             Some(version) => format!(
                 "its data was written by PostgreSQL {version}, which was not found{found}; install version {version} \
                  or set PG_BIN to its programs, or delete the directory to start again without its tasks"
@@ -75,6 +86,15 @@ impl Programs {
         major_version(&String::from_utf8_lossy(&output.stdout))
             .ok_or_else(|| format!("does not work: {}", String::from_utf8_lossy(&output.stderr).trim()))
     }
+}
+
+/// The one line that installs the programs on this machine.
+fn install_command() -> String {
+    let directories = ["/usr/bin", "/sbin", "/opt/homebrew/bin", "/usr/local/bin"];
+    let is_installed = |manager: &str| directories.iter().any(|directory| Path::new(directory).join(manager).exists());
+    let (manager, command) = INSTALLERS.into_iter().find(|(manager, _)| is_installed(manager)).unwrap_or(INSTALLERS[0]);
+    let needs_sudo = manager != "brew" && !rustix::process::geteuid().is_root();
+    format!("{}{command}", if needs_sudo { "sudo " } else { "" })
 }
 
 /// Lists the directories of `PATH`, and then those of packages from the newest version down.

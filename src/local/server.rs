@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::account::Account;
 use super::cluster::{Cluster, PORT};
-use super::directory::Directory;
+use super::directory::{self, Directory};
 use super::lock::Lock;
 use super::poll;
 use super::supervisor::{self, Hold};
 use crate::broker::Broker;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// A private PostgreSQL server, for tests, examples and programs that have no database of their own.
 ///
@@ -26,14 +27,15 @@ use crate::error::{Error, Result};
 /// # Example
 ///
 /// ```
-/// let server = pgwake::LocalServer::temporary()?;
-/// let broker = pgwake::Broker::connect(server.url())?;
-/// broker.migrate()?;
+/// let broker = pgwake::LocalServer::temporary()?.broker()?;
 /// broker.queue("emails")?.enqueue("ann@example.com")?;
 /// # Ok::<(), pgwake::Error>(())
 /// ```
 #[must_use = "the server stops when this is dropped"]
-pub struct LocalServer {
+pub struct LocalServer(Arc<User>);
+
+/// One use of the server, which a handle shares with its brokers.
+struct User {
     url: String,
     /// This is `None` only while starting and while dropping.
     hold: Option<Hold>,
@@ -59,7 +61,8 @@ impl LocalServer {
     /// The directory and the database are created if they are missing. Any number of handles, in any
     /// processes of one user, share the server, and it stops after the last of them. After a kill or a
     /// power cut, the next start recovers everything that was committed. The server's log is
-    /// `server.log` in the directory.
+    /// `server.log` in the directory. A copy of the directory is a server of its own, and a start repairs the modes,
+    /// empty files and empty directories that archivers lose.
     ///
     /// # Errors
     ///
@@ -72,6 +75,33 @@ impl LocalServer {
         let directory = Account::choose().and_then(|account| Directory::kept(path, account));
         let started = directory.and_then(|directory| Self::start_in(&directory));
         started.map_err(|error| error.context(format_args!("cannot start the PostgreSQL server in {path:?}")))
+    }
+
+    /// Whether a server is kept in `directory`, so that [`start`](Self::start) would not create one.
+    pub fn exists(directory: impl AsRef<Path>) -> bool {
+        directory::holds_server(directory.as_ref())
+    }
+
+    /// Whether `path` is the directory of any kept server, or one of that server's files. A program that walks a
+    /// project's files should leave those alone.
+    pub fn owns(path: impl AsRef<Path>) -> bool {
+        directory::is_of_server(path.as_ref())
+    }
+
+    /// Returns a migrated broker with the default options. It keeps the server running, so this handle may be dropped.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Broker::migrate`].
+    pub fn broker(&self) -> Result<Broker> {
+        let user = self.0.clone();
+        let builder = Broker::builder(self.url()).connector(move |config| {
+            // The broker keeps this closure for as long as it can connect, and the closure keeps the server.
+            let _server = &user;
+            Ok(config.connect(postgres::NoTls)?)
+        });
+        let broker = builder.connect_lazy()?;
+        broker.migrate().map(|()| broker)
     }
 
     /// Returns a migrated broker that shares no queue or task with any other, for one test.
@@ -100,31 +130,31 @@ impl LocalServer {
 
     /// The connection URL, for [`Broker::connect`], `psql` or any other client.
     ///
-    /// It holds no password, and it changes once the server has stopped.
+    /// It holds no password, and it works only while a handle keeps the server running. A broker ignores the `PG*`
+    /// variables for this URL, since they describe some other server.
     pub fn url(&self) -> &str {
-        &self.url
+        &self.0.url
     }
 
     fn start_in(directory: &Directory) -> Result<Self> {
-        // A URL cannot override this variable, so the caller would silently reach some other server.
-        if std::env::var_os("PGHOSTADDR").is_some_and(|address| !address.is_empty()) {
-            return Err(Error::invalid("PGHOSTADDR would send its connections to another server; unset it"));
-        }
         let (users, supervisor) = (directory.lock("users")?, directory.lock("supervisor")?);
         poll("the last user to stop the server", || Ok(users.try_shared()?.then_some(())))?;
         // From here on, a failure drops this value, which stops whatever was started.
-        let mut server = Self { url: String::new(), hold: None, users, supervisor };
+        let mut server = User { url: String::new(), hold: None, users, supervisor };
 
         let starting = directory.lock("start")?;
         poll("another process to start the server", || Ok(starting.try_exclusive()?.then_some(())))?;
         let cluster = Cluster::open(directory)?;
+        cluster.forget_absent_server()?;
         let hold = server.hold.insert(supervisor::join(&cluster)?);
         cluster.ensure_running(&hold.runtime, &hold.pipe)?;
         let host = hold.runtime.to_string_lossy().replace('/', "%2F");
         server.url = format!("postgres://postgres@{host}:{PORT}/postgres");
-        Ok(server)
+        Ok(Self(Arc::new(server)))
     }
+}
 
+impl User {
     /// Lets go of the server. The last user waits until it has stopped, so that its directory can be moved or deleted.
     fn leave(&mut self) -> Result<()> {
         self.hold = None;
@@ -136,7 +166,7 @@ impl LocalServer {
     }
 }
 
-impl Drop for LocalServer {
+impl Drop for User {
     fn drop(&mut self) {
         if let Err(error) = self.leave() {
             log::warn!("the local server may still be running: {error}");
@@ -146,6 +176,6 @@ impl Drop for LocalServer {
 
 impl fmt::Debug for LocalServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalServer").field("url", &self.url).finish_non_exhaustive()
+        f.debug_struct("LocalServer").field("url", &self.url()).finish_non_exhaustive()
     }
 }

@@ -10,24 +10,30 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
 use super::cluster::{Cluster, ignore_missing};
 use super::lock::Lock;
-use super::{AtPath, poll};
+use super::{AtPath, out_of_reach, poll};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The arguments are the runtime directory, `pg_ctl` and the shutdown mode. The loop runs in the background, so
-/// it is no child of the process that started it, and that process has nothing to reap later.
+/// it is no child of the process that started it, and that process has nothing to reap later. The list of empty files
+/// is for `repair.rs`.
 const SCRIPT: &str = r#"trap '' INT TERM HUP QUIT
 exec 3<"$1/pipe"
 exec </dev/null
 {
     while read -r line <&3; do true >"$1/answer"; done
     [ ! -e "$PGDATA/postmaster.pid" ] || "$2" stop --silent --mode "$3"
+    [ -e "$PGDATA/postmaster.pid" ] || (cd "$PGDATA" && find . -type f -size 0 >"$PGDATA.empty")
     rm -rf "$1"
 } &"#;
+
+/// A supervisor ends right after it has removed its pipe. One that lasts this long without a pipe has been robbed of it.
+const LAST_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One user's hold on the server. Dropping it closes the pipe.
 pub(super) struct Hold {
@@ -40,9 +46,13 @@ pub(super) fn join(cluster: &Cluster<'_>) -> Result<Hold> {
     let lock = cluster.directory.lock("supervisor")?;
     // The supervisor removes the runtime directory as it ends, so a failure here only means waiting for that.
     let mut asked = cluster.directory.existing_runtime().and_then(|runtime| ask_to_join(runtime).ok());
+    let began = Instant::now();
     poll("the server's supervisor to answer or to end", || {
         if lock.try_exclusive()? {
             return start(cluster, &lock).map(Some);
+        }
+        if asked.is_none() && began.elapsed() > LAST_STEP_TIMEOUT {
+            return Err(out_of_reach());
         }
         Ok(asked.take_if(|hold| hold.runtime.join("answer").exists()))
     })

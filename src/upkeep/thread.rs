@@ -44,6 +44,8 @@ struct Shared {
     started: AtomicBool,
     /// Whether a task was claimed, or a queue was added, since the last round.
     busy: AtomicBool,
+    /// Held during a round. A round skips the schedules that another has locked, so it could end before their ticks exist.
+    in_round: Mutex<()>,
 }
 
 impl Context {
@@ -55,8 +57,8 @@ impl Context {
 impl Maintenance {
     fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
         let (topic, (waker, wakes)) = (store.schema.maintenance_topic(), crossbeam_channel::bounded(1));
-        let (closed, consumers, started, busy) = Default::default();
-        let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, started, busy });
+        let (closed, consumers, started, busy, in_round) = Default::default();
+        let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, started, busy, in_round });
         let subscriber = shared.clone();
         Self { shared, _subscription: notifier.subscribe(topic, move |notice| subscriber.on_notice(notice)) }
     }
@@ -78,6 +80,16 @@ impl Maintenance {
             }
         }
         consumer
+    }
+
+    /// Does a round on the caller's thread, and returns whether nothing that is due is left, such as a schedule's tick.
+    pub fn catch_up(&self) -> bool {
+        let deadline = self.shared.store.deadline_at(Instant::now());
+        let Some(_round) = self.shared.in_round.try_lock_for(deadline.grace) else { return false };
+        // The thread reports an error that lasts, and waiting would not cure it.
+        self.shared
+            .round(deadline, false)
+            .map_or_else(|error| !error.is_transient(), |next| next != Some(Duration::ZERO))
     }
 
     /// Brings the next round forward to within a second.
@@ -115,7 +127,8 @@ impl Shared {
                 drop(self.store.store_all_progress(self.deadline()));
             }
             if (is_tick && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
-                let pause = match self.round(now >= first_sample) {
+                let _round = self.in_round.lock();
+                let pause = match self.round(self.deadline(), now >= first_sample) {
                     Ok(needed_in) => {
                         failing = false;
                         needed_in.map_or(IDLE_INTERVAL, |time| time.min(IDLE_INTERVAL))
@@ -135,12 +148,12 @@ impl Shared {
         }
     }
 
-    fn round(&self, samples: bool) -> Result<Option<Duration>> {
+    fn round(&self, deadline: Deadline<'_>, samples: bool) -> Result<Option<Duration>> {
         let mut consumers = self.consumers.lock();
         consumers.retain(|_, consumer| consumer.strong_count() > 0);
         let queues = Vec::from_iter(consumers.keys().map(|name| name.to_string()));
         drop(consumers);
-        if queues.is_empty() { Ok(None) } else { self.store.maintain(self.deadline(), queues, samples) }
+        if queues.is_empty() { Ok(None) } else { self.store.maintain(deadline, queues, samples) }
     }
 
     /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.

@@ -6,12 +6,45 @@ use crate::harness::{Cli, GATE, run, start};
 use crate::support::eventually;
 
 #[test]
-fn the_new_placeholders_are_plain_text_without_their_flag() {
+fn work_has_every_placeholder_and_a_payload_is_never_code() {
     let cli = Cli::new();
-    for (flag, expected) in [("", "a/b.c {.} {/} {//} {/.}\n"), ("--placeholders", "a/b.c a/b b.c a b\n")] {
-        cli.enqueue("a/b.c");
-        assert_eq!(cli.ok(&format!("work q --until-empty {flag} -- echo {{}} {{.}} {{/}} {{//}} {{/.}}")), expected);
+    let id = cli.enqueue("a/b.c");
+    let printed = cli.ok("work q --until-empty -- echo {} {.} {/} {//} {/.} {1} {#} {%}");
+    assert_eq!(printed, format!("a/b.c a/b b.c a b a/b.c {id} 1\n"));
+    cli.db.queue().enqueue("$(touch owned); touch owned").unwrap();
+    let ended = run(cli.command("work q --until-empty -- sh -c").arg("echo {}")).exits(0);
+    assert_eq!((&*ended.stdout, cli.path("owned").exists()), ("$(touch owned); touch owned\n", false));
+}
+
+#[test]
+fn a_wrapper_that_drops_the_environment_does_not_drop_the_input() {
+    let cli = Cli::new();
+    for script in ["/bin/rm -r cache/{}", "/bin/rm -r cache/$1"] {
+        ["cache/old", "cache/precious"].iter().for_each(|name| std::fs::create_dir_all(cli.path(name)).unwrap());
+        cli.write("inputs", "old\n");
+        run(cli.command("run --file inputs -- env -i /bin/sh -c").arg(script)).exits(0);
+        assert_eq!((cli.path("cache/old").exists(), cli.path("cache/precious").exists()), (false, true), "{script}");
     }
+}
+
+#[test]
+fn no_two_running_jobs_have_the_same_slot() {
+    let cli = Cli::new();
+    cli.db.queue().enqueue_many(["x"; 30]).unwrap();
+    // Each job holds its slot's directory, and the first three wait until all three slots are in use.
+    let script =
+        "mkdir {%} && touch seen$PGWAKE_SLOT || exit; until [ -e seen1 -a -e seen2 -a -e seen3 ]; do sleep 0.02; done
+                  rmdir {%}";
+    run(&mut cli.worker("-j 3 --until-empty", script)).exits(0).says("30 done in");
+    assert!(!cli.path("seen4").exists());
+}
+
+#[test]
+fn a_parent_that_ignores_sigchld_does_not_hide_exit_statuses() {
+    let cli = Cli::new();
+    cli.ok("enqueue q 0 7 --max-attempts 1");
+    let worker = cli.worker("--until-empty", "exit $1");
+    run(&mut cli.wrapped("env --ignore-signal=CHLD", &worker)).exits(3).says("1 done, 1 dead").says("exit status 7");
 }
 
 #[test]
@@ -63,7 +96,10 @@ fn kept_order_waits_for_slow_and_retried_jobs_but_not_for_the_end() {
 fn halt_starts_no_job_after_the_last_allowed_failure() {
     let cli = Cli::new();
     cli.ok("enqueue q 0 1 0 1 0 --max-attempts 1");
-    run(&mut cli.worker("--halt 2", "exit $1")).exits(5).says("halting: 2 jobs failed").says("2 done, 2 dead");
+    run(&mut cli.worker("--halt soon,fail=2", "exit $1"))
+        .exits(5)
+        .says("halting: 2 jobs failed")
+        .says("2 done, 2 dead");
     assert_eq!(cli.db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
 }
 

@@ -80,7 +80,10 @@ fn a_halted_or_interrupted_run_resumes() {
     let cli = Cli::new();
     let script = format!("echo $1; [ $1 != bad ] || exit 1; [ $1 != slow ] || {{ touch started; {GATE}; }}");
     let command = |options: &str| cli.runner("a\nbad\nslow\nz\n", &format!("-j 1 {options}"), &script);
-    assert_eq!(run(&mut command("--halt 1")).exits(5).says("repeat the command to resume").stdout, "a\nbad\n");
+    assert_eq!(
+        run(&mut command("--halt soon,fail=1")).exits(5).says("repeat the command to resume").stdout,
+        "a\nbad\n"
+    );
     let interrupted = start(&mut command("--grace 0"));
     cli.await_file("started");
     interrupted.signal(Signal::INT);

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cli, GATE, run, start, without_database};
+use crate::harness::{Cli, GATE, run, send, start, without_database};
 use crate::support::eventually;
 
 fn is_server_running(cli: &Cli, directory: &str) -> bool {
@@ -31,22 +31,30 @@ fn a_run_needs_no_database_shares_its_server_and_survives_a_kill() {
     assert_eq!(run(&mut command()).exits(0).says("skipped 1 ").stdout, "slow\n");
     assert!(!is_server_running(&cli, ".pgwake"));
 
-    let mut find = without_database(cli.program("sh"));
-    let listed = run(find.args(["-c", "find . -type f | pgwake run -- echo"])).exits(0).says("left out the paths in");
-    assert!(listed.stdout.contains("./inputs\n") && !listed.stdout.contains(".pgwake"), "{}", listed.stdout);
+    let bare = run(&mut without_database(cli.command("stats"))).exits(0).says("using the private server in .pgwake");
+    assert!(bare.stdout.starts_with("QUEUE"), "{bare:?}");
+
+    // The second run has another server, in the parent of the directory that has the first.
+    for script in ["find . | pgwake run -- echo", "mkdir sub; mv .pgwake sub; find . | pgwake run -- /bin/echo"] {
+        let listed =
+            run(without_database(cli.program("sh")).args(["-c", script])).exits(0).says("left out the paths in");
+        assert!(listed.stdout.contains("./inputs\n") && !listed.stdout.contains(".pgwake"), "{}", listed.stdout);
+    }
 }
 
 #[test]
 fn every_command_can_use_a_private_server_and_flags_beat_variables() {
     let cli = Cli::new();
+    cli.write(".pg_service.conf", format!("[other]\nhostaddr=127.0.0.1\nport={}\n", cli.db.server.port()));
     let local = |arguments: &str| {
         let mut command = without_database(cli.command(arguments));
         command.env("PGWAKE_LOCAL", "my server").env("PGSSLMODE", "require").env("PGPORT", "1");
+        command.env("PGSERVICE", "other").env("PGOPTIONS", "-c default_transaction_read_only=on");
         command
     };
     run(local("enqueue q private --max-attempts 1").env("DATABASE_URL", "nonsense")).exits(0);
     let named = format!("enqueue q named --schema {} --database-url {}", cli.db.schema, cli.db.server.url());
-    run(local(&named).env_remove("PGSSLMODE")).exits(0);
+    run(local(&named).env_remove("PGSSLMODE").env_remove("PGOPTIONS")).exits(0);
     run(&mut local(&format!("--local x {named}"))).exits(2).says("not both");
     assert_eq!(cli.payloads(), [b"named"]);
 
@@ -62,7 +70,32 @@ fn missing_programs_are_explained_and_other_commands_start_no_server() {
     drop(std::fs::remove_dir_all(cli.path(".pgwake")));
     run(without_database(cli.command("stats")).env("PGHOST", cli.path(""))).exits(1);
     run(without_database(cli.command("run -- true")).env("PGHOST", cli.path(""))).exits(1);
+    for command in ["stats", "list", "purge --all --yes", "web", "doctor", "schedule list", "work q --dry-run -- true"]
+    {
+        cli.run(&format!("--local .pgwake {command}")).exits(1).says("there is no private server in");
+    }
     assert!(!cli.path(".pgwake").exists());
+}
+
+#[test]
+fn a_worker_starts_its_killed_server_again_and_stops_when_the_directory_is_deleted() {
+    let cli = Cli::new();
+    let local = |arguments: &str| without_database(cli.command(&format!("--local db {arguments}")));
+    run(&mut local("enqueue q first")).exits(0);
+    let worker = start(&mut local("work q -- echo {}"));
+    worker.await_output("first");
+    let postmaster = || {
+        let text = std::fs::read_to_string(cli.path("db/cluster/data/postmaster.pid")).unwrap_or_default();
+        text.lines().next().filter(|_| text.contains("ready")).map(String::from)
+    };
+    let killed = postmaster().unwrap();
+    send(&killed, Signal::KILL);
+    eventually("a new server runs", || postmaster().is_some_and(|pid| pid != killed));
+    let revived = postmaster().unwrap();
+    std::fs::rename(cli.path("db"), cli.path("trash")).unwrap();
+    send(&revived, Signal::QUIT);
+    worker.finish().exits(1).says("was removed or replaced");
+    assert!(!cli.path("db").exists());
 }
 
 #[test]

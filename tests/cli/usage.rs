@@ -31,6 +31,19 @@ fn wrong_usage_exits_with_2_and_prints_no_data() {
         "work q -j 0 -- true",
         "work q --lease 0 -- true",
         "work q -- {}",
+        "work q -- echo {2}",
+        "work q -- echo ::: a",
+        "work q --halt 2 -- true",
+        "enqueue q x --delay 1M",
+        "enqueue q x --delay 1,000s",
+        "enqueue q x --delay 99999999999",
+        "enqueue q x --at 0031-05-17",
+        "enqueue q x --delay 2h --expires-in 1h",
+        "enqueue q x --header a=1 --header a=2",
+        "enqueue q x --local=",
+        "limit q --rate 5/M",
+        "purge q --yes --until 2024",
+        "list --since 1h --until 2h",
         "list q --state lost",
         "purge q --yes --state running",
         "retry",
@@ -39,6 +52,30 @@ fn wrong_usage_exits_with_2_and_prints_no_data() {
     ] {
         let ended = cli.run(arguments).exits(2);
         assert!(ended.stdout.is_empty() && !ended.stderr.is_empty(), "{arguments}");
+    }
+}
+
+#[test]
+fn a_mistyped_time_zone_is_not_taken_for_utc() {
+    run(Cli::new().command("enqueue q x --at 2031-05-17T09:00").env("TZ", "Europe/Pariss"))
+        .exits(2)
+        .says("TZ names no");
+}
+
+#[test]
+fn a_queue_of_which_nothing_is_known_is_not_an_empty_one() {
+    let cli = Cli::new();
+    let id = cli.enqueue("x");
+    cli.run(&format!("purge {id} --yes")).exits(1).says("not a task's id");
+    for command in ["stats", "stats --jobs", "list", "purge --yes", "retry --queue", "cancel --yes --queue", "resume"] {
+        assert_eq!(cli.run(&format!("{command} typo")).exits(1).says("nothing is known of queue \"typo\"").stdout, "");
+    }
+    cli.run("work typo --until-empty -- true").exits(0).says("nothing is known");
+    cli.run("pause early").exits(0).says("nothing is known");
+    cli.ok("schedule set nightly scheduled x --every 1d");
+    cli.ok("work q --until-empty -- true");
+    for known in ["q", "early", "scheduled"] {
+        assert_eq!(cli.run(&format!("stats {known}")).exits(0).stderr, "");
     }
 }
 

@@ -152,7 +152,8 @@ fn a_kept_server_recovers_whichever_of_its_processes_are_killed() {
     queue(&user.started()).enqueue("committed").unwrap();
     kill_holders(directory, &["supervisor.lock", "server.lock"]);
     user.signal_group(Signal::KILL);
-    std::fs::remove_dir_all(std::fs::read_to_string(directory.join("runtime")).unwrap()).unwrap();
+    std::fs::remove_dir_all(std::fs::read_to_string(directory.join("runtime")).unwrap().lines().next().unwrap())
+        .unwrap();
     std::fs::write(pid_file(directory), "").unwrap();
     let first = LocalServer::start(directory).unwrap();
     let queue = queue(first.url());
@@ -198,8 +199,9 @@ fn each_failure_to_start_names_its_cure() {
     };
     let error = failure("missing", "PG_BIN", parent.path());
     assert!(error.contains("lacks initdb") && error.contains("apt install postgresql"), "{error}");
-    let error = failure("redirected", "PGHOSTADDR", "127.0.0.1".as_ref());
-    assert!(error.contains("PGHOSTADDR") && error.contains("unset it"), "{error}");
+    std::fs::create_dir(parent.path().join("project")).unwrap();
+    std::fs::write(parent.path().join("project/server.log"), "mine").unwrap();
+    assert!(failure("project", "PG_BIN", &programs()).contains("choose a new directory"));
 
     let data = parent.path().join("old/cluster/data");
     std::fs::create_dir_all(&data).unwrap();
@@ -230,4 +232,83 @@ fn isolated_brokers_share_neither_tasks_nor_tables() {
         queue.enqueue_in(&mut client, "x").unwrap();
         assert_eq!(queue.describe().unwrap().backlog(), 1);
     }
+}
+
+fn shell(directory: &Path, script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).current_dir(directory).status().unwrap().success(), "{script}");
+}
+
+fn payloads(server: &LocalServer) -> Vec<String> {
+    let rows = Client::connect(server.url(), NoTls).unwrap().query("SELECT payload FROM pgwake.tasks ORDER BY id", &[]);
+    rows.unwrap().iter().map(|row| String::from_utf8(row.get(0)).unwrap()).collect()
+}
+
+#[test]
+fn a_broker_keeps_its_server_running_until_it_is_dropped() {
+    let directory = private_directory();
+    let broker = LocalServer::start(&directory).unwrap().broker().unwrap();
+    broker.queue("q").unwrap().enqueue("x").unwrap();
+    drop(broker);
+    eventually("the server stops", || !pid_file(directory.path()).exists());
+}
+
+#[test]
+fn a_copy_of_a_live_directory_is_a_server_of_its_own_and_a_moved_one_is_the_same() {
+    let parent = private_directory();
+    let start = |name: &str| LocalServer::start(parent.path().join(name)).unwrap();
+    let original = start("a");
+    queue(original.url()).enqueue("both").unwrap();
+    shell(parent.path(), "cp -a a b; mv a moved");
+    let copy = start("b");
+    queue(start("moved").url()).enqueue("original").unwrap();
+    assert_eq!((payloads(&original), payloads(&copy)), (vec!["both".into(), "original".into()], vec!["both".into()]));
+    drop(copy);
+    assert_eq!(start("moved").url(), original.url());
+}
+
+#[test]
+fn a_stopped_server_survives_what_tools_do_to_a_folder() {
+    let parent = private_directory();
+    let start = |name: &str| LocalServer::start(parent.path().join(name)).unwrap();
+    let mut expected = Vec::new();
+    for damage in [
+        "true",
+        "find a -empty -delete",
+        "chmod -R a+rwx a; touch a/cluster/data/pg_tblspc/.DS_Store",
+        "chmod -R a-w a/cluster/data",
+        "cp -r a copy; rm -r a; mv copy a",
+        "cp -al a linked",
+    ] {
+        shell(parent.path(), damage);
+        let server = start("a");
+        queue(server.url()).enqueue(damage).unwrap();
+        Client::connect(server.url(), NoTls).unwrap().batch_execute("VACUUM").unwrap();
+        expected.push(damage);
+        assert_eq!(payloads(&server), expected);
+    }
+    expected.pop();
+    assert_eq!(payloads(&start("linked")), expected);
+
+    shell(parent.path(), "rm a/cluster/data/pg_wal/0*");
+    let error = LocalServer::start(parent.path().join("a")).unwrap_err().to_string();
+    assert!(error.contains("delete it to start again"), "{error}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_running_server_that_has_lost_its_socket_or_its_locks_is_left_alone_and_the_cure_is_named() {
+    let directory = private_directory();
+    for (damage, cause) in [
+        (r#"rm "$(head -n 1 runtime)"/.s.PGSQL.5432"#, "its socket is out of reach"),
+        (r#"rm -r "$(head -n 1 runtime)""#, "its socket is out of reach"),
+        ("rm *.lock", "its lock files were removed"),
+    ] {
+        let server = LocalServer::start(&directory).unwrap();
+        let mut client = Client::connect(server.url(), NoTls).unwrap();
+        shell(directory.path(), damage);
+        let error = LocalServer::start(&directory).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("try again"), "{error}");
+        client.batch_execute("SELECT 1").unwrap();
+    }
+    queue(LocalServer::start(&directory).unwrap().url()).enqueue("x").unwrap();
 }

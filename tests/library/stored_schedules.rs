@@ -249,3 +249,18 @@ fn the_server_finds_the_same_cron_ticks_as_the_library() {
     }
     assert!(compared > 500, "{compared}");
 }
+
+#[test]
+fn a_worker_that_runs_until_empty_runs_the_ticks_that_were_due_before_it_started() {
+    let db = Db::new();
+    // The ticks are more than one round of upkeep enqueues, so the worker finds its queue empty between rounds too.
+    set(&db, Schedule::every(YEAR / 365).missed_ticks(MissedTicks::All));
+    for (days, runs) in [(1, 10), (250, 1)] {
+        for _ in 0..runs {
+            shift(&db, &format!("-{days} days"));
+            let queue = db.builder().connect().unwrap().queue("q").unwrap();
+            let last = Worker::builder(&queue).run_until_empty(|_: &Task| Ok(())).unwrap();
+            assert_eq!(last.count(pgwake::Ending::Done), days);
+        }
+    }
+}

@@ -37,6 +37,8 @@ fn an_empty_database_says_how_to_start() {
     for (page, text) in pages.into_iter().chain([("schedules", "No schedules"), ("groups", "No groups")]) {
         site.get(&format!("/{page}")).is(200).has(text);
     }
+    site.get("/queue?name=typo").is(200).has("Nothing is known of this queue");
+    site.get("/tasks?since=1M").is(400).has("not a time");
     site.get("/task?id=7").is(404).has("not stored");
     site.get("/task?id=seven").is(400).has("not a task id");
     site.get("/nothing").is(404);

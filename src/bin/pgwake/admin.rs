@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::database::Database;
 use crate::exit::Exit;
+use crate::known;
 use crate::output::{self, Format};
 
 pub fn migrate(database: &Database, format: Format) -> Result<Exit> {
@@ -56,13 +57,17 @@ impl Action {
 }
 
 pub fn pause(queue: &str, database: &Database, format: Format) -> Result<Exit> {
-    database.open()?.queue(queue)?.pause()?;
+    let broker = database.open()?;
+    known::remark(&broker, queue)?;
+    broker.queue(queue)?.pause()?;
     format.confirm(format_args!("paused queue {queue:?}"), &json!({ "queue": queue, "paused": true }))?;
     Ok(Exit::Success)
 }
 
 pub fn resume(queue: &str, database: &Database, format: Format) -> Result<Exit> {
-    database.open()?.queue(queue)?.resume()?;
+    let broker = database.open()?;
+    known::require(&broker, queue)?;
+    broker.queue(queue)?.resume()?;
     format.confirm(format_args!("resumed queue {queue:?}"), &json!({ "queue": queue, "paused": false }))?;
     Ok(Exit::Success)
 }

@@ -98,6 +98,20 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// Whether it makes sense on a database that has just been created. The others only read or change what is there.
+    pub fn can_fill_a_new_database(&self) -> bool {
+        match self {
+            Self::Run(_) | Self::Migrate { .. } | Self::Enqueue(_) | Self::Pause { .. } => true,
+            Self::Work(args) => !args.options.dry_run,
+            Self::Limit(args) => args.restricts(),
+            Self::Schedule(command) => matches!(command, crate::schedule::Command::Set(_)),
+            Self::Group(command) => matches!(command, crate::group::Command::Open { .. }),
+            _ => false,
+        }
+    }
+}
+
 impl Cli {
     /// Parses this process's arguments. On an error, the help or the usage error has been printed.
     pub fn from_arguments() -> Result<Self, Exit> {
@@ -116,6 +130,10 @@ impl Cli {
             [true, true] => {
                 let message = "give --local or --database-url, not both\n";
                 return Err(clap::Error::raw(ErrorKind::ArgumentConflict, message));
+            }
+            // `--local "$DIRECTORY"` with an unset variable would otherwise reach some other database.
+            [true, false] if cli.database.local.as_ref().is_some_and(|directory| directory.is_empty()) => {
+                return Err(clap::Error::raw(ErrorKind::InvalidValue, "the directory of --local is empty\n"));
             }
             [false, true] => cli.database.local = None,
             [_, false] => {}

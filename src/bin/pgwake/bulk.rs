@@ -10,7 +10,7 @@ use crate::database::Database;
 use crate::exit::{Exit, Usage};
 use crate::filter::FilterArgs;
 use crate::output::{self, Format};
-use crate::{admin, parse, text};
+use crate::{admin, known, parse, text};
 
 #[derive(clap::Args)]
 pub struct RetryArgs {
@@ -107,8 +107,9 @@ impl Request<'_> {
         let Self { action, verb, participle, selection, name } = *self;
         let queue = name.or(selection.filter.queue.as_ref());
         let scope = queue.map_or_else(|| "of all queues".into(), |name| format!("of queue {name:?}"));
-        let filter = states.iter().copied().fold(selection.filter.build(name), Filter::state);
+        let filter = states.iter().copied().fold(selection.filter.build(name)?, Filter::state);
         let broker = database.open()?;
+        queue.map_or(Ok(()), |queue| known::require(&broker, queue))?;
         if selection.dry_run {
             let count = finish(&mut broker.bulk(action, &filter).dry_run(), "found")?;
             let message = format!("would {verb} {} {scope}", text::tasks(count));

@@ -25,21 +25,21 @@ impl From<Exit> for ExitCode {
     }
 }
 
-/// Wrong usage that the argument parser cannot see.
+/// Wrong usage that the argument parser cannot see. The message is a `&'static str` or a `String`.
 #[derive(Debug)]
-pub struct Usage(pub &'static str);
+pub struct Usage<T = &'static str>(pub T);
 
-impl fmt::Display for Usage {
+impl<T: fmt::Display> fmt::Display for Usage<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
+        self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Usage {}
+impl<T: fmt::Display + fmt::Debug> std::error::Error for Usage<T> {}
 
 pub fn report(error: &anyhow::Error) -> Exit {
     output::say(format_args!("error: {}", describe(error)));
-    if error.is::<Usage>() { Exit::Usage } else { Exit::Error }
+    if error.is::<Usage>() || error.is::<Usage<String>>() { Exit::Usage } else { Exit::Error }
 }
 
 /// An error followed by its causes. The library's errors already include theirs.

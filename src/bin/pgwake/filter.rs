@@ -2,9 +2,10 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pgwake::{Filter, GroupId};
 
+use crate::exit::Usage;
 use crate::{parse, time};
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -46,7 +47,9 @@ impl FilterArgs {
     }
 
     /// The filter that the options describe. `queue` is the command's positional argument, if it has one.
-    pub fn build(&self, queue: Option<&String>) -> Filter {
+    pub fn build(&self, queue: Option<&String>) -> Result<Filter> {
+        let is_reversed = self.since.zip(self.until).is_some_and(|(since, until)| since >= until);
+        ensure!(!is_reversed, Usage("--since is not before --until, so no task could match"));
         let mut filter = queue.or(self.queue.as_ref()).into_iter().fold(Filter::new(), Filter::queue);
         filter = self.job.iter().fold(filter, Filter::job_name);
         filter = self.tenant.iter().fold(filter, Filter::tenant);
@@ -55,12 +58,14 @@ impl FilterArgs {
         filter = self.error.iter().fold(filter, Filter::error_contains);
         filter = self.error_pattern.iter().fold(filter, Filter::error_pattern);
         filter = self.since.into_iter().fold(filter, Filter::since);
-        self.until.into_iter().fold(filter, Filter::until)
+        Ok(self.until.into_iter().fold(filter, Filter::until))
     }
 }
 
 /// A date and time, or a duration before now.
 fn past_moment(text: &str) -> Result<SystemTime> {
+    // As seconds, `purge --until 2024` would match nearly every task.
+    ensure!(text.trim().parse::<f64>().is_err(), "a bare number could be a year or seconds; write 2031-01-01, or 90s");
     match time::duration(text.trim().trim_end_matches("ago")) {
         Ok(span) => Ok(SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH)),
         Err(_) => time::moment(text).map_err(|error| anyhow::anyhow!("{error}, or a duration such as 2h")),

@@ -11,7 +11,7 @@ use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{parse, text, time};
+use crate::{known, parse, text, time};
 
 /// The library's bounds, repeated here so that a bad value is a usage error that names its option.
 const MAX_COUNT: u32 = 1_000_000_000;
@@ -77,13 +77,18 @@ pub fn rate(text: &str) -> Result<(u32, Duration)> {
     let (starts, period) = text.split_once('/').context("write a count and a period, such as 20/1s or 500/1h")?;
     let period = period.trim();
     let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
-    let period = time::duration(&format!("{one}{}", period.to_ascii_lowercase()))?;
+    let period = time::duration(&format!(
+        "{one}{}",
+        if period.ends_with('M') { period.into() } else { period.to_ascii_lowercase() }
+    ))?;
     ensure!(PERIODS.contains(&period), "the period must be from 10ms to 366d");
     Ok((count(starts)?, period))
 }
 
 pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {
-    let queue = database.open()?.queue(&args.queue)?;
+    let broker = database.open()?;
+    let queue = broker.queue(&args.queue)?;
+    known::remark(&broker, &args.queue)?;
     match &args.tenant {
         Some(tenant) => {
             args.change_tenant(&queue, tenant)?;
@@ -102,6 +107,11 @@ pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {
 }
 
 impl Args {
+    /// Whether it sets something that is worth setting before the queue has any task.
+    pub fn restricts(&self) -> bool {
+        self.sets_limits() || self.pause || self.hold.is_some()
+    }
+
     fn sets_limits(&self) -> bool {
         self.clear
             || self.concurrency.or(self.tenant_concurrency).or(self.weight).is_some()

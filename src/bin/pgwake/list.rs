@@ -11,7 +11,7 @@ use crate::exit::Exit;
 use crate::filter::FilterArgs;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{parse, show, text, time};
+use crate::{known, parse, show, text, time};
 
 const PAGE: usize = 1000;
 
@@ -67,7 +67,8 @@ impl Position {
 }
 
 pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {
-    let (broker, filter) = (database.open()?, args.filter.build(args.name.as_ref()));
+    let (broker, filter) = (database.open()?, args.filter.build(args.name.as_ref())?);
+    args.name.as_ref().or(args.filter.queue.as_ref()).map_or(Ok(()), |queue| known::require(&broker, queue))?;
     if args.by_error {
         print_failures(&broker, &filter, args.limit.unwrap_or(usize::MAX), format)?;
     } else if args.longest_running {

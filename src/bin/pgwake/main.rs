@@ -17,6 +17,7 @@ mod exit;
 mod filter;
 mod group;
 mod job_stats;
+mod known;
 mod limit;
 mod limit_stats;
 mod list;
@@ -51,17 +52,25 @@ fn main() -> ExitCode {
     if let Some(exit) = work::watchdog::run_if_asked() {
         return exit.into();
     }
-    Cli::from_arguments().map_or_else(|exit| exit, |cli| run(cli).unwrap_or_else(|error| exit::report(&error))).into()
+    let ended = Cli::from_arguments().map_or_else(Ok, run);
+    local::check_not_lost().and(ended).unwrap_or_else(|error| exit::report(&error)).into()
 }
 
 fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
+    work::signals::keep_exit_statuses()?;
     if matches!(command, Command::Work(_) | Command::Run(_)) {
         work::init::run_if_first_process()?;
     }
     let _server = match command {
         // `run` starts the server itself, and the other two need none.
         Command::Run(_) | Command::Completions { .. } | Command::Migrate { print: true } => None,
-        _ => local::start(&mut database)?,
+        _ => {
+            local::find_default(&mut database);
+            if !command.can_fill_a_new_database() {
+                local::require_existing(&database)?;
+            }
+            local::start(&mut database)?
+        }
     };
     let format = if json { output::Format::Json } else { output::Format::Text };
     match command {

@@ -13,7 +13,7 @@ use crate::exit::Exit;
 use crate::limit_stats::Limited;
 use crate::output::{self, Format};
 use crate::table::Table;
-use crate::{job_stats, parse, text, time};
+use crate::{job_stats, known, parse, text, time};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -38,6 +38,11 @@ pub struct Args {
 
 pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {
     let broker = database.open()?;
+    match &args.queue {
+        Some(queue) if args.watch => known::remark(&broker, queue)?,
+        Some(queue) => known::require(&broker, queue)?,
+        None => {}
+    }
     output::write(args.report(&broker, format)?)?;
     while args.watch && !output::is_closed() {
         std::thread::sleep(REFRESH);

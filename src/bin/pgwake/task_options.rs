@@ -102,6 +102,10 @@ impl TaskOptions {
     pub fn check(&self) -> Result<(), Usage> {
         let problem = if self.headers.iter().any(|header| header.find('=').is_none_or(|at| at == 0)) {
             "write --header as NAME=VALUE"
+        } else if self.has_repeated_header() {
+            "two --header options have the same name, and a task keeps only one value for each"
+        } else if self.expires_before_it_is_due() {
+            "the task would expire before it is due, and so would never run; expiry counts from the enqueue"
         } else if self.max_delay.is_some() && !self.replaces() {
             "--max-delay needs --on-duplicate replace"
         } else if self.replaces() && (self.key.is_some() || self.group.or(self.after_group).is_some()) {
@@ -110,6 +114,18 @@ impl TaskOptions {
             return Ok(());
         };
         Err(Usage(problem))
+    }
+
+    fn has_repeated_header(&self) -> bool {
+        let mut names = std::collections::HashSet::new();
+        !self.headers.iter().all(|header| names.insert(header.split('=').next()))
+    }
+
+    fn expires_before_it_is_due(&self) -> bool {
+        let now = SystemTime::now();
+        let due = self.at.or(self.delay.map(|delay| now + delay));
+        let expiry = self.expires_at.or(self.expires_in.map(|time| now + time));
+        due.zip(expiry).is_some_and(|(due, expiry)| expiry <= due)
     }
 
     /// Checks that the options make sense for more than one payload.

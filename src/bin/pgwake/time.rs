@@ -6,17 +6,26 @@ use anyhow::{Result, anyhow, ensure};
 use jiff::tz::TimeZone;
 use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime, civil};
 
-/// As in the library, anything longer counts as this, so that no arithmetic on time overflows.
+/// The library counts anything longer as this, so a longer duration would not mean what was typed.
 const CENTURY: Duration = Duration::from_secs(3_155_760_000);
 
 /// A duration such as `90s`, `1h30m` or `2d`. A bare number is seconds, as for `sleep`.
 pub fn duration(text: &str) -> Result<Duration> {
+    // The parser would read `1,000s` as one second, and `1M`, which is a month to many tools, as a minute.
+    ensure!(!text.contains(','), "write it without commas, such as 1.5s or 1000s");
+    let is_month = |unit: &str| unit == "M" && !text.trim().starts_with('P');
+    ensure!(
+        !text.split(|c: char| !c.is_alphabetic()).any(is_month),
+        "M could be minutes or months; write m, or days as 30d"
+    );
     let with_units = || {
         let span: Span = text.trim().parse().ok()?;
         Duration::try_from(span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?).ok()
     };
     let parsed = text.trim().parse().map_or_else(|_| with_units(), |secs| Duration::try_from_secs_f64(secs).ok());
-    Ok(parsed.ok_or_else(|| anyhow!("write a duration such as 500ms, 90s, 5m, 1h30m or 2d"))?.min(CENTURY))
+    let parsed = parsed.ok_or_else(|| anyhow!("write a duration such as 500ms, 90s, 5m, 1h30m or 2d"))?;
+    ensure!(parsed <= CENTURY, "it must be at most 100 years");
+    Ok(parsed)
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration> {
@@ -35,10 +44,14 @@ pub fn moment(text: &str) -> Result<SystemTime> {
     } else {
         let local: civil::DateTime =
             text.parse().map_err(|_| anyhow!("write a time such as 2031-05-17T09:00:00Z or '2031-05-17 09:00'"))?;
+        // With no zone set at all, local time is UTC. A mistyped one must not silently mean that too.
+        let is_zone_set = std::env::var_os("TZ").is_some_and(|zone| !zone.is_empty());
+        ensure!(!is_zone_set || TimeZone::try_system().is_ok(), "TZ names no time zone; correct it, or add an offset");
         let timestamp = TimeZone::system().to_ambiguous_timestamp(local).unambiguous();
         timestamp.map_err(|_| anyhow!("the local clock skips or repeats that time; add an offset such as +01:00"))?
     };
-    Ok(timestamp.max(Timestamp::UNIX_EPOCH).try_into()?)
+    ensure!(timestamp >= Timestamp::UNIX_EPOCH, "it is before 1970; write the year in full");
+    Ok(timestamp.try_into()?)
 }
 
 /// RFC 3339 in UTC, for programs.
@@ -70,8 +83,7 @@ mod tests {
         for (text, millis) in [("0", 0), ("1.5", 1500), ("250ms", 250), ("1h 30m", 5_400_000), ("2d", 172_800_000)] {
             assert_eq!(duration(text).unwrap(), Duration::from_millis(millis), "{text}");
         }
-        assert_eq!(duration("1e15").unwrap(), CENTURY);
-        for text in ["", "-1", "-5m", "5m ago", "1 month", "nan", "inf", "soon"] {
+        for text in ["", "-1", "-5m", "5m ago", "1 month", "nan", "inf", "soon", "1e15", "1,000s", "1M"] {
             assert!(duration(text).is_err(), "{text}");
         }
     }

@@ -6,6 +6,9 @@ use super::conninfo::Parameters;
 use super::{conninfo, service};
 use crate::error::{Error, Result};
 
+/// How the name of the directory starts that holds the socket of a `LocalServer`.
+pub(crate) const PRIVATE_SOCKET_PREFIX: &str = "pgwake-local-";
+
 /// The parameters that an environment variable can supply.
 const VARIABLES: &[(&str, &str)] = &[
     ("application_name", "PGAPPNAME"),
@@ -87,6 +90,11 @@ const RESTRICTED: &[(&str, &[&str], &str)] = &[
 /// Gathers the parameters as libpq does: the string wins over its service, which wins over the variables.
 pub(super) fn gather(text: &str, variable: impl Fn(&str) -> Option<String>, home: Option<&Path>) -> Result<Parameters> {
     let mut given = conninfo::parse(text)?;
+    // The variables describe some other server. A `hostaddr` among them would send a private server's tasks there.
+    let is_private = given.get("host").is_some_and(|host| {
+        host.starts_with('/') && host.rsplit('/').next().is_some_and(|name| name.starts_with(PRIVATE_SOCKET_PREFIX))
+    });
+    let variable = |name: &str| variable(name).filter(|_| !is_private);
     let mut environment: Parameters =
         VARIABLES.iter().filter_map(|&(key, name)| Some((key.into(), variable(name)?))).collect();
     let mut take = |key: &str| given.remove(key).or(environment.remove(key)).filter(|value| !value.is_empty());

@@ -14,5 +14,7 @@ mod tls_options;
 mod warnings;
 
 pub(crate) use dial::{Connector, Dialer};
+#[cfg(all(unix, feature = "local"))]
+pub(crate) use keywords::PRIVATE_SOCKET_PREFIX;
 pub(crate) use stuck::StuckThreads;
 pub(crate) use target::Target;

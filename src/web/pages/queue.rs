@@ -19,6 +19,9 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let queue = context.broker.queue(context.params.require("name")?)?;
     let (name, info, held_back) = (queue.name(), queue.overview()?, queue.held_back()?);
     let mut workers = context.broker.workers()?;
+    let is_known = context.broker.overview()?.iter().any(|known| known.name() == name)
+        || workers.iter().any(|worker| worker.queues().iter().any(|served| served == name))
+        || context.broker.schedules()?.iter().any(|schedule| schedule.queue() == Some(name));
     workers.retain(|worker| worker.is_alive() && worker.queues().iter().any(|served| served == name));
     let tasks = Url::to("tasks").with("queue", name);
     let body = html! {
@@ -30,7 +33,9 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
                 (widgets::confirm_button(context, Url::to(Verb::Purge.route()).with("queue", name), "Purge", "danger"))
             }
         }
-        @if info.is_paused() {
+        @if !is_known {
+            #status .banner.warning { "Nothing is known of this queue: no task, setting, worker or schedule has its name. Check the spelling." }
+        } @else if info.is_paused() {
             #status .banner.warning { "This queue is paused. Tasks can be added, but none will start." }
         } @else if let Some(rule) = held_back {
             #status .banner {

@@ -46,12 +46,16 @@ impl Leftovers {
 
 impl Shared {
     pub fn wait_until_empty(&self, deadline: Instant) -> Result<bool> {
-        let (mut checks, mut last_counts) = (0_u32, None);
+        let (mut checks, mut last_counts, mut is_caught_up) = (0_u32, None, false);
         loop {
             self.wait_until(deadline, |state| state.is_stopping() || state.is_quiet());
             let (worth_asking, counts) = self.read(|state| (!state.is_stopping() && state.is_quiet(), state.counts()));
             checks = if last_counts.replace(counts) == Some(counts) { checks.saturating_add(1) } else { 0 };
-            if worth_asking && self.is_empty()? {
+            // A schedule's tick that came due while no worker ran is no task until the upkeep has enqueued it.
+            if worth_asking && !is_caught_up {
+                is_caught_up = self.read(WorkerState::contexts).iter().all(|context| context.maintenance().catch_up());
+            }
+            if worth_asking && is_caught_up && self.is_empty()? {
                 return Ok(true);
             }
             let stopping =

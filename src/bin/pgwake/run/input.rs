@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use pgwake::LocalServer;
 
 use crate::records::Records;
 use crate::{output, text};
@@ -17,19 +18,16 @@ pub struct Source {
     file: File,
     name: String,
     is_nul_separated: bool,
-    private: Option<PathBuf>,
 }
 
 pub struct Inputs {
     records: Records,
     name: String,
-    /// The directory of the private server.
-    private: Option<PathBuf>,
     private_files: u64,
 }
 
 impl Source {
-    pub fn open(path: Option<&Path>, is_nul_separated: bool, private: Option<&Path>) -> Result<Self> {
+    pub fn open(path: Option<&Path>, is_nul_separated: bool) -> Result<Self> {
         let (name, file) = match path.filter(|path| path.as_os_str() != "-") {
             Some(path) => (path.display().to_string(), File::open(path)),
             None => ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
@@ -39,15 +37,14 @@ impl Source {
         if file.is_terminal() {
             output::say("reading inputs from the terminal, one a line; end them with Ctrl-D");
         }
-        Ok(Self { file, name, is_nul_separated, private: private.map(Path::to_owned) })
+        Ok(Self { file, name, is_nul_separated })
     }
 
     /// Blocks until the first bytes arrive.
     pub fn read(self) -> Result<Inputs> {
-        let Self { file, name, is_nul_separated, private } = self;
+        let Self { file, name, is_nul_separated } = self;
         let records = if is_nul_separated { Ok(Records::nul_separated(file)) } else { lines(file) };
-        let private = private.and_then(|directory| directory.canonicalize().ok());
-        Ok(Inputs { records: records.with_context(|| format!("cannot read {name}"))?, name, private, private_files: 0 })
+        Ok(Inputs { records: records.with_context(|| format!("cannot read {name}"))?, name, private_files: 0 })
     }
 }
 
@@ -63,18 +60,11 @@ impl Inputs {
     pub fn next(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
             match self.records.read().with_context(|| self.name.clone())? {
-                Some(input) if self.is_private_file(&input) => self.private_files += 1,
+                // `find . | pgwake run -- gzip` lists the files of private servers too, and the jobs would destroy them.
+                Some(input) if LocalServer::owns(OsStr::from_bytes(&input)) => self.private_files += 1,
                 input => return Ok(input),
             }
         }
-    }
-
-    /// `find . | pgwake run -- gzip` lists the private server's files too, and the jobs would destroy them.
-    fn is_private_file(&self, input: &[u8]) -> bool {
-        let Some(private) = &self.private else { return false };
-        let mut namesakes =
-            Path::new(OsStr::from_bytes(input)).ancestors().filter(|path| path.file_name() == private.file_name());
-        namesakes.any(|path| path.canonicalize().is_ok_and(|path| path == *private))
     }
 
     /// What the user should know about the input, once it has ended.
@@ -82,9 +72,8 @@ impl Inputs {
         let padded = self.records.first_padded();
         let padded =
             padded.map(|line| format!("{}: spaces at the ends of lines were kept, first on line {line}", self.name));
-        let private = self.private.as_ref().filter(|_| self.private_files > 0).map(|directory| {
-            let (paths, directory) = (text::count(self.private_files), directory.display());
-            format!("left out the paths in {directory}, where the run itself is stored ({paths})")
+        let private = (self.private_files > 0).then(|| {
+            format!("left out the paths in private servers' directories ({})", text::count(self.private_files))
         });
         padded.into_iter().chain(private).collect()
     }

@@ -25,7 +25,8 @@ use crate::output::{self, Format};
 use crate::work::dry_run;
 use crate::work::options::{self, JobOptions};
 use crate::work::runner::{Mode, Plan};
-use crate::work::template::{Syntax, Template};
+use crate::work::template::Template;
+use crate::work::template::row::Columns;
 use crate::{local, text, time};
 
 /// On a private server a dead process's leases are released at once, so they can be long. Jobs then survive Ctrl-Z
@@ -72,11 +73,11 @@ pub struct Args {
 
 pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
     let Args { jobs, file, null, max_attempts, name, retry_failed, fresh, mut options } = args;
-    let template = Template::new(&options.command, Syntax::FullOrAppend)?;
+    let template = Template::appending(&options.command, Columns::One)?;
     if !local::is_database_named(&database) {
         database.local = Some(local::DEFAULT_DIRECTORY.into());
     }
-    let source = Source::open(file.as_deref(), null, local::directory(&database))?;
+    let source = Source::open(file.as_deref(), null)?;
     if options.dry_run {
         return print_commands(source, &template, format);
     }
@@ -127,7 +128,7 @@ fn print_commands(source: Source, template: &Template, format: Format) -> Result
     let (mut inputs, mut seen) = (source.read()?, HashSet::new());
     while let Some(input) = inputs.next()?.filter(|_| !output::is_closed()) {
         if seen.insert(identity::digest([&input[..]])) {
-            dry_run::print(template, &input, format)?;
+            dry_run::print(template, &input, seen.len() as u64, format)?;
         }
     }
     inputs.remarks().iter().for_each(output::say);

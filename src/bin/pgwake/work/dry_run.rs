@@ -4,13 +4,13 @@ use anyhow::Result;
 use pgwake::{Broker, State};
 use serde_json::json;
 
-use super::template::Template;
+use super::template::{Job, Template};
 use crate::output::{self, Format};
 use crate::text;
 
 /// Prints the command that would run for `input`.
-pub fn print(template: &Template, input: &[u8], format: Format) -> Result<()> {
-    let line = template.fill(input);
+pub fn print(template: &Template, input: &[u8], number: u64, format: Format) -> Result<()> {
+    let line = template.fill(Job { input, number, slot: 1 })?;
     if format == Format::Json {
         let mut object = json!({ "command": line.to_json() });
         text::insert_bytes(&mut object, "input", Some(input));
@@ -30,7 +30,7 @@ pub fn print_ready(broker: &Broker, queue: &str, keyed: bool, template: &Templat
         for task in page.tasks().iter().filter(|task| task.key().is_some() == keyed) {
             // A listing holds only the start of a large payload.
             let whole = if task.payload().len() < task.payload_size() { broker.task(task.id())? } else { None };
-            print(template, whole.as_ref().unwrap_or(task).payload(), format)?;
+            print(template, whole.as_ref().unwrap_or(task).payload(), task.id().get().unsigned_abs(), format)?;
         }
         after = page.next_cursor();
         if after.is_none() || output::is_closed() {

@@ -21,7 +21,7 @@ use super::logs::OutputFiles;
 use super::printer::Stream;
 use super::relay::{CANNOT_SPOOL, Relay};
 use super::runner::{Mode, Runner};
-use super::template::CommandLine;
+use super::template::{self, CommandLine};
 use crate::{text, time};
 
 /// How long a thread pauses when the machine has no process, memory or descriptor to spare.
@@ -72,7 +72,12 @@ impl Runner {
         }
         self.tally.started(job.id);
         let (started_at, began, mut trace) = (SystemTime::now(), Instant::now(), Trace::default());
-        let line = self.template.fill(job.payload);
+        let slot = self.slots.take();
+        let values = template::Job { input: job.payload, number: job.id.get().unsigned_abs(), slot: slot.number };
+        let line = self
+            .template
+            .fill(values)
+            .map_err(|error| self.count_failure(job, Failure::permanent(error.to_string())))?;
         let outcome = self.attempt(job, &line, &mut trace).unwrap_or_else(|trouble| {
             self.control.fail(trouble);
             Err(give_back())
@@ -144,7 +149,7 @@ impl Runner {
     fn spawn<'a, K: Kind>(&'a self, job: &Job<'a, K>, line: &CommandLine) -> io::Result<(Child<'a>, Suspensions)> {
         let (program, arguments) = line.words.split_first().ok_or(ErrorKind::NotFound)?;
         let spawn = |command: &mut Command| {
-            self.environment.apply(command.args(arguments).envs(line.variables.iter().cloned()), job);
+            self.environment.apply(command.args(arguments).envs(line.variables.clone()), job);
             Child::spawn(&self.groups, command, (self.mode == Mode::Work).then_some(job.payload))
         };
         spawn(&mut Command::new(program)).or_else(|error| {

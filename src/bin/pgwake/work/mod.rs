@@ -14,14 +14,13 @@ mod logs;
 pub mod options;
 mod order;
 mod pacing;
-mod placeholder;
 mod printer;
 pub mod progress;
 mod relay;
 mod report;
 pub mod runner;
-mod script;
-mod signals;
+pub mod signals;
+mod slots;
 pub mod sql;
 pub mod tally;
 pub mod template;
@@ -34,11 +33,12 @@ use pgwake::{QueueInfo, Worker};
 
 use self::options::JobOptions;
 use self::runner::{Mode, Plan, Runner};
-use self::template::{Syntax, Template};
+use self::template::Template;
+use self::template::row::Columns;
 use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::Format;
-use crate::{parse, text};
+use crate::{known, parse, text};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -57,18 +57,15 @@ pub struct Args {
     /// Exit once no task is unfinished
     #[arg(long)]
     until_empty: bool,
-    /// Also replace {.}, {/}, {//} and {/.} in the command, as run does
-    #[arg(long)]
-    placeholders: bool,
     #[command(flatten)]
-    options: JobOptions,
+    pub options: JobOptions,
 }
 
 pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
-    let Args { mut queues, jobs, keyed, until_empty, placeholders, options } = args;
+    let Args { mut queues, jobs, keyed, until_empty, options } = args;
     queues.sort_unstable();
     queues.dedup();
-    let template = Template::new(&options.command, if placeholders { Syntax::Full } else { Syntax::Plain })?;
+    let template = Template::new(&options.command, Columns::One)?;
     if options.dry_run {
         let broker = database.open()?;
         queues.iter().try_for_each(|queue| dry_run::print_ready(&broker, queue, keyed, &template, format))?;
@@ -82,6 +79,9 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
             true => await_empty(runner, &worker),
             false => Ok(worker.wait(Duration::MAX).map(|_| None)?),
         })?;
+        if matches!(emptied, Ok(Some(_))) && last.count(pgwake::Ending::Done) == 0 {
+            runner.queues.iter().try_for_each(|queue| known::remark(&runner.broker, queue))?;
+        }
         runner.summarize(&last, &[], "")?;
         Ok(match emptied? {
             Some(queues) => judge(runner, &queues),

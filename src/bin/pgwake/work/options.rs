@@ -18,8 +18,8 @@ pub struct JobOptions {
     /// Don't retry a job that exits with one of these statuses
     #[arg(long, value_name = "STATUS,...", value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..))]
     pub no_retry_on: Vec<u8>,
-    /// Start no more jobs once N have failed for good; now,fail=N also ends the running ones
-    #[arg(long, value_name = "N", value_parser = halt)]
+    /// soon,fail=N starts no more jobs once N have failed for good; now,fail=N also ends the running ones
+    #[arg(long, value_name = "WHEN,fail=N", value_parser = halt)]
     pub halt: Option<Halt>,
     /// Start at most this many jobs in any period, such as 10/1s, over all workers; it stays with the queue
     #[arg(long, value_name = "N/DURATION", value_parser = crate::limit::rate)]
@@ -66,11 +66,13 @@ pub struct Halt {
     pub ends_running_jobs: bool,
 }
 
-/// Parses a number, or GNU parallel's `soon,fail=N` or `now,fail=N`.
+/// Parses GNU parallel's `soon,fail=N` or `now,fail=N`. A bare number is refused, since there `2` means `now,fail=1`.
 fn halt(text: &str) -> Result<Halt, &'static str> {
     let now = text.trim().strip_prefix("now,fail=");
-    let number = now.or(text.trim().strip_prefix("soon,fail=")).unwrap_or(text.trim());
-    let failures = number.parse().map_err(|_| "write a number of failures from 1, soon,fail=N or now,fail=N")?;
+    let number = now.or(text.trim().strip_prefix("soon,fail="));
+    let failures = number.and_then(|number| number.parse().ok());
+    let failures =
+        failures.ok_or("write soon,fail=N to stop after N failures, or now,fail=N to end running jobs too")?;
     Ok(Halt { failures, ends_running_jobs: now.is_some() })
 }
 

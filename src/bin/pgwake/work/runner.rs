@@ -16,6 +16,7 @@ use super::options::JobOptions;
 use super::order::Order;
 use super::pacing::Pacing;
 use super::printer::Printer;
+use super::slots::Slots;
 use super::sql::Sql;
 use super::tally::Tally;
 use super::template::Template;
@@ -56,6 +57,7 @@ pub struct Runner {
     pub template: Template,
     pub options: JobOptions,
     pub environment: Environment,
+    pub slots: Slots,
     pub lease: Duration,
     pub is_grouped: bool,
     pub format: Format,
@@ -105,6 +107,7 @@ impl Plan {
                 job_log: options.joblog.as_deref().map(JobLog::open).transpose()?,
                 tally: Tally::new(mode != Mode::Work),
                 environment: Environment::new(),
+                slots: Slots::default(),
                 hints: Hints::new(database),
                 control: control.clone(),
                 printer: printer.clone(),

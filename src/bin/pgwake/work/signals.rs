@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
 use super::control::Control;
@@ -46,10 +46,22 @@ pub fn obey(control: Arc<Control>, printer: Printer, groups: Arc<Groups>) -> Res
 
 /// The signals that the worker handles. A terminal's signal that the parent ignores stays ignored, as `nohup` needs.
 pub fn handled() -> Vec<c_int> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     // Without /proc there is no safe way to ask. SIGHUP is then left alone, and the watchdog ends the jobs.
-    let ignored = mask.unwrap_or(1 << (SIGHUP - 1));
-    let of_terminal = [SIGHUP, SIGQUIT, SIGTSTP].into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
-    of_terminal.chain([SIGINT, SIGTERM]).collect()
+    let is_handled = |&signal: &c_int| !is_ignored(signal).unwrap_or(signal == SIGHUP);
+    [SIGHUP, SIGQUIT, SIGTSTP].into_iter().filter(is_handled).chain([SIGINT, SIGTERM]).collect()
+}
+
+/// Gives SIGCHLD a handler if the parent ignored it. While it is ignored, the kernel discards every child's exit status.
+pub fn keep_exit_statuses() -> Result<()> {
+    if is_ignored(SIGCHLD).unwrap_or(true) {
+        signal_hook::flag::register(SIGCHLD, Arc::default()).context("cannot handle signals")?;
+    }
+    Ok(())
+}
+
+/// Returns `None` on a system without `/proc`.
+fn is_ignored(signal: c_int) -> Option<bool> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok())?;
+    Some(mask >> (signal - 1) & 1 == 1)
 }
