@@ -66,6 +66,15 @@ impl Error {
         matches!(self.kind(), Unavailable | Overloaded | Conflict | Timeout)
     }
 
+    /// Whether the trouble may end by itself, for a statement that is safe to send twice.
+    pub(crate) fn may_pass(&self) -> bool {
+        self.is_transient() || self.kind() == ErrorKind::OutcomeUnknown
+    }
+
+    pub(crate) fn is_refused_login(&self) -> bool {
+        self.sqlstate().is_some_and(|code| code.starts_with("28"))
+    }
+
     /// The server's five-character code, if the server raised the error.
     pub fn sqlstate(&self) -> Option<&str> {
         let driver = self.0.source.as_ref()?.downcast_ref::<postgres::Error>()?;

@@ -17,23 +17,69 @@
 //! }
 //! ```
 //!
-//! # Where to start
+//! # Who needs what
+//!
+//! Most services need only the first table.
+//!
+//! ## To enqueue and run tasks
 //!
 //! | To | Use |
 //! |---|---|
-//! | connect, migrate, and manage tasks by id | [`Broker`] |
-//! | enqueue and fetch independent tasks | [`Queue`], [`NewTask`], [`Task`] |
-//! | keep each key's messages in order | [`KeyedQueue`], [`Batch`] |
-//! | run handlers on threads, with renewal, retries and shutdown | [`Worker`] |
-//! | run typed jobs from many queues on one pool | [`Worker::pool`], [`Router`] |
-//! | wait on a table of your own | [`Signal`] |
-//! | enqueue periodically | [`Schedule`] |
+//! | connect and migrate | [`Broker`], [`BrokerBuilder`] |
+//! | enqueue | [`Queue`], [`NewTask`], which gives an [`Enqueued`] with its [`TaskId`] |
+//! | run handlers, with renewal, retries and shutdown | [`Worker`], whose handler takes a [`Task`] and may return a [`Failure`] |
+//! | pass each kind of job to its own handler | [`Router`], and `Job` with the `json` feature |
+//! | react to an error | [`Error`], [`ErrorKind`] |
+//!
+//! ## For more kinds of work
+//!
+//! | To | Use |
+//! |---|---|
+//! | keep each key's messages in order | [`KeyedQueue`], [`Batch`], [`Message`] |
+//! | commit your writes or the next tasks with the ack | [`Claim::ack_transaction`], [`PerThread`], [`Claim::follow_up`], [`Envelope`] |
+//! | handle many tasks in one call | [`BulkHandler`], [`BulkFailures`] |
+//! | wait for a result | [`Broker::wait`], [`Outcome`] |
+//! | run a task after others | [`NewGroup`], [`Group`], [`GroupInfo`] |
+//! | debounce or move a task | [`OnDuplicate`], [`Reschedule`] |
+//! | enqueue periodically | [`Schedule`], [`Periodic`], [`MissedTicks`], [`ScheduleInfo`] |
+//! | limit a queue or its tenants | [`Limits`], [`TenantLimits`], [`Rate`] |
+//!
+//! ## To tune, watch and test a worker
+//!
+//! | To | Use |
+//! |---|---|
+//! | share threads between queues | [`PoolBuilder`], [`QueueOptions`], [`Pollers`], [`Backoff`] |
+//! | feed logs, traces and metrics | [`Event`], [`Ending`], [`HandlerCall`], [`Snapshot`] |
+//! | stop a long handler, and resume it | [`Stop`], [`Progress`] |
+//! | test handlers | [`Task::detached`], [`DetachedBuilder`], [`Queue::drain_inline`], and `LocalServer` with the `local` feature |
+//!
+//! ## To operate queues
+//!
+//! | To | Use |
+//! |---|---|
+//! | count one queue, or all | [`Queue::info`], [`Broker::queues`], [`QueueInfo`]; for anything that refreshes itself, the estimates of [`Broker::overview`] |
+//! | read only the backlog and the rates | [`Queue::describe`], [`Stats`] |
+//! | find tasks | [`Broker::search`], [`Filter`], [`Page`], [`TaskInfo`], [`State`] |
+//! | learn why a task waits or has failed | [`WaitReason`], [`HeldBack`], [`Attempt`], [`FailureReport`] |
+//! | retry, cancel or purge many tasks | [`Broker::bulk`], [`BulkAction`], [`BulkOperation`] |
+//! | monitor | [`Health`], [`WorkerInfo`], [`JobMetrics`], [`Series`], [`TenantLoad`], and `Dashboard` with the `web` feature |
+//!
+//! ## To write your own consumer
+//!
+//! | To | Use |
+//! |---|---|
+//! | fetch and settle by hand | [`Queue::fetch_blocking`], [`Claim`], [`Failed`] |
+//! | ack in another driver's transaction | [`Claim::begin_external_ack`], [`Receipt`] |
+//! | wait in a `select!`, or on a table of your own | [`Watch`], [`Signal`] |
+//! | choose how many threads fetch | [`Scaler`], [`PollInfo`] |
+//! | write code for both kinds of queue | [`Kind`], [`Plain`], [`Keyed`], [`Handler`] |
 //!
 //! # Promises
 //!
 //! - Delivery is at least once. An enqueue or ack that returned `Ok` is committed and flushed.
 //! - A holder whose task was claimed again or cancelled can no longer settle it.
 //! - Every call returns by its timeout plus a [grace](BrokerBuilder::grace), whatever the network does.
+//!   Those that change any number of tasks, such as [`Queue::purge`], have that long for each step.
 //!   Calls that end in `_in` run on your connection, so their time and their commit are yours.
 //! - A notification is a hint. With every one lost, all work still gets done.
 //!
@@ -104,7 +150,7 @@ pub use task::{
     Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
     TaskId,
 };
-pub use testing::InlineRun;
+pub use testing::{DetachedBuilder, InlineRun};
 pub use wake::{Signal, WakeMode};
 #[cfg(feature = "web")]
 pub use web::{Dashboard, DashboardBuilder};
@@ -113,8 +159,8 @@ pub use worker::Job;
 #[cfg(feature = "anyhow")]
 pub use worker::Permanent;
 pub use worker::{
-    BulkFailures, BulkHandler, Ending, Event, Failure, Handler, HandlerCall, Obstacle, PerThread, Pollers, PoolBuilder,
-    QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
+    AnyHandler, BulkFailures, BulkHandler, Ending, Event, Failure, Handler, HandlerCall, Obstacle, PerThread, Pollers,
+    PoolBuilder, QueueOptions, QueueSnapshot, Router, Scaler, Snapshot, Worker, WorkerBuilder,
 };
 pub use {crossbeam_channel, postgres};
 

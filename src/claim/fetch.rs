@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::reply::Claimed;
-use super::statement::{ClaimRequest, Demand};
+use super::statement::{ClaimRequest, ClaimResult, Demand};
 use crate::broker::{Kind, Queue};
 use crate::db::Deadline;
 use crate::error::Result;
@@ -77,7 +77,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
         let (queue, source) = (self.queue, self.queue.source());
         let (slept, renewer) = (self.began.elapsed(), queue.context().renewer());
         let cancellations = renewer.cancellations();
-        let result = source.claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline })?;
+        let result = self.claim(limit, demand, deadline)?;
         let maintenance = queue.context().maintenance();
         if !result.claims.is_empty() {
             maintenance.note_activity();
@@ -105,6 +105,26 @@ impl<'a, K: Kind> Fetch<'a, K> {
         }
         self.saw_empty |= claims.is_empty() && result.hint.polls_wanted() == 0;
         Ok((claims, result.hint))
+    }
+
+    /// Claims once the leases that this process holds are safe. If they had run out, the claim would take those tasks
+    /// again, and count an attempt for each although its handler is alive or has succeeded.
+    fn claim(&self, limit: Deadline<'_>, demand: Demand, deadline: Instant) -> Result<ClaimResult> {
+        let (queue, renews) = (self.queue, self.queue.options().renewal);
+        let (claimer, renewer) = (&queue.source().claimer, queue.context().renewer());
+        if renews {
+            renewer.catch_up(limit).map_err(|error| error.context("renewing the held leases first"))?;
+        }
+        loop {
+            let result = claimer.claim(queue.store(), limit, ClaimRequest { demand, deadline, renews })?;
+            if !result.clock_stepped {
+                return Ok(result);
+            }
+            renewer
+                .renew_all(limit)
+                .map_err(|error| error.context("renewing leases after the server's clock stepped"))?;
+            claimer.accept_clock();
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod many;
 mod permit_backoff;
 mod reply;
 mod scan_cursor;
+mod server_clock;
 mod source;
 mod statement;
 mod stats_cache;

@@ -1,7 +1,7 @@
 //! The statement that polls a queue. Fetches of one task that have the same options share it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use postgres::Row;
@@ -10,6 +10,7 @@ use postgres::types::Type;
 use super::permit_backoff::{NextPermit, PermitBackoff};
 use super::reply::{Claimed, claims_from};
 use super::scan_cursor::{Position, ScanCursor, ScanResult};
+use super::server_clock::ServerClock;
 use crate::broker::{ClaimOptions, Stats};
 use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::Result;
@@ -59,6 +60,8 @@ pub(crate) struct ClaimRequest {
     pub demand: Demand,
     /// When the caller stops waiting. An empty poll before then may put off its rescan.
     pub deadline: Instant,
+    /// The caller renews its leases, so the claim must take nothing if the server's clock has stepped past them.
+    pub renews: bool,
 }
 
 pub(crate) struct ClaimResult {
@@ -67,6 +70,8 @@ pub(crate) struct ClaimResult {
     pub stats: Option<Stats>,
     /// When the statement was sent. The leases last at least from then.
     pub sent: Instant,
+    /// The claim did nothing, because the server's clock has stepped forward. See [`ServerClock`].
+    pub clock_stepped: bool,
 }
 
 #[derive(Clone)]
@@ -77,11 +82,13 @@ struct ClaimStatement {
     options: ClaimOptions,
     scan: Arc<Mutex<ScanCursor>>,
     permits: Arc<Mutex<PermitBackoff>>,
+    clock: Arc<Mutex<ServerClock>>,
 }
 
 /// Claims from one queue with one set of options.
 pub(crate) struct Claimer {
     batcher: Arc<Batcher<ClaimStatement>>,
+    clock: Arc<Mutex<ServerClock>>,
     /// Tells the scan of late commits.
     _subscription: Arc<Subscription>,
 }
@@ -90,13 +97,27 @@ impl Claimer {
     pub fn new(schema: Schema, notifier: &Notifier, queue: Arc<str>, keyed: bool, options: ClaimOptions) -> Self {
         let scan = Arc::new(Mutex::new(ScanCursor::new(Instant::now())));
         let topic = schema.work_topic(&queue, keyed);
-        let statement = ClaimStatement { schema, queue, keyed, options, scan: scan.clone(), permits: Arc::default() };
+        let clock = Arc::<Mutex<ServerClock>>::default();
+        let statement = ClaimStatement {
+            schema,
+            queue,
+            keyed,
+            options,
+            scan: scan.clone(),
+            permits: Arc::default(),
+            clock: clock.clone(),
+        };
         let _subscription = notifier.subscribe(topic, move |notice| {
             if let Notice::CommittedLate(due_at) = notice {
                 scan.lock().rewind(due_at);
             }
         });
-        Self { batcher: Batcher::new(statement, Urgency::Normal), _subscription }
+        Self { batcher: Batcher::new(statement, Urgency::Normal), clock, _subscription }
+    }
+
+    /// Lets claims go on after a step of the server's clock. The held leases must have been renewed since.
+    pub fn accept_clock(&self) {
+        *self.clock.lock() = ServerClock::default();
     }
 
     /// Requests for a single claim share statements. Any other gets its own, so that a worker has as
@@ -118,12 +139,14 @@ impl Statement for ClaimStatement {
         let Some(first) = requests.first() else { return Ok(Vec::new()) };
         let demand = Demand { now: requests.iter().map(|request| request.demand.now).sum(), ..first.demand };
         let deadline = requests.iter().map(|request| request.deadline).fold(first.deadline, Instant::min);
-        let ClaimResult { claims, hint, stats, sent } = self.poll(connection, demand, deadline)?;
+        let renews = requests.iter().any(|request| request.renews);
+        let ClaimResult { claims, hint, stats, sent, clock_stepped } =
+            self.poll(connection, demand, deadline, renews)?;
 
         let mut claims = claims.into_iter();
         let split_replies = |request: &&ClaimRequest| {
             let claims: Vec<_> = claims.by_ref().take(request.demand.now + request.demand.ahead).collect();
-            ClaimResult { claims, hint, stats, sent }
+            ClaimResult { claims, hint, stats, sent, clock_stepped }
         };
         Ok(requests.iter().map(split_replies).collect())
     }
@@ -139,16 +162,24 @@ impl Statement for ClaimStatement {
 }
 
 impl ClaimStatement {
-    fn poll(&self, connection: &mut Connection, demand: Demand, deadline: Instant) -> Result<ClaimResult> {
+    fn poll(
+        &self,
+        connection: &mut Connection,
+        demand: Demand,
+        deadline: Instant,
+        renews: bool,
+    ) -> Result<ClaimResult> {
         let sent = Instant::now();
+        let latest = self.clock.lock().latest(sent, self.options.lease).filter(|_| renews);
         let plan = self.scan.lock().plan(sent);
         // The token is random, so that a claim which a crash undid cannot be mistaken for a later one.
         let token = random_bits().cast_signed();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
         let row = self.schema.query_one(
             connection,
-            "SELECT * FROM coalesce(CASE WHEN $16 THEN pgwake.claim_short($1, $7, $8, $9, $12) END, \
-             pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15))",
+            "SELECT * FROM coalesce(CASE WHEN pg_catalog.clock_timestamp() > $17 THEN NULL ELSE \
+             coalesce(CASE WHEN $16 THEN pgwake.claim_short($1, $7, $8, $9, $12) END, \
+             pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)) END)",
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
@@ -166,8 +197,23 @@ impl ClaimStatement {
                 (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
                 (&plan.resume.map(|position| position.id), Type::INT8),
                 (&(plan.expects_short && !self.keyed && demand.now > 0), Type::BOOL),
+                (&latest, Type::TIMESTAMPTZ),
             ],
         )?;
+
+        if latest.is_some() && column::<Option<SystemTime>>(&row, "claimed_at")?.is_none() {
+            return Ok(ClaimResult {
+                claims: Vec::new(),
+                hint: PollHint::Rescan,
+                stats: None,
+                sent,
+                clock_stepped: true,
+            });
+        }
+        // A caller that does not renew has not been checked, and must not hide a step from one that does.
+        if renews {
+            *self.clock.lock() = ServerClock::read_at(column(&row, "claimed_at")?, sent);
+        }
 
         let position = position_from(&row)?;
         let permit = permit_from(&row, sent)?;
@@ -179,7 +225,13 @@ impl ClaimStatement {
         let seen =
             ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?), is_short: is_short(&row)? };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
-        Ok(ClaimResult { claims: claims_from(&row, token, sent)?, hint, stats: stats_of(&row)?, sent })
+        Ok(ClaimResult {
+            claims: claims_from(&row, token, sent)?,
+            hint,
+            stats: stats_of(&row)?,
+            sent,
+            clock_stepped: false,
+        })
     }
 }
 

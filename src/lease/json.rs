@@ -26,7 +26,8 @@ impl Claim<Plain> {
     ///
     /// # Errors
     ///
-    /// [`Payload`](ErrorKind::Payload), which `?` in a handler makes a permanent failure.
+    /// [`Payload`](ErrorKind::Payload). With `?` in a handler the task is retried, so that a newer worker can still
+    /// run it during a rolling deploy.
     ///
     /// # Example
     ///
@@ -48,7 +49,8 @@ impl Message {
     ///
     /// # Errors
     ///
-    /// [`Payload`](ErrorKind::Payload), which `?` in a handler makes a permanent failure.
+    /// [`Payload`](ErrorKind::Payload). With `?` in a handler the task is retried, so that a newer worker can still
+    /// run it during a rolling deploy.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         parse(self.payload())
     }

@@ -25,9 +25,13 @@ const PASSES: u32 = 6;
 /// The pause between passes, unless a lease needs a shorter one.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Claims often lock the row of a key that gets many messages, so a locked lease is tried this many times in a pass.
+/// Claims often lock the row of a key that gets many messages, which could make its holder miss every renewal.
+/// So a locked lease is tried this many times in a pass.
 const LOCKED_TRIES: usize = 20;
 const LOCKED_PAUSE: Backoff = Backoff::fixed(Duration::from_millis(4)).jitter(1.0);
+
+/// Says whether a lease is to be renewed at a given moment.
+type Due = fn(&Lease, Instant) -> bool;
 
 /// Dropping it ends the thread.
 pub(crate) struct Renewer {
@@ -48,6 +52,8 @@ struct State {
     /// The references are weak, so that dropping a claim ends its renewal without a lock or any I/O.
     leases: Vec<Weak<Lease>>,
     pause: Duration,
+    /// When the last pass that succeeded began.
+    renewed_at: Option<Instant>,
     cancellations: u64,
     /// A cancellation was announced or may have been missed, so all leases should be checked now.
     check_due: bool,
@@ -74,6 +80,21 @@ impl Renewer {
     /// How many cancellations have been announced.
     pub fn cancellations(&self) -> u64 {
         self.shared.state.lock().cancellations
+    }
+
+    /// Renews from this thread if the renewer has fallen behind, because its statements fail or stall, or because
+    /// the process was suspended.
+    pub fn catch_up(&self, deadline: Deadline<'_>) -> Result<()> {
+        let (now, state) = (Instant::now(), self.shared.state.lock());
+        // After a pass, each lease has two thirds of its term left, so none has run out within half a term.
+        let is_behind = state.renewed_at.is_none_or(|at| now > after(at, state.pause * (PASSES / 2)));
+        drop(state);
+        if is_behind { self.shared.renew_now(deadline, Lease::needs_renewal) } else { Ok(()) }
+    }
+
+    /// Renews every lease from this thread, however long it has left by the local clock.
+    pub fn renew_all(&self, deadline: Deadline<'_>) -> Result<()> {
+        self.shared.renew_now(deadline, Lease::may_renew)
     }
 
     /// Starts renewing `leases`. `cancellations` is the count from before their claim was sent. If it has changed,
@@ -171,15 +192,12 @@ impl Shared {
         let began = Instant::now();
         let (mut leases, pause) = self.state.lock().live();
         leases.retain(|lease| !lease.is_lost() && (check_all || lease.needs_renewal(began)));
-        if leases.is_empty() {
-            return Ok(());
-        }
         // A stalled statement must leave time for another, on a new connection.
         let grace = STALL.min(pause * 2).max(CANCEL_POLL);
         let deadline = Deadline { deadline: began + pause / 2, grace, interrupt: None };
 
         for _ in 0..LOCKED_TRIES {
-            leases = self.renew(deadline, leases).inspect_err(|error| {
+            leases = self.renew(deadline, leases, Lease::needs_renewal).inspect_err(|error| {
                 if !std::mem::replace(failing, true) {
                     log::warn!("cannot renew leases, and will keep trying: {error}");
                 }
@@ -190,14 +208,28 @@ impl Shared {
             }
             std::thread::sleep(LOCKED_PAUSE.delay(0));
         }
+        self.state.lock().renewed_at = Some(began);
         Ok(())
     }
 
-    /// Returns the leases that need renewal but were locked.
-    fn renew(&self, deadline: Deadline<'_>, leases: Vec<Arc<Lease>>) -> Result<Vec<Arc<Lease>>> {
+    /// Sends one statement for the leases that are `due`. It skips those that are locked, as a claim does too.
+    fn renew_now(&self, deadline: Deadline<'_>, due: Due) -> Result<()> {
+        let began = Instant::now();
+        let (mut leases, _) = self.state.lock().live();
+        leases.retain(|lease| !lease.is_lost() && due(lease, began));
+        self.renew(deadline, leases, due)?;
+        self.state.lock().renewed_at = Some(began);
+        Ok(())
+    }
+
+    /// Renews the leases that are `due`, and checks the others. Returns those that are due but were locked.
+    fn renew(&self, deadline: Deadline<'_>, leases: Vec<Arc<Lease>>, due: Due) -> Result<Vec<Arc<Lease>>> {
+        if leases.is_empty() {
+            return Ok(leases);
+        }
         let sent = Instant::now();
         let requests =
-            Vec::from_iter(leases.iter().map(|lease| (lease.receipt, lease.needs_renewal(sent).then_some(lease.term))));
+            Vec::from_iter(leases.iter().map(|lease| (lease.receipt, due(lease, sent).then_some(lease.term))));
         let mut locked = Vec::new();
         for (result, lease) in self.store.renew(deadline, &requests)?.into_iter().zip(leases) {
             match result {

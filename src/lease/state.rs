@@ -119,11 +119,14 @@ impl Lease {
         state.valid_until = state.valid_until.max(after(sent, span));
     }
 
-    /// Whether a third of the term is used up. A handler past its timeout gets no renewal, so that one
-    /// which hangs cannot keep its task for ever.
+    /// A handler past its timeout gets no renewal, so that one which hangs cannot keep its task for ever.
+    pub fn may_renew(&self, now: Instant) -> bool {
+        self.timeout_at().is_none_or(|at| now < at)
+    }
+
+    /// Whether the lease may be renewed, and a third of its term is used up.
     pub fn needs_renewal(&self, now: Instant) -> bool {
-        let state = self.state.lock();
-        state.timeout_at.is_none_or(|at| now < at) && state.valid_until <= after(now, self.term / 3 * 2)
+        self.may_renew(now) && self.state.lock().valid_until <= after(now, self.term / 3 * 2)
     }
 
     pub fn is_lost(&self) -> bool {

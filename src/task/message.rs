@@ -1,5 +1,6 @@
 //! A task or keyed message as a claim delivers it.
 
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use super::Payload;
@@ -17,8 +18,8 @@ pub struct Message {
     pub(crate) max_attempts: u32,
     pub(crate) created_at: SystemTime,
     pub(crate) payload: Payload,
-    /// Boxed, so that a message which has none of them stays small.
-    pub(crate) details: Option<Box<Details>>,
+    /// A message that has none of them stays small, and a worker keeps them for its reports without a copy.
+    pub(crate) details: Option<Arc<Details>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,8 +36,8 @@ pub(crate) struct Details {
 
 impl Details {
     /// The details as a message holds them: `None` if they are all empty.
-    pub fn boxed(self) -> Option<Box<Self>> {
-        (self != Self::default()).then(|| Box::new(self))
+    pub fn boxed(self) -> Option<Arc<Self>> {
+        (self != Self::default()).then(|| Arc::new(self))
     }
 }
 

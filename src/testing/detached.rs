@@ -1,5 +1,6 @@
 //! Tasks and batches that belong to no database, for testing handlers.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,12 +32,22 @@ impl Claim<Plain> {
     pub fn detached(payload: impl AsRef<[u8]>) -> Self {
         Self::without_queue("", [payload])
     }
+
+    /// Starts on a [detached](Self::detached) task that has a job name, headers or a later attempt.
+    pub fn detached_builder(payload: impl AsRef<[u8]>) -> DetachedBuilder<Plain> {
+        DetachedBuilder(Self::detached(payload))
+    }
 }
 
 impl Claim<Keyed> {
     /// A batch with no database behind it, for testing a handler. Settling it succeeds and does nothing.
     pub fn detached(key: &str, payloads: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         Self::without_queue(key, payloads)
+    }
+
+    /// Starts on a detached batch that has a job name, headers or a later attempt.
+    pub fn detached_builder(key: &str, payloads: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DetachedBuilder<Keyed> {
+        DetachedBuilder(Self::detached(key, payloads))
     }
 }
 
@@ -54,40 +65,6 @@ impl<K: Kind> Claim<K> {
         }
     }
 
-    /// Sets the [`attempt`](Self::attempt) of a detached task or batch. A fetched one is left as it is.
-    pub fn with_attempt(mut self, attempt: u32) -> Self {
-        if self.queue.is_none() {
-            self.messages.iter_mut().for_each(|message| message.attempt = attempt);
-        }
-        self
-    }
-
-    /// Sets the [`job_name`](Self::job_name) of a detached task, or of each message of a detached batch. A fetched
-    /// one is left as it is.
-    pub fn with_job_name(self, name: &str) -> Self {
-        self.with_details(|details| details.job = Some(name.into()))
-    }
-
-    /// Sets a [`header`](Self::header) of a detached task, or of each message of a detached batch. A fetched one is
-    /// left as it is.
-    pub fn with_header(self, name: &str, value: &str) -> Self {
-        self.with_details(|details| details.headers.insert(name.into(), value.into()))
-    }
-
-    fn with_details(mut self, change: impl Fn(&mut Details)) -> Self {
-        if self.queue.is_none() {
-            self.messages.iter_mut().for_each(|message| change(message.details.get_or_insert_default()));
-        }
-        self
-    }
-
-    /// [Asks](Self::stop_requested) the holder of a detached task or batch to stop. A fetched one is left as it is.
-    pub fn request_stop(&self, reason: Stop) {
-        if self.queue.is_none() {
-            self.lease.request_stop(reason);
-        }
-    }
-
     /// The result that has been [set](Self::set_result).
     pub fn result(&self) -> Option<Vec<u8>> {
         self.staged.lock().result.clone()
@@ -96,5 +73,65 @@ impl<K: Kind> Claim<K> {
     /// The [follow-ups](Self::follow_up) that have been added.
     pub fn follow_ups(&self) -> Vec<Envelope> {
         self.staged.lock().follow_ups.clone()
+    }
+}
+
+/// The options of a task or batch for a handler's test. In a batch, each message gets them.
+///
+/// # Example
+///
+/// ```
+/// use pgwake::{Stop, Task};
+///
+/// let task = Task::detached_builder("cat.png").job_name("resize").attempt(3).stop(Stop::Shutdown).build();
+/// assert_eq!((task.attempt(), task.stop_requested()), (3, Some(Stop::Shutdown)));
+/// ```
+#[must_use]
+pub struct DetachedBuilder<K: Kind = Plain>(Claim<K>);
+
+impl<K: Kind> DetachedBuilder<K> {
+    /// Sets the [`attempt`](Claim::attempt). The default is 1.
+    pub fn attempt(mut self, attempt: u32) -> Self {
+        self.0.messages.iter_mut().for_each(|message| message.attempt = attempt);
+        self
+    }
+
+    /// Sets the [`job_name`](Claim::job_name).
+    pub fn job_name(self, name: &str) -> Self {
+        self.change(|details| details.job = Some(name.into()))
+    }
+
+    /// Sets the [`tenant`](Claim::tenant).
+    pub fn tenant(self, name: &str) -> Self {
+        self.change(|details| details.tenant = Some(name.into()))
+    }
+
+    /// Adds a [`header`](Claim::header).
+    pub fn header(self, name: &str, value: &str) -> Self {
+        self.change(|details| details.headers.insert(name.into(), value.into()))
+    }
+
+    /// [Asks](Claim::stop_requested) the handler to stop.
+    pub fn stop(self, reason: Stop) -> Self {
+        self.0.lease.request_stop(reason);
+        self
+    }
+
+    /// Makes the task or batch.
+    pub fn build(self) -> Claim<K> {
+        self.0
+    }
+
+    fn change(mut self, change: impl Fn(&mut Details)) -> Self {
+        for message in &mut self.0.messages {
+            change(Arc::make_mut(message.details.get_or_insert_default()));
+        }
+        self
+    }
+}
+
+impl<K: Kind> fmt::Debug for DetachedBuilder<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DetachedBuilder").field(&self.0).finish()
     }
 }

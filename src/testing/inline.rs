@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use crate::admin::{Filter, TaskInfo, WaitReason};
 use crate::broker::{Kind, Queue};
 use crate::error::{Error, Result};
-use crate::task::TaskId;
-use crate::worker::{Decision, Ending, Handler, Private, catch_panic, ending_of, error_of, keep_values};
+use crate::task::{State, TaskId};
+use crate::worker::{AnyHandler, Decision, Ending, catch_panic, ending_of, error_of, keep_values};
 
 /// These end a test whose tasks keep making new ones.
 const MAX_CALLS: usize = 100_000;
@@ -63,12 +64,12 @@ impl<K: Kind> Queue<K> {
     /// assert_eq!(runs[0].ending(), Ending::Done);
     /// # Ok::<(), pgwake::Error>(())
     /// ```
-    pub fn run_inline(&self, handler: &impl Handler<K>) -> Result<Vec<InlineRun>> {
+    pub fn run_inline(&self, handler: &impl AnyHandler<K>) -> Result<Vec<InlineRun>> {
         keep_values(|| self.run_ready(handler))
     }
 
-    fn run_ready(&self, handler: &impl Handler<K>) -> Result<Vec<InlineRun>> {
-        handler.check(Private).map_err(self.doing("running"))?;
+    fn run_ready(&self, handler: &impl AnyHandler<K>) -> Result<Vec<InlineRun>> {
+        handler.form().check().map_err(self.doing("running"))?;
         let (queue, mut runs) = (self.clone().with_renewal(true), Vec::new());
         while let Some(claim) = queue.fetch_blocking(Duration::ZERO)? {
             if runs.len() == MAX_CALLS {
@@ -77,13 +78,13 @@ impl<K: Kind> Queue<K> {
                     "tasks are still ready after {MAX_CALLS} calls"
                 ))));
             }
-            let Decision { id, request, .. } = Decision::new(&claim, catch_panic(|| handler.handle(&claim)));
+            let Decision { subject, request } =
+                Decision::new(&claim, catch_panic(|| handler.form().handle_one(&claim)));
             let result = request.send(self.store()).map_err(self.doing("settling a task of"))?;
-            let message = claim.all_messages().iter().find(|message| message.id() == id);
             let ending = ending_of(request.settlement(), result, true);
             runs.push(InlineRun {
-                id,
-                job_name: message.and_then(|message| message.job_name()).map(String::from),
+                id: subject.id,
+                job_name: subject.job_name().map(String::from),
                 ending,
                 error: error_of(request.settlement(), ending).map(String::from),
             });
@@ -92,29 +93,62 @@ impl<K: Kind> Queue<K> {
     }
 
     /// As [`run_inline`](Self::run_inline), but whenever no task is ready it [skips the delays](Self::make_due)
-    /// and goes on. So it ends when every task is done or dead, without waiting for any retry.
+    /// and goes on. So it ends when every task is done or dead, without waiting for any retry. It does wait for a
+    /// rate limit or a hold.
     ///
     /// # Errors
     ///
-    /// As for `run_inline`, or a queue that still has delayed tasks after 1,000 skips.
-    pub fn drain_inline(&self, handler: &impl Handler<K>) -> Result<Vec<InlineRun>> {
+    /// As for `run_inline`, a queue that still has delayed tasks after 1,000 skips, or a task that cannot run here. Such
+    /// a task is paused, waits for a group's members in another queue, runs elsewhere, or is held back for longer than
+    /// the broker's [timeout](crate::BrokerBuilder::timeout).
+    pub fn drain_inline(&self, handler: &impl AnyHandler<K>) -> Result<Vec<InlineRun>> {
         keep_values(|| self.run_all(handler))
     }
 
-    fn run_all(&self, handler: &impl Handler<K>) -> Result<Vec<InlineRun>> {
-        let mut runs = Vec::new();
-        for _ in 0..MAX_SKIPS {
-            runs.append(&mut self.run_ready(handler)?);
-            // A retry can come due by itself between the last fetch and the skip, so one more pass makes sure.
-            if self.make_due()? == 0 {
-                let late = self.run_ready(handler)?;
-                if late.is_empty() {
-                    return Ok(runs);
+    fn run_all(&self, handler: &impl AnyHandler<K>) -> Result<Vec<InlineRun>> {
+        let refuse = |problem: String| self.doing("draining")(Error::invalid(problem));
+        let (mut runs, mut skips, mut stuck) = (Vec::new(), 0, None);
+        loop {
+            let ran = self.run_ready(handler)?;
+            stuck = stuck.filter(|_| ran.is_empty());
+            runs.extend(ran);
+            if self.make_due()? > 0 {
+                skips += 1;
+                if skips == MAX_SKIPS {
+                    return Err(refuse(format!("tasks are still delayed after {MAX_SKIPS} skips")));
                 }
-                runs.extend(late);
+                continue;
+            }
+            let Some(left) = self.first_unfinished_task().map_err(self.doing("draining"))? else { return Ok(runs) };
+            let held_back = self.store().task_held_back(left.id()).map_err(self.doing("draining"))?;
+            match held_back.and_then(|rule| rule.remaining()).filter(|&time| time <= self.store().timeout) {
+                Some(time) => std::thread::sleep(time),
+                // A retry or a permit may have come since the last fetch, so a task gets a second pass.
+                None if stuck.replace(left.id()) != Some(left.id()) => {}
+                None => {
+                    let rule = held_back.map(|rule| format!("{rule} keeps it back"));
+                    let why = rule.or(left.wait_reason().map(|reason| reason.to_string()));
+                    let why = why.as_deref().unwrap_or("it is running elsewhere");
+                    return Err(refuse(format!("task {} cannot run, because {why}", left.id())));
+                }
             }
         }
-        Err(self.doing("draining")(Error::invalid(format!("tasks are still delayed after {MAX_SKIPS} skips"))))
+    }
+
+    /// A task of this queue and kind that has yet to run or end. One that has expired never runs.
+    fn first_unfinished_task(&self) -> Result<Option<TaskInfo>> {
+        let filter = Filter::new().queue(self.name()).state(State::Ready).state(State::Scheduled).state(State::Running);
+        let is_left =
+            |task: &TaskInfo| task.key().is_some() == K::KEYED && task.wait_reason() != Some(WaitReason::Expired);
+        let mut after = None;
+        loop {
+            let page = self.store().search(&filter, 10, after)?;
+            after = page.next_cursor();
+            let left = page.tasks.into_iter().find(is_left);
+            if left.is_some() || after.is_none() {
+                return Ok(left);
+            }
+        }
     }
 
     /// Makes every task that waits for a delay or a retry due now, in the order in which they would have come

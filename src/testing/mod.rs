@@ -3,4 +3,5 @@
 mod detached;
 mod inline;
 
+pub use detached::DetachedBuilder;
 pub use inline::InlineRun;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::event::Event;
 use super::handle::Worker;
-use super::handler::{Failure, HandlerCall};
+use super::handler::{AnyHandler, Failure, HandlerCall};
 use super::policy::Pollers;
 use super::pool::PoolBuilder;
 use super::snapshot::Snapshot;
@@ -65,14 +65,34 @@ impl<K: Kind> WorkerBuilder<K> {
         Self { pool: self.pool.around(hook), ..self }
     }
 
+    /// Serves the queue with a handler that is no closure, such as a [`Router`](crate::Router) or a
+    /// [`BulkHandler`](crate::BulkHandler). Then call `start` or `run_until_empty`, with no argument.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// use pgwake::{Router, Worker};
+    /// # let emails = pgwake::Broker::connect("")?.queue("emails")?;
+    ///
+    /// let jobs = Router::new().raw("ping", |_, task| Ok(task.set_result("pong")?));
+    /// let worker = Worker::builder(&emails).threads(8).handler(jobs).start()?;
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn handler(self, handler: impl AnyHandler<K>) -> PoolBuilder {
+        self.pool.queue(&self.queue, handler)
+    }
+
     /// Starts the threads. `Ok` from `handler` acks its task. A [`Failure`] or a panic fails that task alone.
+    ///
+    /// It takes a closure, so that the closure need not name its argument's type. For any other handler, use
+    /// [`handler`](Self::handler).
     ///
     /// # Errors
     ///
     /// A bad option, or an error that waiting cannot cure, such as a missing schema. A database that is
     /// down is no error. Later errors come from [`Worker::wait`] and [`Worker::shutdown`].
     pub fn start(self, handler: impl Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync + 'static) -> Result<Worker> {
-        self.pool.queue(&self.queue, handler).start()
+        self.handler(handler).start()
     }
 
     /// Starts the worker, [waits until the queue is empty](Worker::wait_until_empty), and shuts it down. This
@@ -86,7 +106,7 @@ impl<K: Kind> WorkerBuilder<K> {
         self,
         handler: impl Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync + 'static,
     ) -> Result<Snapshot> {
-        self.pool.queue(&self.queue, handler).run_until_empty()
+        self.handler(handler).run_until_empty()
     }
 }
 

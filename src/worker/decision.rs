@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use super::event::Ending;
 use super::handler::{Failure, Reason};
+use super::subject::Subject;
 use crate::bounds::storable;
-use crate::broker::Kind;
+use crate::broker::{Kind, Queue};
 use crate::error::Result;
 use crate::lease::{AckTransaction, Claim};
 use crate::settle::{ACK_AFTER_ROLLBACK, Action, PartialSettlement, SettleResult, Settlement};
 use crate::store::Store;
-use crate::task::{Envelope, TaskId};
+use crate::task::Envelope;
 
 const ACK_NOT_COMMITTED: &str =
     "the handler returned Ok, but the transaction in which it was to ack did not commit, so its writes are missing";
@@ -18,8 +19,7 @@ const ACK_NOT_COMMITTED: &str =
 /// How one claim is to be settled.
 pub(crate) struct Decision {
     /// The task, the batch's first message, or the message at fault.
-    pub id: TaskId,
-    pub attempt: u32,
+    pub subject: Subject,
     pub request: Request,
 }
 
@@ -35,18 +35,19 @@ pub(crate) enum Request {
 
 impl Decision {
     pub fn new<K: Kind>(claim: &Claim<K>, result: Result<(), Failure>) -> Self {
-        let (id, attempt) = (claim.lease().first, claim.attempt());
+        let subject = Subject::of(claim, claim.lease().first);
         let failure = match (claim.ack_transaction_state(), result) {
             (Some(AckTransaction::Committed), result) => {
                 if let Some(why) = result.as_ref().err().and_then(Failure::message) {
-                    log::warn!("task {id} is done, although its handler failed after committing the ack: {why:?}");
+                    let task = subject.in_queue(claim.queue.as_ref().map_or("", Queue::name));
+                    log::warn!("{task} is done, although its handler failed after committing the ack: {why:?}");
                 }
-                return Self { id, attempt, request: Request::Committed(claim.take_ack().0) };
+                return Self { subject, request: Request::Committed(claim.take_ack().0) };
             }
             (Some(AckTransaction::Failed), Ok(())) => Failure::from(ACK_AFTER_ROLLBACK),
             (None, Ok(())) if claim.lease().is_maybe_acked() => {
                 let settlement = claim.lease().settlement(claim.failure(ACK_NOT_COMMITTED.into())).unless_acked();
-                return Self { id, attempt, request: Request::Shared(settlement) };
+                return Self { subject, request: Request::Shared(settlement) };
             }
             (None, Ok(())) if claim.staged.lock().ack_in_failed => Failure::from(ACK_NOT_COMMITTED),
             (None, Ok(())) => {
@@ -54,7 +55,7 @@ impl Decision {
                     (ack, follow_ups) if follow_ups.is_empty() => Request::Shared(ack),
                     (ack, follow_ups) => Request::HandOff(ack, follow_ups),
                 };
-                return Self { id, attempt, request };
+                return Self { subject, request };
             }
             (_, Err(failure)) => failure,
         };
@@ -67,8 +68,10 @@ impl Decision {
             Reason::Snooze(delay) => Action::Release { delay },
         };
         match claim.partial_settlement(&action) {
-            Some(part) => Self { id: part.settlement.last, attempt, request: Request::Partial(Box::new(part)) },
-            None => Self { id, attempt, request: Request::Shared(claim.lease().settlement(action)) },
+            Some(part) => {
+                Self { subject: Subject::of(claim, part.settlement.last), request: Request::Partial(Box::new(part)) }
+            }
+            None => Self { subject, request: Request::Shared(claim.lease().settlement(action)) },
         }
     }
 }

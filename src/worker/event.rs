@@ -48,6 +48,12 @@ pub enum Event<'a> {
         queue: &'a str,
         /// The task, the batch's first message, or the message at fault.
         id: TaskId,
+        /// Its job name.
+        job_name: Option<&'a str>,
+        /// Its tenant.
+        tenant: Option<&'a str>,
+        /// Which attempt this was, from 1.
+        attempt: u32,
         /// What became of it.
         ending: Ending,
         /// How long its handler ran.
@@ -71,6 +77,12 @@ pub enum Event<'a> {
         queue: &'a str,
         /// The task, or the first of the batch or bulk.
         id: TaskId,
+        /// Its job name.
+        job_name: Option<&'a str>,
+        /// Its tenant.
+        tenant: Option<&'a str>,
+        /// Which attempt this was, from 1.
+        attempt: u32,
         /// Whether a new thread has taken the handler's place.
         replaced: bool,
     },

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::handler::Handler;
+use super::handler::AnyHandler;
 use super::options::QueueOptions;
 use super::runner::NewQueue;
 use super::snapshot::Snapshot;
@@ -63,7 +63,12 @@ impl Worker {
     ///
     /// A bad option, a queue that the worker already serves, a missing schema, or
     /// [`Closed`](crate::ErrorKind::Closed) if the worker is shutting down.
-    pub fn add_queue<K: Kind>(&self, queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<()> {
+    pub fn add_queue<K: Kind>(
+        &self,
+        queue: &Queue<K>,
+        options: QueueOptions,
+        handler: impl AnyHandler<K>,
+    ) -> Result<()> {
         self.shared().add_queues(vec![NewQueue::new(queue, options, handler)?])
     }
 

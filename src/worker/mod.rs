@@ -19,6 +19,7 @@ mod pool;
 mod runner;
 mod snapshot;
 mod state;
+mod subject;
 mod threads;
 
 pub use builder::WorkerBuilder;
@@ -29,8 +30,8 @@ pub use handle::Worker;
 pub use handler::Job;
 #[cfg(feature = "anyhow")]
 pub use handler::Permanent;
-pub use handler::{BulkFailures, BulkHandler, Failure, Handler, HandlerCall, PerThread, Router};
-pub(crate) use handler::{Private, catch_panic, keep_values};
+pub use handler::{AnyHandler, BulkFailures, BulkHandler, Failure, Handler, HandlerCall, PerThread, Router};
+pub(crate) use handler::{catch_panic, keep_values};
 pub use options::QueueOptions;
 pub use policy::{Pollers, Scaler};
 pub use pool::PoolBuilder;

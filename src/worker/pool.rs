@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::event::Event;
 use super::handle::Worker;
-use super::handler::{Failure, Handler, HandlerCall};
+use super::handler::{AnyHandler, Failure, HandlerCall};
 use super::options::{MAX_THREADS, QueueOptions};
 use super::policy::{Pollers, Scaler};
 use super::runner::NewQueue;
@@ -60,12 +60,12 @@ impl Worker {
 
 impl PoolBuilder {
     /// Serves `queue` with `handler`. The worker uses the handle's lease and backoffs.
-    pub fn queue<K: Kind>(self, queue: &Queue<K>, handler: impl Handler<K>) -> Self {
+    pub fn queue<K: Kind>(self, queue: &Queue<K>, handler: impl AnyHandler<K>) -> Self {
         self.queue_with(queue, QueueOptions::new(), handler)
     }
 
     /// Serves `queue` with `handler`, and gives it a weight, a rank, a cap or a timeout.
-    pub fn queue_with<K: Kind>(mut self, queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Self {
+    pub fn queue_with<K: Kind>(mut self, queue: &Queue<K>, options: QueueOptions, handler: impl AnyHandler<K>) -> Self {
         self.queues.push(NewQueue::new(queue, options, handler));
         self
     }

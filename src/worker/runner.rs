@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 
 use super::decision::Decision;
 use super::event::Obstacle;
-use super::handler::{AroundHook, BulkFailures, Failure, Handler, HandlerCall, MAX_BULK_SIZE, Private, catch_panic};
+use super::handler::{AnyHandler, AroundHook, BulkFailures, Failure, Form, HandlerCall, catch_panic};
 use super::options::QueueOptions;
+use super::subject::Subject;
 use crate::backoff::Backoff;
-use crate::bounds::{check_count, storable};
+use crate::bounds::storable;
 use crate::broker::{Context, Kind, Queue, Stats};
 use crate::claim::{Demand, Fetch};
 use crate::db::Deadline;
@@ -44,7 +45,7 @@ pub(super) type AnyClaim = Box<dyn Any + Send>;
 pub(super) struct ClaimRecord {
     /// Holding the lease keeps it renewed.
     pub lease: Arc<Lease>,
-    pub attempt: u32,
+    pub subject: Subject,
     pub bytes: usize,
     pub poison_candidate: bool,
     pub claimed_at: Instant,
@@ -94,11 +95,13 @@ pub(super) struct NewQueue {
 }
 
 impl NewQueue {
-    pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl Handler<K>) -> Result<Self> {
-        let (bulk_size, bulk_wait) =
-            handler.as_bulk(Private).map_or((1, Duration::ZERO), |bulk| (bulk.size, bulk.max_wait));
-        let checked = queue.check_options().and(options.check()).and(check_count("size", bulk_size, MAX_BULK_SIZE));
-        checked.and(handler.check(Private)).map_err(queue.doing("starting a worker on"))?;
+    pub fn new<K: Kind>(queue: &Queue<K>, options: QueueOptions, handler: impl AnyHandler<K>) -> Result<Self> {
+        let (bulk_size, bulk_wait) = match handler.form() {
+            Form::Single(_) => (1, Duration::ZERO),
+            Form::Bulk(bulk) => (bulk.size, bulk.max_wait),
+        };
+        let checked = queue.check_options().and(options.check());
+        checked.and(handler.form().check()).map_err(queue.doing("starting a worker on"))?;
         let served = ServedQueue {
             context: queue.shared_context(),
             name: queue.name().into(),
@@ -125,7 +128,7 @@ impl ServedQueue {
     }
 }
 
-impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
+impl<K: Kind, H: AnyHandler<K>> Runner for TypedRunner<K, H> {
     fn claim(
         &self,
         deadline: Deadline<'_>,
@@ -139,7 +142,7 @@ impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
         let erase = |claim: Claim<K>| {
             let record = ClaimRecord {
                 lease: claim.lease().clone(),
-                attempt: claim.attempt(),
+                subject: Subject::of(&claim, claim.lease().first),
                 bytes: claim.bytes(),
                 poison_candidate: claim.is_poison_candidate(),
                 claimed_at,
@@ -157,13 +160,14 @@ impl<K: Kind, H: Handler<K>> Runner for TypedRunner<K, H> {
     fn run(&self, claims: &mut Vec<AnyClaim>, around: Option<&AroundHook>, decisions: &mut Vec<Decision>) {
         // Every claim was boxed by `claim` above, so the downcast always succeeds.
         let claims = claims.drain(..).filter_map(|claim| claim.downcast::<Claim<K>>().ok());
-        if let Some(bulk) = self.handler.as_bulk(Private) {
+        let form = self.handler.form();
+        if let Form::Bulk(bulk) = form {
             let (claims, mut failures) = (Vec::from_iter(claims.map(|claim| *claim)), BulkFailures::default());
             let whole = self.call(&claims, around, || bulk.handle_all(&claims, &mut failures));
             decisions.extend(claims.iter().map(|claim| Decision::new(claim, failures.result_for(claim, &whole))));
         } else {
             for claim in claims {
-                let result = self.call(std::slice::from_ref(&claim), around, || self.handler.handle(&claim));
+                let result = self.call(std::slice::from_ref(&claim), around, || form.handle_one(&claim));
                 decisions.push(Decision::new(&claim, result));
             }
         }

@@ -12,7 +12,7 @@ mod queue;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 
@@ -112,7 +112,11 @@ struct BrokerState {
     /// What is in the outbox, or on its way from there to the server.
     unsettled: usize,
     unsettled_bytes: usize,
+    /// The completer's statements are failing, so nothing more is claimed.
+    cannot_settle: bool,
     sleeping_completer: Option<Waker>,
+    /// When the server first refused the login, if no claim has succeeded since.
+    login_refused_at: Option<Instant>,
     /// Whether the last statement failed, so that an outage is logged only once.
     failing: bool,
     /// When to check next whether any queue has work that the worker cannot take.
@@ -242,9 +246,17 @@ impl WorkerState {
     /// Notes that a statement succeeded. Returns whether the one before it had failed.
     pub fn end_outage(&mut self, broker: BrokerId) -> bool {
         self.brokers.get_mut(&broker).is_some_and(|broker| {
-            broker.has_run = true;
+            (broker.has_run, broker.login_refused_at) = (true, None);
             std::mem::take(&mut broker.failing)
         })
+    }
+
+    /// Notes that a login was refused. Returns for how long logins have been refused, or `None` if this is the first.
+    pub fn login_refused(&mut self, broker: BrokerId, now: Instant) -> Option<Duration> {
+        let since = &mut self.brokers.get_mut(&broker)?.login_refused_at;
+        let lasted = since.map(|at| now.saturating_duration_since(at));
+        since.get_or_insert(now);
+        lasted
     }
 
     pub fn has_run(&self, broker: BrokerId) -> bool {
@@ -378,7 +390,9 @@ impl BrokerState {
             outbox: VecDeque::new(),
             unsettled: 0,
             unsettled_bytes: 0,
+            cannot_settle: false,
             sleeping_completer: None,
+            login_refused_at: None,
             failing: false,
             obstacle_check_at: now + FIRST_OBSTACLE_CHECK,
             has_run: false,

@@ -8,6 +8,7 @@ mod connections;
 mod deadlines;
 mod failover;
 mod grants;
+mod held_tasks;
 mod listener;
 mod lost_replies;
 mod settings;

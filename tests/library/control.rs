@@ -232,18 +232,20 @@ fn a_pause_returns_only_after_the_claims_in_flight() {
 
 #[cfg(feature = "json")]
 #[test]
-fn a_json_payload_that_does_not_parse_is_dead_at_once_and_says_why() {
+fn a_json_payload_that_does_not_parse_is_retried_and_says_why() {
     #[derive(serde::Serialize, serde::Deserialize)]
     struct Email {
         to: String,
     }
     let db = Db::new();
-    db.queue().enqueue_many([NewTask::json(&Email { to: "ann".into() }).unwrap(), NewTask::new("{}")]).unwrap();
+    db.queue()
+        .enqueue_many([NewTask::json(&Email { to: "ann".into() }).unwrap(), NewTask::new("{}").max_attempts(2)])
+        .unwrap();
     Worker::builder(&db.queue())
         .run_until_empty(|task: &Task| if task.json::<Email>()?.to == "ann" { Ok(()) } else { Err("garbled".into()) })
         .unwrap();
     assert_eq!(
-        (db.count("tasks"), db.count("tasks WHERE attempt = 1 AND last_error LIKE '%missing field `to`%'")),
+        (db.count("tasks"), db.count("tasks WHERE attempt = 2 AND last_error LIKE '%missing field `to`%'")),
         (1, 1)
     );
 }

@@ -306,3 +306,54 @@ fn retries_are_claimed_ahead() {
     assert_eq!(builder.run_until_empty(|_| Ok(())).unwrap().count(Ending::Done), 2000);
     assert!(counts.try_iter().max().unwrap() > 10);
 }
+
+#[test]
+fn a_client_inside_a_struct_is_replaced_once_its_connection_is_dead() {
+    struct Service(Client);
+    let db = Db::new();
+    db.queue().enqueue_many(["hang up", "x", "x", "x"].map(|name| NewTask::new(name).max_attempts(1))).unwrap();
+    let broker = db.broker.clone();
+    let handler = PerThread::new(move || broker.open_client().map(Service)).handler(|task: &Task, service| {
+        let sql = if task.payload() == b"x" { "SELECT 1" } else { "SELECT pg_terminate_backend(pg_backend_pid())" };
+        Ok(service.0.batch_execute(sql)?)
+    });
+    let endings = Vec::from_iter(db.queue().run_inline(&handler).unwrap().iter().map(|run| run.ending()));
+    assert_eq!(endings, [Ending::Dead, Ending::Dead, Ending::Done, Ending::Done]);
+}
+
+#[test]
+fn a_worker_for_one_queue_takes_a_bulk_handler_or_a_router() {
+    let db = Db::new();
+    db.queue().enqueue_many(["x"; 6]).unwrap();
+    let (seen, sizes) = unbounded();
+    let bulk = BulkHandler::new(3, NEVER, move |tasks: &[Task], _| Ok(seen.send(tasks.len())?));
+    Worker::builder(&db.queue()).threads(1).handler(bulk).run_until_empty().unwrap();
+    assert_eq!(Vec::from_iter(sizes.try_iter()), [3, 3]);
+
+    db.keyed().enqueue("key", NewTask::new("x").job_name("known")).unwrap();
+    let router = pgwake::Router::new().raw("known", |_, _| Ok(()));
+    assert_eq!(Worker::builder(&db.keyed()).handler(router).run_until_empty().unwrap().count(Ending::Done), 1);
+}
+
+#[test]
+fn events_and_log_lines_name_the_job_the_tenant_and_the_attempt() {
+    crate::support::alone::alone(|port| {
+        let broker = pgwake::Broker::builder(&crate::support::server::url_at(port)).schema("named_events");
+        let broker = broker.connect().unwrap();
+        broker.migrate().unwrap();
+        let queue = broker.keyed_queue("k").unwrap().with_retry_backoff(pgwake::Backoff::fixed(ms(1)));
+        let message = |job| ("key", NewTask::new("x").job_name(job).tenant("acme").max_attempts(2));
+        let id = queue.enqueue_many(["good", "bad"].map(message)).unwrap()[1].id();
+        let (ended, endings) = unbounded();
+        let worker = Worker::builder(&queue).on_event(move |event| {
+            if let Event::Ended { job_name, tenant, attempt, ending, .. } = event {
+                ended.send(format!("{} {} {attempt} {ending:?}", job_name.unwrap(), tenant.unwrap())).unwrap();
+            }
+        });
+        let router = pgwake::Router::new().raw("good", |_, _| Ok(())).raw("bad", |_, _| Err("no".into()));
+        worker.threads(1).handler(router).run_until_empty().unwrap();
+        assert_eq!(Vec::from_iter(endings.try_iter()), ["bad acme 1 Retry", "bad acme 2 Dead"]);
+        let line = format!(r#"task {id} of queue "k" (job "bad", tenant "acme", attempt 2) is dead: "no""#);
+        assert!(crate::support::alone::whole_log().contains(&line));
+    });
+}

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use pgwake::{Backoff, Broker, ErrorKind, MAX_PAYLOAD_BYTES, NewTask, Pollers, Schedule, State, Stop, Task, Worker};
+use pgwake::{Backoff, Broker, ErrorKind, MAX_PAYLOAD_BYTES, NewTask, Pollers, Schedule, State, Stop, Worker};
 
 use crate::support::db::{Db, fetch};
 
@@ -95,14 +95,12 @@ fn a_follow_up_that_no_ack_would_carry_is_refused() {
 }
 
 #[test]
-fn only_a_detached_task_can_be_told_its_attempt_or_to_stop() {
-    let db = Db::new();
-    db.queue().enqueue("x").unwrap();
-    let seen = [Task::detached("x"), fetch(&db.queue())].map(|task| {
-        task.request_stop(Stop::Timeout);
-        (task.stop_requested(), task.with_attempt(3).attempt())
-    });
-    assert_eq!(seen, [(Some(Stop::Timeout), 3), (None, 1)]);
+fn a_detached_batch_has_what_its_builder_was_given() {
+    let builder = pgwake::Batch::detached_builder("key", ["a", "b"]).attempt(3).job_name("job").tenant("acme");
+    let batch = builder.header("trace", "17").stop(Stop::Timeout).build();
+    let last = &batch.messages()[1];
+    assert_eq!((last.attempt(), last.job_name(), last.tenant()), (3, Some("job"), Some("acme")));
+    assert_eq!((last.header("trace"), batch.stop_requested()), (Some("17"), Some(Stop::Timeout)));
 }
 
 #[test]

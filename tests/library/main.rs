@@ -16,6 +16,7 @@ mod groups;
 mod handlers;
 mod heartbeats;
 mod herd;
+mod inline;
 mod input;
 mod keyed;
 mod layers;

@@ -100,3 +100,11 @@ fn a_job_that_is_routed_twice_is_refused_by_name() {
     let error = Worker::pool().queue(&db.queue(), router).start().unwrap_err().to_string();
     assert!(error.contains(r#"job "add": it has two routes"#), "{error}");
 }
+
+#[test]
+fn a_wrapper_around_a_faulty_router_runs_neither_route() {
+    let router = Router::new().job(|_: Add, _: &Task| Ok(())).raw("add", |_, _| Ok(()));
+    let wrapper = move |task: &Task| pgwake::Handler::handle(&router, task);
+    let failure = wrapper(&Task::detached_builder("1").job_name("add").build()).unwrap_err();
+    assert!(!failure.is_permanent() && failure.message().unwrap().contains("two routes"), "{failure:?}");
+}

@@ -128,6 +128,10 @@ impl Proxy {
         self.shared.state.lock().traps.push((text.into(), fault));
     }
 
+    pub fn clear_traps(&self) {
+        self.shared.state.lock().traps.clear();
+    }
+
     /// Whether every trap has met its statement.
     pub fn traps_sprung(&self) -> bool {
         self.shared.state.lock().traps.is_empty()

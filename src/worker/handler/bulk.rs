@@ -6,7 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::time::Duration;
 
-use super::call::{Handler, Private};
 use super::failure::Failure;
 use crate::broker::{Kind, Plain};
 use crate::lease::{AckTransaction, Claim};
@@ -21,6 +20,9 @@ type BulkFn<K> = dyn Fn(&[Claim<K>], &mut BulkFailures) -> Result<(), Failure> +
 /// The handler [adds](BulkFailures::add) a failure for each task that it could not handle. `Ok` acks the other
 /// tasks, and an error fails them. A panic or a permanent error does not say which task is faulty, so the
 /// handler is then called again with each task alone.
+///
+/// It is no [`Handler`](crate::Handler), because a handler that wrapped it would give it one task at a time. To add
+/// a span or a timer to its calls, use [`around`](crate::PoolBuilder::around).
 ///
 /// # Example
 ///
@@ -64,6 +66,18 @@ impl<K: Kind> BulkHandler<K> {
         Self { size, max_wait, handler: Box::new(handler) }
     }
 
+    /// Calls the handler as a worker does, and returns each task's result in order. It settles nothing, and is meant
+    /// for tests with [detached](crate::Task::detached) tasks.
+    pub fn handle_many(&self, tasks: &[Claim<K>]) -> Vec<Result<(), Failure>> {
+        let mut failures = BulkFailures::default();
+        let whole = self.handle_all(tasks, &mut failures);
+        tasks.iter().map(|task| failures.result_for(task, &whole)).collect()
+    }
+
+    pub(super) fn handle_one(&self, claim: &Claim<K>) -> Result<(), Failure> {
+        self.handle_many(slice::from_ref(claim)).pop().unwrap_or(Ok(()))
+    }
+
     /// Runs the handler. The returned result applies to each task that has no entry in `failures`.
     pub(crate) fn handle_all(&self, claims: &[Claim<K>], failures: &mut BulkFailures) -> Result<(), Failure> {
         let called = catch_unwind(AssertUnwindSafe(|| (self.handler)(claims, failures)));
@@ -79,24 +93,12 @@ impl<K: Kind> BulkHandler<K> {
             let is_acked = claim.ack_transaction_state() == Some(AckTransaction::Committed);
             if !is_acked && !failures.0.contains_key(&claim.lease().first) {
                 claim.discard_staged();
-                if let Err(failure) = self.handle(claim) {
+                if let Err(failure) = self.handle_one(claim) {
                     failures.add(claim, failure);
                 }
             }
         }
         Ok(())
-    }
-}
-
-impl<K: Kind> Handler<K> for BulkHandler<K> {
-    fn handle(&self, claim: &Claim<K>) -> Result<(), Failure> {
-        let mut failures = BulkFailures::default();
-        let result = self.handle_all(slice::from_ref(claim), &mut failures);
-        failures.result_for(claim, &result)
-    }
-
-    fn as_bulk(&self, _: Private) -> Option<&Self> {
-        Some(self)
     }
 }
 

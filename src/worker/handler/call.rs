@@ -2,17 +2,16 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::bulk::BulkHandler;
 use super::failure::Failure;
 use crate::broker::{Kind, Plain};
 use crate::error::Result;
 use crate::lease::Claim;
 use crate::task::Message;
 
-/// What a [pool](crate::Worker::pool) runs for each task or batch of a queue.
+/// What a [`Worker`](crate::Worker) runs for each task or batch of a queue.
 ///
 /// Any `Fn(&Task) -> Result<(), Failure>` or `Fn(&Batch) -> Result<(), Failure>` is one. A closure must name
-/// the type of its argument. [`Router`](crate::Router) and [`BulkHandler`] are handlers too.
+/// the type of its argument. A [`Router`](crate::Router) is one too.
 pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
     /// Does the work. `Ok` acks it.
     ///
@@ -21,22 +20,16 @@ pub trait Handler<K: Kind = Plain>: Send + Sync + 'static {
     /// A [`Failure`], which says whether and when the work is tried again.
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure>;
 
-    /// Reports a mistake in how the handler was set up, before any task is claimed.
-    #[doc(hidden)]
-    fn check(&self, _: Private) -> Result<()> {
+    /// Reports a mistake in how the handler was set up. A worker calls it before it claims anything. A handler that
+    /// wraps another should pass the call on.
+    ///
+    /// # Errors
+    ///
+    /// The mistake, such as a job that a [`Router`](crate::Router) has two routes for.
+    fn check(&self) -> Result<()> {
         Ok(())
     }
-
-    /// Lets the worker recognise a bulk handler.
-    #[doc(hidden)]
-    fn as_bulk(&self, _: Private) -> Option<&BulkHandler<K>> {
-        None
-    }
 }
-
-/// Users cannot name this type, so they can neither call nor override the methods that take it.
-#[derive(Debug)]
-pub struct Private;
 
 impl<K: Kind, F: Fn(&Claim<K>) -> Result<(), Failure> + Send + Sync + 'static> Handler<K> for F {
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure> {

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{BoxError, Error, ErrorKind, with_causes};
+use crate::error::{BoxError, Error, with_causes};
 use crate::lease::Stop;
 
 /// A handler's error. `?` makes one from any error, and the task is then retried.
@@ -14,8 +14,9 @@ use crate::lease::Stop;
 /// Its text is stored with the task. That includes the causes of `anyhow`, boxed, I/O and `postgres` errors.
 /// To include the causes of an error type of your own, box it or pass it through [`with_causes`].
 ///
-/// A [`Stop::Shutdown`] snoozes. A [`Payload`](ErrorKind::Payload) error is permanent. Both also hold
-/// when they are the cause of a boxed error or, with the `anyhow` feature, of an `anyhow` error.
+/// A [`Stop::Shutdown`] snoozes. A `Permanent` error, of the `anyhow` feature, is permanent. Both also hold
+/// when they are the cause of a boxed or `anyhow` error. Rust does not let `?` look inside an error type of your own,
+/// so box one that wraps a `Permanent`.
 ///
 /// Because everything that displays converts into a `Failure`, it cannot implement `Display` itself.
 ///
@@ -153,12 +154,14 @@ impl Display for Permanent {
 #[cfg(feature = "anyhow")]
 impl StdError for Permanent {}
 
+#[cfg(feature = "anyhow")]
 fn is_permanent(cause: &(dyn StdError + 'static)) -> bool {
-    #[cfg(feature = "anyhow")]
-    if cause.is::<Permanent>() {
-        return true;
-    }
-    cause.downcast_ref().map(Error::kind) == Some(ErrorKind::Payload)
+    cause.is::<Permanent>()
+}
+
+#[cfg(not(feature = "anyhow"))]
+fn is_permanent(_: &(dyn StdError + 'static)) -> bool {
+    false
 }
 
 fn text_of(error: &(impl Display + 'static)) -> String {
@@ -187,6 +190,7 @@ fn as_known_error(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::ErrorKind;
 
     #[test]
     fn any_error_converts_with_its_causes() {
@@ -203,7 +207,7 @@ mod tests {
     #[test]
     #[cfg(feature = "anyhow")]
     fn a_permanent_cause_stays_permanent_under_context() {
-        let payload = || Error::new(ErrorKind::Payload, "bad");
+        let payload = || Permanent::new("bad");
         let failure = Failure::from(anyhow::Error::from(payload()).context("inner").context("outer"));
         assert_eq!((failure.is_permanent(), failure.message()), (true, Some("outer: inner: bad")));
         assert!(Failure::from(std::io::Error::other(payload())).is_permanent());
@@ -212,10 +216,10 @@ mod tests {
     }
 
     #[test]
-    fn only_a_shutdown_snoozes_and_only_a_bad_payload_is_permanent() {
+    fn only_a_shutdown_snoozes_and_no_error_of_the_library_is_permanent() {
         assert_eq!(Failure::from(Stop::Shutdown).snoozed_for(), Some(Duration::ZERO));
         assert_eq!(Failure::from(Stop::Timeout).snoozed_for(), None);
-        assert!(Failure::from(Error::new(ErrorKind::Payload, "")).is_permanent());
+        assert!(!Failure::from(Error::new(ErrorKind::Payload, "")).is_permanent());
         assert!(!Failure::from(Error::closed()).is_permanent());
     }
 }

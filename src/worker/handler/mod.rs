@@ -1,5 +1,6 @@
 //! The code that users give to a worker, and how it reports a failure.
 
+mod any;
 mod bulk;
 mod call;
 mod failure;
@@ -8,9 +9,10 @@ mod job;
 mod per_thread;
 mod router;
 
-pub(crate) use bulk::MAX_BULK_SIZE;
+pub use any::AnyHandler;
+pub(crate) use any::Form;
 pub use bulk::{BulkFailures, BulkHandler};
-pub(crate) use call::{AroundHook, Private, catch_panic};
+pub(crate) use call::{AroundHook, catch_panic};
 pub use call::{Handler, HandlerCall};
 pub use failure::Failure;
 #[cfg(feature = "anyhow")]

@@ -14,8 +14,15 @@ use crate::lease::Claim;
 /// How long a client may take to answer after a handler has failed with it.
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One thread's values. Each is paired with the identity of the `PerThread` that made it.
+/// One thread's values. Each is a `Kept`, paired with the identity of the `PerThread` that made it.
 type Values = Vec<(Weak<()>, Box<dyn Any>)>;
+
+/// What one thread keeps of one `PerThread`.
+struct Kept<S> {
+    value: Option<S>,
+    /// How many handlers in a row have failed with this thread's values.
+    failures: u32,
+}
 
 thread_local! {
     /// This is `None` outside [`keep_values`]. The values must not be dropped by a thread-local's destructor:
@@ -48,7 +55,8 @@ pub(crate) fn keep_values<T>(body: impl FnOnce() -> T) -> T {
 ///
 /// A value is dropped, and made anew for the next task, if a handler panics while it has the value, or if it is
 /// [broken](Self::discard_if). A [`postgres::Client`] counts as broken once its connection is closed,
-/// or if it does not answer after a handler has failed with it.
+/// or if it does not answer after a handler has failed with it. Any other value may hold a dead connection that the
+/// library cannot see. So unless you give `discard_if`, it is made anew after 2, 4, 8 and so on failures in a row.
 ///
 /// # Example
 ///
@@ -69,25 +77,22 @@ pub(crate) fn keep_values<T>(body: impl FnOnce() -> T) -> T {
 pub struct PerThread<S> {
     identity: Arc<()>,
     make: Arc<dyn Fn() -> Result<S, Failure> + Send + Sync>,
-    is_broken: Arc<dyn Fn(&S) -> bool + Send + Sync>,
+    is_broken: Option<Arc<IsBroken<S>>>,
 }
+
+type IsBroken<S> = dyn Fn(&S) -> bool + Send + Sync;
 
 impl<S: 'static> PerThread<S> {
     /// `make` is called on each thread that needs a value. Its error fails the task that needed the value, and
     /// the thread's next task calls it again.
     pub fn new<E: Into<Failure>>(make: impl Fn() -> Result<S, E> + Send + Sync + 'static) -> Self {
-        let is_closed_client = |value: &S| (value as &dyn Any).downcast_ref().is_some_and(postgres::Client::is_closed);
-        Self {
-            identity: Arc::new(()),
-            make: Arc::new(move || make().map_err(Into::into)),
-            is_broken: Arc::new(is_closed_client),
-        }
+        Self { identity: Arc::new(()), make: Arc::new(move || make().map_err(Into::into)), is_broken: None }
     }
 
     /// Says how to recognise a value that must be made anew, such as a struct whose client is closed.
     #[must_use]
     pub fn discard_if(self, is_broken: impl Fn(&S) -> bool + Send + Sync + 'static) -> Self {
-        Self { is_broken: Arc::new(is_broken), ..self }
+        Self { is_broken: Some(Arc::new(is_broken)), ..self }
     }
 
     /// Lends this thread's value to `body`. A nested call gets a second value.
@@ -100,17 +105,22 @@ impl<S: 'static> PerThread<S> {
     /// The failure of `body`, or of making the value.
     pub fn with<T>(&self, body: impl FnOnce(&mut S) -> Result<T, Failure>) -> Result<T, Failure> {
         // The value is moved out while it is lent, so a panic drops it.
-        let mut value = match self.take().filter(|value| !(self.is_broken)(value)) {
+        let mut kept = self.take().unwrap_or_else(|| Box::new(Kept { value: None, failures: 0 }));
+        let mut value = match kept.value.take().filter(|value| !self.is_broken(value)) {
             Some(value) => value,
-            None => Box::new((self.make)()?),
+            None => (self.make)()?,
         };
         let result = body(&mut value);
-        // A client does not count as closed until it is used again, which would fail the next task too.
-        let client = (&mut *value as &mut dyn Any).downcast_mut::<postgres::Client>();
-        if result.is_err() && client.is_some_and(|client| client.is_valid(PING_TIMEOUT).is_err()) {
-            return result;
-        }
-        let entry = (Arc::downgrade(&self.identity), value as Box<dyn Any>);
+        let has_failed = result.as_ref().is_err_and(|failure| failure.snoozed_for().is_none());
+        kept.failures = if has_failed { kept.failures.saturating_add(1) } else { 0 };
+        let is_suspect = match (&mut value as &mut dyn Any).downcast_mut::<postgres::Client>() {
+            // A client does not count as closed until it is used again, which would fail the next task too.
+            Some(client) => result.is_err() && client.is_valid(PING_TIMEOUT).is_err(),
+            // The gaps grow, so that an outage elsewhere does not rebuild a costly value for every other task.
+            None => self.is_broken.is_none() && kept.failures > 1 && kept.failures.is_power_of_two(),
+        };
+        kept.value = (!is_suspect).then_some(value);
+        let entry = (Arc::downgrade(&self.identity), kept as Box<dyn Any>);
         let unwanted = VALUES.with(|values| match &mut *values.borrow_mut() {
             Some(values) => {
                 values.push(entry);
@@ -135,7 +145,14 @@ impl<S: 'static> PerThread<S> {
         move |claim| values.with(|value| handler(claim, value))
     }
 
-    fn take(&self) -> Option<Box<S>> {
+    fn is_broken(&self, value: &S) -> bool {
+        match &self.is_broken {
+            Some(is_broken) => is_broken(value),
+            None => (value as &dyn Any).downcast_ref().is_some_and(postgres::Client::is_closed),
+        }
+    }
+
+    fn take(&self) -> Option<Box<Kept<S>>> {
         let taken = VALUES.with(|values| {
             let mut values = values.borrow_mut();
             let values = values.as_mut()?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::call::{Handler, Private, catch_panic};
+use super::call::{Handler, catch_panic};
 use super::failure::Failure;
 #[cfg(feature = "json")]
 use super::job::Job;
@@ -35,7 +35,7 @@ use crate::time::after;
 ///     .raw("resize", |image: &[u8], _: &Task| Ok(println!("resizing {} bytes", image.len())))
 ///     .raw("ping", |_, task| Ok(task.set_result("pong")?));
 ///
-/// let task = Task::detached("").with_job_name("ping");
+/// let task = Task::detached_builder("").job_name("ping").build();
 /// router.handle(&task).unwrap();
 /// assert_eq!(task.result().unwrap(), b"pong");
 /// ```
@@ -154,6 +154,8 @@ impl<K: Kind> Route<K> {
 
 impl<K: Kind> Handler<K> for Router<K> {
     fn handle(&self, claim: &Claim<K>) -> Result<(), Failure> {
+        // A wrapper may have kept the worker from checking, and the wrong one of two routes must not run.
+        self.check()?;
         let mut queue_timeout = None;
         for (index, message) in claim.all_messages().iter().enumerate() {
             claim.note_handled(index);
@@ -171,7 +173,7 @@ impl<K: Kind> Handler<K> for Router<K> {
         Ok(())
     }
 
-    fn check(&self, _: Private) -> Result<()> {
+    fn check(&self) -> Result<()> {
         self.mistake.clone().map_or(Ok(()), Err)
     }
 }

@@ -60,7 +60,7 @@ impl WorkerState {
                 continue;
             }
             let capped = queue.max_threads < self.slots.len() && demand(queue, broker, own_room(queue, now)).is_none();
-            if capped || broker.unsettled >= MAX_UNSETTLED || broker.unsettled_bytes >= MAX_UNSETTLED_BYTES {
+            if capped || broker.must_settle_first() {
                 held_back = true;
                 continue;
             }
@@ -142,6 +142,10 @@ fn demand(queue: &QueueState, broker: &BrokerState, room: Room) -> Option<Demand
 }
 
 impl BrokerState {
+    fn must_settle_first(&self) -> bool {
+        self.cannot_settle || self.unsettled >= MAX_UNSETTLED || self.unsettled_bytes >= MAX_UNSETTLED_BYTES
+    }
+
     pub(super) fn is_paused(&self, now: Instant) -> bool {
         self.paused_until.is_some_and(|until| now < until)
     }

@@ -55,6 +55,19 @@ impl WorkerState {
         }
     }
 
+    /// Stops claiming from a broker that does not take its settlements.
+    pub fn pause_claims(&mut self, id: BrokerId) {
+        if let Some(broker) = self.brokers.get_mut(&id) {
+            broker.cannot_settle = true;
+        }
+    }
+
+    pub fn resume_claims(&mut self, id: BrokerId, now: Instant) {
+        if self.brokers.get_mut(&id).is_some_and(|broker| std::mem::take(&mut broker.cannot_settle)) {
+            self.offer_capacity(now);
+        }
+    }
+
     pub fn settled(&mut self, id: BrokerId, ended: &[(Unsettled, Ending)], now: Instant) {
         if let Some(broker) = self.brokers.get_mut(&id) {
             broker.unsettled -= ended.len();

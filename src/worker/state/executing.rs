@@ -11,6 +11,7 @@ use crate::task::TaskId;
 use crate::time::after;
 use crate::worker::event::Ending;
 use crate::worker::runner::{AnyClaim, ClaimRecord, Runner, ServedQueue};
+use crate::worker::subject::Subject;
 
 /// While a queue's buffer is longer than this, only every eighth finished task leads to a check for room. One
 /// task more or less cannot change the answer by much, and the check costs more than a fast task.
@@ -51,7 +52,7 @@ pub(in crate::worker) enum Outcome {
 /// A handler call that the watchdog has failed.
 pub(in crate::worker) struct Overrun {
     pub queue: Arc<ServedQueue>,
-    pub id: TaskId,
+    pub subject: Subject,
     pub executor: ExecutorId,
 }
 
@@ -135,6 +136,11 @@ impl WorkerState {
         })
     }
 
+    pub fn end_timeout(&self, executor: ExecutorId) {
+        let slot = self.slots.get(executor.slot).filter(|slot| slot.generation == executor.generation);
+        slot.iter().flat_map(|slot| &slot.claims).for_each(|record| record.lease.set_timeout(None));
+    }
+
     /// Ends the executor's call, with an outcome for each of its claims. Returns `false` if the executor has
     /// been replaced, and should end.
     pub fn finish_call(
@@ -178,12 +184,12 @@ impl WorkerState {
                 continue;
             };
             let executor = ExecutorId { slot: index, generation: slot.generation };
-            overruns.push(Overrun { queue: queue.clone(), id: first.lease.first, executor });
+            overruns.push(Overrun { queue: queue.clone(), subject: first.subject.clone(), executor });
             let ran_for = now.saturating_duration_since(began);
             for record in std::mem::take(&mut slot.claims) {
                 record.lease.request_stop(Stop::LeaseLost);
                 let why = format!("the handler was still running {grace:?} after its timeout, so it was abandoned");
-                let settlement = record.lease.settlement(queue.failure(record.attempt, why));
+                let settlement = record.lease.settlement(queue.failure(record.subject.attempt, why));
                 self.push_settlement(id, settlement, record, Some(ran_for));
             }
         }

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 use super::listing::Listing;
 use super::shared::Shared;
 use crate::backoff::Backoff;
-use crate::error::{ErrorKind, Result};
+use crate::db::{Deadline, STALL};
+use crate::error::{Error, ErrorKind, Result};
 use crate::settle::{SettleResult, Settlement};
-use crate::task::TaskId;
+use crate::store::Store;
 use crate::thread::spawn;
 use crate::worker::decision::{ending_of, error_of};
-use crate::worker::event::{Ending, Event};
+use crate::worker::event::Ending;
 use crate::worker::policy::Refused;
 use crate::worker::runner::ServedQueue;
 use crate::worker::state::{BrokerId, CompleterStep, SettleBatch, Unsettled, WorkerState};
+use crate::worker::subject::Subject;
 
 /// The pauses before a settlement whose row was locked is tried again. The lock is usually a claim's, which is
 /// about to commit, and under a concurrency limit the task's slot stays taken meanwhile.
@@ -95,14 +97,42 @@ impl Completer {
         self.settle(batch);
     }
 
+    /// Sends the settlements. If the first try meets trouble that may pass, such as a full disk, claiming stops until
+    /// the server answers one. Otherwise the worker would pile up finished tasks that it cannot ack.
+    fn send(
+        &self,
+        store: &Store,
+        settlements: &Arc<Vec<Settlement>>,
+        claims: &[Unsettled],
+    ) -> Result<Vec<SettleResult>> {
+        let deadline = store.default_deadline();
+        let one_try = Deadline {
+            deadline: Instant::now(),
+            grace: STALL.min(store.timeout.saturating_add(deadline.grace)),
+            ..deadline
+        };
+        store.settle_all(one_try, settlements).or_else(|error| {
+            // Their handlers have returned, so their timeouts must not end the renewal of their leases.
+            claims.iter().for_each(|claim| claim.record.lease.set_timeout(None));
+            if !error.may_pass() {
+                return Err(error);
+            }
+            self.shared.update(|state| state.pause_claims(self.broker));
+            store.settle_all(deadline, settlements)
+        })
+    }
+
     /// Sends one statement, and returns whether it succeeded.
     fn settle(&mut self, batch: SettleBatch) -> bool {
         let (settlements, claims): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         let Some(queue) = claims.first().map(|first| first.queue.clone()) else { return true };
         let settlements = Arc::new(settlements);
-        let results = queue.store().settle_all(queue.store().default_deadline(), &settlements);
+        let results = self.send(queue.store(), &settlements, &claims);
         let succeeded = results.is_ok();
         self.failures = if succeeded { 0 } else { self.failures.saturating_add(1) };
+        if !results.as_ref().is_err_and(Error::may_pass) {
+            self.shared.update(|state| state.resume_claims(self.broker, Instant::now()));
+        }
         let mut gives_up = false;
         if let Err(error) = &results {
             self.shared.on_error(self.broker, error);
@@ -120,8 +150,8 @@ impl Completer {
             match results.next().or(gives_up.then_some(SettleResult::Unknown)) {
                 None | Some(SettleResult::Locked) => self.retries.push((settlement.clone(), claim)),
                 Some(result) => {
-                    let id = claim.record.lease.first;
-                    let ending = report(&self.shared, &claim.queue, id, settlement, claim.ran_for, result);
+                    let ending =
+                        report(&self.shared, &claim.queue, &claim.record.subject, settlement, claim.ran_for, result);
                     ended.push((claim, ending));
                 }
             }
@@ -133,24 +163,16 @@ impl Completer {
     }
 }
 
-/// Tells the log and the event hook what became of a claim. `ran_for` is `None` if its handler never started.
+/// Reports what `result` means for a claim. `ran_for` is `None` if its handler never started.
 pub(super) fn report(
     shared: &Shared,
     queue: &ServedQueue,
-    id: TaskId,
+    subject: &Subject,
     settlement: &Settlement,
     ran_for: Option<Duration>,
     result: SettleResult,
 ) -> Ending {
     let ending = ending_of(settlement, result, ran_for.is_some());
-    let (queue, error) = (&*queue.name, error_of(settlement, ending));
-    match (ending, error.unwrap_or_default()) {
-        (Ending::Dead, why) => log::error!("task {id} of queue {queue:?} is dead: {why:?}"),
-        (Ending::Retry, why) => log::warn!("task {id} of queue {queue:?} failed, and will be retried: {why:?}"),
-        (Ending::Lost, _) => log::warn!("task {id} of queue {queue:?} was cancelled, or its lease was lost"),
-        (Ending::Unconfirmed, _) => log::warn!("task {id} of queue {queue:?} could not be settled, and may run again"),
-        _ => {}
-    }
-    shared.emit(Event::Ended { queue, id, ending, ran_for: ran_for.unwrap_or_default(), error });
+    shared.report_ending(&queue.name, subject, ending, ran_for.unwrap_or_default(), error_of(settlement, ending));
     ending
 }

@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use super::completer::report;
 use super::shared::Shared;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::settle::{SettleResult, Settlement};
 use crate::thread::spawn;
 use crate::worker::decision::{Decision, Request};
 use crate::worker::handler::keep_values;
 use crate::worker::runner::AnyClaim;
 use crate::worker::state::{Assignment, ExecutorId, Outcome, WorkerState};
+
+/// A refused login fails at once, so without a pause it would be tried in a tight loop.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Executor {
     shared: Arc<Shared>,
@@ -52,7 +55,7 @@ impl Executor {
     /// A statement that enqueues follow-ups, or settles part of a batch, can wait on a dedup key or be refused. So it is
     /// sent from this thread, where it cannot hold up the completer's other acks.
     fn outcome(&self, assignment: &Assignment, decision: Decision, ran_for: Duration) -> Outcome {
-        let Decision { id, attempt, request } = decision;
+        let Decision { subject, request } = decision;
         if let Request::Shared(settlement) = request {
             return Outcome::ToSettle(settlement);
         }
@@ -63,10 +66,10 @@ impl Executor {
         }
         match self.send(assignment, &request) {
             Ok(result) => {
-                Outcome::Settled(report(&self.shared, &assignment.queue, id, settlement, Some(ran_for), result))
+                Outcome::Settled(report(&self.shared, &assignment.queue, &subject, settlement, Some(ran_for), result))
             }
             Err(error) => {
-                let failure = assignment.queue.failure(attempt, format!("enqueueing its follow-ups: {error}"));
+                let failure = assignment.queue.failure(subject.attempt, format!("enqueueing its follow-ups: {error}"));
                 Outcome::ToSettle(Settlement::new(settlement.receipt, settlement.last, failure))
             }
         }
@@ -75,9 +78,11 @@ impl Executor {
     fn send(&self, assignment: &Assignment, request: &Request) -> Result<SettleResult> {
         loop {
             match request.send(assignment.queue.store()) {
-                Err(error) if error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown => {
+                Err(error) if error.may_pass() || error.is_refused_login() => {
                     self.shared.on_error(assignment.broker, &error);
-                    if self.shared.read(WorkerState::is_stopping) {
+                    // The handler has returned, so its timeout must not end the renewal of the lease.
+                    self.shared.read(|state| state.end_timeout(self.id));
+                    if self.shared.wait_until(Instant::now() + RETRY_PAUSE, WorkerState::is_stopping) {
                         return Ok(SettleResult::Unknown);
                     }
                 }

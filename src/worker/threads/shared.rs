@@ -7,9 +7,14 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, ErrorKind};
-use crate::worker::event::Event;
+use crate::worker::event::{Ending, Event};
 use crate::worker::handler::AroundHook;
 use crate::worker::state::{BrokerId, Effects, WorkerState};
+use crate::worker::subject::Subject;
+
+/// How long a worker that has run puts up with refused logins. When a password is rotated, the server often has the
+/// new one before the worker's password file does.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) type EventHook = dyn Fn(Event<'_>) + Send + Sync;
 
@@ -86,13 +91,51 @@ impl Shared {
             return self.update(|state| state.broker_closed(broker, Instant::now()));
         }
         self.emit(Event::Error(error));
-        let may_pass = error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown;
-        if !may_pass && (needs_a_person(error) || !self.read(|state| state.has_run(broker))) {
+        if self.must_stop(broker, error) {
             log::error!("the worker stops: {error}");
             self.update(|state| state.fail(error.clone()));
         } else if self.update(|state| state.begin_outage(broker)) {
             log::warn!("the worker is waiting for the database: {error}");
         }
+    }
+
+    fn must_stop(&self, broker: BrokerId, error: &Error) -> bool {
+        if error.may_pass() {
+            return false;
+        } else if !self.read(|state| state.has_run(broker)) {
+            return true;
+        } else if !error.is_refused_login() {
+            return needs_a_person(error);
+        }
+        let lasted = self.update(|state| state.login_refused(broker, Instant::now()));
+        if lasted.is_none() {
+            let minutes = LOGIN_PATIENCE.as_secs() / 60;
+            log::warn!(
+                "the worker keeps trying to log in for {minutes} minutes, in case its password is being changed: {error}"
+            );
+        }
+        lasted.is_some_and(|time| time >= LOGIN_PATIENCE)
+    }
+
+    /// Tells the log and the event hook what became of a task. Every ending goes through here.
+    pub fn report_ending(
+        &self,
+        queue: &str,
+        subject: &Subject,
+        ending: Ending,
+        ran_for: Duration,
+        error: Option<&str>,
+    ) {
+        let task = subject.in_queue(queue);
+        match (ending, error.unwrap_or_default()) {
+            (Ending::Dead, why) => log::error!("{task} is dead: {why:?}"),
+            (Ending::Retry, why) => log::warn!("{task} failed, and will be retried: {why:?}"),
+            (Ending::Lost, _) => log::warn!("{task} was cancelled, or its lease was lost"),
+            (Ending::Unconfirmed, _) => log::warn!("{task} could not be settled, and may run again"),
+            _ => {}
+        }
+        let (id, job_name, tenant, attempt) = (subject.id, subject.job_name(), subject.tenant(), subject.attempt);
+        self.emit(Event::Ended { queue, id, job_name, tenant, attempt, ending, ran_for, error });
     }
 
     pub fn emit(&self, event: Event<'_>) {
@@ -123,8 +166,8 @@ impl Shared {
 fn needs_a_person(error: &Error) -> bool {
     match (error.kind(), error.sqlstate()) {
         (ErrorKind::Schema | ErrorKind::InvalidInput, _) => true,
-        // A refused login, a missing or dropped database, a missing grant or object, or a missing feature.
-        (_, Some(code)) => ["28", "3D", "3F", "42", "0A", "57P04"].iter().any(|prefix| code.starts_with(prefix)),
+        // A missing or dropped database, a missing grant or object, or a missing feature.
+        (_, Some(code)) => ["3D", "3F", "42", "0A", "57P04"].iter().any(|prefix| code.starts_with(prefix)),
         // The client itself refused to go on, as it does for a certificate that it does not trust.
         (kind, None) => kind == ErrorKind::Database,
     }

@@ -35,10 +35,12 @@ impl Watchdog {
                 Vec::from_iter(overruns.into_iter().map(|overrun| (state.is_replaced(overrun.executor), overrun)))
             });
             for (replaced, overrun) in overruns {
-                let (queue, id) = (&*overrun.queue.name, overrun.id);
+                let (queue, subject) = (&*overrun.queue.name, &overrun.subject);
                 let thread = if replaced { "was replaced" } else { "was not replaced, because too many are stuck" };
-                log::error!("the handler of task {id} of queue {queue:?} ignored its timeout, and its thread {thread}");
-                shared.emit(Event::Overran { queue, id, replaced });
+                log::error!("the handler of {} ignored its timeout, and its thread {thread}", subject.in_queue(queue));
+                let (id, job_name, tenant, attempt) =
+                    (subject.id, subject.job_name(), subject.tenant(), subject.attempt);
+                shared.emit(Event::Overran { queue, id, job_name, tenant, attempt, replaced });
             }
         }
     }
