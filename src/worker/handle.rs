@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::handler::AnyHandler;
-use super::options::QueueOptions;
+use super::options::{MAX_THREADS, QueueOptions};
 use super::runner::NewQueue;
 use super::snapshot::Snapshot;
 use super::state::WorkerState;
 use super::threads::Shared;
+use crate::bounds::check_count;
 use crate::broker::{Kind, Queue};
 use crate::error::Result;
 use crate::time::after;
@@ -81,6 +82,19 @@ impl Worker {
             let id = state.find_queue(queue.context(), queue.name(), K::KEYED);
             id.map(|id| state.remove_queue(id, Instant::now())).is_some()
         })
+    }
+
+    /// Changes how many handlers may run at a time, up to 10,000. With 0, the worker claims nothing.
+    ///
+    /// Running handlers finish undisturbed, and tasks that were claimed ahead and now have no thread are given back.
+    /// Threads that are no longer needed sleep until they are needed again.
+    ///
+    /// # Errors
+    ///
+    /// Too high a number, or the system cannot start another thread. The old number then still holds.
+    pub fn set_threads(&self, threads: usize) -> Result<()> {
+        check_count("threads", threads.max(1), MAX_THREADS)?;
+        self.shared().set_threads(threads)
     }
 
     /// Its pollers, busy handlers, counts and wake mode, in all and for each queue. It does no I/O.

@@ -12,7 +12,7 @@ use super::options::{MAX_THREADS, QueueOptions};
 use super::policy::{Pollers, Scaler};
 use super::runner::NewQueue;
 use super::snapshot::Snapshot;
-use super::state::{Added, ExecutorId, WorkerState};
+use super::state::{Added, WorkerState};
 use super::threads::{Completer, Executor, Fetcher, Settings, Shared, Watchdog};
 use crate::bounds::{MAX_NAME_BYTES, check_count, check_name, check_span};
 use crate::broker::{Context, Kind, Queue};
@@ -149,6 +149,16 @@ impl PoolBuilder {
     /// schema. A database that is down is no error. Later errors come from [`Worker::wait`] and
     /// [`Worker::shutdown`].
     pub fn start(self) -> Result<Worker> {
+        let threads = self.threads;
+        self.start_with(threads)
+    }
+
+    /// As [`start`](Self::start), but it claims and runs nothing until [`Worker::set_threads`] gives it threads.
+    pub fn start_idle(self) -> Result<Worker> {
+        self.start_with(0)
+    }
+
+    fn start_with(self, initial_threads: usize) -> Result<Worker> {
         let Self { queues, threads, pollers, settings, watchdog } = self;
         let queues = queues.into_iter().collect::<Result<Vec<_>>>()?;
         let starting = match queues.as_slice() {
@@ -159,10 +169,10 @@ impl PoolBuilder {
             check_count("threads", threads, MAX_THREADS)?;
             settings.timeout.map_or(Ok(()), |timeout| check_span("timeout", timeout))?;
             settings.label.iter().try_for_each(|label| check_name("label", label, MAX_NAME_BYTES))?;
-            let shared = Shared::new(settings, WorkerState::new(threads, Scaler::new(pollers)?));
+            let shared = Shared::new(settings, WorkerState::new(Scaler::new(pollers)?));
             // From here on, an error drops the worker, which stops the threads that have started.
             let worker = Worker::new(shared.clone());
-            (0..threads).try_for_each(|slot| Executor::spawn(&shared, ExecutorId::first_of(slot)))?;
+            shared.set_threads(initial_threads)?;
             watchdog.map_or(Ok(()), |watchdog| watchdog.spawn(&shared))?;
             shared.add_queues(queues).map(|()| worker)
         };
@@ -186,6 +196,10 @@ impl PoolBuilder {
 }
 
 impl Shared {
+    pub fn set_threads(self: &Arc<Self>, threads: usize) -> Result<()> {
+        self.update(|state| state.set_threads(threads, Instant::now(), |id| Executor::spawn(self, id)))
+    }
+
     /// Starts serving queues. All are added before any fetcher starts, so that the first claims respect their ranks.
     pub fn add_queues(self: &Arc<Self>, queues: Vec<NewQueue>) -> Result<()> {
         let mut contexts = self.read(WorkerState::contexts);

@@ -71,8 +71,10 @@ pub(super) struct WorkerState {
     claimable: BTreeSet<QueueId>,
     /// The queues that have claims requested, buffered or running.
     holding: BTreeSet<QueueId>,
-    /// One for each handler thread.
+    /// One for each handler thread that has been started.
     slots: Vec<Slot>,
+    /// How many of those threads may be in a handler at a time. For a while after it is lowered, more may be.
+    threads: usize,
     busy: usize,
     /// Threads that were replaced because their handlers overran, and that have not returned.
     abandoned: usize,
@@ -134,13 +136,14 @@ pub(super) struct Added {
 }
 
 impl WorkerState {
-    pub fn new(threads: usize, initial_scaler: Scaler) -> Self {
+    pub fn new(initial_scaler: Scaler) -> Self {
         Self {
             queues: BTreeMap::new(),
             brokers: BTreeMap::new(),
             claimable: BTreeSet::new(),
             holding: BTreeSet::new(),
-            slots: std::iter::repeat_with(Slot::default).take(threads).collect(),
+            slots: Vec::new(),
+            threads: 0,
             busy: 0,
             abandoned: 0,
             virtual_clocks: BTreeMap::new(),
@@ -176,7 +179,7 @@ impl WorkerState {
         let broker = self.brokers.entry(broker_id).or_insert_with(new_broker);
         broker.queues.insert((queue.name.clone(), queue.keyed), id);
         broker.queue_count += 1;
-        self.queues.insert(id, QueueState::new(queue.clone(), runner, broker_id, self.slots.len(), now));
+        self.queues.insert(id, QueueState::new(queue.clone(), runner, broker_id, self.threads, now));
         Ok(Added { id, queue, new_broker: known_broker.is_none().then_some(broker_id) })
     }
 
@@ -273,7 +276,7 @@ impl WorkerState {
 
     /// The threads that are running a handler, and all threads.
     pub fn thread_use(&self) -> (usize, usize) {
-        (self.busy, self.slots.len())
+        (self.busy, self.threads)
     }
 
     pub fn counts(&self) -> Counts {

@@ -19,6 +19,7 @@ mod run;
 mod run_local;
 mod schedule;
 mod signals;
+mod throttle;
 mod usage;
 mod walk_through;
 mod work;

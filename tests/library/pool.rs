@@ -333,3 +333,27 @@ fn bad_options_are_refused_by_name() {
     let twice = Worker::pool().queue(&db.queue(), done).queue(&db.queue(), done).start();
     assert_eq!(twice.unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[test]
+fn the_number_of_threads_can_be_changed_and_a_worker_without_any_holds_no_task() {
+    let db = Db::new();
+    let (queue, (release, released)) = (db.queue(), unbounded::<()>());
+    queue.enqueue_many(["x"; 500]).unwrap();
+    let worker = Worker::pool().queue(&queue, move |_: &Task| Ok(_ = released.recv())).start_idle().unwrap();
+    assert!(!worker.wait_until_empty(Duration::ZERO).unwrap());
+    assert_eq!(db.count("tasks WHERE attempt = 0"), 500);
+
+    worker.set_threads(3).unwrap();
+    eventually("three handlers run", || worker.snapshot().busy() == 3);
+    // Quick tasks make the worker claim ahead, so that it has claims to give back.
+    (0..200).for_each(|_| release.send(()).unwrap());
+    eventually("the quick tasks are done", || {
+        worker.snapshot().count(Ending::Done) == 200 && worker.snapshot().busy() == 3
+    });
+    worker.set_threads(0).unwrap();
+    drop(release);
+    eventually("the rest is ready", || db.count("tasks WHERE state = 'ready'") == 297);
+    assert_eq!(worker.set_threads(10_001).unwrap_err().kind(), ErrorKind::InvalidInput);
+    worker.set_threads(1).unwrap();
+    assert!(worker.wait_until_empty(LONG).unwrap());
+}

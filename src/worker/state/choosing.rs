@@ -59,7 +59,7 @@ impl WorkerState {
             if !(asking == Some(queue.broker) || broker.has_free_fetcher()) || broker.is_paused(now) {
                 continue;
             }
-            let capped = queue.max_threads < self.slots.len() && demand(queue, broker, own_room(queue, now)).is_none();
+            let capped = queue.max_threads < self.threads && demand(queue, broker, own_room(queue, now)).is_none();
             if capped || broker.must_settle_first() {
                 held_back = true;
                 continue;
@@ -100,7 +100,7 @@ impl WorkerState {
 
     /// The room that both the queue's cap and the pool leave.
     fn room_for(&self, queue: &QueueState, now: Instant) -> Room {
-        let (threads, mut load) = (self.slots.len(), Load::default());
+        let (threads, mut load) = (self.threads, Load::default());
         for (_, other) in self.holding_queues() {
             // Calls beyond a cap wait for that queue's own threads, and keep no other queue from an idle one.
             let calls = other.calls(now);
@@ -112,7 +112,7 @@ impl WorkerState {
         }
         let own = own_room(queue, now);
         Room {
-            threads: own.threads.min(threads - load.slow_threads),
+            threads: own.threads.min(threads.saturating_sub(load.slow_threads)),
             idle: own.idle.min(threads.saturating_sub(load.calls)),
             waiting: own.waiting.max(load.calls.saturating_sub(threads)),
             bytes: load.bytes,

@@ -139,7 +139,7 @@ impl WorkerState {
 
     /// Lets the completer set its timer, if some of the queue's claims have to wait for a thread.
     pub(super) fn watch_buffer(&mut self, id: QueueId) {
-        let idle = self.slots.len() - self.busy;
+        let idle = self.threads.saturating_sub(self.busy);
         if let Some(queue) =
             self.queues.get(&id).filter(|queue| self.holding.len() > 1 || queue.stale_claims(idle).is_some())
             && let Some(broker) = self.brokers.get_mut(&queue.broker)
@@ -150,7 +150,7 @@ impl WorkerState {
 
     /// Returns when the broker's next buffered claim will have waited too long.
     fn give_back_stale(&mut self, broker: BrokerId, now: Instant) -> Option<Instant> {
-        let (mut idle, mut stale, mut next) = (self.slots.len() - self.busy, Vec::new(), None);
+        let (mut idle, mut stale, mut next) = (self.threads.saturating_sub(self.busy), Vec::new(), None);
         for (id, queue) in self.holding_queues() {
             match queue.stale_claims(idle).filter(|_| queue.broker == broker) {
                 Some((keep, at)) if at <= now => stale.push((id, keep)),

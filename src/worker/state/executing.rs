@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{BrokerId, QueueId, WorkerState};
+use crate::error::Result;
 use crate::lease::Stop;
 use crate::settle::Settlement;
 use crate::task::TaskId;
@@ -56,12 +57,6 @@ pub(in crate::worker) struct Overrun {
     pub executor: ExecutorId,
 }
 
-impl ExecutorId {
-    pub fn first_of(slot: usize) -> Self {
-        Self { slot, generation: 0 }
-    }
-}
-
 impl Slot {
     pub fn queue(&self) -> Option<QueueId> {
         self.call.map(|(queue, _)| queue)
@@ -81,6 +76,28 @@ impl Slot {
 }
 
 impl WorkerState {
+    /// Sets how many handlers may run at a time. `spawn` starts each executor that is missing for that.
+    pub fn set_threads(
+        &mut self,
+        threads: usize,
+        now: Instant,
+        spawn: impl Fn(ExecutorId) -> Result<()>,
+    ) -> Result<()> {
+        while self.slots.len() < threads && !self.stopping {
+            spawn(ExecutorId { slot: self.slots.len(), generation: 0 })?;
+            self.slots.push(Slot::default());
+        }
+        self.threads = threads;
+        for queue in self.queues.values_mut() {
+            queue.max_threads = queue.served.options.max_threads.min(threads);
+        }
+        // Claims that now have no thread must be given back, and those that now have one must start.
+        Vec::from_iter(self.holding.iter().copied()).into_iter().for_each(|id| self.watch_buffer(id));
+        self.effects.wake_executor = true;
+        self.offer_capacity(now);
+        Ok(())
+    }
+
     /// Starts the next handler call, and moves its claims to `claims`. If there is none, the error says when a
     /// bulk will have waited long enough.
     pub fn start_call(
@@ -122,7 +139,7 @@ impl WorkerState {
                 self.offer_capacity(now);
             }
             if !claims.is_empty() {
-                self.effects.wake_executor |= self.busy < self.slots.len() && self.next_call(now).is_some();
+                self.effects.wake_executor |= self.next_call(now).is_some();
                 return Ok(assignment);
             }
         }
@@ -221,6 +238,9 @@ impl WorkerState {
 
     /// The queue whose buffered claims should start next, and from when they may.
     fn next_call(&self, now: Instant) -> Option<(QueueId, Instant)> {
+        if self.busy >= self.threads {
+            return None;
+        }
         let below_cap = self.holding_queues().filter(|(_, queue)| queue.running() < queue.max_threads);
         let ready = below_cap.filter_map(|(id, queue)| Some((id, queue.served.options.rank, queue.ready_at()?)));
         ready.min_by_key(|&(_, rank, at)| (at.max(now), Reverse(rank), at)).map(|(id, _, at)| (id, at))

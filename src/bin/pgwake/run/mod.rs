@@ -23,7 +23,7 @@ use crate::database::{self, Database};
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::work::dry_run;
-use crate::work::options::{self, JobOptions};
+use crate::work::options::JobOptions;
 use crate::work::runner::{Mode, Plan};
 use crate::work::template::Template;
 use crate::work::template::row::Columns;
@@ -46,9 +46,6 @@ Run the same command again to resume. If no database is named, the run is kept i
 Example:
   find . -name '*.wav' | pgwake run -j 8 -- ffmpeg -i {} {.}.mp3")]
 pub struct Args {
-    /// How many jobs to run at a time [default: one for each core]
-    #[arg(short, long, value_name = "N", value_parser = options::jobs())]
-    jobs: Option<u16>,
     /// Read the inputs from this file, one a line [default: standard input]
     #[arg(short, long)]
     file: Option<PathBuf>,
@@ -72,7 +69,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
-    let Args { jobs, file, null, max_attempts, name, retry_failed, fresh, mut options } = args;
+    let Args { file, null, max_attempts, name, retry_failed, fresh, mut options } = args;
     let template = Template::appending(&options.command, Columns::One)?;
     if !local::is_database_named(&database) {
         database.local = Some(local::DEFAULT_DIRECTORY.into());
@@ -101,7 +98,8 @@ pub fn run(args: Args, mut database: Database, format: Format) -> Result<Exit> {
     }
 
     options.lease = options.lease.or(server.is_some().then_some(PRIVATE_LEASE));
-    let threads = jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
+    let threads =
+        options.throttle.jobs().unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     let mode = Mode::Run { max_attempts };
     let plan = Plan { mode, queues: vec![queue.clone()], keyed: false, threads, until_empty: true, template, options };
     plan.carry_out(&database, format, |runner| {

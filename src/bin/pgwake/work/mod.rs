@@ -24,6 +24,7 @@ mod slots;
 pub mod sql;
 pub mod tally;
 pub mod template;
+mod throttle;
 pub mod watchdog;
 
 use std::time::Duration;
@@ -48,9 +49,6 @@ pub struct Args {
     /// The queues, which share the jobs evenly
     #[arg(value_name = "QUEUE", required = true, value_parser = parse::name)]
     queues: Vec<String>,
-    /// How many jobs to run at a time
-    #[arg(short, long, value_name = "N", default_value = "1", value_parser = options::jobs())]
-    jobs: u16,
     /// Run the messages that were enqueued with --key: each key's one at a time, in order
     #[arg(long)]
     keyed: bool,
@@ -62,7 +60,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
-    let Args { mut queues, jobs, keyed, until_empty, options } = args;
+    let Args { mut queues, keyed, until_empty, options } = args;
     queues.sort_unstable();
     queues.dedup();
     let template = Template::new(&options.command, Columns::One)?;
@@ -71,7 +69,8 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
         queues.iter().try_for_each(|queue| dry_run::print_ready(&broker, queue, keyed, &template, format))?;
         return Ok(Exit::Success);
     }
-    let plan = Plan { mode: Mode::Work, queues, keyed, threads: jobs.into(), until_empty, template, options };
+    let threads = options.throttle.jobs().unwrap_or(1);
+    let plan = Plan { mode: Mode::Work, queues, keyed, threads, until_empty, template, options };
     plan.carry_out(database, format, |runner| {
         let worker = runner.start_worker()?;
         runner.show_progress(&worker)?;

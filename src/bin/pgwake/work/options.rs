@@ -5,10 +5,13 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::throttle::ThrottleOptions;
 use crate::time;
 
 #[derive(clap::Args)]
 pub struct JobOptions {
+    #[command(flatten)]
+    pub throttle: ThrottleOptions,
     /// End a job, and fail its attempt, after this long [default: never]
     #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
     pub timeout: Option<Duration>,
@@ -74,9 +77,4 @@ fn halt(text: &str) -> Result<Halt, &'static str> {
     let failures =
         failures.ok_or("write soon,fail=N to stop after N failures, or now,fail=N to end running jobs too")?;
     Ok(Halt { failures, ends_running_jobs: now.is_some() })
-}
-
-/// Parses the number of jobs to run at a time.
-pub fn jobs() -> impl clap::builder::TypedValueParser<Value = u16> {
-    clap::value_parser!(u16).range(1..=10_000)
 }

@@ -20,7 +20,7 @@ use super::slots::Slots;
 use super::sql::Sql;
 use super::tally::Tally;
 use super::template::Template;
-use super::{progress, signals};
+use super::{progress, signals, throttle};
 use crate::database::Database;
 use crate::exit::Exit;
 use crate::output::{self, Format};
@@ -139,12 +139,12 @@ fn reports_failed_task(message: &str) -> bool {
 }
 
 impl Runner {
-    pub fn start_worker(self: &Arc<Self>) -> pgwake::Result<Worker> {
+    pub fn start_worker(self: &Arc<Self>) -> Result<Worker> {
         self.apply_rate()?;
         // With --json, printing an event could take long enough to be mistaken for a new statement.
         let pacing = (self.mode != Mode::Work && self.format == Format::Text).then(Pacing::default);
         let reporter = self.clone();
-        let mut pool = Worker::pool().threads(self.threads).on_event(move |event| {
+        let mut pool = Worker::pool().on_event(move |event| {
             if let (Some(pacing), Event::Ended { ran_for, .. }) = (&pacing, event) {
                 pacing.pause(ran_for);
             }
@@ -165,7 +165,8 @@ impl Runner {
                 pool.queue(&queue, move |task: &Task| runner.run(&Job::of_task(&name, task)))
             };
         }
-        pool.start()
+        let worker = pool.start_idle()?;
+        throttle::start(self, &worker, self.threads).map(|()| worker)
     }
 
     /// Stores `--rate` with each queue, so that it holds for all workers together. Other limits stay as they are.
