@@ -92,7 +92,8 @@ impl<'a, K: Kind> Fetch<'a, K> {
         let stats = source.stats.recent(now);
         let claims = Vec::from_iter(result.claims.into_iter().map(|claimed| {
             let info = PollInfo {
-                // A task counts as ready from its insert, which may be long before its commit.
+                // `ready_for` runs from the task's insert, which may be long before its commit. Without `saw_empty`,
+                // the task of a slow transaction would pass for a backlog, and the scaler would add pollers.
                 sync_match: self.saw_empty || claimed.ready_for <= slept,
                 waited: now - self.began,
                 queue_time: claimed.ready_for,

@@ -37,7 +37,8 @@ impl PermitBackoff {
             return Duration::ZERO;
         };
         self.losses = MAX_LOSSES.min(self.losses + u32::from(came_for_permit));
-        // One loss may have been to another thread of this process.
+        // Another thread of this process may have taken one permit, so only a second missed permit shows that
+        // other processes are waiting too.
         if self.losses < 2 {
             return Duration::ZERO;
         }

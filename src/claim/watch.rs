@@ -84,7 +84,8 @@ impl<K: Kind> Queue<K> {
             if waited.is_err_and(|error| error.kind() == ErrorKind::Closed) || hints.send(()).is_err() {
                 return;
             }
-            // The first pause lets the receiver claim, so that the same task is not reported again.
+            // Without a pause, the watch would poll before its receiver has claimed, and report the same task again.
+            // The pause grows while the receiver claims nothing.
             std::thread::sleep(FRUITLESS.delay(fruitless));
             fruitless = if claims.load(Relaxed) == claims_before { fruitless.saturating_add(1) } else { 0 };
         }

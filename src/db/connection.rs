@@ -5,15 +5,13 @@ use std::time::{Duration, Instant};
 
 use fallible_iterator::FallibleIterator;
 use postgres::row::RowIndex;
-use postgres::types::{FromSql, ToSql, Type};
+use postgres::types::{FromSql, Type};
 use postgres::{Client, GenericClient, Row};
 
+use super::params::Param;
 use super::prepared::{PreparedStatements, is_outdated};
 use crate::error::{Error, ErrorKind, Result};
 use crate::time::{CENTURY, from_seconds};
-
-/// A parameter has its type, so that a statement can be sent without being prepared first.
-pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
 
 /// The timeout frees the locks of a client that vanishes before its commit.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'";
@@ -113,7 +111,7 @@ impl Connection {
                 }
             },
         };
-        // This includes a node that has become read-only: the next connection searches for the primary.
+        // A node that has become read-only counts as a broken connection too, so that the next one looks for the primary.
         self.broken |=
             result.as_ref().is_err_and(|error| error.is_in_doubt() || error.kind() == ErrorKind::Unavailable);
         result
@@ -154,7 +152,8 @@ impl Connection {
         let since = Instant::now();
         let mut notifications = self.client.notifications();
         while !notifications.is_empty() && notifications.iter().next().is_ok() {}
-        // Only a wait makes the driver read its socket, and one on an expired timer takes no time.
+        // The driver learns that the server has closed the connection only when it reads its socket, which it does only
+        // in a wait. A wait whose timer has run out by then reads the socket without blocking.
         let mut expired = notifications.timeout_iter(Duration::ZERO);
         let value = wait();
         self.broken |= since.elapsed() >= SURELY_EXPIRED && expired.next().is_err();
@@ -171,7 +170,7 @@ pub(super) fn classify(error: postgres::Error) -> Error {
     if !is_io && error.code().is_none() {
         return Error::caused_by(ErrorKind::Database, error);
     }
-    // These are a refused login, an unknown database, a missing grant, a bad setting and an unsupported request.
+    // Waiting cures none of these: a refused login, an unknown database, a missing grant, a bad setting and an unsupported request.
     const PERMANENT: [&str; 6] = ["28", "3D", "42", "22", "55P02", "0A"];
     let error = Error::from_driver(error);
     let is_permanent = error.sqlstate().is_some_and(|code| PERMANENT.iter().any(|prefix| code.starts_with(prefix)));

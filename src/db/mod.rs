@@ -11,7 +11,7 @@ mod retry;
 #[cfg(all(unix, feature = "local"))]
 pub(crate) use connect::PRIVATE_SOCKET_PREFIX;
 pub(crate) use connect::{Connector, Dialer, StuckThreads, Target};
-pub(crate) use connection::{Connection, Param, column, query, quote_identifier};
-pub(crate) use params::Params;
+pub(crate) use connection::{Connection, column, query, quote_identifier};
+pub(crate) use params::{Param, Params};
 pub(crate) use pool::{Batcher, Pool, Statement, Urgency};
 pub(crate) use retry::{Deadline, Retry, STALL};

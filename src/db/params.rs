@@ -2,7 +2,8 @@
 
 use postgres::types::{ToSql, Type};
 
-use super::connection::Param;
+/// A parameter has its type, so that a statement can be sent without being prepared first.
+pub(crate) type Param<'a> = (&'a (dyn ToSql + Sync), Type);
 
 #[derive(Default)]
 pub(crate) struct Params<'a>(Vec<(Box<dyn ToSql + Sync + 'a>, Type)>);

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use postgres::types::Type;
 use postgres::{Client, Statement};
 
-use super::connection::Param;
+use super::params::Param;
 
 /// True if the session took its name from our start-up packet. A pooler opens its server connections under
 /// its own name or none, and passes the client's name on with SET, which gives it another source.

@@ -36,9 +36,9 @@ pub type Task = Claim<Plain>;
 
 /// One key's due messages, held under the key's lease. See [`Claim`] for all of its methods.
 ///
-/// It settles as a whole, unless its holder [marks messages as handled](Claim::mark_handled). When a batch of several fails or its lease runs out, each message has spent
-/// an attempt, and they come again one at a time, so that only the faulty one ends up dead. For the same
-/// reason, a message that is allowed just one attempt always comes alone.
+/// It settles as a whole, unless its holder [marks messages as handled](Claim::mark_handled). When a batch of several
+/// fails or its lease runs out, each message has spent an attempt. They then come again one at a time, so that only the
+/// faulty one ends up dead. For the same reason, a message that is allowed just one attempt always comes alone.
 pub type Batch = Claim<Keyed>;
 
 /// What the ack will commit.

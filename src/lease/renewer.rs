@@ -19,7 +19,8 @@ use crate::wake::{Notice, Notifier, Subscription};
 /// How often held tasks are checked for cancellation while notifications don't arrive.
 const CANCEL_POLL: Duration = Duration::from_millis(500);
 
-/// The number of passes during the shortest lease. Renewal begins after a third of a lease, so it gets four tries.
+/// How often the renewer wakes during the shortest lease. It first renews after a third of the lease, so three
+/// renewals in a row may fail before the lease runs out.
 const PASSES: u32 = 6;
 
 /// The pause between passes, unless a lease needs a shorter one.
@@ -192,7 +193,7 @@ impl Shared {
         let began = Instant::now();
         let (mut leases, pause) = self.state.lock().live();
         leases.retain(|lease| !lease.is_lost() && (check_all || lease.needs_renewal(began)));
-        // A stalled statement must leave time for another, on a new connection.
+        // A renewal that stalls is given up early, or the lease would run out before a new connection could be tried.
         let grace = STALL.min(pause * 2).max(CANCEL_POLL);
         let deadline = Deadline { deadline: began + pause / 2, grace, interrupt: None };
 

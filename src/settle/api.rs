@@ -198,7 +198,8 @@ impl<K: Kind> Claim<K> {
 /// The text to store for a failure.
 fn failure_text(why: impl Display) -> String {
     let text = format!("{why:#}");
-    // This is all that the driver's error displays, and its source cannot be reached through `Display`.
+    // The driver's error displays only "db error", which would leave an operator with no clue. The server's message is in
+    // its source, which cannot be reached through `Display`.
     if text == "db error" {
         text + " (pass it through pgwake::with_causes to store the server's message)"
     } else {

@@ -47,7 +47,7 @@ impl<K: Kind> Claim<K> {
             if staged.transaction == Some(AckTransaction::Committed) {
                 return Err(Error::invalid("the task has already been acked by ack_transaction").into());
             }
-            // It is marked first, so that it also holds if `body` panics.
+            // The transaction counts as failed until it commits, so that a panic in `body` cannot be followed by an ack.
             staged.transaction = Some(AckTransaction::Failed);
             staged.clone()
         };

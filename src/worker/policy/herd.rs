@@ -58,7 +58,8 @@ impl Herd {
         self.is_limited = matches!(hint, PollHint::Limited(_));
         self.losses = self.losses.saturating_add((self.was_notified && !found).into());
         let is_empty = !found && !self.is_notified && matches!(hint, PollHint::Idle | PollHint::At(_));
-        // If the report is slow, the others may skip a notification that overtakes it, so this worker must poll for that.
+        // A slow report of an empty queue can arrive after the notification of a new task, and make the other workers
+        // skip that task. So the worker that reports must itself poll at the next notification.
         self.has_reported = was_on_standby && is_empty && workers > FEW_WORKERS;
         self.has_reported
     }

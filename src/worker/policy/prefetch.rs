@@ -84,7 +84,8 @@ impl Prefetch {
     pub fn received(&mut self, demand: Demand, count: usize, bytes: usize, more: bool, threads: usize) {
         self.blocked = more && count <= demand.now && demand.ahead > 0;
         if self.blocked {
-            // A poll locks all that it asks for, so it should not keep asking for much in vain.
+            // A claim locks as many rows as it asks for, even those that it may not take ahead. A large window would
+            // keep hiding those rows from other workers.
             self.window = self.window.min(threads);
         }
         if count > 0 {

@@ -112,7 +112,7 @@ impl Completer {
             ..deadline
         };
         store.settle_all(one_try, settlements).or_else(|error| {
-            // Their handlers have returned, so their timeouts must not end the renewal of their leases.
+            // The handlers of these claims have returned, so their timeouts must not end the renewal of their leases.
             claims.iter().for_each(|claim| claim.record.lease.set_timeout(None));
             if !error.may_pass() {
                 return Err(error);

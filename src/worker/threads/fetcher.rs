@@ -105,7 +105,8 @@ impl Fetcher {
 
     fn on_claimed(&mut self, order: &ClaimOrder, info: &PollInfo, count: usize, hint: PollHint) {
         let limited = matches!(hint, PollHint::Limited(_));
-        // Statistics come with the claims only for an event hook. Otherwise only an old backlog is worth a statement.
+        // Claims bring statistics only if there is an event hook. The scaler needs them only to grow faster, so they
+        // are worth a statement of their own only when the backlog is old.
         let wants_stats = !limited && !info.sync_match() && info.stats().is_none() && info.queue_time() > EMPTY_WAIT;
         let stats = wants_stats.then(|| order.runner.recent_stats().ok()).flatten();
         self.rescale(|scaler, now| {
