@@ -1,5 +1,6 @@
 //! Fetching: the polls of one wait, turned into claims.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -68,12 +69,13 @@ impl<'a, K: Kind> Fetch<'a, K> {
     }
 
     /// Sends one claim statement. `deadline` is when the caller stops waiting, so a rescan is not put off past it.
-    pub fn poll(
+    /// `T` is a claim or a boxed one. A worker boxes its claims, and would otherwise copy each twice.
+    pub fn poll<T: From<Claim<K>> + Borrow<Claim<K>>>(
         &mut self,
         limit: Deadline<'_>,
         demand: Demand,
         deadline: Instant,
-    ) -> Result<(Vec<Claim<K>>, PollHint)> {
+    ) -> Result<(Vec<T>, PollHint)> {
         let (queue, source) = (self.queue, self.queue.source());
         let (slept, renewer) = (self.began.elapsed(), queue.context().renewer());
         let cancellations = renewer.cancellations();
@@ -99,10 +101,10 @@ impl<'a, K: Kind> Fetch<'a, K> {
                 queue_time: claimed.ready_for,
                 stats,
             };
-            Claim::new(queue.clone(), claimed, result.sent, info)
+            T::from(Claim::new(queue.clone(), claimed, result.sent, info))
         }));
         if queue.options().renewal {
-            renewer.adopt(claims.iter().map(Claim::lease), cancellations);
+            renewer.adopt(claims.iter().map(|claim| claim.borrow().lease()), cancellations);
         }
         self.saw_empty |= claims.is_empty() && result.hint.polls_wanted() == 0;
         Ok((claims, result.hint))

@@ -13,6 +13,7 @@ use crate::backoff::Backoff;
 use crate::broker::{Kind, Queue};
 use crate::db::Deadline;
 use crate::error::{ErrorKind, Result};
+use crate::lease::Claim;
 use crate::thread::spawn;
 use crate::time::{CENTURY, after};
 use crate::wake::{WaitMode, Waiters};
@@ -77,7 +78,7 @@ impl<K: Kind> Queue<K> {
             let never = after(Instant::now(), CENTURY);
             let waited: Result<_> = waiters.wait(never, WaitMode::Resume, || {
                 let limit = Deadline { interrupt: Some(waiters.closed()), ..self.store().default_deadline() };
-                let (_, hint) = Fetch::new(self).poll(limit, Demand::default(), never)?;
+                let (_, hint) = Fetch::new(self).poll::<Claim<K>>(limit, Demand::default(), never)?;
                 Ok((hint.is_ready().then_some(()), hint))
             });
             let claims_before = claims.load(Relaxed);

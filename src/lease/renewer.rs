@@ -52,6 +52,8 @@ struct Shared {
 struct State {
     /// The references are weak, so that dropping a claim ends its renewal without a lock or any I/O.
     leases: Vec<Weak<Lease>>,
+    /// The length of `leases` at which the dropped ones are removed.
+    prune_at: usize,
     pause: Duration,
     /// When the last pass that succeeded began.
     renewed_at: Option<Instant>,
@@ -104,7 +106,7 @@ impl Renewer {
         let mut state = self.shared.state.lock();
         let old_pause = state.pause;
         for lease in leases {
-            if state.leases.len() == state.leases.capacity() {
+            if state.leases.len() >= state.prune_at {
                 state.prune();
             }
             state.leases.push(Arc::downgrade(lease));
@@ -130,10 +132,11 @@ impl Drop for Renewer {
 }
 
 impl State {
-    /// Removes dropped leases, and reserves room for as many as remain so that pruning has a constant average cost.
+    /// Removes dropped leases, and leaves room for half as many again, so that pruning has a constant average cost.
+    /// More room would keep more memory, because a weak reference holds on to its lease's allocation.
     fn prune(&mut self) {
         self.leases.retain(|lease| lease.strong_count() > 0);
-        self.leases.reserve(self.leases.len());
+        self.prune_at = (self.leases.len() * 3 / 2).max(64);
     }
 
     /// The leases that are still held, and the pause that they need.

@@ -137,9 +137,9 @@ impl<K: Kind, H: AnyHandler<K>> Runner for TypedRunner<K, H> {
         saw_empty: bool,
     ) -> Result<Fetched> {
         let mut fetch = Fetch::resume(&self.queue, waiting_since, saw_empty);
-        let (claims, hint) = fetch.poll(deadline, demand, after(waiting_since, CENTURY))?;
-        let (info, claimed_at) = (claims.first().map(Claim::poll_info), Instant::now());
-        let erase = |claim: Claim<K>| {
+        let (claims, hint) = fetch.poll::<Box<Claim<K>>>(deadline, demand, after(waiting_since, CENTURY))?;
+        let (info, claimed_at) = (claims.first().map(|claim| claim.poll_info()), Instant::now());
+        let erase = |claim: Box<Claim<K>>| {
             let record = ClaimRecord {
                 lease: claim.lease().clone(),
                 subject: Subject::of(&claim, claim.lease().first),
@@ -152,7 +152,7 @@ impl<K: Kind, H: AnyHandler<K>> Runner for TypedRunner<K, H> {
                     .filter_map(|message| message.details.as_ref()?.expires_at)
                     .min(),
             };
-            (record, Box::new(claim) as AnyClaim)
+            (record, claim as AnyClaim)
         };
         Ok(Fetched { claims: claims.into_iter().map(erase).collect(), hint, info })
     }

@@ -39,16 +39,17 @@ impl Executor {
                 if replaced || state.is_stopping() {
                     Ok(None)
                 } else {
-                    state.start_call(self.id, &mut claims, now).map(Some)
+                    state.start_call(self.id, &mut claims, now).map(|assignment| Some((assignment, now)))
                 }
             });
-            let Some(assignment) = next else { return };
-            let began = Instant::now();
+            let Some((assignment, began)) = next else { return };
             assignment.runner.run(&mut claims, self.shared.settings.around.as_deref(), &mut decisions);
             let ran_for = began.elapsed();
+            // Reading the clock is a large part of the cost of a fast task, so it is read again only after a statement.
+            let sends = decisions.iter().any(|decision| !matches!(decision.request, Request::Shared(_)));
             outcomes.clear();
             outcomes.extend(decisions.drain(..).map(|decision| self.outcome(&assignment, decision, ran_for)));
-            finished = Some(began.elapsed());
+            finished = Some(if sends { began.elapsed() } else { ran_for });
         }
     }
 

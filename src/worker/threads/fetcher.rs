@@ -12,7 +12,6 @@ use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lease::PollInfo;
 use crate::random::noise;
-use crate::thread::spawn;
 use crate::wake::PollHint;
 use crate::worker::event::Event;
 use crate::worker::policy::Scaler;
@@ -43,7 +42,9 @@ impl Fetcher {
             let (waker, wakes) = crossbeam_channel::bounded(1);
             let fetcher =
                 Self { shared: shared.clone(), broker, waker, wakes, waiting_since: Instant::now(), saw_empty: None };
-            spawn("poller", move || fetcher.run())
+            shared
+                .spare_fetchers
+                .run("poller", move || fetcher.run())
                 .inspect_err(|_| shared.update(|state| state.remove_fetcher(broker)))?;
         }
         Ok(())

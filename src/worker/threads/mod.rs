@@ -6,6 +6,7 @@ mod executor;
 mod fetcher;
 mod listing;
 mod shared;
+mod spare;
 mod watchdog;
 
 pub(crate) use completer::Completer;

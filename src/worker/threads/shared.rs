@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::spare::SpareThreads;
 use crate::error::{Error, ErrorKind};
 use crate::worker::event::{Ending, Event};
 use crate::worker::handler::AroundHook;
@@ -34,11 +35,18 @@ pub(crate) struct Shared {
     work_ready: Condvar,
     /// The worker's owner waits on this for it to go quiet or to stop.
     state_changed: Condvar,
+    pub(super) spare_fetchers: SpareThreads,
 }
 
 impl Shared {
     pub fn new(settings: Settings, state: WorkerState) -> Arc<Self> {
-        Arc::new(Self { settings, state: Mutex::new(state), work_ready: Condvar::new(), state_changed: Condvar::new() })
+        Arc::new(Self {
+            settings,
+            state: Mutex::new(state),
+            work_ready: Condvar::new(),
+            state_changed: Condvar::new(),
+            spare_fetchers: SpareThreads::new(),
+        })
     }
 
     /// Makes a transition, and then wakes the threads that it names.
