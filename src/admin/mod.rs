@@ -18,6 +18,7 @@ mod search;
 mod stats;
 mod task;
 mod task_info;
+mod unfinished;
 
 pub use attempt::{Attempt, WaitReason};
 pub use bulk::{BulkAction, BulkOperation};

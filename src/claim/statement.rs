@@ -14,8 +14,9 @@ use super::server_clock::ServerClock;
 use crate::broker::{ClaimOptions, Stats};
 use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency, column};
 use crate::error::Result;
+use crate::holder::new_token;
 use crate::host::process_name;
-use crate::random::{noise, random_bits};
+use crate::random::noise;
 use crate::settle::{Settlement, Settler};
 use crate::store::{Schema, Store};
 use crate::time::{from_seconds, to_seconds};
@@ -123,6 +124,8 @@ impl Claimer {
     /// Requests for a single claim share statements. Any other gets its own, so that a worker has as
     /// many claims in flight as it has pollers.
     pub fn claim(&self, store: &Store, deadline: Deadline<'_>, request: ClaimRequest) -> Result<ClaimResult> {
+        // The claim's token will carry the mark.
+        store.mark();
         let result = match request.demand == (Demand { now: 1, ..Demand::default() }) {
             true => self.batcher.call(&store.pool, deadline, Retry::Harmless, request),
             false => self.batcher.call_alone(&store.pool, deadline, Retry::Harmless, request),
@@ -172,8 +175,7 @@ impl ClaimStatement {
         let sent = Instant::now();
         let latest = self.clock.lock().latest(sent, self.options.lease).filter(|_| renews);
         let plan = self.scan.lock().plan(sent);
-        // The token is random, so that a claim which a crash undid cannot be mistaken for a later one.
-        let token = random_bits().cast_signed();
+        let token = new_token();
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
         let row = self.schema.query_one(
             connection,

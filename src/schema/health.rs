@@ -12,6 +12,7 @@ pub struct Health {
     pub(crate) local: bool,
     pub(crate) round_trip: Duration,
     pub(crate) schema: Result<()>,
+    pub(crate) renamed_from: Option<String>,
 }
 
 impl Health {
@@ -40,5 +41,10 @@ impl Health {
     /// Why this library cannot use the schema, with the cure; `None` if it can.
     pub fn schema_problem(&self) -> Option<&Error> {
         self.schema.as_ref().err()
+    }
+
+    /// The schema's former name, if it has been renamed. Its functions then still look for their tables there, and fail.
+    pub fn schema_renamed_from(&self) -> Option<&str> {
+        self.renamed_from.as_deref()
     }
 }

@@ -11,7 +11,8 @@ use crate::time::to_seconds;
 
 /// The files that take the tables from each format to the next. A released entry never changes, and a
 /// release that changes only functions adds an empty one.
-const FORMATS: &[&[&str]] = &[&[include_str!("../store/sql/format_1.sql")], FORMAT_2];
+const FORMATS: &[&[&str]] =
+    &[&[include_str!("../store/sql/format_1.sql")], FORMAT_2, &[include_str!("../runs/tables.sql")]];
 
 #[rustfmt::skip]
 const FORMAT_2: &[&str] = &[
@@ -70,6 +71,8 @@ const FUNCTIONS: &[&str] = &[
     include_str!("../store/sql/schedule_rules.sql"),
     include_str!("../store/sql/schedules.sql"),
     include_str!("../store/sql/maintenance.sql"),
+    include_str!("../holder/takeover.sql"),
+    include_str!("../runs/runs.sql"),
     include_str!("../store/sql/clients_v1.sql"),
     include_str!("../store/sql/version.sql"),
 ];
@@ -129,11 +132,18 @@ impl Store {
             let start = Instant::now();
             let row = connection.query_one("SELECT pg_catalog.current_setting('server_version')", &[])?;
             let round_trip = start.elapsed();
+            let schema_name = schema.name.clone();
             let schema = match schema.check(connection) {
                 Err(error) if error.is_transient() => return Err(error),
                 result => result,
             };
+            // Each function carries the schema's name in its `search_path`, which ALTER SCHEMA does not update.
+            let sql = "SELECT path FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace, \
+                       pg_catalog.unnest(p.proconfig) setting, substring(setting FROM '^search_path=(.*), pg_temp$') path \
+                       WHERE n.nspname = $1 AND p.proname = 'cancel' AND path <> pg_catalog.quote_ident($1)";
+            let renamed = connection.query(sql, &[(&&*schema_name, postgres::types::Type::TEXT)])?;
             Ok(Health {
+                renamed_from: renamed.first().map(|row| column(row, 0)).transpose()?,
                 server_version: column(&row, 0)?,
                 encrypted: connection.encrypted,
                 local: connection.is_local,

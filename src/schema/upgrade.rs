@@ -33,7 +33,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(100);
 
 impl Schema {
     pub(super) fn upgrade(&self, connection: &mut Connection, scripts: &Scripts, lock_wait: Duration) -> Result<()> {
-        if !self.is_large(connection)? {
+        if self.version(connection)? > 1 || !self.is_large(connection)? {
             return run(connection, &scripts.whole);
         }
         if !connection.has_own_session()? {

@@ -12,7 +12,7 @@ use crate::task::{GroupId, TaskId};
 use crate::wake::Topic;
 
 /// The stored format that this library reads and writes.
-pub(crate) const FORMAT: i32 = 2;
+pub(crate) const FORMAT: i32 = 3;
 
 #[derive(Clone)]
 pub(crate) struct Schema {

@@ -118,7 +118,14 @@ impl Shared {
         let (mut was_notified, mut failing) = (false, false);
         // A sample costs more than the rest of a round, and would slow a consumer that is just getting started.
         let first_sample = Instant::now() + BUSY_INTERVAL;
+        let mut has_taken_over = false;
         while !self.closed.load(Relaxed) {
+            // A process that was restarted need not wait for its predecessor's leases. Finding those reads every
+            // unfinished task, so it is done once. If the server refuses it, they run out as usual.
+            if !has_taken_over {
+                let ended = self.store.end_leases_of_dead_processes(self.deadline());
+                has_taken_over = !ended.is_err_and(|error| error.kind() == ErrorKind::Unavailable);
+            }
             let now = Instant::now();
             let is_tick = now >= next_tick;
             if is_tick {

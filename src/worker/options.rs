@@ -28,12 +28,13 @@ pub struct QueueOptions {
     pub(super) rank: i16,
     pub(super) max_threads: usize,
     pub(super) timeout: Option<Duration>,
+    pub(super) prefetches_last_attempts: bool,
 }
 
 impl QueueOptions {
     /// A weight of 1, a rank of 0, no cap, and the pool's timeout.
     pub const fn new() -> Self {
-        Self { weight: 1, rank: 0, max_threads: MAX_THREADS, timeout: None }
+        Self { weight: 1, rank: 0, max_threads: MAX_THREADS, timeout: None, prefetches_last_attempts: false }
     }
 
     /// The queue's share of the threads' time while other queues of its rank have work too. From 1 to
@@ -58,6 +59,11 @@ impl QueueOptions {
     /// How long the queue's handler may run, in place of [the pool's timeout](crate::PoolBuilder::timeout).
     pub const fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Also claims last attempts ahead. A crash then kills tasks that never started, so someone must revive them.
+    pub(crate) const fn prefetch_last_attempts(self) -> Self {
+        Self { prefetches_last_attempts: true, ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {

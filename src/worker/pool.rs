@@ -141,6 +141,18 @@ impl PoolBuilder {
         self
     }
 
+    /// Lets settlements gather for `interval`, and calls `hook` before each statement that sends them. So what
+    /// handlers have buffered can be stored first. An error of the hook counts as one of that statement.
+    pub(crate) fn before_settling(
+        mut self,
+        interval: Duration,
+        hook: impl Fn() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.settle_interval = interval;
+        self.settings.before_settling = Some(Box::new(hook));
+        self
+    }
+
     /// Starts the threads. `Ok` from a handler acks its task. A [`Failure`] or a panic fails that task alone.
     ///
     /// # Errors

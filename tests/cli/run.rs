@@ -4,7 +4,6 @@ use std::io::Write;
 use std::process::Stdio;
 
 use rustix::process::Signal;
-use serde_json::json;
 
 use crate::harness::{Cli, GATE, Terminal, run, start};
 use crate::support::eventually;
@@ -28,37 +27,6 @@ fn each_job_starts_as_soon_as_its_input_arrives() {
     drop(input);
     running.finish().exits(0).says("2 done");
     assert!(!cli.path(".pgwake").exists());
-}
-
-#[test]
-fn a_second_run_does_only_the_new_inputs_and_equal_lines_are_one_job() {
-    let cli = Cli::new();
-    let first = run(&mut cli.runner("a\nb\na\n", "-k", "echo $1")).exits(0).says("2 done").says("1 duplicate input");
-    assert_eq!(first.stdout, "a\nb\n");
-    let second = run(&mut cli.runner("b\nb\nc\na\n", "--json", "echo $1")).exits(0).says("c\n").json();
-    let counts = ["done", "inputs", "skipped", "duplicates"].map(|field| second.last().unwrap()[field].clone());
-    assert_eq!(json!(counts), json!([1, 4, 2, 1]));
-    run(&mut cli.runner("a\nc\n", "", "echo $1")).exits(0).says("0 done").says("skipped 2 already done");
-    assert_eq!(run(&mut cli.runner("c\na\n", "-k --fresh", "echo $1")).exits(0).stdout, "c\na\n");
-    run(&mut cli.runner("", "", "echo $1")).exits(0).says("the input was empty");
-}
-
-#[test]
-fn a_run_is_known_by_its_command_and_directory_or_by_its_name() {
-    let cli = Cli::new();
-    std::fs::create_dir(cli.path("elsewhere")).unwrap();
-    cli.write("elsewhere/inputs", "a\n");
-    let output = |options, script, directory| {
-        run(cli.runner("a\n", options, script).current_dir(cli.path(directory))).exits(0).stdout
-    };
-    assert_eq!(output("", "echo 1", ""), "1\n");
-    assert_eq!(output("-j 3", "echo 1", ""), "");
-    assert_eq!(output("", "echo 2", ""), "2\n");
-    assert_eq!(output("", "echo 1", "elsewhere"), "1\n");
-    cli.enqueue("an-application's");
-    assert_eq!(output("--name q --fresh", "echo 1", ""), "1\n");
-    assert_eq!(output("--name q", "echo 2", "elsewhere"), "");
-    assert_eq!(cli.payloads(), [b"an-application's"]);
 }
 
 #[test]
@@ -87,9 +55,9 @@ fn a_halted_or_interrupted_run_resumes() {
     let interrupted = start(&mut command("--grace 0"));
     cli.await_file("started");
     interrupted.signal(Signal::INT);
-    assert_eq!(interrupted.finish().exits(5).says("1 interrupted").stdout, "");
+    assert_eq!(interrupted.finish().exits(5).says("1 interrupted").stdout, "a\nbad\n");
     cli.write("go", "");
-    assert_eq!(run(&mut command("")).exits(3).says("skipped 1 ").stdout, "slow\nz\n");
+    assert_eq!(run(&mut command("")).exits(3).says("skipped 1 ").stdout, "a\nbad\nslow\nz\n");
 }
 
 #[test]
@@ -103,39 +71,7 @@ fn after_a_kill_it_resumes_without_waiting_for_the_lease_or_spending_an_attempt(
     killed.signal(Signal::KILL);
     let resumed = start(&mut command());
     cli.write("go", "");
-    assert_eq!(resumed.finish().exits(0).says("skipped 1 ").stdout, "slow 1\n");
-}
-
-#[test]
-fn a_second_process_joins_the_run_and_takes_over_when_the_first_dies() {
-    let cli = Cli::new();
-    let command = |who| {
-        let mut command =
-            cli.runner("a\nb\nc\n", "-j 1 --lease 1h", r#"touch $WHO; [ $WHO = second ] || sleep 100; echo $1"#);
-        command.env("WHO", who);
-        command
-    };
-    let first = start(&mut command("first"));
-    cli.await_file("first");
-    let second = start(&mut command("second"));
-    second.await_output("b\nc\n");
-    first.signal(Signal::KILL);
-    assert_eq!(second.finish().exits(0).stdout, "b\nc\na\n");
-}
-
-#[test]
-fn a_lease_of_another_machine_is_respected_and_its_lapse_is_no_failure() {
-    let cli = Cli::new();
-    let script = format!("touch started; {GATE}; echo $PGWAKE_ATTEMPT");
-    let command = |options| cli.runner("a\n", options, &script);
-    let remote = start(&mut command("--lease 1h"));
-    cli.await_file("started");
-    drop(remote);
-    cli.db.execute("UPDATE pgwake.work SET worker = 'another-machine' || substring(worker FROM ':.*')");
-    run(&mut command("--fresh")).exits(1).says("another process is running 1 job");
-    cli.db.execute("UPDATE pgwake.work SET lease_until = now()");
-    cli.write("go", "");
-    assert_eq!(run(&mut command("")).exits(0).stdout, "2\n");
+    assert_eq!(resumed.finish().exits(0).says("skipped 1 ").stdout, "quick 1\nslow 1\n");
 }
 
 #[test]
@@ -190,15 +126,15 @@ fn an_input_is_one_word_and_never_code_in_a_shells_script() {
 }
 
 #[test]
-fn a_dry_run_needs_no_database_and_prints_what_a_shell_can_run() {
+fn a_dry_run_creates_no_database_and_prints_what_a_shell_can_run() {
     let cli = Cli::new();
     cli.write("inputs", "it's.a\nb\nb\n");
     let dry_run = |words: &[&str]| {
         run(cli.command("run --dry-run --file inputs --").args(words).env_remove("DATABASE_URL")).exits(0).stdout
     };
-    assert_eq!(dry_run(&["gzip"]), "gzip 'it'\\''s.a'\ngzip b\n");
+    assert_eq!(dry_run(&["gzip"]), "gzip 'it'\\''s.a'\ngzip b\ngzip b\n");
     let script = dry_run(&["sh", "-c", "echo {.}"]);
-    assert_eq!(run(cli.program("sh").args(["-c", &script])).exits(0).stdout, "it's\nb\n");
+    assert_eq!(run(cli.program("sh").args(["-c", &script])).exits(0).stdout, "it's\nb\nb\n");
     assert!(!cli.path(".pgwake").exists());
 }
 
@@ -216,6 +152,10 @@ fn bad_input_is_refused_with_its_place() {
     let cli = Cli::new();
     cli.write("inputs", b"a\nb\xff\n");
     cli.run("run --file inputs -- true").exits(1).says("inputs: line 2");
+    cli.write("inputs", ["a\n".repeat(5000).as_bytes(), b"\xff"].concat());
+    let mut redirected = cli.command("run -- touch");
+    run(redirected.stdin(std::fs::File::open(cli.path("inputs")).unwrap())).exits(1).says("line 5001");
+    assert!(!cli.path("a").exists() && cli.db.broker.runs().unwrap().is_empty());
     cli.run("run --file missing -- true").exits(1).says("cannot read missing");
     run(&mut cli.runner(&"x".repeat(200_000), "", "true")).exits(3).says("the input is too long for an argument");
     Cli::unmigrated().run("run -- true").exits(1).says("migrate");
@@ -242,7 +182,7 @@ fn a_rate_limits_the_starts_and_stays_with_the_run_until_it_is_fresh() {
 
     let resumed = start(&mut command(""));
     resumed.await_message("limited to 2 jobs in 1h");
-    assert_eq!(cli.db.count("tasks WHERE attempt = 0"), 1);
+    eventually("the last job waits", || cli.db.count("tasks WHERE attempt = 0") == 1);
     drop(resumed);
     run(&mut command("--fresh")).exits(0).says("3 done");
 }

@@ -28,7 +28,7 @@ fn a_run_needs_no_database_shares_its_server_and_survives_a_kill() {
     killed.signal(Signal::KILL);
     eventually("the server stops", || !is_server_running(&cli, ".pgwake"));
     cli.write("go", "");
-    assert_eq!(run(&mut command()).exits(0).says("skipped 1 ").stdout, "slow\n");
+    assert_eq!(run(&mut command()).exits(0).says("skipped 1 ").stdout, "quick\nslow\n");
     assert!(!is_server_running(&cli, ".pgwake"));
 
     let bare = run(&mut without_database(cli.command("stats"))).exits(0).says("using the private server in .pgwake");

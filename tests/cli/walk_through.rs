@@ -15,8 +15,8 @@ fn the_batch_job_compresses_every_file_although_it_is_killed() {
     let cli = Cli::unmigrated();
     let mut shell = without_database(cli.program("bash"));
     let ended = run(shell.args(["-euo", "pipefail", "-c", &blocks("sh")])).exits(0);
-    let ended = ended.says("Killed").says("\"logs/late.log\": exit status 2").says("retrying 1 job");
-    assert!(ended.stdout.starts_with("exit status 3\n") && ended.stdout.contains("run-compressone-"), "{ended:?}");
+    let ended = ended.says("Killed").says("\"logs/late.log\": exit status 2").says("cannot open logs/late.log");
+    assert!(ended.stdout.starts_with("exit status 3\n") && ended.stdout.contains("compressone-"), "{ended:?}");
     for number in 1..=12 {
         let text = run(cli.program("gzip").args(["-dc", &format!("logs/app {number}.log.gz")])).exits(0).stdout;
         assert!(text == String::from_iter((number..=20_000).map(|line| format!("{line}\n"))), "file {number}");

@@ -276,7 +276,13 @@ fn an_ack_with_follow_ups_is_one_statement() {
     let batch = fetch(&keyed);
     proxy.record();
     batch.ack_with([plain.envelope("step"), keyed.envelope("a", "2")]).unwrap();
-    assert_eq!(proxy.count(&db.schema) - proxy.count("schema_version") - proxy.count(".maintain("), 1);
+    assert_eq!(
+        proxy.count(&db.schema)
+            - proxy.count("schema_version")
+            - proxy.count(".maintain(")
+            - proxy.count(".lease_holders("),
+        1
+    );
     fetch(&plain).ack_with([keyed.envelope("a", "3")]).unwrap();
     assert_eq!(take(&keyed), "a:2,3");
     assert_eq!(db.count("tasks"), 0);

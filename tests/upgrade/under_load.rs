@@ -118,7 +118,7 @@ fn the_indexes_of_large_tables_are_built_while_the_queues_run_also_after_an_inte
     eventually("the old index is dropped", || database.value::<String>(indexes) == "pgwake.work_due true");
     assert_eq!(
         (database.format(), database.value("SELECT count(*) FROM pgwake.tasks WHERE queue = 'large'")),
-        (2, 2200_i64)
+        (3, 2200_i64)
     );
     load.await_progress(50);
     load.drain(&database).assert_each_sent_task_ran_once();

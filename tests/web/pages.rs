@@ -15,9 +15,12 @@ pub fn fill_with_hostile_text(site: &Site) -> Vec<String> {
     let queue = broker.queue(HOSTILE).unwrap();
     let group = broker.enqueue_group(NewGroup::new().name(HOSTILE).members([queue.envelope(task)])).unwrap().id();
     broker.set_schedule(HOSTILE, Schedule::every(NEVER), queue.envelope("x")).unwrap();
-    let mut pages = Vec::from(["/", "/tasks", "/failures", "/schedules", "/groups"].map(String::from));
+    let run = format!("{HOSTILE} run");
+    site.failed_run(&run, HOSTILE);
+    let mut pages = Vec::from(["/runs", "/", "/tasks", "/failures", "/schedules", "/groups"].map(String::from));
     pages.extend([format!("/queue?name={name}"), format!("/tenant?queue={name}&name={name}")]);
     pages.extend([format!("/task?id={id}"), format!("/group?id={group}"), format!("/purge-matching?queue={name}")]);
+    pages.push(format!("/run?name={}", encode(&run)));
     pages
 }
 
@@ -34,7 +37,9 @@ fn stored_text_stays_text() {
 fn an_empty_database_says_how_to_start() {
     let site = Site::new();
     let pages = [("", "No queues"), ("tasks", "No tasks"), ("failures", "No dead"), ("workers", "No workers")];
-    for (page, text) in pages.into_iter().chain([("schedules", "No schedules"), ("groups", "No groups")]) {
+    for (page, text) in
+        pages.into_iter().chain([("schedules", "No schedules"), ("groups", "No groups"), ("runs", "No runs")])
+    {
         site.get(&format!("/{page}")).is(200).has(text);
     }
     site.get("/queue?name=typo").is(200).has("Nothing is known of this queue");
@@ -90,6 +95,16 @@ fn a_search_stops_at_its_bound_and_goes_on() {
     site.get(&first.link("/tasks?job=rare&amp;after=").replace("&amp;", "&")).has("needle").lacks("Search further");
     site.get("/tasks?since=1h+ago&until=2999-01-01+09:00").has("50 tasks on this page");
     site.get("/tasks?until=1h").lacks("hay");
+}
+
+#[test]
+fn a_run_shows_its_progress_and_the_output_of_what_failed() {
+    let site = Site::new();
+    site.failed_run("run-nightly", "no such file");
+    site.get("/runs").is(200).has(">nightly</a>").has("failed</span>").has(r#"value="2" max="2""#);
+    site.get("/run?name=run-nightly").is(200).has("Job 2 failed").has("Standard error").lacks("Job 1 failed");
+    site.get("/run?name=run-nightly&after=2").is(200).lacks("Job 2 failed");
+    site.get("/run?name=typo").is(404);
 }
 
 #[test]

@@ -52,6 +52,25 @@ impl Site {
     pub fn state(&self, id: TaskId) -> Option<State> {
         self.db.broker.task(id).unwrap().map(|task| task.state())
     }
+
+    /// Leaves a run whose second job has failed. Its command, that input, its error and its output are all `text`.
+    pub fn failed_run(&self, name: &str, text: &'static str) {
+        use pgwake::runs::{EndedJob, NewInput, Role, Run, RunOptions};
+        let mut options = RunOptions::new(name, Role::List);
+        options.command = Some(text.into());
+        let run = Run::open(&self.db.broker, options).unwrap().unwrap();
+        run.list(&["good", text].map(|input| NewInput { bytes: input.as_bytes(), stamp: None }), true).unwrap();
+        let recorder = run.clone();
+        let handler = move |task: &pgwake::Task| {
+            let number = recorder.number_of(task).unwrap();
+            let output = recorder.store_output(&mut std::io::empty(), &mut text.as_bytes())?;
+            let error = (number == 2).then(|| text.into());
+            recorder.record(EndedJob { number, task: task.id(), error, stamp: None, output, shown: None });
+            Ok(())
+        };
+        run.pool(&self.db.broker.queue(name).unwrap(), handler).run_until_empty().unwrap();
+        run.leave();
+    }
 }
 
 pub fn send(address: SocketAddr, method: &str, target: &str, headers: &str, body: &str) -> Reply {

@@ -36,6 +36,8 @@ pub struct Cli {
 pub enum Command {
     /// Run a command for each input, in parallel; repeat it to resume
     Run(crate::run::Args),
+    /// List the runs with their progress, show what failed, or forget them
+    Runs(crate::run::inspect::Args),
     /// Install or upgrade the schema
     Migrate {
         /// Print the SQL instead, without connecting

@@ -61,7 +61,7 @@ pub fn run(database: &Database, format: Format) -> Result<Exit> {
             let answer = format!("PostgreSQL {} answers", health.server_version());
             report(Check { time: Some(health.round_trip()), ..Check::new("server", Status::Ok, answer) })?;
             report(tls(&health))?;
-            let schema = schema(&broker, &health, &database.schema);
+            let schema = schema(&health, &database.schema);
             let is_usable = matches!(schema.status, Status::Ok);
             report(schema)?;
             report(match await_listener(&broker).and_then(|()| time_notifications(&broker)) {
@@ -70,7 +70,7 @@ pub fn run(database: &Database, format: Format) -> Result<Exit> {
             })?;
             if is_usable {
                 let unread = |error| vec![Check::new("queues", Status::Warning(GRANT_CURE), exit::describe(&error))];
-                queues(&broker, &database.schema).unwrap_or_else(unread).into_iter().try_for_each(&mut report)?;
+                queues(&broker).unwrap_or_else(unread).into_iter().try_for_each(&mut report)?;
             }
         }
     }
@@ -97,7 +97,7 @@ fn tls(health: &Health) -> Check {
     }
 }
 
-fn schema(broker: &Broker, health: &Health, name: &str) -> Check {
+fn schema(health: &Health, name: &str) -> Check {
     if let Some(problem) = health.schema_problem() {
         let cure = match problem.kind() {
             ErrorKind::Schema => "run `pgwake migrate` with the newest pgwake that you use, or correct --schema",
@@ -105,35 +105,23 @@ fn schema(broker: &Broker, health: &Health, name: &str) -> Check {
         };
         return Check::new("schema", Status::Failed(cure), problem);
     }
-    match former_name(broker, name) {
-        Ok(None) => Check::new("schema", Status::Ok, format_args!("{name:?} is current")),
-        Ok(Some(former)) => {
+    match health.schema_renamed_from() {
+        None => Check::new("schema", Status::Ok, format_args!("{name:?} is current")),
+        Some(former) => {
             let detail =
                 format!("{name:?} was renamed from {former}, and its functions still look for their tables there");
             Check::new("schema", Status::Failed(RENAME_CURE), detail)
         }
-        Err(error) => Check::new("schema", Status::Failed(GRANT_CURE), exit::describe(&error)),
     }
 }
 
-/// Each function carries the schema's name in its `search_path`, which `ALTER SCHEMA ... RENAME` does not update.
-fn former_name(broker: &Broker, name: &str) -> Result<Option<String>> {
-    let sql = "SELECT path FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace, \
-               pg_catalog.unnest(p.proconfig) setting, substring(setting FROM '^search_path=(.*), pg_temp$') path \
-               WHERE n.nspname = $1 AND path <> pg_catalog.quote_ident($1) LIMIT 1";
-    let rows = broker.open_client()?.query_typed(sql, &[(&name, Type::TEXT)])?;
-    Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
-}
-
 /// Finds work that a worker would not take: that of a paused queue, and that of the other kind than its own.
-fn queues(broker: &Broker, schema: &str) -> Result<Vec<Check>> {
-    let sql = "SELECT name, NOT pgwake.is_empty(name, false), NOT pgwake.is_empty(name, true) \
-               FROM pgwake.queue_names() name ORDER BY name";
-    let sql = sql.replace("pgwake.", &format!("\"{}\".", schema.replace('"', "\"\"")));
-    let (rows, mut checks) = (broker.open_client()?.query_typed(&sql, &[])?, Vec::new());
-    for row in rows {
-        let (name, plain, keyed): (&str, bool, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-        if (plain || keyed) && broker.queue(name)?.info()?.is_paused() {
+fn queues(broker: &Broker) -> Result<Vec<Check>> {
+    let mut checks = Vec::new();
+    for queue in broker.overview()? {
+        let name = queue.name();
+        let (plain, keyed) = (broker.queue(name)?.has_unfinished()?, broker.keyed_queue(name)?.has_unfinished()?);
+        if (plain || keyed) && queue.is_paused() {
             let detail = format!("{name:?} is paused, and holds unfinished work");
             checks.push(Check::new("queues", Status::Warning("run `pgwake resume` on it"), detail));
         }

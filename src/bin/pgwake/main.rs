@@ -77,6 +77,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Migrate { print } if print => admin::print_migration(&database, format),
         Command::Migrate { .. } => admin::migrate(&database, format),
         Command::Run(args) => run::run(args, database, format),
+        Command::Runs(args) => run::inspect::run(&args, &database, format),
         Command::Enqueue(args) => enqueue::run(&args, &database, format),
         Command::Work(args) => work::run(args, &database, format),
         Command::Wait(args) => wait::run(&args, &database, format),

@@ -56,6 +56,11 @@ impl Hints {
         }
     }
 
+    /// `action` is a subcommand of `pgwake runs`.
+    pub fn of_run(&self, action: &str, name: &str) -> String {
+        format!("{} runs {action} {}{}", self.program, if name.starts_with('-') { "-- " } else { "" }, quote_text(name))
+    }
+
     pub fn retry(&self, queue: &str) -> String {
         format!("{} retry --queue{}{}", self.program, if queue.starts_with('-') { '=' } else { ' ' }, quote_text(queue))
     }

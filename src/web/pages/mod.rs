@@ -1,9 +1,10 @@
-//! The pages. Each reads a bounded number of rows, however long the queues are.
+//! The pages. Each reads a bounded number of rows, however long the queues are, except that a run's inputs are counted.
 
 mod failures;
 mod groups;
 mod overview;
 mod queue;
+mod runs;
 mod schedules;
 mod task;
 mod tasks;
@@ -20,7 +21,7 @@ use super::view::Page;
 type Render = fn(&Context<'_>) -> Result<Page, Problem>;
 
 /// Names and ids are in the query and never in the path, where a proxy would rewrite a name such as `a/../b`.
-const PAGES: [(&str, Render); 10] = [
+const PAGES: [(&str, Render); 12] = [
     ("", overview::page),
     ("queue", queue::page),
     ("tenant", tenant::page),
@@ -31,6 +32,8 @@ const PAGES: [(&str, Render); 10] = [
     ("schedules", schedules::page),
     ("groups", groups::list),
     ("group", groups::page),
+    ("runs", runs::list),
+    ("run", runs::page),
 ];
 
 pub(super) fn find(route: &str) -> Option<Render> {

@@ -9,13 +9,14 @@ use crate::web::params::Url;
 use crate::web::problem::Problem;
 
 /// Each entry's section, route, label and shortcut.
-const NAVIGATION: [(Section, &str, &str, &str); 6] = [
+const NAVIGATION: [(Section, &str, &str, &str); 7] = [
     (Section::Overview, "", "Overview", "1"),
     (Section::Tasks, "tasks", "Tasks", "2"),
     (Section::Failures, "failures", "Failures", "3"),
     (Section::Workers, "workers", "Workers", "4"),
     (Section::Schedules, "schedules", "Schedules", "5"),
     (Section::Groups, "groups", "Groups", "6"),
+    (Section::Runs, "runs", "Runs", "7"),
 ];
 
 pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&str>) -> Markup {
@@ -52,7 +53,7 @@ pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&s
         footer {
             span { "pgwake " (env!("CARGO_PKG_VERSION")) " · " a href=(Url::to("metrics")) { "metrics" } }
             span .keys {
-                kbd { "1" } "–" kbd { "6" } " pages " kbd { "/" } " search " kbd { "j" } kbd { "k" } " rows "
+                kbd { "1" } "–" kbd { "7" } " pages " kbd { "/" } " search " kbd { "j" } kbd { "k" } " rows "
                 kbd { "x" } " select " kbd { "p" } " pause refreshing"
             }
         }

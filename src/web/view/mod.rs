@@ -22,6 +22,7 @@ pub(super) enum Section {
     Workers,
     Schedules,
     Groups,
+    Runs,
 }
 
 /// A page without its layout.

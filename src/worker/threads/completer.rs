@@ -93,8 +93,12 @@ impl Completer {
     }
 
     fn settle_with_retries(&mut self, mut batch: SettleBatch) {
+        let (began, interval) = (Instant::now(), self.shared.settings.settle_interval);
         batch.append(&mut self.retries);
         self.settle(batch);
+        if !interval.is_zero() {
+            self.shared.wait_until(began + interval, WorkerState::is_stopping);
+        }
     }
 
     /// Sends the settlements. If the first try meets trouble that may pass, such as a full disk, claiming stops until
@@ -111,14 +115,18 @@ impl Completer {
             grace: STALL.min(store.timeout.saturating_add(deadline.grace)),
             ..deadline
         };
-        store.settle_all(one_try, settlements).or_else(|error| {
+        let send = |deadline| {
+            self.shared.settings.before_settling.as_ref().map_or(Ok(()), |hook| hook())?;
+            store.settle_all(deadline, settlements)
+        };
+        send(one_try).or_else(|error| {
             // The handlers of these claims have returned, so their timeouts must not end the renewal of their leases.
             claims.iter().for_each(|claim| claim.record.lease.set_timeout(None));
             if !error.may_pass() {
                 return Err(error);
             }
             self.shared.update(|state| state.pause_claims(self.broker));
-            store.settle_all(deadline, settlements)
+            send(deadline)
         })
     }
 

@@ -76,7 +76,11 @@ impl Fetcher {
 
     fn claim(&mut self, order: &ClaimOrder) {
         let saw_empty = self.saw_empty == Some(order.id);
-        let demand = Demand { skips_stats: self.shared.settings.on_event.is_none(), ..order.demand };
+        let mut demand = Demand { skips_stats: self.shared.settings.on_event.is_none(), ..order.demand };
+        if order.queue.options.prefetches_last_attempts {
+            // The server hands out a last attempt only to a caller that says it can start it at once.
+            demand = Demand { now: demand.now + demand.ahead, ahead: 0, ahead_bytes: 0, ..demand };
+        }
         let fetched = match order.runner.claim(one_try(order.failures), demand, self.waiting_since, saw_empty) {
             Ok(fetched) => fetched,
             Err(error) => {

@@ -17,6 +17,9 @@ use crate::worker::subject::Subject;
 /// new one before the worker's password file does.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(300);
 
+/// The log target of failed attempts, so that a program which reports them itself can leave these out.
+const FAILURES: &str = "pgwake::failures";
+
 pub(super) type EventHook = dyn Fn(Event<'_>) + Send + Sync;
 
 /// The options that apply to all queues of a worker.
@@ -26,6 +29,9 @@ pub(crate) struct Settings {
     pub timeout: Option<Duration>,
     pub on_event: Option<Box<EventHook>>,
     pub around: Option<Box<AroundHook>>,
+    /// The least time between two statements of a completer.
+    pub settle_interval: Duration,
+    pub before_settling: Option<Box<dyn Fn() -> Result<(), Error> + Send + Sync>>,
 }
 
 pub(crate) struct Shared {
@@ -136,8 +142,8 @@ impl Shared {
     ) {
         let task = subject.in_queue(queue);
         match (ending, error.unwrap_or_default()) {
-            (Ending::Dead, why) => log::error!("{task} is dead: {why:?}"),
-            (Ending::Retry, why) => log::warn!("{task} failed, and will be retried: {why:?}"),
+            (Ending::Dead, why) => log::error!(target: FAILURES, "{task} is dead: {why:?}"),
+            (Ending::Retry, why) => log::warn!(target: FAILURES, "{task} failed, and will be retried: {why:?}"),
             (Ending::Lost, _) => log::warn!("{task} was cancelled, or its lease was lost"),
             (Ending::Unconfirmed, _) => log::warn!("{task} could not be settled, and may run again"),
             _ => {}

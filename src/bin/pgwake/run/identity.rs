@@ -1,11 +1,15 @@
 //! The names by which a run and its inputs are recognised when the command is repeated.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
+
+use crate::shell;
+use crate::work::template::row::Columns;
 
 /// It keeps `--name` from taking over, or `--fresh` from deleting, an application's queue.
 const PREFIX: &str = "run-";
@@ -29,6 +33,25 @@ pub fn queue_name(name: Option<&str>, command: &[OsString], private: Option<&Pat
     let program = command.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
     let program = String::from_iter(program.to_string_lossy().chars().filter(char::is_ascii_alphanumeric).take(20));
     Ok(format!("{PREFIX}{program}-{:016x}", digest >> 64))
+}
+
+/// The command as the run stores, compares and shows it.
+pub fn command_text(command: &[OsString]) -> Vec<u8> {
+    Vec::from_iter(command.iter().map(|word| shell::quote(word.as_bytes()))).join(&b' ')
+}
+
+/// A number that changes with the files and directories that an input's values name, if they name any.
+///
+/// It leaves out the inode and its time of change, or copying or restoring a project would make every job run again.
+pub fn stamp(input: &[u8], columns: Columns) -> Option<i64> {
+    let files =
+        columns.decode(input).into_iter().filter_map(|cell| std::fs::metadata(OsStr::from_bytes(&cell.value)).ok());
+    let facts = files.filter(|file| file.is_file() || file.is_dir()).flat_map(|file| {
+        let size = if file.is_dir() { 0 } else { file.len().cast_signed() };
+        [size, file.mtime(), file.mtime_nsec()].map(i64::to_be_bytes)
+    });
+    let facts = Vec::from_iter(facts);
+    (!facts.is_empty()).then(|| digest(facts.iter().map(|fact| &fact[..])) as i64)
 }
 
 /// The first 128 bits of the SHA-256 of `parts`, each ended by NUL. Changing this would make every run start over.

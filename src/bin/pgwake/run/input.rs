@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -38,6 +38,17 @@ impl Source {
             output::say("reading inputs from the terminal, one a line; end them with Ctrl-D");
         }
         Ok(Self { file, name, is_nul_separated })
+    }
+
+    /// Reads a regular file to its end and goes back, so that a bad line is found before any job starts.
+    pub fn check(&self) -> Result<()> {
+        if !self.file.metadata()?.is_file() {
+            return Ok(());
+        }
+        let start = (&self.file).stream_position()?;
+        let mut inputs = Self { file: self.file.try_clone()?, name: self.name.clone(), ..*self }.read()?;
+        while inputs.next()?.is_some() {}
+        Ok((&self.file).seek(SeekFrom::Start(start)).map(drop)?)
     }
 
     /// Blocks until the first bytes arrive.

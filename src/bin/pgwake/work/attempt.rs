@@ -94,6 +94,9 @@ impl<'a, K: Kind> Attempt<'a, K> {
                 (false, false) => CHECK_INTERVAL,
             };
             for (stream, bytes) in self.child.exchange(wait).context("cannot read a job's output")? {
+                if let Some(transcript) = self.job.transcript {
+                    transcript.push(stream, &bytes).context(CANNOT_SPOOL)?;
+                }
                 if stream == Stream::Out {
                     result.push(&bytes, || self.runner.is_kept(self.job.id)).context(CANNOT_SPOOL)?;
                 }

@@ -1,10 +1,12 @@
 //! Bounded buffers for a job's output: its unfinished line, its result, and the end of its standard error.
 
+use std::cell::RefCell;
 use std::io::{self, Read, Seek, Write};
 
 use pgwake::MAX_PAYLOAD_BYTES;
 use tempfile::SpooledTempFile;
 
+use super::printer::Stream;
 use crate::text;
 
 /// A longer line is passed on in pieces.
@@ -96,6 +98,28 @@ impl Tail {
             "" => cause.into(),
             tail => format!("{cause}: {}{tail}", if self.is_cut { "..." } else { "" }),
         }
+    }
+}
+
+/// Both streams as the job wrote them, which a run prints and stores.
+pub struct Transcript {
+    /// Whether the lines are also printed as they come.
+    pub is_printed_live: bool,
+    streams: RefCell<[SpooledTempFile; 2]>,
+}
+
+impl Transcript {
+    pub fn new(is_printed_live: bool) -> Self {
+        Self { is_printed_live, streams: [(); 2].map(|()| SpooledTempFile::new(SMALL_RESULT_BYTES)).into() }
+    }
+
+    pub fn push(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        self.streams.borrow_mut()[stream as usize].write_all(bytes)
+    }
+
+    /// Standard output and standard error.
+    pub fn into_streams(self) -> [SpooledTempFile; 2] {
+        self.streams.into_inner()
     }
 }
 

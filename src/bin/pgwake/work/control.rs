@@ -88,6 +88,10 @@ impl Control {
         }
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.state.lock().error.is_some()
+    }
+
     pub fn take_error(&self) -> Option<anyhow::Error> {
         self.state.lock().error.take()
     }

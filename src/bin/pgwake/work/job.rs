@@ -12,7 +12,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::attempt::{Attempt, End};
-use super::capture::Spool;
+use super::capture::{Spool, Transcript};
 use super::child::Child;
 use super::control::Phase;
 use super::groups::Suspensions;
@@ -37,18 +37,24 @@ pub struct Job<'a, K: Kind> {
     pub id: TaskId,
     pub queue: &'a str,
     pub key: &'a str,
-    payload: &'a [u8],
+    pub payload: &'a [u8],
+    /// Its input's number in a run, and otherwise its task's id.
+    pub number: u64,
+    /// Where a run wants its output.
+    pub transcript: Option<&'a Transcript>,
 }
 
 impl<'a> Job<'a, Plain> {
     pub fn of_task(queue: &'a str, task: &'a Task) -> Self {
-        Self { claim: task, id: task.id(), queue, key: "", payload: task.payload() }
+        let (id, number) = (task.id(), task.id().get().unsigned_abs());
+        Self { claim: task, id, queue, key: "", payload: task.payload(), number, transcript: None }
     }
 }
 
 impl<'a> Job<'a, Keyed> {
     pub fn of_message(queue: &'a str, batch: &'a Batch, message: &'a Message) -> Self {
-        Self { claim: batch, id: message.id(), queue, key: batch.key(), payload: message.payload() }
+        let (id, number) = (message.id(), message.id().get().unsigned_abs());
+        Self { claim: batch, id, queue, key: batch.key(), payload: message.payload(), number, transcript: None }
     }
 }
 
@@ -60,7 +66,7 @@ struct Trace {
 }
 
 /// Gives the task back with no attempt spent.
-fn give_back() -> Failure {
+pub fn give_back() -> Failure {
     Failure::snooze(Duration::ZERO)
 }
 
@@ -70,10 +76,9 @@ impl Runner {
         if self.control.phase() != Phase::Running {
             return Err(give_back());
         }
-        self.tally.started(job.id);
         let (started_at, began, mut trace) = (SystemTime::now(), Instant::now(), Trace::default());
         let slot = self.slots.take();
-        let values = template::Job { input: job.payload, number: job.id.get().unsigned_abs(), slot: slot.number };
+        let values = template::Job { input: job.payload, number: job.number, slot: slot.number };
         let line = self
             .template
             .fill(values)
@@ -116,6 +121,7 @@ impl Runner {
             Err(error) => return self.explain_spawn_error(error).map(Err),
         };
         let mut relay = Relay::new(files, self.options.tag.then_some(job.payload), self.is_grouped);
+        relay.is_muted = job.transcript.is_some_and(|transcript| !transcript.is_printed_live);
         let mut result = if self.mode == Mode::Work { Spool::new() } else { Spool::Unwanted };
         let end = Attempt::new(self, job, started).follow(&mut relay, &mut result);
         trace.files = relay.files.take();
@@ -163,7 +169,7 @@ impl Runner {
         let program = self.options.command.first().cloned().unwrap_or_default();
         let (input, cure) = match self.mode {
             Mode::Work => ("payload", "; read it from standard input"),
-            Mode::Run { .. } => ("input", ""),
+            Mode::Run => ("input", ""),
         };
         match (error.kind(), Errno::from_io_error(&error)) {
             (ErrorKind::ArgumentListTooLong, _) => {
@@ -188,23 +194,14 @@ impl Runner {
         }
     }
 
-    /// Applies `run`'s limit on attempts and `--halt`. It runs before the thread takes another task, so that no
+    /// Applies `--halt`, and makes a last failure permanent. It runs before the thread takes another task, so that no
     /// job starts after the failure that halts the worker.
     fn count_failure<K: Kind>(&self, job: &Job<'_, K>, failure: Failure) -> Failure {
         let Some(why) = failure.message().map(str::to_owned) else {
             self.tally.interrupted(self.control.phase());
             return failure;
         };
-        let max_attempts = match self.mode {
-            Mode::Run { max_attempts } => max_attempts,
-            Mode::Work => job.claim.max_attempts(),
-        };
-        let is_final = failure.is_permanent() || job.claim.attempt() >= max_attempts;
-        if self.mode != Mode::Work {
-            let verdict = if is_final { "failed" } else { "will be retried" };
-            self.printer.say(format_args!("{} {verdict}: {}", text::excerpt(job.payload), text::cause(&why)));
-        }
-        if !is_final {
+        if !failure.is_permanent() && job.claim.attempt() < job.claim.max_attempts() {
             return failure;
         }
         if let Some(halt) = self.options.halt

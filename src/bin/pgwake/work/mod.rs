@@ -1,28 +1,26 @@
 //! `pgwake work`: a worker whose handler runs a command. `pgwake run` is built on the same parts.
 
 mod attempt;
-mod capture;
+pub mod capture;
 mod child;
 pub mod control;
 pub mod dry_run;
 mod environment;
 mod groups;
 pub mod init;
-mod job;
+pub mod job;
 mod launch;
 mod logs;
 pub mod options;
 mod order;
-mod pacing;
-mod printer;
+pub mod printer;
 pub mod progress;
-mod relay;
+pub mod relay;
 mod report;
 pub mod runner;
 pub mod signals;
 mod slots;
-pub mod sql;
-pub mod tally;
+mod tally;
 pub mod template;
 mod throttle;
 pub mod watchdog;

@@ -1,4 +1,4 @@
-//! `--keep-order`: holds finished jobs' output on disk until every earlier task has finished.
+//! `work --keep-order`: holds finished jobs' output on disk until every earlier task has finished.
 //!
 //! Task ids follow the order of the inputs. Only the database knows whether an earlier task is unfinished, since that
 //! task may be waiting for a retry or running on another machine.
@@ -13,25 +13,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use pgwake::TaskId;
-use pgwake::postgres::types::{ToSql, Type};
+use pgwake::{Broker, TaskId};
 
 use super::printer::{Part, Printer, Stream};
-use super::sql::Sql;
 
 /// How often the database is asked while output is held.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A new temporary file is started at this size, so that the space of printed output is freed.
 const FILE_BYTES: u64 = 64 << 20;
-
-/// The lowest id from `$2` to `$3` of a task of these queues that is unfinished and was not enqueued for later.
-const FIRST_UNFINISHED: &str = "
-    SELECT least(
-        (SELECT min(id) FROM {schema}.work
-         WHERE NOT $4 AND NOT keyed AND queue = ANY ($1) AND id BETWEEN $2 AND $3 AND (attempt > 0 OR due_at <= now())),
-        (SELECT min(id) FROM {schema}.message
-         WHERE $4 AND queue = ANY ($1) AND id BETWEEN $2 AND $3 AND (attempt > 0 OR due_at <= now())))";
 
 #[derive(Default)]
 pub struct Order {
@@ -41,7 +31,7 @@ pub struct Order {
 
 impl Order {
     /// Starts the thread that prints held output when its turn comes.
-    pub fn start(mut sql: Sql, queues: Vec<String>, keyed: bool, printer: Printer) -> Result<Arc<Self>> {
+    pub fn start(broker: Broker, queues: Vec<String>, keyed: bool, printer: Printer) -> Result<Arc<Self>> {
         let order = Arc::new(Self::default());
         let shared = order.clone();
         let release = move || {
@@ -49,14 +39,17 @@ impl Order {
             loop {
                 std::thread::sleep(CHECK_INTERVAL);
                 let Some(last) = shared.held.lock().last_key_value().map(|(&id, _)| id) else { continue };
-                let parameters: [(&(dyn ToSql + Sync), Type); 4] =
-                    [(&queues, Type::TEXT_ARRAY), (&first, Type::INT8), (&last, Type::INT8), (&keyed, Type::BOOL)];
+                let ids = || first.into()..=last.into();
+                let of_queue = |name: &String| match keyed {
+                    true => broker.keyed_queue(name)?.first_unfinished(ids()),
+                    false => broker.queue(name)?.first_unfinished(ids()),
+                };
                 // The worker itself reports an outage.
-                let Ok(rows) = sql.query(FIRST_UNFINISHED, &parameters) else {
+                let Ok(unfinished) = queues.iter().map(of_queue).collect::<pgwake::Result<Vec<_>>>() else {
                     std::thread::sleep(CHECK_INTERVAL * 10);
                     continue;
                 };
-                first = rows.first().and_then(|row| row.try_get(0).ok()).unwrap_or(first.max(last + 1));
+                first = unfinished.into_iter().flatten().map(TaskId::get).min().unwrap_or(first.max(last + 1));
                 shared.print_before(first, &printer);
             }
         };

@@ -97,7 +97,7 @@ impl Printer {
         }
     }
 
-    /// Prints what the library logs, such as outages and the wake mode, if `is_wanted` accepts the message.
+    /// Prints what the library logs, such as outages and the wake mode, if `is_wanted` accepts its target.
     pub fn take_log(&self, level: log::LevelFilter, is_wanted: fn(&str) -> bool) {
         if log::set_logger(Box::leak(Box::new(Logger { printer: self.clone(), is_wanted }))).is_ok() {
             log::set_max_level(level);
@@ -134,14 +134,12 @@ struct Logger {
 
 impl log::Log for Logger {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target().starts_with("pgwake")
+        metadata.target().starts_with("pgwake") && (self.is_wanted)(metadata.target())
     }
 
     fn log(&self, record: &log::Record<'_>) {
         if self.enabled(record.metadata()) {
-            Some(record.args().to_string())
-                .filter(|text| (self.is_wanted)(text))
-                .inspect(|text| self.printer.say(text));
+            self.printer.say(record.args());
         }
     }
 

@@ -18,6 +18,8 @@ pub struct Relay {
     pub files: Option<OutputFiles>,
     /// The end of standard error, which explains a failure.
     pub tail: Tail,
+    /// Whether nothing is to be printed from here.
+    pub is_muted: bool,
     streams: [(Option<Tagger>, Buffer); 2],
 }
 
@@ -32,7 +34,12 @@ impl Relay {
             true => Buffer::Whole(SpooledTempFile::new(MEMORY_BYTES)),
             false => Buffer::Lines(Lines::default()),
         };
-        Self { files, tail: Tail::default(), streams: [(); 2].map(|()| (tag.map(Tagger::new), buffer())) }
+        Self {
+            files,
+            tail: Tail::default(),
+            is_muted: false,
+            streams: [(); 2].map(|()| (tag.map(Tagger::new), buffer())),
+        }
     }
 
     /// Returns what should be printed now.
@@ -40,6 +47,9 @@ impl Relay {
         self.files.iter_mut().try_for_each(|files| files.write(stream, bytes))?;
         if stream == Stream::Error {
             self.tail.push(bytes);
+        }
+        if self.is_muted {
+            return Ok(Vec::new());
         }
         let (tagger, buffer) = &mut self.streams[stream as usize];
         let tagged = tagger.as_mut().map(|tagger| tagger.push(bytes));

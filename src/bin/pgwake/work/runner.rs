@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use pgwake::{Backoff, Batch, Broker, Event, Kind, Queue, Snapshot, Task, Worker};
+use pgwake::{Backoff, Batch, Broker, Kind, PoolBuilder, Queue, Snapshot, Task, Worker};
 
 use super::control::Control;
 use super::environment::Environment;
@@ -14,10 +14,8 @@ use super::job::Job;
 use super::logs::JobLog;
 use super::options::JobOptions;
 use super::order::Order;
-use super::pacing::Pacing;
 use super::printer::Printer;
 use super::slots::Slots;
-use super::sql::Sql;
 use super::tally::Tally;
 use super::template::Template;
 use super::{progress, signals, throttle};
@@ -36,8 +34,8 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum Mode {
     /// A job reads its payload on standard input, and its standard output is the task's result.
     Work,
-    /// A job has no standard input and no result, and the limit on attempts is applied here, not by the database.
-    Run { max_attempts: u32 },
+    /// A job has no standard input and no result, and its output goes to the run's record.
+    Run,
 }
 
 /// What a command asks of its runner.
@@ -89,7 +87,8 @@ impl Plan {
         let bar = if until_empty { output::progress_bar(progress::BAR)? } else { ProgressBar::hidden() };
         let printer = Printer::start(bar.clone(), control.clone())?;
         let level = if until_empty { log::LevelFilter::Warn } else { log::LevelFilter::Info };
-        printer.take_log(level, if mode == Mode::Work { |_| true } else { |message| !reports_failed_task(message) });
+        // The library names a failed task by its id. `run` leaves those messages out, and names the input instead.
+        printer.take_log(level, if mode == Mode::Work { |_| true } else { |target| target != "pgwake::failures" });
 
         let work = || -> Result<Exit> {
             let builder = database.builder();
@@ -99,13 +98,13 @@ impl Plan {
             if let Some(directory) = &options.log_dir {
                 std::fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
             }
-            let order = || Order::start(Sql::new(&broker, &database.schema), queues.clone(), keyed, printer.clone());
+            let order = || Order::start(broker.clone(), queues.clone(), keyed, printer.clone());
             body(&Arc::new(Runner {
                 lease: options.lease.unwrap_or(DEFAULT_LEASE),
                 is_grouped: options.group || options.keep_order || (mode != Mode::Work && !options.line_buffer),
-                order: options.keep_order.then(order).transpose()?,
+                order: (options.keep_order && mode == Mode::Work).then(order).transpose()?,
                 job_log: options.joblog.as_deref().map(JobLog::open).transpose()?,
-                tally: Tally::new(mode != Mode::Work),
+                tally: Tally::default(),
                 environment: Environment::new(),
                 slots: Slots::default(),
                 hints: Hints::new(database),
@@ -133,26 +132,9 @@ impl Plan {
     }
 }
 
-/// The library names a failed task by its id. `run` leaves those messages out, and names the input instead.
-fn reports_failed_task(message: &str) -> bool {
-    message.starts_with("task ") && (message.contains(" is dead: ") || message.contains(" will be retried: "))
-}
-
 impl Runner {
     pub fn start_worker(self: &Arc<Self>) -> Result<Worker> {
-        self.apply_rate()?;
-        // With --json, printing an event could take long enough to be mistaken for a new statement.
-        let pacing = (self.mode != Mode::Work && self.format == Format::Text).then(Pacing::default);
-        let reporter = self.clone();
-        let mut pool = Worker::pool().on_event(move |event| {
-            if let (Some(pacing), Event::Ended { ran_for, .. }) = (&pacing, event) {
-                pacing.pause(ran_for);
-            }
-            reporter.report(event);
-        });
-        if let Some(label) = &self.options.label {
-            pool = pool.label(label);
-        }
+        let mut pool = Worker::pool();
         for name in self.queues.clone() {
             let runner = self.clone();
             pool = if self.keyed {
@@ -165,7 +147,15 @@ impl Runner {
                 pool.queue(&queue, move |task: &Task| runner.run(&Job::of_task(&name, task)))
             };
         }
-        let worker = pool.start_idle()?;
+        self.start_pool(pool)
+    }
+
+    /// Starts a pool that has its queues and their handlers.
+    pub fn start_pool(self: &Arc<Self>, pool: PoolBuilder) -> Result<Worker> {
+        self.apply_rate()?;
+        let reporter = self.clone();
+        let pool = pool.on_event(move |event| reporter.report(event));
+        let worker = self.options.label.iter().fold(pool, PoolBuilder::label).start_idle()?;
         throttle::start(self, &worker, self.threads).map(|()| worker)
     }
 
@@ -178,7 +168,7 @@ impl Runner {
         })
     }
 
-    fn configure<K: Kind>(&self, queue: Queue<K>) -> Queue<K> {
+    pub fn configure<K: Kind>(&self, queue: Queue<K>) -> Queue<K> {
         let backoff = self.options.retry_delay.map(|delay| Backoff::fixed(delay.max(Duration::from_millis(1))));
         backoff.into_iter().fold(queue.with_lease(self.lease), Queue::with_retry_backoff)
     }

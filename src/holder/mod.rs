@@ -1,0 +1,6 @@
+//! Finds out whether a process that holds leases has died, and then ends those leases at once.
+
+mod mark;
+mod takeover;
+
+pub(crate) use mark::{Liveness, Mark, new_token};

@@ -1,0 +1,22 @@
+//! The record behind `pgwake run`: a list of inputs, a job for each, and what has become of them.
+//!
+//! A run has a queue, whose tasks hand its jobs to any number of processes. But only the record says what is done,
+//! so cancelling, purging or acking those tasks never makes an input count as done.
+//!
+//! Each process [opens](Run::open) the run, [lists](Run::list) its inputs, and [serves](Run::pool) the queue. Its
+//! handler [records](Run::record) how each job ended, and the worker stores that before it settles the job's task.
+//! An input is known by its bytes and by how many equal ones came before it in its list. It keeps the number that it
+//! got when it was first listed.
+
+mod calls;
+mod jobs;
+mod list;
+mod output;
+mod progress;
+mod session;
+
+pub use jobs::{EndedJob, Shown};
+pub use list::{InputState, Line, Listed, NewInput};
+pub use output::{JobResult, OutputPart, StoredOutput};
+pub use progress::RunInfo;
+pub use session::{Role, Run, RunOptions};

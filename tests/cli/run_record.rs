@@ -1,0 +1,231 @@
+//! What `pgwake run` remembers, and so which jobs it runs.
+
+use std::time::Duration;
+
+use pgwake::{NewTask, State};
+use sha2::{Digest, Sha256};
+
+use crate::harness::{Cli, Ended, GATE, run, start};
+use crate::support::db::fetch;
+
+/// Notes each job in the file `ran`, and fails the inputs that begin with `bad` until the file `fixed` exists.
+pub const JOB: &str = r#"echo "$1" >> ran; echo "out $1"; case "$1" in bad*) [ -e fixed ]; esac"#;
+
+/// The inputs whose jobs have started since the last call.
+pub fn ran(cli: &Cli) -> String {
+    let inputs = std::fs::read_to_string(cli.path("ran")).unwrap_or_default();
+    cli.write("ran", "");
+    Vec::from_iter(inputs.lines()).join(" ")
+}
+
+/// Runs `JOB` on the words of `inputs`, one at a time.
+fn run_on(cli: &Cli, inputs: &str, options: &str) -> Ended {
+    run(&mut cli.runner(&inputs.replace(' ', "\n"), &format!("-j 1 {options}"), JOB))
+}
+
+/// The inputs of the commands that a dry run prints.
+fn previewed(cli: &Cli, inputs: &str, options: &str) -> String {
+    let objects = run_on(cli, inputs, &format!("--dry-run --json {options}")).exits(0).json();
+    Vec::from_iter(objects.iter().map(|object| object["input"].as_str().unwrap())).join(" ")
+}
+
+#[test]
+fn a_run_that_succeeded_starts_afresh_and_leaves_nothing_behind() {
+    let cli = Cli::new();
+    for _ in 0..2 {
+        assert_eq!(run_on(&cli, "a b", "--rate 100/1s").exits(0).says("2 done").stdout, "out a\nout b\n");
+        assert_eq!(ran(&cli), "a b");
+    }
+    run_on(&cli, "a bad", "").exits(3);
+    assert!(!run_on(&cli, "a c", "").exits(0).stderr.contains("limited"));
+    assert_eq!(ran(&cli), "a bad c");
+    assert_eq!((cli.db.broker.runs().unwrap().len(), cli.db.count("tasks")), (0, 0));
+}
+
+#[test]
+fn an_empty_list_succeeds_and_forgets_no_unfinished_run() {
+    let cli = Cli::new();
+    run_on(&cli, "a bad b", "--halt soon,fail=1").exits(5);
+    run_on(&cli, "", "").exits(0).says("the input was empty");
+    run_on(&cli, "a bad b", "").exits(3);
+    assert_eq!(ran(&cli), "a bad b");
+}
+
+#[test]
+fn a_named_run_remembers_for_good_and_keeps_its_command() {
+    let cli = Cli::new();
+    cli.enqueue("an-application's");
+    run_on(&cli, "a b", "--name q").exits(0);
+    assert_eq!(
+        run_on(&cli, "b c a", "--name q").exits(0).says("1 done").says("skipped 2").stdout,
+        "out b\nout c\nout a\n"
+    );
+    assert_eq!(ran(&cli), "a b c");
+    for options in ["", "--dry-run"] {
+        let refused = run(&mut cli.runner("z\n", &format!("--name q {options}"), "echo other"));
+        assert_eq!(refused.exits(1).says("another command").says("--fresh").stdout, "");
+    }
+    assert_eq!(run(&mut cli.runner("a\n", "--name q --fresh", "echo other")).exits(0).stdout, "other\n");
+    assert_eq!(cli.payloads(), [b"an-application's"]);
+}
+
+#[test]
+fn a_run_without_a_name_is_known_by_its_command_and_directory() {
+    let cli = Cli::new();
+    std::fs::create_dir(cli.path("elsewhere")).unwrap();
+    cli.write("elsewhere/inputs", "a\n");
+    let summary = |options, script, directory| {
+        run(cli.runner("a\n", options, script).current_dir(cli.path(directory))).exits(3).stderr
+    };
+    assert!(summary("", "false", "").contains("1 failed in"));
+    assert!(summary("-j 3", "false", "").contains("0 done in"));
+    assert!(summary("", "exit 2", "").contains("1 failed in"));
+    assert!(summary("", "false", "elsewhere").contains("1 failed in"));
+}
+
+#[test]
+fn equal_lines_are_a_job_each_also_after_a_resume() {
+    let cli = Cli::new();
+    run_on(&cli, "a a bad a", "--halt soon,fail=1").exits(5);
+    assert_eq!((ran(&cli), previewed(&cli, "a a bad a a", "")), ("a a bad".into(), "a a".into()));
+    run_on(&cli, "a a bad a a", "").exits(3);
+    assert_eq!(ran(&cli), "a a");
+    // These span several statements.
+    assert_eq!(previewed(&cli, &"a ".repeat(1204), "").split(' ').count(), 1200);
+}
+
+#[test]
+fn only_the_current_list_runs_and_decides_and_a_dry_run_shows_exactly_that() {
+    let cli = Cli::new();
+    run_on(&cli, "a bad wrong1 wrong2 b", "--halt soon,fail=1").exits(5);
+    assert_eq!(ran(&cli), "a bad");
+    assert_eq!(previewed(&cli, "a bad b c", ""), "b c");
+    assert_eq!(previewed(&cli, "a bad b c", "--retry-failed"), "bad b c");
+    assert_eq!(previewed(&cli, "a bad b c", "--fresh"), "a bad b c");
+    assert_eq!(cli.db.count("tasks"), 4, "a dry run changes nothing");
+    assert_eq!(run_on(&cli, "a b c", "").exits(0).stdout, "out a\nout b\nout c\n");
+    assert_eq!(ran(&cli), "b c");
+}
+
+#[test]
+fn retrying_takes_only_the_failures_of_the_current_list() {
+    let cli = Cli::new();
+    run_on(&cli, "bad1 bad2", "--name n").exits(3);
+    cli.write("fixed", "");
+    run_on(&cli, "bad2", "--name n --retry-failed").exits(0);
+    run_on(&cli, "bad1 bad2", "--name n").exits(3).says("1 job of this run failed");
+    assert_eq!(ran(&cli), "bad1 bad2 bad2");
+}
+
+#[test]
+fn a_job_keeps_its_number_when_the_list_changes() {
+    let cli = Cli::new();
+    let command = |inputs, options| cli.runner(inputs, &format!("-j 1 {options}"), "echo {#} {}; [ {} != bad ]");
+    assert_eq!(run(&mut command("a\nbad\nb\n", "--halt soon,fail=1")).exits(5).stdout, "1 a\n2 bad\n");
+    let preview = run(&mut command("c\nb\na\n", "--dry-run")).exits(0).stdout;
+    assert_eq!(run(cli.program("sh").args(["-c", &preview])).exits(0).stdout, "4 c\n3 b\n");
+    assert_eq!(run(&mut command("c\nb\na\n", "")).exits(0).stdout, "4 c\n3 b\n1 a\n");
+}
+
+#[test]
+fn an_input_whose_file_has_changed_since_its_job_ended_runs_again() {
+    let cli = Cli::new();
+    ["same", "grown", "gone", "twice", "bad"].iter().for_each(|name| cli.write(name, "x"));
+    std::fs::create_dir(cli.path("folder")).unwrap();
+    // Each job edits its own file, which is no change since its end.
+    let script = format!(r#"[ ! -f "$1" ] || echo edited >> "$1"; {JOB}"#);
+    let inputs = "same\ngrown\ngone\ntwice\ntwice\nappears\nfolder\nbad\n";
+    let repeat = |options: &str| run(&mut cli.runner(inputs, &format!("-j 1 --name n {options}"), &script));
+    repeat("").exits(3);
+    ran(&cli);
+    repeat("").exits(3);
+    assert_eq!(ran(&cli), "");
+
+    std::fs::remove_file(cli.path("gone")).unwrap();
+    ["grown", "appears", "folder/new", "bad", "fixed"].iter().for_each(|name| cli.write(name, "longer than before"));
+    assert_eq!(repeat("--dry-run").exits(0).stdout.lines().count(), 4);
+    repeat("").exits(0);
+    assert_eq!(ran(&cli), "grown appears folder bad");
+}
+
+#[test]
+fn an_input_is_done_only_if_its_success_was_recorded() {
+    for meddling in
+        ["purge run-n --state ready --yes", "cancel --queue run-n --yes", "work run-n --until-empty -- true"]
+    {
+        let cli = Cli::new();
+        run_on(&cli, "bad a b", "--name n --halt soon,fail=1").exits(5);
+        let dead = cli.db.broker.queue("run-n").unwrap().list(State::Dead, 9, None).unwrap();
+        assert_eq!(Vec::from_iter(dead.tasks().iter().map(|task| (task.attempt(), task.max_attempts()))), [(1, 1)]);
+        cli.ok("purge run-n --state dead --yes");
+        cli.ok(meddling);
+        run_on(&cli, "bad a b", "--name n").exits(3).says("2 done").says("\"bad\": exit status 1");
+        assert_eq!(ran(&cli), "bad a b", "{meddling}");
+    }
+}
+
+#[test]
+fn a_task_that_is_cancelled_during_the_run_leaves_it_unfinished() {
+    let cli = Cli::new();
+    let script = format!("[ $1 != slow ] || {{ touch started; {GATE}; }}; {JOB}");
+    let command = || cli.runner("slow\na\nb\n", "-j 1 -k --name n", &script);
+    let running = start(&mut command());
+    cli.await_file("started");
+    crate::support::eventually("all are listed", || cli.db.count("tasks") == 3);
+    cli.db.execute("SELECT pgwake.cancel(id) FROM pgwake.tasks WHERE payload = 'a'");
+    cli.ok("enqueue run-n stranger");
+    cli.write("go", "");
+    assert_eq!(running.finish().exits(5).says("1 job did not end here").stdout, "out slow\nout b\n");
+    assert_eq!(run(&mut command()).exits(0).stdout, "out slow\nout a\nout b\n");
+    assert_eq!(ran(&cli), "slow b a");
+}
+
+#[test]
+fn a_failed_job_that_an_operator_has_retried_runs_again() {
+    let cli = Cli::new();
+    run_on(&cli, "a bad", "--name n").exits(3);
+    cli.write("fixed", "");
+    cli.ok("retry --queue run-n");
+    assert_eq!(previewed(&cli, "a bad", "--name n"), "bad");
+    assert_eq!(run_on(&cli, "a bad", "--name n").exits(0).stdout, "out a\nout bad\n");
+    assert_eq!(ran(&cli), "a bad bad");
+}
+
+/// Enqueues inputs as release 0.2.0 did, whose only record of them was their dedup keys.
+fn enqueue_as_0_2_0(cli: &Cli, queue: &str, inputs: &str) -> pgwake::Queue {
+    let queue = cli.db.broker.queue(queue).unwrap().with_lease(Duration::from_secs(24 * 3600));
+    for input in inputs.split(' ') {
+        let key =
+            String::from_iter(Sha256::digest(format!("{input}\0"))[..16].iter().map(|byte| format!("{byte:02x}")));
+        queue.enqueue(NewTask::new(input).dedup_key(key).dedup_window(Duration::MAX).max_attempts(101)).unwrap();
+    }
+    queue
+}
+
+#[test]
+fn a_run_of_release_0_2_0_resumes_unless_it_had_succeeded() {
+    let cli = Cli::new();
+    run_on(&cli, "bad", "").exits(3);
+    let name = cli.db.broker.runs().unwrap().remove(0).name;
+    assert!(cli.db.broker.forget_run(&name, false).unwrap());
+    ran(&cli);
+
+    cli.write("done", "a file");
+    let queue = enqueue_as_0_2_0(&cli, &name, "done bad killed waiting withdrawn");
+    fetch(&queue).ack().unwrap();
+    fetch(&queue).fail_permanently("exit status 7").unwrap();
+    drop(fetch(&queue));
+    let inputs = "done bad killed waiting new";
+    assert_eq!(previewed(&cli, inputs, ""), "killed waiting new");
+    run_on(&cli, inputs, "").exits(3).says("\"bad\": exit status 7").says("the output of 2 jobs is left out");
+    assert_eq!(ran(&cli), "killed waiting new");
+    cli.write("fixed", "");
+    run_on(&cli, inputs, "--retry-failed").exits(0);
+    assert_eq!((ran(&cli), cli.db.count("tasks")), ("bad".into(), 0));
+
+    for (queue, options, expected) in [(&*name, "", "a b"), ("run-kept", "--name kept", "b")] {
+        fetch(&enqueue_as_0_2_0(&cli, queue, "a")).ack().unwrap();
+        run_on(&cli, "a b", options).exits(0);
+        assert_eq!(ran(&cli), expected);
+    }
+}
