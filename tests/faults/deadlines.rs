@@ -6,11 +6,11 @@
 
 use std::time::Duration;
 
-use pgwake::{Broker, BulkAction, Filter, NewGroup, Result, State};
+use pgwake::{Broker, BulkAction, ErrorKind, Filter, NewGroup, Result, State};
 
 use crate::support::db::{Db, fetch};
-use crate::support::ms;
 use crate::support::proxy::{Fault, Proxy};
+use crate::support::{eventually, ms};
 
 const TIMEOUT: Duration = ms(150);
 
@@ -40,9 +40,21 @@ fn check(call: impl Fn(&Broker) -> Result<()>) {
 }
 
 #[test]
-fn creating_a_group_has_one_deadline() {
+fn opening_a_group_has_one_deadline() {
     check(|broker| broker.open_group().map(drop));
-    check(|broker| broker.enqueue_group(NewGroup::new().members([broker.queue("q")?.envelope("x")])).map(drop));
+}
+
+/// An enqueue is never sent again, so losing it would prove nothing. Here each of the two statements fits into the
+/// timeout, and both together do not.
+#[test]
+fn enqueueing_a_group_has_one_deadline() {
+    let db = Db::new();
+    let proxy = Proxy::start(db.server.port());
+    let broker = db.builder_at(&proxy.url()).listen(false).timeout(ms(1000)).grace(ms(100)).connect().unwrap();
+    let enqueue = || broker.enqueue_group(NewGroup::new().members([broker.queue("q")?.envelope("x")]));
+    eventually("it succeeds undisturbed", || enqueue().is_ok());
+    (0..2).for_each(|_| proxy.trap("", Fault::SlowReply(ms(700))));
+    assert!(matches!(enqueue().unwrap_err().kind(), ErrorKind::Timeout | ErrorKind::OutcomeUnknown));
 }
 
 #[test]
