@@ -7,10 +7,13 @@ CREATE OR REPLACE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs b
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN ARRAY(
-        SELECT enqueue(_run.name, input, max_attempts => _max_attempts, notify => n = 1,
-                       headers => jsonb_build_object('run', _run.id::text, 'run-job', number::text))
-        FROM unnest(_numbers, _inputs) WITH ORDINALITY i (number, input, n));
+    IF _numbers IS NULL THEN
+        RETURN '{}';
+    END IF;
+    -- A call of `enqueue` for each input would cost the server more than all the rest of a short job.
+    RETURN (enqueue_tasks(
+        ARRAY[_run.name], _inputs, true, _notify => '{true}', _max_attempts => array_fill(_max_attempts, ARRAY[cardinality(_numbers)]),
+        _headers => ARRAY(SELECT format('{run,%s,run-job,%s}', _run.id, number) FROM unnest(_numbers) number))).ids;
 END $$;
 
 -- Deletes those of the tasks that are not running, and leaves no trace of them.
@@ -211,7 +214,7 @@ END $$;
 CREATE OR REPLACE FUNCTION is_on_list(_list bigint, _digest uuid, _occurrence integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM run_line WHERE digest = _digest AND session = _list AND occurrence = _occurrence);
+    RETURN EXISTS (SELECT FROM run_line WHERE digest = _digest AND session + 0 = _list AND occurrence = _occurrence);
 END $$;
 
 -- Whether the file that a finished input names is no longer as its job left it. A file that is gone has not changed,
@@ -222,7 +225,7 @@ BEGIN
     -- The stamp may have been taken before a job ended that ran during this session.
     RETURN coalesce(_input.finished_at < _since, _input.stamp IS NOT NULL) AND NOT EXISTS (
         SELECT FROM run_input
-        WHERE digest = _input.digest AND run = _input.run AND stamp = _stamp AND coalesce(finished_at < _since, true));
+        WHERE digest = _input.digest AND run + 0 = _input.run AND stamp = _stamp AND coalesce(finished_at < _since, true));
 END $$;
 
 -- Adds lines to a session's list from position _first on, and enqueues the inputs among them that must run. A preview
@@ -244,7 +247,7 @@ BEGIN
             SELECT n, input, stamp, input_digest(input) AS digest FROM unnest(_inputs, _stamps) WITH ORDINALITY g (input, stamp, n)
         ), counted AS MATERIALIZED (
             SELECT *, (row_number() OVER (PARTITION BY digest ORDER BY n) + coalesce(
-                (SELECT max(occurrence) FROM run_line WHERE digest = given.digest AND session = _session), 0))::integer AS occurrence
+                (SELECT max(occurrence) FROM run_line WHERE digest = given.digest AND session + 0 = _session), 0))::integer AS occurrence
             FROM given
         ), found AS MATERIALIZED (
             SELECT c.*, (i.known).number AS known_number, (i.known).state,
@@ -253,7 +256,7 @@ BEGIN
                        OR ((i.known).stamp IS DISTINCT FROM c.stamp AND has_changed(i.known, c.stamp, _own.started_at)) AS is_outdated
             FROM counted c LEFT JOIN LATERAL (
                 SELECT run_input AS known FROM run_input
-                WHERE digest = c.digest AND run = _run.id AND occurrence = c.occurrence OFFSET 0) i ON true
+                WHERE digest = c.digest AND run + 0 = _run.id AND occurrence = c.occurrence OFFSET 0) i ON true
         ), judged AS MATERIALIZED (
             -- A failed input has a task again if `pgwake retry` revived it.
             SELECT *, coalesce(known_number, _run.last_number + _own.new_inputs

@@ -48,9 +48,12 @@ CREATE TABLE run_input (
     error       bytea,
     stdout      bytea,
     stderr      bytea,
-    PRIMARY KEY (run, number),
-    UNIQUE (digest, run, occurrence)
+    PRIMARY KEY (run, number)
 ) WITH (fillfactor = 60);
+
+-- A look-up by digest writes `run + 0`, which the primary key cannot serve. While the statistics say that runs are
+-- small, the planner might otherwise take that key, and read the whole run for each input.
+CREATE UNIQUE INDEX run_input_digest ON run_input (digest, (run + 0), occurrence);
 
 -- The list of each session, in its order.
 CREATE TABLE run_line (
@@ -60,9 +63,10 @@ CREATE TABLE run_line (
     digest     uuid NOT NULL,
     occurrence integer NOT NULL,
     state      text COLLATE "C" NOT NULL, -- of its input, once the line had been listed
-    PRIMARY KEY (session, position),
-    UNIQUE (digest, session, occurrence)
+    PRIMARY KEY (session, position)
 );
+
+CREATE UNIQUE INDEX run_line_digest ON run_line (digest, (session + 0), occurrence);
 
 -- Output that is too long for run_input.
 CREATE TABLE run_output (
