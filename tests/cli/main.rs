@@ -11,6 +11,7 @@ mod doctor;
 mod enqueue;
 mod group;
 mod harness;
+mod inputs;
 mod job_options;
 mod limit;
 mod observing;

@@ -15,6 +15,8 @@ pub struct Records {
     /// The number of the last record that was read. Blank ones count too.
     number: u64,
     first_padded: Option<u64>,
+    /// Whether a line may hold carriage returns, which the caller then deals with.
+    pub allows_returns: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,12 +33,24 @@ impl Records {
         let mut input = BufReader::new(input);
         let form = if matches!(input.fill_buf()?, [0xfe | 0xff, ..]) { Form::Utf16Lines } else { Form::Utf8Lines };
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input);
-        Ok(Self { reader: Box::new(BufReader::new(decoded)), form, number: 0, first_padded: None })
+        Ok(Self {
+            reader: Box::new(BufReader::new(decoded)),
+            form,
+            number: 0,
+            first_padded: None,
+            allows_returns: false,
+        })
     }
 
     /// Any bytes, as `find -print0` writes them.
     pub fn nul_separated(input: impl Read + 'static) -> Self {
-        Self { reader: Box::new(BufReader::new(input)), form: Form::NulSeparated, number: 0, first_padded: None }
+        Self {
+            reader: Box::new(BufReader::new(input)),
+            form: Form::NulSeparated,
+            number: 0,
+            first_padded: None,
+            allows_returns: false,
+        }
     }
 
     /// Names the last record that was read.
@@ -51,23 +65,29 @@ impl Records {
 
     /// The next payload that is not blank.
     pub fn read(&mut self) -> Result<Option<Vec<u8>>> {
-        let separator = if self.form == Form::NulSeparated { 0 } else { b'\n' };
-        loop {
-            let mut record = Vec::new();
-            if self.reader.by_ref().take((MAX_PAYLOAD_BYTES + FRAMING) as u64).read_until(separator, &mut record)? == 0
+        while let Some(payload) = self.read_even_blank()? {
+            let is_text = self.form != Form::NulSeparated;
+            if payload.is_empty() || (is_text && std::str::from_utf8(&payload).is_ok_and(|line| line.trim().is_empty()))
             {
-                return Ok(None);
+                continue;
             }
-            self.number += 1;
-            record.pop_if(|last| *last == separator);
-            let payload = self.payload(record).with_context(|| self.place())?;
-            if self.form != Form::NulSeparated && payload.ends_with(b" ") {
+            if is_text && payload.ends_with(b" ") {
                 self.first_padded.get_or_insert(self.number);
             }
-            if !payload.is_empty() {
-                return Ok(Some(payload));
-            }
+            return Ok(Some(payload));
         }
+        Ok(None)
+    }
+
+    /// The next record, without its ending.
+    pub fn read_even_blank(&mut self) -> Result<Option<Vec<u8>>> {
+        let (separator, mut record) = (if self.form == Form::NulSeparated { 0 } else { b'\n' }, Vec::new());
+        if self.reader.by_ref().take((MAX_PAYLOAD_BYTES + FRAMING) as u64).read_until(separator, &mut record)? == 0 {
+            return Ok(None);
+        }
+        self.number += 1;
+        record.pop_if(|last| *last == separator);
+        self.payload(record).map(Some).with_context(|| self.place())
     }
 
     fn payload(&self, record: Vec<u8>) -> Result<Vec<u8>> {
@@ -78,7 +98,6 @@ impl Records {
         Ok(payload)
     }
 
-    /// Returns a line's text, which is empty if the line is blank.
     fn text<'a>(&self, line: &'a [u8]) -> Result<&'a str> {
         let line = std::str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8 text; save the file as UTF-8"))?;
         // Files that were joined have a byte-order mark at the start of each part.
@@ -87,8 +106,11 @@ impl Records {
             !line.contains('\0'),
             "it is not text, as it holds NUL; save the file as UTF-8, or split at NUL with -0"
         );
-        ensure!(!line.contains('\r'), "it holds a carriage return; save the file with LF or CRLF line endings");
+        ensure!(
+            self.allows_returns || !line.contains('\r'),
+            "it holds a carriage return; save the file with LF or CRLF line endings"
+        );
         ensure!(self.form != Form::Utf16Lines || !line.contains('\u{fffd}'), "it is not valid UTF-16 text");
-        Ok(if line.trim().is_empty() { "" } else { line })
+        Ok(line)
     }
 }

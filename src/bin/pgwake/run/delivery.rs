@@ -208,7 +208,11 @@ pub fn print(runner: &Runner, input: &[u8], streams: Streams) -> Result<bool> {
     for (stream, mut content) in streams {
         if content.seek(std::io::SeekFrom::End(0))? > 0 {
             content.rewind()?;
-            let content = if runner.options.tag { tagged(content, input).context(CANNOT_SPOOL)? } else { content };
+            let content = if runner.options.tag {
+                tagged(content, &runner.template.columns.label(input)).context(CANNOT_SPOOL)?
+            } else {
+                content
+            };
             // With `--json`, standard output is reserved for the events.
             parts.push((if runner.format == Format::Json { Stream::Error } else { stream }, Box::new(content)));
         }

@@ -20,7 +20,12 @@ pub fn parse_name(name: &str) -> Result<String, String> {
 }
 
 /// The run's queue: `run-NAME`, or else `run-PROGRAM-DIGEST`. `private` is the directory of the private server.
-pub fn queue_name(name: Option<&str>, command: &[OsString], private: Option<&Path>) -> Result<String> {
+pub fn queue_name(
+    name: Option<&str>,
+    command: &[OsString],
+    columns: Columns,
+    private: Option<&Path>,
+) -> Result<String> {
     if let Some(name) = name {
         return Ok(format!("{PREFIX}{name}"));
     }
@@ -29,15 +34,26 @@ pub fn queue_name(name: Option<&str>, command: &[OsString], private: Option<&Pat
     let holds_server =
         private.and_then(|path| path.canonicalize().ok()).is_some_and(|path| path.parent() == Some(&current));
     let directory = if holds_server { b"." } else { current.as_os_str().as_bytes() };
-    let digest = digest([directory].into_iter().chain(command.iter().map(|word| word.as_bytes())));
+    let digest =
+        digest([directory].into_iter().chain(command.iter().map(|word| word.as_bytes())).chain(layout(columns)));
     let program = command.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
     let program = String::from_iter(program.to_string_lossy().chars().filter(char::is_ascii_alphanumeric).take(20));
     Ok(format!("{PREFIX}{program}-{:016x}", digest >> 64))
 }
 
 /// The command as the run stores, compares and shows it.
-pub fn command_text(command: &[OsString]) -> Vec<u8> {
-    Vec::from_iter(command.iter().map(|word| shell::quote(word.as_bytes()))).join(&b' ')
+pub fn command_text(command: &[OsString], columns: Columns) -> Vec<u8> {
+    let words = command.iter().map(|word| shell::quote(word.as_bytes()));
+    Vec::from_iter(words.chain(layout(columns).map(Vec::from))).join(&b' ')
+}
+
+/// A payload is one value or several depending on this, so a process that differs in it would misread the run's inputs.
+fn layout(columns: Columns) -> Option<&'static [u8]> {
+    match columns {
+        Columns::One => None,
+        Columns::Numbered => Some(b"# with numbered columns"),
+        Columns::Named => Some(b"# with named columns"),
+    }
 }
 
 /// A number that changes with the files and directories that an input's values name, if they name any.

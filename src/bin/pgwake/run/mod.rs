@@ -14,7 +14,6 @@ mod number_set;
 mod outage;
 mod summary;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,7 @@ use pgwake::{Broker, ErrorKind, Task, Worker};
 use self::delivery::Delivery;
 use self::feeder::{Chunk, Feeder};
 use self::handler::Handler;
-use self::input::Source;
+use self::input::{InputOptions, Source};
 use crate::database::{self, Database};
 use crate::exit::Exit;
 use crate::output::{self, Format};
@@ -52,19 +51,16 @@ const PAUSE_FACTOR: u32 = 20;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Placeholders: {} the input, {.} without its extension, {/} its base name, {//} its directory, {/.} its base name \
-without the extension. Without any, the input is the last argument.
+without the extension, {#} the job's number, {%} its slot. {1} or {COLUMN} is one value of a table's row or of the lists \
+after :::, with the same forms, such as {1.}. Without any, the input is the last argument.
 
 Repeat the command to resume a run that was interrupted or had failures. If no database is named, the run is kept in .pgwake under the current directory.
 
-Example:
-  find . -name '*.wav' | pgwake run -j 8 -- ffmpeg -i {} {.}.mp3")]
+Examples:
+  find . -name '*.wav' | pgwake run -j 8 -- ffmpeg -i {} {.}.mp3
+  pgwake run --csv --header --file people.csv -- ./greet {name} {email}
+  pgwake run -- ./train --lr {1} --batch {2} ::: 0.1 0.01 ::: 16 32")]
 pub struct Args {
-    /// Read the inputs from this file, one a line [default: standard input]
-    #[arg(short, long)]
-    file: Option<PathBuf>,
-    /// Split the input at NUL, and take the bytes as they are
-    #[arg(short = '0', long)]
-    null: bool,
     /// Attempts before a job has failed for good
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     max_attempts: u32,
@@ -82,15 +78,15 @@ pub struct Args {
     fresh: bool,
     #[command(flatten)]
     options: JobOptions,
+    #[command(flatten)]
+    input: InputOptions,
 }
 
 pub fn run(mut args: Args, mut database: Database, format: Format) -> Result<Exit> {
-    let template = Template::appending(&args.options.command, Columns::One)?;
+    let (template, source) = args.input.open(&mut args.options.command, args.join)?;
     if !local::is_database_named(&database) {
         database.local = Some(local::DEFAULT_DIRECTORY.into());
     }
-    let source = (!args.join).then(|| Source::open(args.file.as_deref(), args.null)).transpose()?;
-    source.iter().try_for_each(Source::check)?;
     let source = match source {
         Some(source) if args.options.dry_run => return preview(&args, source, &template, database, format),
         source => source,
@@ -104,7 +100,7 @@ pub fn run(mut args: Args, mut database: Database, format: Format) -> Result<Exi
     // Signals are not handled yet, so Ctrl-C ends these steps at once. Each of them can safely be repeated.
     let broker = database.open()?;
     database::check(&broker)?;
-    let wanted = args.run_options(&database, if args.join { Role::Join } else { Role::List })?;
+    let wanted = args.run_options(&database, template.columns, if args.join { Role::Join } else { Role::List })?;
     let queue = wanted.name.clone();
     if args.fresh {
         broker.forget_run(&queue, wanted.is_server_private)?;
@@ -138,10 +134,10 @@ pub fn run(mut args: Args, mut database: Database, format: Format) -> Result<Exi
 }
 
 impl Args {
-    fn run_options(&self, database: &Database, role: Role) -> Result<RunOptions> {
+    fn run_options(&self, database: &Database, columns: Columns, role: Role) -> Result<RunOptions> {
         let (command, private) = (&self.options.command, local::directory(database));
-        let mut options = RunOptions::new(identity::queue_name(self.name.as_deref(), command, private)?, role);
-        options.command = Some(identity::command_text(command));
+        let mut options = RunOptions::new(identity::queue_name(self.name.as_deref(), command, columns, private)?, role);
+        options.command = Some(identity::command_text(command, columns));
         options.is_kept = self.name.is_some();
         options.retries_failed = self.retry_failed;
         options.max_attempts = self.max_attempts;
@@ -194,7 +190,11 @@ fn preview(args: &Args, source: Source, template: &Template, mut database: Datab
     // A private server that does not exist remembers nothing, and a dry run must not create it.
     let may_remember = !args.fresh && local::directory(&database).is_none_or(pgwake::LocalServer::exists);
     let _server = if may_remember { local::start(&mut database)? } else { None };
-    let run = if may_remember { open(&database.open()?, args.run_options(&database, Role::Preview)?)? } else { None };
+    let run = if may_remember {
+        open(&database.open()?, args.run_options(&database, template.columns, Role::Preview)?)?
+    } else {
+        None
+    };
 
     let (mut inputs, mut count, mut has_ended) = (source.read()?, 0, false);
     while !has_ended && !output::is_closed() {

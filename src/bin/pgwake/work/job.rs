@@ -120,7 +120,8 @@ impl Runner {
             Ok(started) => started,
             Err(error) => return self.explain_spawn_error(error).map(Err),
         };
-        let mut relay = Relay::new(files, self.options.tag.then_some(job.payload), self.is_grouped);
+        let tag = self.options.tag.then(|| self.template.columns.label(job.payload));
+        let mut relay = Relay::new(files, tag.as_deref(), self.is_grouped);
         relay.is_muted = job.transcript.is_some_and(|transcript| !transcript.is_printed_live);
         let mut result = if self.mode == Mode::Work { Spool::new() } else { Spool::Unwanted };
         let end = Attempt::new(self, job, started).follow(&mut relay, &mut result);

@@ -3,12 +3,13 @@
 //! | File | Job |
 //! |---|---|
 //! | `placeholder.rs`, `path.rs` | Which braces are placeholders, and which part of a value each stands for. |
-//! | `row.rs` | The values of an input that has columns. |
+//! | `row.rs`, `needs.rs` | The values of an input that has columns, and which of them the command names. |
 //! | `programs.rs` | Which arguments are code, and so cannot hold an input. |
 //! | `script.rs` | Passes values to a shell's script. |
 //! | `scanner.rs`, `commands.rs` | Find out where in a script each placeholder stands. |
 
 mod commands;
+mod needs;
 mod path;
 mod placeholder;
 mod programs;
@@ -24,6 +25,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use anyhow::{Context, Result, bail};
 
+pub use self::needs::Needs;
 use self::placeholder::{Candidate, Placeholder};
 use self::programs::Role;
 use self::row::{Cell, Columns};
@@ -133,6 +135,16 @@ impl Word {
         match self {
             Self::Argument { placeholders, .. } => Box::new(placeholders.iter().map(|(_, placeholder)| placeholder)),
             Self::Script(script) => Box::new(script.placeholders()),
+        }
+    }
+
+    /// The word as it was typed, and where in it each placeholder starts.
+    fn text_and_placeholders(&self) -> (&[u8], Vec<usize>) {
+        match self {
+            Self::Argument { text, placeholders } => {
+                (text, placeholders.iter().map(|(range, _)| range.start).collect())
+            }
+            Self::Script(script) => script.text_and_placeholders(),
         }
     }
 

@@ -113,7 +113,8 @@ pub fn roles(words: &[impl AsRef<[u8]>]) -> Vec<Role> {
     }
     // No list has every shell, so several words after `-c` are taken for code whatever the program is.
     for index in 1..words.len() {
-        let is_after_option = matches!(words[index - 1], "-c" | "--command") || words[index].starts_with("--command=");
+        let is_after_option = matches!(words[index - 1], "-c" | "-ec" | "-lc" | "--command" | "--run")
+            || words[index].starts_with("--command=");
         if is_after_option && roles[index] == Role::Value && words[index].contains(char::is_whitespace) {
             roles[index] = Role::Code(AS_COMMAND_LINE);
         }
@@ -202,7 +203,7 @@ fn mark_by_position(program: &str, arguments: &[&str], roles: &mut [Role]) {
     match program {
         "grep" | "egrep" | "zgrep" | "rg" | "sed" => mark_from(Some(0), Role::Pattern),
         "ssh" => mark_from(ssh_command(arguments), Role::Code(AS_REMOTE_CODE)),
-        "eval" | "watch" => mark_from(Some(0), Role::Code(AS_COMMAND_LINE)),
+        "eval" | "hyperfine" | "parallel" | "tmux" | "watch" => mark_from(Some(0), Role::Code(AS_COMMAND_LINE)),
         // These two expand `$NAME` in the arguments that they pass on.
         "sudo" => {
             let own = &arguments[..operand(arguments, &["-u", "-g", "-C", "-D", "-p"], &[]).unwrap_or(arguments.len())];

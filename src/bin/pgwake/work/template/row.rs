@@ -9,7 +9,6 @@
 pub enum Columns {
     /// The payload is the one value, byte for byte.
     One,
-    #[cfg(test)]
     Numbered,
     Named,
 }
@@ -22,7 +21,6 @@ pub struct Cell {
 }
 
 /// Makes the payload of a row. `names` is empty unless the columns are named.
-#[cfg(test)]
 pub fn encode(names: &[String], values: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     fn push(payload: &mut Vec<u8>, text: &[u8], special: &[u8]) {
         for byte in text {
@@ -42,7 +40,17 @@ pub fn encode(names: &[String], values: impl IntoIterator<Item = impl AsRef<[u8]
     payload
 }
 
+/// Makes one payload of several rows' payloads, whose columns are numbered on.
+pub fn join(rows: &[Vec<u8>]) -> Vec<u8> {
+    rows.join(&b'\t')
+}
+
 impl Columns {
+    /// The input as `--tag` shows it, which is its values with spaces between them.
+    pub fn label(self, payload: &[u8]) -> Vec<u8> {
+        Vec::from_iter(self.decode(payload).into_iter().map(|cell| cell.value)).join(&b' ')
+    }
+
     pub fn decode(self, payload: &[u8]) -> Vec<Cell> {
         if self == Self::One {
             return vec![Cell { name: Vec::new(), value: payload.into() }];

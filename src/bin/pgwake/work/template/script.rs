@@ -30,6 +30,10 @@ impl Script {
         self.sites.iter().map(|(_, placeholder)| placeholder)
     }
 
+    pub fn text_and_placeholders(&self) -> (&[u8], Vec<usize>) {
+        (&self.text, self.sites.iter().map(|(site, _)| site.candidate.range.start).collect())
+    }
+
     /// Whether the script reads `$0`, which is the first argument after it.
     pub fn reads_its_name(&self) -> bool {
         self.text.windows(2).any(|pair| pair == b"$0") || self.text.windows(3).any(|start| start == b"${0")

@@ -111,6 +111,8 @@ fn an_input_that_would_be_code_is_refused_with_the_safe_form() {
         (&["flock", "FILE", "-c", "echo {}"], "flock FILE sh -c"),
         (&["su", "ann", "--command=./{}"], "name the shell"),
         (&["unheard-of-shell", "-c", "echo {}"], "name the shell"),
+        (&["nix-shell", "--run", "echo {}"], "name the shell"),
+        (&["tmux", "new", "-d", "echo {}"], "name the shell"),
         (&["env", "-S", "echo {}"], "name the shell"),
         (&["timeout", "5", "ssh", "-p", "22", "host", "gzip"], "xargs -0"),
         (&["nice", "ssh", "host", "grep", "{}"], "xargs -0"),
