@@ -97,10 +97,9 @@ impl Error {
         Self::new(ErrorKind::Closed, "the broker is closed")
     }
 
-    /// The error for a reply that only a newer schema would give.
-    pub(crate) fn unknown_reply() -> Self {
-        Self::new(ErrorKind::Schema, "the schema gave a reply that this program does not know, so upgrade pgwake")
-            .outcome_unknown()
+    /// The error for a word that no function of the schema returns.
+    pub(crate) fn unexpected(word: &str) -> Self {
+        Self::new(ErrorKind::Schema, format!("the schema has been changed by hand: it answered {word:?}"))
     }
 
     pub(crate) fn caused_by(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
@@ -161,7 +160,7 @@ impl Error {
 fn kind_of(sqlstate: &str) -> ErrorKind {
     match (sqlstate.get(..2).unwrap_or_default(), sqlstate) {
         (_, "PW001") => ErrorKind::LeaseLost,
-        (_, "PW002") => ErrorKind::InvalidInput,
+        (_, "PW002" | "22023") => ErrorKind::InvalidInput,
         ("53", _) | (_, "57014") => ErrorKind::Overloaded,
         (_, "57P04") => ErrorKind::Database,
         // Connection, operator and I/O failures; a read-only node; idle and transaction timeouts.

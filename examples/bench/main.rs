@@ -26,7 +26,6 @@ mod operator;
 mod pollers;
 #[cfg(feature = "json")]
 mod pool;
-mod release;
 mod runner;
 mod scaling;
 mod shapes;
@@ -69,7 +68,6 @@ const BENCHMARKS: &[Benchmark] = &[
     #[cfg(feature = "json")]
     ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; the argument is the idle seconds"),
     ("processes", scaling::processes, InAll::Run, "100 worker processes behind PgBouncer beside a lone one"),
-    ("release", release::run, InAll::Run, "enqueue, drain and pickup beside release 0.1.0"),
     ("recording", operator::recording, InAll::Run, "what recording metrics costs a drain; the argument is the number of tasks"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
     ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),

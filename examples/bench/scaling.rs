@@ -160,8 +160,7 @@ pub fn processes() {
     println!("  {WORKERS} idle workers: {connections} server connections, {rate:.1} statements/s");
 
     for (case, tasks) in [("the first 20 tasks", 20), ("the next 200", 200)] {
-        let counts =
-            |client: &mut _| [".claim_v2(", "pg_notify"].map(|text| common::statements(client, "postgres", text));
+        let counts = |client: &mut _| [".poll(", "pg_notify"].map(|text| common::statements(client, "postgres", text));
         let (before, pickup, after) = (counts(&mut client), pickups(&many, tasks), counts(&mut client));
         let [claims, notices] = [0, 1].map(|index| (after[index] - before[index]) / tasks as f64);
         report(&format!("pickup among {WORKERS} workers, {case}"), pickup, alone, "ms");

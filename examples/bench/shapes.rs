@@ -19,7 +19,7 @@ fn task(n: usize) -> NewTask {
 /// Leases every task of queue `q` for an hour, as a worker that then does nothing would.
 fn lease_all(client: &mut Client, schema: &str) {
     let sql = format!(
-        "SELECT ids IS NOT NULL FROM {schema}.claim_v2('q', false, 20000, 0, 0, 'any', 7, 3600, 'gone', 1, 1, false, NULL, NULL, NULL)"
+        "SELECT ids IS NOT NULL FROM {schema}.poll('q', false, 20000, 0, 0, 'any', 7, 3600, 'gone', 1, 1, false, NULL, NULL, NULL)"
     );
     while client.query_one(&sql, &[]).unwrap().get(0) {}
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::cursor::Cursor;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use crate::broker::Broker;
+use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::task::State;
@@ -97,7 +98,7 @@ impl BulkOperation {
         let matched = found.ids.len() as u64;
         let changed = match self.is_dry_run || matched == 0 {
             true => matched,
-            false => self.store.apply(deadline, self.action, found.ids, filter.state_names())?,
+            false => self.store.apply(deadline, self.action, found.ids, filter.state_names(), Locks::Refuse)?,
         };
         self.count += changed;
         self.skipped += matched.saturating_sub(changed);

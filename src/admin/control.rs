@@ -5,7 +5,7 @@ use std::time::Duration;
 use postgres::GenericClient;
 use postgres::types::Type;
 
-use crate::db::{Retry, column};
+use crate::db::{Deadline, JsonObject, Retry, column};
 use crate::error::{Error, Result};
 use crate::settle::SettleResult;
 use crate::store::Store;
@@ -18,15 +18,12 @@ impl Store {
             self.default_deadline(),
             Retry::Idempotent,
             move |schema, connection, in_doubt| {
-                let row =
-                    schema.query_one(connection, "SELECT pgwake.cancel_one($1, false)", &[(&id.get(), Type::INT8)])?;
-                match SettleResult::parse(column(&row, 0)?).fail_if_locked()? {
-                    SettleResult::Unknown => Err(Error::unknown_reply()),
+                let row = schema.query_one(connection, "SELECT pgwake.try_cancel($1)", &[(&id.get(), Type::INT8)])?;
+                match SettleResult::parse(column(&row, 0)?)?.fail_if_locked()? {
                     // The task may have finished because the earlier try cancelled it.
-                    SettleResult::Lost if in_doubt => Ok(schema
-                        .states(connection, &[id])?
-                        .get(&id)
-                        .is_some_and(|state| state == State::Cancelled.as_str())),
+                    SettleResult::Lost if in_doubt => {
+                        Ok(schema.states(connection, &[id])?.get(&id) == Some(&State::Cancelled))
+                    }
                     result => Ok(result == SettleResult::Done),
                 }
             },
@@ -38,31 +35,36 @@ impl Store {
     }
 
     pub fn set_paused(&self, queue: &str, paused: bool) -> Result<()> {
-        let queue = queue.to_owned();
-        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            schema
-                .query(connection, "SELECT pgwake.set_paused($1, $2)", &[(&queue, Type::TEXT), (&paused, Type::BOOL)])
-                .map(drop)
-        })
+        self.change_queue(self.default_deadline(), queue, JsonObject::default().setting("paused", Some(paused)))
     }
 
     pub fn set_keep_dead(&self, queue: &str, time: Option<Duration>) -> Result<()> {
-        let (queue, seconds) = (queue.to_owned(), time.map(to_seconds));
-        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            let sql = "SELECT pgwake.set_keep_dead($1, $2)";
-            schema.query(connection, sql, &[(&queue, Type::TEXT), (&seconds, Type::FLOAT8)]).map(drop)
+        self.change_queue(
+            self.default_deadline(),
+            queue,
+            JsonObject::default().setting("keep_dead", time.map(to_seconds)),
+        )
+    }
+
+    /// Sets those of a queue's settings that `change` names.
+    pub fn change_queue(&self, deadline: Deadline<'_>, queue: &str, change: JsonObject) -> Result<()> {
+        let (queue, change) = (queue.to_owned(), change.to_string());
+        self.call(deadline, Retry::Idempotent, move |schema, connection| {
+            let sql = "SELECT pgwake.change_queue($1, $2::pg_catalog.jsonb)";
+            schema.query(connection, sql, &[(&queue, Type::TEXT), (&change, Type::TEXT)]).map(drop)
         })
     }
 
     pub fn retry_dead(&self, id: TaskId) -> Result<bool> {
         self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            let sql = "SELECT * FROM pgwake.retry_dead($1)";
-            let row = schema.query_one(connection, sql, &[(&vec![id.get()], Type::INT8_ARRAY)])?;
-            match column::<Option<i64>>(&row, "blocked_by")? {
-                Some(holder) => {
-                    Err(Error::invalid(format!("its dedup key now belongs to task {holder}, which is unfinished")))
-                }
-                None => Ok(column::<i64>(&row, "retried")? > 0),
+            let row = schema.query_one(
+                connection,
+                "SELECT * FROM pgwake.revive_tasks(ARRAY[$1])",
+                &[(&id.get(), Type::INT8)],
+            )?;
+            match column::<Option<String>>(&row, "problem")? {
+                Some(problem) => Err(Error::invalid(problem)),
+                None => Ok(column::<i32>(&row, "revived")? > 0),
             }
         }))
     }

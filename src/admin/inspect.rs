@@ -8,32 +8,17 @@ use super::outcome::Outcome;
 use super::queue_info::QueueInfo;
 use super::task_info::TaskInfo;
 use crate::broker::Stats;
+use crate::claim::stats_from;
 use crate::db::{Connection, Deadline, Param, Retry, column};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::store::{Schema, Store};
 use crate::task::{Headers, Payload, Progress, State, TaskId};
-use crate::time::from_seconds;
 
 /// A listing returns at most this much of each payload and result.
 const PREVIEW_BYTES: i32 = 4 << 10;
 
 /// The queues that one statement counts exactly. More could keep it running for seconds.
 const QUEUES_AT_ONCE: usize = 25;
-
-pub(super) fn stats_from(figures: Vec<f64>) -> Stats {
-    let figure = |index: usize| figures.get(index).copied().unwrap_or_default();
-    Stats {
-        backlog: figure(0) as u64,
-        backlog_age: from_seconds(figure(1)),
-        add_rate: figure(2),
-        dispatch_rate: figure(3),
-    }
-}
-
-fn state_from(name: &str) -> Result<State> {
-    let problem = || format!("the task is in the state {name:?}, which this program does not know; upgrade pgwake");
-    name.parse().map_err(|_| Error::new(ErrorKind::Schema, problem()))
-}
 
 fn attempts_from(row: &Row) -> Result<Vec<Attempt>> {
     let numbers: Vec<i32> = list(row, "failed_attempts")?;
@@ -62,7 +47,7 @@ fn task_from(row: &Row) -> Result<TaskInfo> {
         id: column::<i64>(row, "id")?.into(),
         queue: column(row, "queue")?,
         key: column(row, "key")?,
-        state: state_from(column(row, "state")?)?,
+        state: column::<&str>(row, "state")?.parse()?,
         attempt: count("attempt")?,
         max_attempts: count("max_attempts")?,
         priority: column(row, "priority")?,
@@ -93,12 +78,7 @@ fn queue_from(row: &Row) -> Result<QueueInfo> {
     let count = |name| column(row, name).map(i64::unsigned_abs);
     Ok(QueueInfo {
         name: column(row, "name")?,
-        stats: Stats {
-            backlog: count("backlog")?,
-            backlog_age: from_seconds(column(row, "backlog_age")?),
-            add_rate: column(row, "add_rate")?,
-            dispatch_rate: column(row, "dispatch_rate")?,
-        },
+        stats: stats_from(row)?,
         running: count("running")?,
         scheduled: count("scheduled")?,
         dead: count("dead")?,
@@ -120,9 +100,8 @@ impl Store {
     pub fn describe(&self, deadline: Deadline<'_>, queue: &str, keyed: bool) -> Result<Stats> {
         let queue = queue.to_owned();
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let sql = "SELECT pgwake.describe($1, $2)";
-            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?, 0)
-                .map(stats_from)
+            let sql = "SELECT * FROM pgwake.queue_stats($1, $2)";
+            stats_from(&schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?)
         })
     }
 
@@ -189,7 +168,7 @@ impl Store {
                     "it is not stored: the id is wrong, or its outcome has expired or had no keep option",
                 ));
             };
-            match state_from(column(row, 0)?)? {
+            match column::<&str>(row, 0)?.parse()? {
                 State::Done => Ok(Some(Outcome::Done(column::<Option<_>>(row, 3)?.unwrap_or_default()))),
                 State::Dead => Ok(Some(Outcome::Dead(column::<Option<_>>(row, 2)?.unwrap_or_default()))),
                 State::Cancelled => Ok(Some(Outcome::Cancelled)),

@@ -4,7 +4,7 @@ use postgres::types::Type;
 
 use super::reschedule::Reschedule;
 use crate::db::{Param, Retry, column};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::settle::SettleResult;
 use crate::store::Store;
 use crate::task::TaskId;
@@ -21,11 +21,8 @@ impl Store {
                 (&change.run_at, Type::TIMESTAMPTZ),
                 (&change.priority, Type::INT2),
             ];
-            let row = schema.query_one(connection, "SELECT pgwake.reschedule($1, $2, $3, $4)", &params)?;
-            match SettleResult::parse(column(&row, 0)?).fail_if_locked()? {
-                SettleResult::Unknown => Err(Error::unknown_reply()),
-                result => Ok(result == SettleResult::Done),
-            }
+            let row = schema.query_one(connection, "SELECT pgwake.reschedule_task($1, $2, $3, $4)", &params)?;
+            Ok(SettleResult::parse(column(&row, 0)?)?.fail_if_locked()? == SettleResult::Done)
         }))
     }
 }

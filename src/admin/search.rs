@@ -44,6 +44,17 @@ fn group_from(row: &Row) -> Result<FailureGroup> {
     })
 }
 
+/// A regular expression that finds `text` whatever its letters' case. The server's own `lower` knows only ASCII letters in
+/// the C locale, which a private server has.
+fn in_any_case(text: &str) -> String {
+    let character = |c: char| match (c.to_lowercase().to_string(), c.to_uppercase().to_string()) {
+        _ if c.is_ascii_punctuation() => format!("\\{c}"),
+        (lower, upper) if lower == upper => lower,
+        (lower, upper) => format!("(?:{c}|{lower}|{upper})"),
+    };
+    text.chars().map(character).collect()
+}
+
 impl Store {
     /// Finds the ids of up to `size` tasks, and examines at most `bound` tasks to do so.
     pub fn find(
@@ -70,7 +81,7 @@ impl Store {
                     (&filter.tenant, Type::TEXT),
                     (&filter.key, Type::TEXT),
                     (&filter.group.map(|group| group.get()), Type::INT8),
-                    (&filter.error_text, Type::TEXT),
+                    (&filter.error_text.as_deref().map(in_any_case), Type::TEXT),
                     (&filter.error_pattern, Type::TEXT),
                     (&filter.since, Type::TIMESTAMPTZ),
                     (&filter.until, Type::TIMESTAMPTZ),

@@ -20,13 +20,14 @@ impl Store {
     pub fn queue_contents(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<QueueContents>> {
         let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let sql = "SELECT NOT pgwake.is_empty(q.name, q.keyed), NOT pgwake.is_empty(q.name, NOT q.keyed), \
-                              EXISTS (SELECT FROM pgwake.queue s WHERE s.name = q.name AND s.paused) \
-                       FROM ROWS FROM (pg_catalog.unnest($1), pg_catalog.unnest($2)) WITH ORDINALITY q (name, keyed, n) \
-                       ORDER BY q.n";
+            let sql = "SELECT * FROM pgwake.queue_contents($1, $2)";
             let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
             let contents = |row| {
-                Ok(QueueContents { has_own_kind: column(row, 0)?, has_other_kind: column(row, 1)?, paused: column(row, 2)? })
+                Ok(QueueContents {
+                    has_own_kind: column(row, 0)?,
+                    has_other_kind: column(row, 1)?,
+                    paused: column(row, 2)?,
+                })
             };
             rows.iter().map(contents).collect()
         })
@@ -36,9 +37,9 @@ impl Store {
     pub fn make_due(&self, queue: &str, keyed: bool) -> Result<u64> {
         let queue = queue.to_owned();
         self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            let sql = "SELECT pg_catalog.count(pgwake.reschedule(id, 0, NULL, NULL)) FROM ( \
+            let sql = "SELECT pg_catalog.count(pgwake.reschedule_task(id, 0, NULL, NULL)) FROM ( \
                            SELECT id FROM pgwake.tasks WHERE queue = $1 AND (key IS NOT NULL) = $2 AND state = 'scheduled' \
-                           AND due_at > pg_catalog.now() AND due_at < 'infinity' ORDER BY due_at, id) delayed";
+                           AND due_at > pgwake.clock() AND due_at < 'infinity' ORDER BY due_at, id) delayed";
             let row = schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?;
             column(&row, 0).map(i64::unsigned_abs)
         }))

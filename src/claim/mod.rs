@@ -13,5 +13,6 @@ mod stats_cache;
 mod watch;
 
 pub(crate) use fetch::Fetch;
+pub(crate) use statement::stats_from;
 pub(crate) use statement::{Demand, PoisonPolicy};
 pub use watch::Watch;

@@ -25,14 +25,11 @@ const MAX_REST: Duration = Duration::from_secs(30);
 /// takes even longer to commit sends a `CommittedLate` notice, which rewinds the scan.
 const OVERLAP: Duration = Duration::from_secs(1);
 
-/// When `claim_short` has not been able to answer, this many polls do without it.
-const POLLS_WITHOUT_SHORT: u32 = 4;
-
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Position {
-    pub priority: i16,
+    pub priority: i32,
     pub due_at: SystemTime,
     pub id: i64,
 }
@@ -41,8 +38,6 @@ pub(super) struct Position {
 pub(super) struct Plan {
     pub resume: Option<Position>,
     pub stats: bool,
-    /// The queue probably has at most one ready task, so `claim_short` is worth trying.
-    pub expects_short: bool,
     rewinds: u64,
 }
 
@@ -53,7 +48,6 @@ pub(super) struct ScanResult {
     pub position: Option<Position>,
     pub hint: PollHint,
     pub seek: Duration,
-    pub is_short: bool,
 }
 
 pub(super) struct ScanCursor {
@@ -63,7 +57,6 @@ pub(super) struct ScanCursor {
     rewinds: u64,
     /// A caller cannot report the queue empty without a rescan.
     rescan_owed: bool,
-    polls_until_short: u32,
     last_seeks: [Duration; 3],
     /// No rescan before this, unless a caller needs its answer.
     rest_until: Instant,
@@ -78,7 +71,6 @@ impl ScanCursor {
             draining: false,
             rewinds: 0,
             rescan_owed: false,
-            polls_until_short: 0,
             last_seeks: [Duration::ZERO; 3],
             rest_until: now,
             rescan_at: now,
@@ -107,8 +99,7 @@ impl ScanCursor {
         }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
         let stats = resume.is_none() && now >= self.stats_at;
-        let expects_short = resume.is_none() && !self.draining && self.polls_until_short == 0;
-        Plan { resume, stats, expects_short, rewinds: self.rewinds }
+        Plan { resume, stats, rewinds: self.rewinds }
     }
 
     /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
@@ -121,17 +112,13 @@ impl ScanCursor {
             self.position = seen.position.or(self.position);
         }
         self.draining = seen.position.is_some() && hint.is_ready();
-        let was_wrong = plan.expects_short && !seen.is_short;
-        self.polls_until_short = if was_wrong { POLLS_WITHOUT_SHORT } else { self.polls_until_short.saturating_sub(1) };
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
 
         if plan.resume.is_none() {
-            // `claim_short` times a larger query, whose fixed cost must not pass for a slow seek.
-            let seek = if seen.is_short { seen.seek.saturating_sub(2 * SLOW_SEEK) } else { seen.seek };
-            self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seek];
-            let seek = self.last_seeks.into_iter().fold(seek, Duration::min);
+            self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seen.seek];
+            let seek = self.last_seeks.into_iter().fold(seen.seek, Duration::min);
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
             if change == Some(Ordering::Less) {
@@ -249,15 +236,6 @@ mod tests {
             [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
             [(overlapping, PollHint::Rescan), (overlapping, PollHint::Rescan), (None, PollHint::Idle)]
         );
-    }
-
-    #[test]
-    fn the_short_claim_is_tried_again_only_now_and_then_once_it_has_failed() {
-        let now = Instant::now();
-        let mut scan = ScanCursor::new(now);
-        let tried = [true, false, false, false, false, false, true, true]
-            .map(|is_short| poll(&mut scan, now, ScanResult { is_short, ..ScanResult::default() }).0.expects_short);
-        assert_eq!(tried, [true, true, false, false, false, false, true, true]);
     }
 
     #[test]

@@ -179,9 +179,7 @@ impl ClaimStatement {
         let int = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
         let row = self.schema.query_one(
             connection,
-            "SELECT * FROM coalesce(CASE WHEN pg_catalog.clock_timestamp() > $17 THEN NULL ELSE \
-             coalesce(CASE WHEN $16 THEN pgwake.claim_short($1, $7, $8, $9, $12) END, \
-             pgwake.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)) END)",
+            "SELECT * FROM pgwake.poll($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
             &[
                 (&&*self.queue, Type::TEXT),
                 (&self.keyed, Type::BOOL),
@@ -195,10 +193,9 @@ impl ClaimStatement {
                 (&int(self.options.batch_count), Type::INT4),
                 (&i64::from(int(self.options.batch_bytes)), Type::INT8),
                 (&(plan.stats && !demand.skips_stats), Type::BOOL),
-                (&plan.resume.map(|position| position.priority), Type::INT2),
+                (&plan.resume.map(|position| position.priority), Type::INT4),
                 (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
                 (&plan.resume.map(|position| position.id), Type::INT8),
-                (&(plan.expects_short && !self.keyed && demand.now > 0), Type::BOOL),
                 (&latest, Type::TIMESTAMPTZ),
             ],
         )?;
@@ -224,13 +221,12 @@ impl ClaimStatement {
             (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + extra_wait)),
             (hint, _) => hint,
         };
-        let seen =
-            ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?), is_short: is_short(&row)? };
+        let seen = ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?) };
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(ClaimResult {
             claims: claims_from(&row, token, sent)?,
             hint,
-            stats: stats_of(&row)?,
+            stats: column::<Option<i64>>(&row, "backlog")?.map(|_| stats_from(&row)).transpose()?,
             sent,
             clock_stepped: false,
         })
@@ -252,22 +248,15 @@ impl Store {
     pub fn survey(&self, deadline: Deadline<'_>, queues: &[(Arc<str>, bool)]) -> Result<Vec<PollHint>> {
         let (names, kinds): (Vec<_>, Vec<_>) = queues.iter().map(|(name, keyed)| (name.to_string(), *keyed)).unzip();
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let sql = "SELECT * FROM pgwake.survey($1, $2)";
+            let sql = "SELECT * FROM pgwake.survey_queues($1, $2)";
             let rows = schema.query(connection, sql, &[(&names, Type::TEXT_ARRAY), (&kinds, Type::BOOL_ARRAY)])?;
             rows.iter().map(hint_from).collect()
         })
     }
 }
 
-fn is_short(row: &Row) -> Result<bool> {
-    Ok(column::<Option<bool>>(row, "is_short")? == Some(true))
-}
-
 fn hint_from(row: &Row) -> Result<PollHint> {
     let next_in = column::<Option<f64>>(row, "next_in")?.map(from_seconds);
-    if is_short(row)? {
-        return Ok(PollHint::new(0, false, next_in));
-    }
     let ready = usize::try_from(column::<i32>(row, "ready")?).unwrap_or(0);
     Ok(match PollHint::new(ready, column(row, "contended")?, next_in) {
         PollHint::At(_) | PollHint::Idle if column(row, "limited")? => PollHint::Limited(next_in),
@@ -289,16 +278,15 @@ fn permit_from(row: &Row, sent: Instant) -> Result<Option<NextPermit>> {
 /// The position of the last claim, if there was one.
 fn position_from(row: &Row) -> Result<Option<Position>> {
     let Some(id) = column(row, "last_id")? else { return Ok(None) };
-    Ok(Some(Position { priority: column(row, "last_priority")?, due_at: column(row, "last_due")?, id }))
+    Ok(Some(Position { priority: column(row, "last_priority")?, due_at: column(row, "last_at")?, id }))
 }
 
-/// The queue's statistics, if the row has them.
-pub(super) fn stats_of(row: &Row) -> Result<Option<Stats>> {
-    let Some(backlog) = column::<Option<i64>>(row, "backlog")? else { return Ok(None) };
-    Ok(Some(Stats {
-        backlog: backlog.unsigned_abs(),
+/// Reads the figures that a claim's reply, a queue's statistics and its overview have in common.
+pub(crate) fn stats_from(row: &Row) -> Result<Stats> {
+    Ok(Stats {
+        backlog: column::<i64>(row, "backlog")?.unsigned_abs(),
         backlog_age: from_seconds(column(row, "backlog_age")?),
         add_rate: column(row, "add_rate")?,
         dispatch_rate: column(row, "dispatch_rate")?,
-    }))
+    })
 }

@@ -117,28 +117,6 @@ impl Connection {
         result
     }
 
-    /// Runs `body` between BEGIN and COMMIT, so it can read its statements' results before they are committed.
-    pub fn explicit_transaction<T>(
-        &mut self,
-        body: impl FnOnce(&mut Client) -> Result<T, postgres::Error>,
-    ) -> Result<T> {
-        let usual = self.begin.clone();
-        self.begin.get_or_insert_with(|| BEGIN.into());
-        let result = self.transaction(body);
-        self.begin = usual;
-        result
-    }
-
-    /// Whether it has a server session to itself, which it does not behind a pooler.
-    pub fn has_own_session(&mut self) -> Result<bool> {
-        self.prepared.has_own_session(&mut self.client).map_err(Error::from_driver)
-    }
-
-    /// Keeps the pool from using it for another job.
-    pub fn close_after_use(&mut self) {
-        self.broken = true;
-    }
-
     pub(super) fn is_broken(&self) -> bool {
         self.broken || self.client.is_closed()
     }

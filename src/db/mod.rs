@@ -3,6 +3,7 @@
 
 mod connect;
 mod connection;
+mod json;
 mod params;
 mod pool;
 mod prepared;
@@ -12,6 +13,7 @@ mod retry;
 pub(crate) use connect::PRIVATE_SOCKET_PREFIX;
 pub(crate) use connect::{Connector, Dialer, StuckThreads, Target};
 pub(crate) use connection::{Connection, column, query, quote_identifier};
+pub(crate) use json::JsonObject;
 pub(crate) use params::{Param, Params};
 pub(crate) use pool::{Batcher, Pool, Statement, Urgency};
 pub(crate) use retry::{Deadline, Retry, STALL};

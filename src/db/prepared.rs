@@ -66,7 +66,7 @@ impl PreparedStatements {
         Ok(())
     }
 
-    pub fn has_own_session(&mut self, client: &mut Client) -> Result<bool, postgres::Error> {
+    fn has_own_session(&mut self, client: &mut Client) -> Result<bool, postgres::Error> {
         if let Some(known) = self.has_own_session {
             return Ok(known);
         }

@@ -1,8 +1,8 @@
 //! How a task enters a queue.
 
 mod api;
-mod new_groups;
+mod options;
 mod statement;
 
-pub(crate) use new_groups::record_arguments;
+pub(crate) use options::options_of;
 pub(crate) use statement::{Locks, enqueue_call, enqueued};

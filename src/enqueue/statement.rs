@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use postgres::GenericClient;
-use postgres::types::{ToSql, Type};
+use postgres::types::Type;
 
-use super::new_groups::new_group_arguments;
+use super::options::options_of;
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
 use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency, column};
 use crate::error::{Error, Result};
-use crate::store::{Schema, Store, sparse, split_replies};
-use crate::task::{Enqueued, Envelope, Expiry, NewTask, OnDuplicate};
-use crate::time::to_seconds;
+use crate::store::{Schema, Store, split_replies};
+use crate::task::{Enqueued, Envelope, NewTask, OnDuplicate};
 
 /// A call with more tasks than this gets its own statement, so that small calls need not wait for it.
 const SHARED_TASKS: usize = 100;
@@ -25,90 +24,23 @@ pub(crate) enum Locks {
 }
 
 /// Adds the parameters that enqueue `tasks`, and returns the SQL call that does it.
-pub(crate) fn enqueue_call<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope], locks: Locks) -> String {
-    let mut queues = Vec::from_iter(tasks.iter().map(|envelope| envelope.queue()));
-    if queues.windows(2).all(|pair| pair[0] == pair[1]) {
-        queues.truncate(1);
-    }
-    let payloads = params.add(Vec::from_iter(tasks.iter().map(|envelope| envelope.payload())), Type::BYTEA_ARRAY);
-    let wait = locks == Locks::Wait;
-    let jobs = named_option(params, tasks, "_jobs", Type::TEXT_ARRAY, Envelope::job_name);
-    let options = option_arguments(params, tasks);
-    match queues[..] {
-        [queue] if options.is_empty() && tasks.iter().all(|envelope| !envelope.task.silent) => {
-            format!("pgwake.enqueue_plain({}, {payloads}, {wait}{jobs})", params.add(queue, Type::TEXT))
-        }
-        _ => {
-            let (queues, notify) =
-                (params.add(queues, Type::TEXT_ARRAY), params.add(notify_flags(tasks), Type::BOOL_ARRAY));
-            format!("pgwake.enqueue_tasks({queues}, {payloads}, {wait}, {notify}{jobs}{options})")
-        }
-    }
-}
-
-/// The named arguments of `enqueue_tasks` for the options that any of the tasks has.
-fn option_arguments<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope]) -> String {
-    let attempts = |e: &Envelope| e.task.max_attempts.map(|n| i32::try_from(n).unwrap_or(i32::MAX));
-    let replaces = |e: &Envelope| (e.task.options().on_duplicate == OnDuplicate::Replace).then_some(true);
-    let expires_in = |e: &Envelope| match e.task.options().expiry? {
-        Expiry::In(time) => Some(to_seconds(time)),
-        Expiry::At(_) => None,
-    };
-    let expires_at = |e: &Envelope| match e.task.options().expiry? {
-        Expiry::In(_) => None,
-        Expiry::At(time) => Some(time),
-    };
-    [
-        named_option(params, tasks, "_keys", Type::TEXT_ARRAY, Envelope::key),
-        named_option(params, tasks, "_delays", Type::FLOAT8_ARRAY, |e| e.delay().map(to_seconds)),
-        named_option(params, tasks, "_run_ats", Type::TIMESTAMPTZ_ARRAY, Envelope::run_at),
-        named_option(params, tasks, "_priorities", Type::INT2_ARRAY, |e| e.task.priority),
-        named_option(params, tasks, "_max_attempts", Type::INT4_ARRAY, attempts),
-        named_option(params, tasks, "_dedup_keys", Type::TEXT_ARRAY, Envelope::dedup_key),
-        named_option(params, tasks, "_dedup_windows", Type::FLOAT8_ARRAY, |e| e.task.dedup_window.map(to_seconds)),
-        named_option(params, tasks, "_keeps", Type::FLOAT8_ARRAY, |e| e.task.keep.map(to_seconds)),
-        named_option(params, tasks, "_headers", Type::TEXT_ARRAY, |e| e.task.options().headers.to_array_literal()),
-        named_option(params, tasks, "_tenants", Type::TEXT_ARRAY, Envelope::tenant),
-        named_option(params, tasks, "_expires_in", Type::FLOAT8_ARRAY, expires_in),
-        named_option(params, tasks, "_expires_at", Type::TIMESTAMPTZ_ARRAY, expires_at),
-        named_option(params, tasks, "_replaces", Type::BOOL_ARRAY, replaces),
-        named_option(params, tasks, "_max_delays", Type::FLOAT8_ARRAY, |e| e.task.options().max_delay.map(to_seconds)),
-        named_option(params, tasks, "_group_ids", Type::INT8_ARRAY, |e| e.task.options().group.map(i64::from)),
-        named_option(params, tasks, "_after_groups", Type::INT8_ARRAY, |e| e.task.options().after_group.map(i64::from)),
-        named_option(params, tasks, "_require_success", Type::BOOL_ARRAY, |e| {
-            e.task.options().require_success.then_some(true)
-        }),
-        new_group_arguments(params, tasks),
-    ]
-    .concat()
-}
-
-/// One option of all the tasks as `, name => $n`. It is empty if no task has the option.
-fn named_option<'a, T: ToSql + Sync + 'a>(
-    params: &mut Params<'a>,
-    tasks: &[&'a Envelope],
-    name: &str,
-    sql_type: Type,
-    option: impl Fn(&'a Envelope) -> Option<T>,
-) -> String {
-    sparse(tasks, option).map_or_else(String::new, |values| format!(", {name} => {}", params.add(values, sql_type)))
-}
-
-/// Says which inserts send a notification. Trailing `false` values are left out.
 ///
-/// One notification covers consecutive tasks of the same queue. A task with a dedup key may not be
-/// inserted, so its notification does not count for the tasks after it.
-fn notify_flags(tasks: &[&Envelope]) -> Vec<bool> {
-    let (mut flags, mut notified) = (Vec::new(), None);
-    for (index, envelope) in tasks.iter().enumerate() {
-        let queue = Some((envelope.queue(), envelope.key.is_some()));
-        if !envelope.task.silent && notified != queue {
-            flags.resize(index, false);
-            flags.push(true);
-            notified = queue.filter(|_| envelope.task.dedup_key.is_none());
-        }
+/// The call is part of the public SQL interface, so a producer goes on working when the schema is upgraded.
+pub(crate) fn enqueue_call<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope], locks: Locks) -> String {
+    let queue = tasks.first().map_or("", |envelope| envelope.queue());
+    let mut options = Vec::from_iter(tasks.iter().map(|envelope| options_of(envelope, queue)));
+    if options.windows(2).all(|pair| pair[0] == pair[1]) {
+        options.truncate(1);
     }
-    flags
+    let options =
+        options.iter().any(|one| !one.is_empty()).then(|| Vec::from_iter(options.iter().map(ToString::to_string)));
+    format!(
+        "pgwake.enqueue_many({}, {}, {}::pg_catalog.jsonb[], {})",
+        params.add(queue, Type::TEXT),
+        params.add(Vec::from_iter(tasks.iter().map(|envelope| envelope.payload())), Type::BYTEA_ARRAY),
+        params.add(options, Type::TEXT_ARRAY),
+        locks == Locks::Refuse,
+    )
 }
 
 pub(crate) fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
@@ -130,7 +62,7 @@ impl Statement for Enqueuer {
         let tasks: Vec<_> = requests.iter().copied().flatten().collect();
         let mut params = Params::default();
         let sql = format!("SELECT * FROM {}", enqueue_call(&mut params, &tasks, Locks::Refuse));
-        let row = self.0.query_one(connection, &sql, &params.list())?;
+        let row = self.0.query_public(connection, &sql, &params.list())?;
         Ok(split_replies(requests, enqueued(&row)?))
     }
 

@@ -4,13 +4,13 @@ use postgres::types::Type;
 use postgres::{GenericClient, Row};
 
 use super::info::GroupInfo;
-use crate::admin::TaskInfo;
+use crate::admin::{BulkAction, TaskInfo};
 use crate::db::{Connection, Deadline, Params, Retry, column};
-use crate::enqueue::record_arguments;
+use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store};
-use crate::task::{GroupId, GroupRecord, TaskId};
-use crate::time::from_seconds;
+use crate::task::{GroupId, GroupRecord, State, TaskId};
+use crate::time::{from_seconds, to_seconds};
 
 /// The number of members in each transaction of a cancel or a retry.
 const STEP: usize = 500;
@@ -61,6 +61,12 @@ fn group_from(row: &Row) -> Result<GroupInfo> {
     })
 }
 
+fn create_statement<'a>(params: &mut Params<'a>, record: &'a GroupRecord) -> String {
+    let (id, name) = (params.add(record.id.get(), Type::INT8), params.add(&record.name, Type::TEXT));
+    let keep = params.add(record.keep.map(to_seconds), Type::FLOAT8);
+    format!("SELECT pgwake.create_group({id}, {name}, {keep}, {})", record.is_closed)
+}
+
 impl Schema {
     fn group_task_ids(
         &self,
@@ -99,8 +105,7 @@ impl Store {
     pub fn create_empty_group(&self, deadline: Deadline<'_>, record: GroupRecord) -> Result<()> {
         self.call_with_doubt(deadline, Retry::Idempotent, move |schema, connection, in_doubt| {
             let mut params = Params::default();
-            let sql = format!("SELECT pgwake.create_groups({})", record_arguments(&mut params, &[&record]));
-            match schema.query(connection, &sql, &params.list()) {
+            match schema.query_public(connection, &create_statement(&mut params, &record), &params.list()) {
                 // Nobody else has this id, so a unique violation means that the earlier try committed.
                 Err(error) if in_doubt && error.sqlstate() == Some("23505") => Ok(()),
                 result => result.map(drop),
@@ -110,13 +115,12 @@ impl Store {
 
     pub fn create_empty_group_in(&self, client: &mut impl GenericClient, record: &GroupRecord) -> Result<()> {
         let mut params = Params::default();
-        let sql = format!("SELECT pgwake.create_groups({})", record_arguments(&mut params, &[record]));
-        self.schema.query_in(client, &sql, &params.list()).map(drop)
+        self.schema.query_in(client, &create_statement(&mut params, record), &params.list()).map(drop)
     }
 
     pub fn close_group(&self, id: GroupId) -> Result<()> {
         self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            schema.query(connection, "SELECT pgwake.try_close_group($1)", &[(&id.get(), Type::INT8)]).map(drop)
+            schema.query(connection, "SELECT pgwake.close_group_or_give_up($1)", &[(&id.get(), Type::INT8)]).map(drop)
         }))
     }
 
@@ -127,30 +131,41 @@ impl Store {
     pub fn cancel_group(&self, id: GroupId) -> Result<u64> {
         let deadline = self.default_deadline();
         self.wrote(self.call(deadline, Retry::Idempotent, move |schema, connection| {
-            schema.query(connection, "SELECT pgwake.begin_group_cancel($1)", &[(&id.get(), Type::INT8)]).map(drop)
+            schema.query(connection, "SELECT pgwake.mark_group_cancelled($1)", &[(&id.get(), Type::INT8)]).map(drop)
         }))?;
-        self.for_members(deadline, id, GroupTasks::Unfinished, "SELECT pgwake.cancel_members($1)")
+        self.for_members(deadline, id, GroupTasks::Unfinished, BulkAction::Cancel)
     }
 
     pub fn retry_dead_members(&self, id: GroupId) -> Result<u64> {
         let deadline = self.default_deadline();
-        self.group(deadline, id)?.ok_or_else(Error::unknown_group)?;
-        self.for_members(deadline, id, GroupTasks::Dead, "SELECT retried FROM pgwake.retry_dead($1)")
+        if self.group(deadline, id)?.ok_or_else(Error::unknown_group)?.is_cancelled {
+            return Err(Error::invalid("it was cancelled, so its members cannot be retried"));
+        }
+        self.for_members(deadline, id, GroupTasks::Dead, BulkAction::Retry)
     }
 
-    /// Runs `sql` on each page of the members' ids, and sums the counts that it returns. The first page
-    /// shares `deadline` with what came before it. Each later one gets a new timeout, or no large group could finish.
-    fn for_members(&self, mut deadline: Deadline<'_>, id: GroupId, kind: GroupTasks, sql: &'static str) -> Result<u64> {
+    /// Applies `action` to each page of the members, and returns to how many. The first page shares `deadline` with what
+    /// came before it. Each later one gets a new timeout, or no large group could finish.
+    fn for_members(
+        &self,
+        mut deadline: Deadline<'_>,
+        id: GroupId,
+        kind: GroupTasks,
+        action: BulkAction,
+    ) -> Result<u64> {
         let (mut total, mut after) = (0, 0);
         loop {
-            let step = self.wrote(self.call(deadline, Retry::Idempotent, move |schema, connection| {
-                let ids = schema.group_task_ids(connection, id, kind, STEP, after)?;
-                let Some(&last) = ids.last() else { return Ok(None) };
-                let count: i64 = column(&schema.query_one(connection, sql, &[(&ids, Type::INT8_ARRAY)])?, 0)?;
-                Ok(Some((count, last)))
-            }))?;
-            let Some((count, last)) = step else { return Ok(total) };
-            total += count.unsigned_abs();
+            let ids = self.call(deadline, Retry::Harmless, move |schema, connection| {
+                schema.group_task_ids(connection, id, kind, STEP, after)
+            })?;
+            let Some(&last) = ids.last() else { return Ok(total) };
+            total += self.apply(
+                deadline,
+                action,
+                ids,
+                State::ALL.iter().map(|state| state.as_str()).collect(),
+                Locks::Wait,
+            )?;
             (after, deadline) = (last, self.default_deadline());
         }
     }

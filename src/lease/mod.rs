@@ -17,6 +17,5 @@ pub use claim::{Batch, Claim, Task};
 pub(crate) use place::Place;
 pub use poll_info::PollInfo;
 pub use receipt::Receipt;
-pub(crate) use renew::RenewResult;
 pub(crate) use state::Lease;
 pub use state::Stop;

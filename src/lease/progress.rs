@@ -60,7 +60,7 @@ impl Store {
                 (&counts, Type::INT8_ARRAY),
                 (&notes, Type::BYTEA_ARRAY),
             ];
-            column(&schema.query_one(connection, "SELECT pgwake.store_progress($1, $2, $3, $4)", &params)?, 0)
+            column(&schema.query_one(connection, "SELECT pgwake.record_progress($1, $2, $3, $4)", &params)?, 0)
         })?;
         let mut buffer = self.progress().0.lock();
         for (receipt, stored) in reports.iter().filter(|(receipt, _)| !locked.contains(&receipt.id)) {

@@ -19,19 +19,17 @@ pub(crate) enum RenewResult {
     /// The lease is still held, but another transaction has its row locked, so it was not extended.
     Locked,
     Lost,
-    /// The schema is newer than this library, and answered with a word that is new.
-    Unknown,
 }
 
 impl RenewResult {
     /// The SQL function answers `locked` for every held lease that it did not extend.
-    fn parse(word: &str, check_only: bool) -> Self {
+    fn parse(word: &str, check_only: bool) -> Result<Self> {
         match word {
-            "done" => Self::Extended,
-            "locked" if check_only => Self::Held,
-            "locked" => Self::Locked,
-            "lost" => Self::Lost,
-            _ => Self::Unknown,
+            "done" => Ok(Self::Extended),
+            "locked" if check_only => Ok(Self::Held),
+            "locked" => Ok(Self::Locked),
+            "lost" => Ok(Self::Lost),
+            _ => Err(Error::unexpected(word)),
         }
     }
 }
@@ -46,18 +44,18 @@ impl Store {
         self.pool.run(deadline, Retry::Harmless, Urgency::Urgent, move |connection, _| {
             let params: [Param<'_>; 3] =
                 [(&ids, Type::INT8_ARRAY), (&tokens, Type::INT8_ARRAY), (&spans, Type::FLOAT8_ARRAY)];
-            let row = schema.query_one(connection, "SELECT pgwake.renew($1, $2, $3)", &params)?;
+            let row = schema.query_one(connection, "SELECT pgwake.renew_leases($1, $2, $3)", &params)?;
             let words = column::<Vec<&str>>(&row, 0)?.into_iter().zip(&spans);
-            Ok(words.map(|(word, span)| RenewResult::parse(word, span.is_none())).collect())
+            words.map(|(word, span)| RenewResult::parse(word, span.is_none())).collect()
         })
     }
 
-    /// Extends one lease, and retries while its row is locked.
-    pub fn extend(&self, receipt: Receipt, time: Duration) -> Result<RenewResult> {
+    /// Extends one lease, and retries while its row is locked. Returns `false` if the lease is lost.
+    pub fn extend(&self, receipt: Receipt, time: Duration) -> Result<bool> {
         let deadline = self.default_deadline();
         deadline.retry(Retry::Harmless, |_, _| match self.renew(deadline, &[(receipt, Some(time))])?.pop() {
             Some(RenewResult::Locked) => Err(Error::locked()),
-            result => Ok(result.unwrap_or(RenewResult::Unknown)),
+            result => Ok(result == Some(RenewResult::Extended)),
         })
     }
 }

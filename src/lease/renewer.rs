@@ -240,7 +240,7 @@ impl Shared {
                 RenewResult::Extended => lease.extended(sent, lease.term),
                 RenewResult::Lost => lease.request_stop(Stop::LeaseLost),
                 RenewResult::Locked => locked.push(lease),
-                RenewResult::Held | RenewResult::Unknown => {}
+                RenewResult::Held => {}
             }
         }
         Ok(locked)

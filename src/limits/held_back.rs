@@ -19,8 +19,6 @@ pub enum HoldCause {
     Hold,
     /// The tenant is [paused](Queue::pause_tenant).
     Paused,
-    /// The schema is newer than this library, and named a rule that is new.
-    Unknown,
 }
 
 /// The rule that keeps ready work from starting now.
@@ -60,7 +58,6 @@ impl HeldBack {
             (HoldCause::Hold, false) => "hold",
             (HoldCause::Hold, true) => "tenant_hold",
             (HoldCause::Paused, _) => "tenant_paused",
-            (HoldCause::Unknown, _) => "unknown",
         }
     }
 }
@@ -72,7 +69,6 @@ impl fmt::Display for HeldBack {
             HoldCause::Rate => "rate limit",
             HoldCause::Hold => "hold",
             HoldCause::Paused => "pause",
-            HoldCause::Unknown => "limits",
         };
         write!(f, "the {}'s {rule}", if self.per_tenant { "tenant" } else { "queue" })
     }

@@ -8,61 +8,46 @@ use postgres::types::Type;
 use super::held_back::{HeldBack, HoldCause};
 use super::settings::{Limits, Rate, TenantLimits};
 use super::tenants::{TenantLoad, TenantSettings};
-use crate::db::{Param, Retry, column};
-use crate::error::Result;
+use crate::db::{Deadline, JsonObject, Param, Retry, column};
+use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::task::TaskId;
 use crate::time::{from_seconds, to_seconds};
 
 impl Store {
     pub fn set_limits(&self, queue: &str, limits: Limits) -> Result<()> {
-        let name = queue.to_owned();
-        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            let ((count, period), (tenant_count, tenant_period)) = (rate_to(limits.rate), rate_to(limits.tenant_rate));
-            let params: [Param<'_>; 7] = [
-                (&name, Type::TEXT),
-                (&count_to(limits.concurrency), Type::INT4),
-                (&count, Type::INT4),
-                (&period, Type::FLOAT8),
-                (&count_to(limits.tenant_concurrency), Type::INT4),
-                (&tenant_count, Type::INT4),
-                (&tenant_period, Type::FLOAT8),
-            ];
-            schema.query(connection, "SELECT pgwake.set_limits($1, $2, $3, $4, $5, $6, $7)", &params).map(drop)
-        })?;
-        match limits.concurrency.or(limits.tenant_concurrency) {
-            Some(_) => self.call_on_scope("SELECT pgwake.adopt_leases($1, $2)", queue, None),
-            None => Ok(()),
-        }
+        let deadline = self.default_deadline();
+        let change = JsonObject::default()
+            .setting("concurrency", limits.concurrency)
+            .setting("tenant_concurrency", limits.tenant_concurrency);
+        self.change_queue(
+            deadline,
+            queue,
+            with_rate(with_rate(change, "rate", limits.rate), "tenant_rate", limits.tenant_rate),
+        )?;
+        self.count_older_leases(deadline, queue, limits.concurrency.or(limits.tenant_concurrency))
     }
 
     pub fn set_tenant_limits(&self, queue: &str, tenant: &str, limits: TenantLimits) -> Result<()> {
-        let names = (queue.to_owned(), tenant.to_owned());
-        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            let (count, period) = rate_to(limits.rate);
-            let params: [Param<'_>; 6] = [
-                (&names.0, Type::TEXT),
-                (&names.1, Type::TEXT),
-                (&count_to(limits.weight), Type::INT4),
-                (&count_to(limits.concurrency), Type::INT4),
-                (&count, Type::INT4),
-                (&period, Type::FLOAT8),
-            ];
-            schema.query(connection, "SELECT pgwake.set_tenant_limits($1, $2, $3, $4, $5, $6)", &params).map(drop)
-        })?;
-        match limits.concurrency {
-            Some(_) => self.call_on_scope("SELECT pgwake.adopt_leases($1, $2)", queue, Some(tenant)),
-            None => Ok(()),
-        }
+        let deadline = self.default_deadline();
+        let change = JsonObject::default().setting("weight", limits.weight).setting("concurrency", limits.concurrency);
+        self.change_scope(deadline, queue, Some(tenant), with_rate(change, "rate", limits.rate))?;
+        self.count_older_leases(deadline, queue, limits.concurrency)
     }
 
     pub fn pause_tenant(&self, queue: &str, tenant: &str) -> Result<()> {
-        self.call_on_scope("SELECT pgwake.pause_tenant($1, $2)", queue, Some(tenant))
+        self.change_scope(
+            self.default_deadline(),
+            queue,
+            Some(tenant),
+            JsonObject::default().setting("paused", Some(true)),
+        )
     }
 
     /// Ends the hold and the pause of a tenant, or the hold of the whole queue.
     pub fn resume_scope(&self, queue: &str, tenant: Option<&str>) -> Result<()> {
-        self.call_on_scope("SELECT pgwake.resume_scope($1, $2)", queue, tenant)
+        let change = JsonObject::default().setting("paused", Some(false)).setting("held_until", None::<bool>);
+        self.change_scope(self.default_deadline(), queue, tenant, change)
     }
 
     /// Holds a tenant, or the whole queue. The tenant "" stands for the tasks that name none.
@@ -71,14 +56,14 @@ impl Store {
         self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
             let params: [Param<'_>; 3] =
                 [(&queue, Type::TEXT), (&tenant, Type::TEXT), (&to_seconds(time), Type::FLOAT8)];
-            schema.query(connection, "SELECT pgwake.hold_scope($1, $2, $3)", &params).map(drop)
+            schema.query(connection, "SELECT pgwake.extend_hold($1, $2, $3)", &params).map(drop)
         })
     }
 
     pub fn limits(&self, queue: &str) -> Result<Limits> {
         let queue = queue.to_owned();
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let row = schema.query_one(connection, "SELECT * FROM pgwake.queue_limits($1)", &[(&queue, Type::TEXT)])?;
+            let row = schema.query_one(connection, "SELECT * FROM pgwake.rules_of($1)", &[(&queue, Type::TEXT)])?;
             Ok(Limits {
                 concurrency: count_from(&row, "concurrency")?,
                 rate: rate_from(&row, "rate_count", "rate_period")?,
@@ -125,22 +110,33 @@ impl Store {
         })
     }
 
-    /// Runs a statement that takes a queue and a tenant, and returns nothing.
-    fn call_on_scope(&self, sql: &'static str, queue: &str, tenant: Option<&str>) -> Result<()> {
-        let (queue, tenant) = (queue.to_owned(), tenant.map(String::from));
-        self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            schema.query(connection, sql, &[(&queue, Type::TEXT), (&tenant, Type::TEXT)]).map(drop)
+    /// Sets those of the settings of a tenant, or of the whole queue's hold, that `change` names.
+    fn change_scope(
+        &self,
+        deadline: Deadline<'_>,
+        queue: &str,
+        tenant: Option<&str>,
+        change: JsonObject,
+    ) -> Result<()> {
+        let (queue, tenant, change) = (queue.to_owned(), tenant.map(String::from), change.to_string());
+        self.call(deadline, Retry::Idempotent, move |schema, connection| {
+            let params: [Param<'_>; 3] = [(&queue, Type::TEXT), (&tenant, Type::TEXT), (&change, Type::TEXT)];
+            schema.query(connection, "SELECT pgwake.change_scope($1, $2, $3::pg_catalog.jsonb)", &params).map(drop)
+        })
+    }
+
+    /// Counts the leases that are already live against a `concurrency` limit that has just been set.
+    fn count_older_leases(&self, deadline: Deadline<'_>, queue: &str, concurrency: Option<u32>) -> Result<()> {
+        let Some(queue) = concurrency.map(|_| queue.to_owned()) else { return Ok(()) };
+        self.call(deadline, Retry::Idempotent, move |schema, connection| {
+            schema.query(connection, "SELECT pgwake.count_older_leases($1)", &[(&queue, Type::TEXT)]).map(drop)
         })
     }
 }
 
-/// The count has been checked, so it fits.
-fn count_to(count: Option<u32>) -> Option<i32> {
-    count.map(u32::cast_signed)
-}
-
-fn rate_to(rate: Option<Rate>) -> (Option<i32>, Option<f64>) {
-    (count_to(rate.map(|rate| rate.count)), rate.map(|rate| to_seconds(rate.period)))
+fn with_rate(change: JsonObject, name: &str, rate: Option<Rate>) -> JsonObject {
+    let change = change.setting(&format!("{name}_count"), rate.map(|rate| rate.count));
+    change.setting(&format!("{name}_period"), rate.map(|rate| to_seconds(rate.period)))
 }
 
 fn count_from(row: &Row, name: &str) -> Result<Option<u32>> {
@@ -162,7 +158,7 @@ fn held_back_from(row: &Row) -> Result<Option<HeldBack>> {
         Some("rate") => HoldCause::Rate,
         Some("hold") => HoldCause::Hold,
         Some("paused") => HoldCause::Paused,
-        Some(_) => HoldCause::Unknown,
+        Some(other) => return Err(Error::unexpected(other)),
     };
     Ok(Some(HeldBack { cause, per_tenant: column(row, "per_tenant")?, remaining: span_from(row, "seconds")? }))
 }

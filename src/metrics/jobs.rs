@@ -175,6 +175,6 @@ mod tests {
     #[test]
     fn the_bounds_are_those_of_the_database() {
         let seconds = BOUNDS.map(|millis| (millis as f64 / 1000.0).to_string()).join(", ");
-        assert!(include_str!("../store/sql/metrics.sql").contains(&format!("'{{{seconds}}}'")), "{seconds}");
+        assert!(include_str!("log.sql").contains(&format!("'{{{seconds}}}'")), "{seconds}");
     }
 }

@@ -3,47 +3,46 @@
 -- ===== What a run needs of the store. Nothing below this part reads or writes the store's tables. =====
 
 -- Enqueues a task for each input, and returns their ids in the same order.
-CREATE OR REPLACE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs bytea[], _max_attempts integer)
+CREATE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs bytea[], _max_attempts integer)
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF _numbers IS NULL THEN
-        RETURN '{}';
-    END IF;
-    -- A call of `enqueue` for each input would cost the server more than all the rest of a short job.
-    RETURN (enqueue_tasks(
-        ARRAY[_run.name], _inputs, true, _notify => '{true}', _max_attempts => array_fill(_max_attempts, ARRAY[cardinality(_numbers)]),
-        _headers => ARRAY(SELECT format('{run,%s,run-job,%s}', _run.id, number) FROM unnest(_numbers) number))).ids;
+    RETURN (enqueue_many(_run.name, _inputs, ARRAY(
+        SELECT jsonb_build_object('max_attempts', _max_attempts, 'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
+        FROM unnest(_numbers) number))).ids;
 END $$;
 
 -- Deletes those of the tasks that are not running, and leaves no trace of them.
-CREATE OR REPLACE FUNCTION delete_input_tasks(_ids bigint[]) RETURNS void
+CREATE FUNCTION delete_input_tasks(_ids bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM purge(_ids, state) FROM unnest('{ready, scheduled, dead, cancelled}'::text[]) state WHERE _ids <> '{}';
+    IF _ids <> '{}' THEN
+        PERFORM remove_tasks(_ids, '{scheduled, ready}', 'purged', _waits => false);
+        PERFORM forget_tasks(ARRAY(SELECT id FROM finished WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED), _erases => true);
+    END IF;
 END $$;
 
 -- Removes and returns the dedup keys by which release 0.2.0 recorded the inputs of a run.
-CREATE OR REPLACE FUNCTION take_input_keys(_queue text) RETURNS TABLE (digest uuid, task bigint, is_finished boolean)
+CREATE FUNCTION take_input_keys(_queue text) RETURNS TABLE (digest uuid, task bigint, is_finished boolean)
 LANGUAGE sql
 BEGIN ATOMIC
-    DELETE FROM dedup WHERE queue = _queue AND dedup_key ~ '^[0-9a-f]{32}$' RETURNING dedup_key::uuid, id, finished;
+    DELETE FROM dedup WHERE queue = _queue AND dedup_key ~ '^[0-9a-f]{32}$' RETURNING dedup_key::uuid, id, forget_at IS NOT NULL;
 END;
 
 -- ===== Sessions =====
 
 -- Locks a session's run, which every change of its record does first, and notes that the session is alive.
-CREATE OR REPLACE FUNCTION lock_run(_session bigint, OUT _run run, OUT _own run_session)
+CREATE FUNCTION lock_run(_session bigint, OUT _run run, OUT _own run_session)
 LANGUAGE plpgsql AS $$
 BEGIN
     SELECT * INTO _run FROM run WHERE id = (SELECT run FROM run_session WHERE id = _session) FOR UPDATE;
-    UPDATE run_session SET seen_at = clock_timestamp() WHERE id = _session AND NOT has_ended RETURNING * INTO _own;
+    UPDATE run_session SET seen_at = clock() WHERE id = _session AND NOT has_ended RETURNING * INTO _own;
     IF NOT FOUND THEN
         PERFORM refuse_ended_session();
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION refuse_ended_session() RETURNS void
+CREATE FUNCTION refuse_ended_session() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     RAISE 'another process has taken over the run or forgotten it, as this one seemed dead' USING ERRCODE = 'PW002';
@@ -51,7 +50,7 @@ END $$;
 
 -- Converts what release 0.2.0 left of a run, and returns the number of its inputs. That release also remembered
 -- runs that had succeeded. Those are dropped unless they are kept, or their next repeat would do nothing.
-CREATE OR REPLACE FUNCTION import_run(_run run) RETURNS bigint
+CREATE FUNCTION import_run(_run run) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     _count bigint;
@@ -69,7 +68,7 @@ BEGIN
 END $$;
 
 -- Locks the run of this name. If there is none, it makes one from what release 0.2.0 left or, with _creates, from nothing.
-CREATE OR REPLACE FUNCTION find_run(_name text, _is_kept boolean, _creates boolean) RETURNS run
+CREATE FUNCTION find_run(_name text, _is_kept boolean, _creates boolean) RETURNS run
 LANGUAGE plpgsql AS $$
 DECLARE
     _run run;
@@ -81,7 +80,7 @@ BEGIN
             RETURN _run;
         END IF;
         INSERT INTO run (id, name, is_kept, started_at)
-        VALUES (hashtextextended(gen_random_uuid()::text, 0) & 9223372036854775807, _name, _is_kept, clock_timestamp())
+        VALUES (hashtextextended(gen_random_uuid()::text, 0) & 9223372036854775807, _name, _is_kept, clock())
         ON CONFLICT (name) DO NOTHING RETURNING * INTO _run;
         EXIT WHEN FOUND;
     END LOOP;
@@ -95,13 +94,13 @@ BEGIN
 END $$;
 
 -- Begins a session. It returns no row if there is no such run and the role makes none.
-CREATE OR REPLACE FUNCTION open_run(
+CREATE FUNCTION open_run(
     _session bigint, _name text, _command bytea, _is_kept boolean, _role text, _holder text, _mark integer, _timeout float8)
 RETURNS TABLE (run_id bigint, is_resumed boolean, is_same_command boolean)
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _run run := find_run(_name, _is_kept, _role = 'list');
-    _now timestamptz := clock_timestamp();
+    _now timestamptz := clock();
 BEGIN
     IF _run.id IS NULL THEN
         RETURN;
@@ -121,24 +120,24 @@ END $$;
 
 -- Notes that a session is alive, and returns the open sessions of its run, with itself. It takes no lock on the run,
 -- so that another session's long statement does not make this one seem dead.
-CREATE OR REPLACE FUNCTION run_heartbeat(_session bigint)
+CREATE FUNCTION run_heartbeat(_session bigint)
 RETURNS TABLE (session bigint, role text, holder text, mark integer, seen_at timestamptz, is_expired boolean,
                predates_server boolean, departures bigint)
 LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
 DECLARE
     _run bigint;
 BEGIN
-    UPDATE run_session SET seen_at = clock_timestamp() WHERE id = _session AND NOT has_ended RETURNING run INTO _run;
+    UPDATE run_session SET seen_at = clock() WHERE id = _session AND NOT has_ended RETURNING run INTO _run;
     IF NOT FOUND THEN
         PERFORM refuse_ended_session();
     END IF;
     RETURN QUERY
-    SELECT s.id, s.role, s.holder, s.mark, s.seen_at, s.seen_at + s.timeout < clock_timestamp(),
+    SELECT s.id, s.role, s.holder, s.mark, s.seen_at, s.seen_at + s.timeout < clock(),
            s.seen_at < pg_postmaster_start_time(), r.departures
     FROM run_session s JOIN run r ON r.id = s.run WHERE s.run = _run AND NOT s.has_ended;
 END $$;
 
-CREATE OR REPLACE FUNCTION end_run_sessions(_run bigint, _sessions bigint[]) RETURNS void
+CREATE FUNCTION end_run_sessions(_run bigint, _sessions bigint[]) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
 BEGIN
     PERFORM FROM run WHERE id = _run FOR UPDATE;
@@ -152,7 +151,7 @@ BEGIN
 END $$;
 
 -- Forgets a session's run in one step, unless other sessions work on it. Returns whether the run is forgotten.
-CREATE OR REPLACE FUNCTION forget_run(_run bigint, _session bigint) RETURNS boolean
+CREATE FUNCTION forget_run(_run bigint, _session bigint) RETURNS boolean
 LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
 BEGIN
     PERFORM FROM run WHERE id = _run FOR UPDATE;
@@ -165,8 +164,8 @@ BEGIN
 END $$;
 
 -- Deletes some rows of ended sessions and forgotten runs, with those runs' tasks. Returns whether more may be left.
-CREATE OR REPLACE FUNCTION sweep_runs() RETURNS boolean
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+CREATE FUNCTION sweep_runs() RETURNS boolean
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _limit constant integer := 10000;
     _id bigint;
@@ -201,17 +200,17 @@ END $$;
 -- ===== Lists =====
 
 -- The first half of the SHA-256 of an input and a NUL. Changing it would make every stored run start over.
-CREATE OR REPLACE FUNCTION input_digest(_input bytea) RETURNS uuid
+CREATE FUNCTION input_digest(_input bytea) RETURNS uuid
 LANGUAGE sql IMMUTABLE
 RETURN encode(substr(sha256(_input || decode('00', 'hex')), 1, 16), 'hex')::uuid;
 
-CREATE OR REPLACE FUNCTION task_state(_id bigint) RETURNS text
+CREATE FUNCTION task_state(_id bigint) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (SELECT state FROM tasks WHERE id = _id);
 END $$;
 
-CREATE OR REPLACE FUNCTION is_on_list(_list bigint, _digest uuid, _occurrence integer) RETURNS boolean
+CREATE FUNCTION is_on_list(_list bigint, _digest uuid, _occurrence integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM run_line WHERE digest = _digest AND session + 0 = _list AND occurrence = _occurrence);
@@ -219,7 +218,7 @@ END $$;
 
 -- Whether the file that a finished input names is no longer as its job left it. A file that is gone has not changed,
 -- since users move away what is done. Nor has one that the job of an equal line has edited in its turn.
-CREATE OR REPLACE FUNCTION has_changed(_input run_input, _stamp bigint, _since timestamptz) RETURNS boolean
+CREATE FUNCTION has_changed(_input run_input, _stamp bigint, _since timestamptz) RETURNS boolean
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     -- The stamp may have been taken before a job ended that ran during this session.
@@ -230,11 +229,11 @@ END $$;
 
 -- Adds lines to a session's list from position _first on, and enqueues the inputs among them that must run. A preview
 -- takes the same decisions and acts on none. A call that is repeated only returns its lines again.
-CREATE OR REPLACE FUNCTION list_inputs(
+CREATE FUNCTION list_inputs(
     _session bigint, _first bigint, _inputs bytea[], _stamps bigint[], _retries_failed boolean, _max_attempts integer,
     _is_last boolean)
 RETURNS SETOF run_line
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _locked record := lock_run(_session);
     _run run := _locked._run;
@@ -302,8 +301,8 @@ END $$;
 
 -- Deletes the tasks of inputs that are on no list, apart from those of _silent sessions. A running task stays if an
 -- open session holds it, since its job is under way.
-CREATE OR REPLACE FUNCTION withdraw_inputs(_session bigint, _after bigint, _until bigint, _silent bigint[]) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+CREATE FUNCTION withdraw_inputs(_session bigint, _after bigint, _until bigint, _silent bigint[]) RETURNS bigint
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _run run := (lock_run(_session))._run;
     _lists bigint[] := ARRAY(SELECT id FROM run_session
@@ -331,17 +330,17 @@ BEGIN
 END $$;
 
 -- The list by which a session is judged: its own, or the run's latest if it has joined.
-CREATE OR REPLACE FUNCTION list_of(_run run, _own run_session) RETURNS bigint
+CREATE FUNCTION list_of(_run run, _own run_session) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN (_own).role = 'join' THEN (_run).list ELSE (_own).id END;
 
 -- Gives a new task to each pending input of the session's list whose task was withdrawn, or died with its holder.
 -- With _overrides_operator, so it does where the task was cancelled or deleted. Returns how many of the list's
 -- pending inputs then have a task.
-CREATE OR REPLACE FUNCTION requeue_inputs(
+CREATE FUNCTION requeue_inputs(
     _session bigint, _after bigint, _until bigint, _max_attempts integer, _overrides_operator boolean)
 RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _locked record := lock_run(_session);
     _run run := _locked._run;
@@ -369,12 +368,12 @@ BEGIN
 END $$;
 
 -- Makes the inputs of a list that has succeeded count as new for the sessions that begin later.
-CREATE OR REPLACE FUNCTION spend_inputs(_session bigint, _after bigint, _until bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+CREATE FUNCTION spend_inputs(_session bigint, _after bigint, _until bigint) RETURNS bigint
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _run run := (lock_run(_session))._run;
 BEGIN
-    UPDATE run_input SET spent_at = statement_timestamp()
+    UPDATE run_input SET spent_at = statement_clock()
     WHERE run = _run.id AND number > _after AND number <= _until AND state = 'done'
       AND (list = _session OR is_on_list(_session, digest, occurrence));
     RETURN 0;
@@ -384,13 +383,13 @@ END $$;
 
 -- Records how jobs ended. The arrays are parallel, and a job without an error has succeeded. A success stands, and
 -- a failure counts only if its task is still the input's.
-CREATE OR REPLACE FUNCTION record_jobs(
+CREATE FUNCTION record_jobs(
     _run bigint, _numbers bigint[], _tasks bigint[], _errors bytea[], _stamps bigint[], _stdouts bytea[], _stderrs bytea[],
     _outputs bigint[], _parts integer[], _shown_on bigint[], _shown_until bigint[])
 RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
-    _now timestamptz := clock_timestamp();
+    _now timestamptz := clock();
 BEGIN
     PERFORM FROM run WHERE id = _run FOR UPDATE;
     WITH recorded AS (
@@ -410,8 +409,8 @@ BEGIN
     DELETE FROM run_output WHERE run = _run AND id = ANY (ARRAY(SELECT replaced FROM recorded WHERE replaced IS NOT NULL));
 END $$;
 
-CREATE OR REPLACE FUNCTION mark_shown(_session bigint, _numbers bigint[], _shown_on bigint, _shown_until bigint) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+CREATE FUNCTION mark_shown(_session bigint, _numbers bigint[], _shown_on bigint, _shown_until bigint) RETURNS void
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _run run := (lock_run(_session))._run;
 BEGIN
@@ -419,9 +418,9 @@ BEGIN
 END $$;
 
 -- Notes that a file has lost what was printed to it beyond _length, among the inputs over _after and up to _until.
-CREATE OR REPLACE FUNCTION unmark_shown(_session bigint, _after bigint, _until bigint, _shown_on bigint, _length bigint)
+CREATE FUNCTION unmark_shown(_session bigint, _after bigint, _until bigint, _shown_on bigint, _length bigint)
 RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT {index_plans} SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _run run := (lock_run(_session))._run;
 BEGIN
@@ -431,9 +430,9 @@ BEGIN
 END $$;
 
 -- The lines of a session's list after position _after, with what has become of their inputs.
-CREATE OR REPLACE FUNCTION run_lines(_session bigint, _after bigint, _limit integer)
+CREATE FUNCTION run_lines(_session bigint, _after bigint, _limit integer)
 RETURNS TABLE (number bigint, state text, has_output boolean, is_output_lost boolean, shown_on bigint)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} AS $$
+LANGUAGE plpgsql STABLE {entry} AS $$
 DECLARE
     _run bigint := (SELECT run FROM run_session WHERE id = _session AND NOT has_ended);
 BEGIN
@@ -449,7 +448,7 @@ END $$;
 -- ===== Progress =====
 
 -- Counts the inputs of a list. `recent` is how many ended after _since.
-CREATE OR REPLACE FUNCTION count_inputs(
+CREATE FUNCTION count_inputs(
     _run run, _list bigint, _since timestamptz, OUT total bigint, OUT done bigint, OUT failed bigint, OUT recent bigint)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -462,12 +461,12 @@ END $$;
 
 -- Every run with the progress of its latest list, or one run by its name, or the run and the list of one session.
 -- Sessions report twice a second, so a few seconds of silence mean that a process is not at work.
-CREATE OR REPLACE FUNCTION run_progress(_name text, _session bigint)
+CREATE FUNCTION run_progress(_name text, _session bigint)
 RETURNS TABLE (id bigint, list bigint, name text, command bytea, is_kept boolean, is_list_whole boolean, is_being_listed boolean,
                processes bigint, total bigint, done bigint, failed bigint, rate float8, idle_for float8)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET jit = off AS $$
 DECLARE
-    _now timestamptz := statement_timestamp();
+    _now timestamptz := statement_clock();
     _own run_session := (SELECT s FROM run_session s WHERE s.id = _session AND NOT s.has_ended);
 BEGIN
     IF _session IS NOT NULL AND _own.id IS NULL THEN
@@ -489,8 +488,8 @@ BEGIN
 END $$;
 
 -- The failed inputs of a list whose numbers are over _after.
-CREATE OR REPLACE FUNCTION failed_inputs(_run bigint, _list bigint, _after bigint, _limit integer) RETURNS SETOF run_input
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT {index_plans} AS $$
+CREATE FUNCTION failed_inputs(_run bigint, _list bigint, _after bigint, _limit integer) RETURNS SETOF run_input
+LANGUAGE plpgsql STABLE {entry} AS $$
 BEGIN
     RETURN QUERY SELECT * FROM run_input
     WHERE run = _run AND number > _after AND state = 'failed' AND (list = _list OR is_on_list(_list, digest, occurrence))

@@ -41,11 +41,6 @@ impl Cron {
         self.parsed.find_next_occurrence(&self.zoned(time)?, false).ok()?.timestamp().try_into().ok()
     }
 
-    /// The last tick at or before `time`.
-    pub fn latest(&self, time: SystemTime) -> Option<SystemTime> {
-        self.parsed.find_previous_occurrence(&self.zoned(time)?, true).ok()?.timestamp().try_into().ok()
-    }
-
     fn zoned(&self, time: SystemTime) -> Option<ZonedDateTime> {
         let second = Timestamp::try_from(time).ok()?.as_second();
         Some(Timestamp::from_second(second).ok()?.to_zoned_datetime(self.zone.clone()))
@@ -101,7 +96,6 @@ mod tests {
         assert_eq!(nightly.after(time("2026-03-28T01:30Z")), Some(time("2026-03-29T01:00Z")));
         assert_eq!(nightly.after(time("2026-10-24T00:30Z")), Some(time("2026-10-25T00:30Z")));
         assert_eq!(nightly.after(time("2026-10-25T00:30Z")), Some(time("2026-10-26T01:30Z")));
-        assert_eq!(nightly.latest(time("2026-06-09T12:00:00.5Z")), Some(time("2026-06-09T00:30Z")));
         let hourly = Cron::parse("30 * * * *", "Europe/Berlin").unwrap();
         assert_eq!(hourly.after(time("2026-10-25T00:30Z")), Some(time("2026-10-25T01:30Z")));
     }

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::admin::with_name;
-use super::rule::{Next, RuleText, Schedule};
-use super::statement::Declaration;
+use super::rule::Schedule;
 use crate::backoff::Backoff;
 use crate::broker::Broker;
 use crate::db::Deadline;
@@ -52,7 +51,7 @@ impl Periodic {
         with_name("declaring", name, || {
             ticker.schedule.check()?;
             // After a transient error, the thread declares the schedule.
-            ticker.declare(deadline).map(drop).or_else(|error| if error.is_transient() { Ok(()) } else { Err(error) })
+            ticker.next_tick(deadline).map(drop).or_else(|error| if error.is_transient() { Ok(()) } else { Err(error) })
         })?;
         let (sender, stop) = crossbeam_channel::bounded(0);
         let name = ticker.name.clone();
@@ -90,61 +89,22 @@ impl<F: Fn(SystemTime) -> Result<Envelope, BoxError>> Ticker<F> {
         }
     }
 
-    /// Enqueues a tick if one is due. Returns how long to sleep.
+    /// Enqueues a tick if one is owed. Returns how long to sleep.
     fn step(&mut self) -> Result<Duration> {
-        let deadline = self.store.default_deadline();
-        let (state, now) = self.declare(deadline)?;
-        match self.schedule.next(state.handled_until, now) {
-            Next::Sleep(time) => return Ok(time),
-            Next::Enqueue(tick) if !state.paused => {
-                let task = catch_unwind(AssertUnwindSafe(|| (self.make)(tick)));
-                let task = task.unwrap_or_else(|_| Err("its closure panicked".into()));
-                let task = task.map_err(|error| Error::caused_by(ErrorKind::Callback, error))?;
-                self.store.tick(self.store.default_deadline(), &self.name, &self.schedule, tick, task)?;
-            }
-            Next::Enqueue(_) | Next::Restart => {
-                self.store.declare_schedule(deadline, &self.name, &self.schedule, Some(state.handled_until), now)?;
-            }
+        let Some((tick, due_in)) = self.next_tick(self.store.default_deadline())? else { return Ok(LONGEST_SLEEP) };
+        if due_in.is_zero() {
+            let task = catch_unwind(AssertUnwindSafe(|| (self.make)(tick)));
+            let task = task.unwrap_or_else(|_| Err("its closure panicked".into()));
+            let task = task.map_err(|error| Error::caused_by(ErrorKind::Callback, error))?;
+            self.store.tick(&self.name, &self.schedule, tick, task)?;
         }
-        Ok(Duration::ZERO)
+        Ok(due_in)
     }
 
-    /// Returns the schedule's state and the database's time, after recording the rule if that is needed.
-    ///
-    /// A process records its rule once. Otherwise two versions of a program would take turns at it
-    /// during a deployment, and each turn would drop the ticks that were owed.
-    fn declare(&mut self, deadline: Deadline<'_>) -> Result<(Declaration, SystemTime)> {
-        loop {
-            let (state, now) = self.store.declaration(deadline, &self.name)?;
-            let (seen, start) = match state {
-                None => (None, now),
-                Some(state) if state.stored => {
-                    return Err(Error::invalid("a stored schedule has that name; remove it, or use another name"));
-                }
-                Some(state) if self.declared || self.is_recorded(&state) => {
-                    self.declared = true;
-                    return Ok((state, now));
-                }
-                Some(state) if self.has_same_rule(&state) => (Some(state.handled_until), state.handled_until),
-                // The ticks that a new rule would have had in the past were never owed.
-                Some(state) => (Some(state.handled_until), state.handled_until.max(now)),
-            };
-            self.declared |= self.store.declare_schedule(deadline, &self.name, &self.schedule, seen, start)?;
-        }
-    }
-
-    fn is_recorded(&self, state: &Declaration) -> bool {
-        state.rule == self.schedule.text()
-            && state.missed == self.schedule.missed
-            && state.skip_while_unfinished == self.schedule.skip_while_unfinished
-    }
-
-    fn has_same_rule(&self, state: &Declaration) -> bool {
-        if state.rule == RuleText::default() {
-            // Release 0.1.0 recorded no rule, so the only evidence is whether its last tick fits this one.
-            return self.schedule.latest(state.handled_until) == Some(state.handled_until);
-        }
-        state.rule == self.schedule.text()
+    fn next_tick(&mut self, deadline: Deadline<'_>) -> Result<Option<(SystemTime, Duration)>> {
+        let next = self.store.next_declared_tick(deadline, &self.name, &self.schedule, !self.declared)?;
+        self.declared = true;
+        Ok(next)
     }
 }
 

@@ -8,12 +8,6 @@ use crate::bounds::check_span;
 use crate::error::{Error, Result};
 use crate::time::CENTURY;
 
-/// Ticks that are later than this were missed rather than delayed. `advance_schedule` has the same value.
-const CATCH_UP: Duration = Duration::from_secs(60);
-
-/// A clock that goes back by less than this is waited for, so that no tick is enqueued twice.
-const CLOCK_TOLERANCE: Duration = Duration::from_secs(60);
-
 /// When a periodic task ticks, by the database's clock.
 ///
 /// Declare it in code with [`Broker::schedule`](crate::Broker::schedule), or store it in the database with
@@ -79,14 +73,6 @@ pub(crate) struct CronFields {
     pub years: Option<Vec<i32>>,
 }
 
-#[derive(Debug, PartialEq)]
-pub(super) enum Next {
-    Enqueue(SystemTime),
-    Sleep(Duration),
-    /// Forget the ticks that are owed, and count from the present time.
-    Restart,
-}
-
 impl Schedule {
     fn new(rule: Rule) -> Self {
         Self { rule, missed: MissedTicks::default(), skip_while_unfinished: false }
@@ -137,23 +123,18 @@ impl Schedule {
     }
 
     /// The first tick after `time`, or `None` if there are no more.
+    ///
+    /// This is a preview. The server decides the real ticks, with its own time zone data.
     pub fn tick_after(&self, time: SystemTime) -> Option<SystemTime> {
-        match &self.rule {
-            Rule::Every(interval) => self.latest(time)?.checked_add(*interval),
-            #[cfg(feature = "cron")]
-            Rule::Cron(cron) => cron.after(time),
-        }
-    }
-
-    /// The last tick at or before `time`.
-    pub(super) fn latest(&self, time: SystemTime) -> Option<SystemTime> {
         match &self.rule {
             Rule::Every(interval) => {
                 let past = time.duration_since(UNIX_EPOCH).ok()?.as_nanos().checked_rem(interval.as_nanos())?;
-                Some(time - Duration::from_nanos(past.try_into().ok()?))
+                time.checked_add(
+                    *interval - Duration::new((past / 1_000_000_000) as u64, (past % 1_000_000_000) as u32),
+                )
             }
             #[cfg(feature = "cron")]
-            Rule::Cron(cron) => cron.latest(time),
+            Rule::Cron(cron) => cron.after(time),
         }
     }
 
@@ -177,24 +158,6 @@ impl Schedule {
             #[cfg(feature = "cron")]
             Rule::Cron(cron) => cron.fields(),
         }
-    }
-
-    /// What to do at `now`, given that the ticks up to `handled_until` were enqueued or skipped.
-    pub(super) fn next(&self, handled_until: SystemTime, now: SystemTime) -> Next {
-        if handled_until > now + CLOCK_TOLERANCE && self.tick_after(now).is_some_and(|tick| tick < handled_until) {
-            // The clock was set back, and waiting for it to catch up would leave out ticks.
-            return Next::Restart;
-        }
-        let Some(oldest) = self.tick_after(handled_until) else { return Next::Sleep(CENTURY) };
-        if let Err(early) = now.duration_since(oldest) {
-            return Next::Sleep(early.duration());
-        }
-        let was_missed = |tick: SystemTime| tick + CATCH_UP < now;
-        if !was_missed(oldest) || self.missed == MissedTicks::All {
-            return Next::Enqueue(oldest);
-        }
-        let latest = self.latest(now).map_or(oldest, |latest| latest.max(oldest));
-        if was_missed(latest) && self.missed == MissedTicks::Skip { Next::Restart } else { Next::Enqueue(latest) }
     }
 }
 
@@ -223,43 +186,5 @@ impl FromStr for MissedTicks {
         policies
             .find(|policy| policy.as_str().eq_ignore_ascii_case(text.trim()))
             .ok_or_else(|| Error::invalid(format!("{text:?} is no policy for missed ticks; use latest, all or skip")))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn at(second: u64) -> SystemTime {
-        UNIX_EPOCH + Duration::from_secs(second)
-    }
-
-    fn every(seconds: u64) -> Schedule {
-        Schedule::every(Duration::from_secs(seconds))
-    }
-
-    #[test]
-    fn delayed_ticks_all_come_and_missed_ones_collapse() {
-        let schedule = every(10);
-        assert_eq!(schedule.next(at(1003), at(1004)), Next::Sleep(Duration::from_secs(6)));
-        assert_eq!(schedule.next(at(1000), at(1010)), Next::Enqueue(at(1010)));
-        assert_eq!(schedule.next(at(1000), at(1070)), Next::Enqueue(at(1010)));
-        assert_eq!(schedule.next(at(1000), at(1075)), Next::Enqueue(at(1070)));
-        assert!(matches!(Schedule::every(Duration::MAX).next(at(5), at(9)), Next::Sleep(_)));
-    }
-
-    #[test]
-    fn missed_ticks_can_all_be_enqueued_or_be_skipped() {
-        assert_eq!(every(100).missed_ticks(MissedTicks::All).next(at(1000), at(5090)), Next::Enqueue(at(1100)));
-        let skipping = every(100).missed_ticks(MissedTicks::Skip);
-        assert_eq!(skipping.next(at(1000), at(5090)), Next::Restart);
-        assert_eq!(skipping.next(at(1000), at(5030)), Next::Enqueue(at(5000)));
-    }
-
-    #[test]
-    fn a_clock_that_went_back_is_waited_for_only_if_that_is_brief_or_costs_no_tick() {
-        assert_eq!(every(10).next(at(1000), at(950)), Next::Sleep(Duration::from_secs(60)));
-        assert_eq!(every(1000).next(at(2000), at(1700)), Next::Sleep(Duration::from_secs(1300)));
-        assert_eq!(every(10).next(at(2000), at(1700)), Next::Restart);
     }
 }

@@ -3,6 +3,6 @@
 mod api;
 mod health;
 mod migrate;
-mod upgrade;
+mod script;
 
 pub use health::Health;

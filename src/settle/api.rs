@@ -11,7 +11,7 @@ use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::broker::Kind;
 use crate::db::Deadline;
 use crate::error::{Error, ErrorKind, Result};
-use crate::lease::{AckTransaction, Claim, RenewResult, Staged, Stop};
+use crate::lease::{AckTransaction, Claim, Staged, Stop};
 use crate::store::Store;
 use crate::task::{Envelope, Failed};
 
@@ -137,11 +137,7 @@ impl<K: Kind> Claim<K> {
     pub fn extend(&self, time: Duration) -> Result<()> {
         let sent = Instant::now();
         self.apply("extending", SettleResult::Done, |store| {
-            Ok(match store.extend(self.lease.receipt, time)? {
-                RenewResult::Extended => SettleResult::Done,
-                RenewResult::Lost => SettleResult::Lost,
-                _ => SettleResult::Unknown,
-            })
+            Ok(if store.extend(self.lease.receipt, time)? { SettleResult::Done } else { SettleResult::Lost })
         })?;
         self.lease.extended(sent, time);
         Ok(())
@@ -171,7 +167,7 @@ impl<K: Kind> Claim<K> {
         }
     }
 
-    /// Runs `change` against the store, and turns a lost lease or an unknown result into an error.
+    /// Runs `change` against the store, and turns a lost lease into an error.
     pub(crate) fn apply(
         &self,
         verb: &str,
@@ -181,7 +177,6 @@ impl<K: Kind> Claim<K> {
         let Some(queue) = &self.queue else { return Ok(if_detached) };
         let error = match change(queue.store()) {
             Ok(SettleResult::Lost) => Error::new(ErrorKind::LeaseLost, "it was settled, cancelled or claimed again"),
-            Ok(SettleResult::Unknown) => Error::unknown_reply(),
             Ok(result) => return Ok(result),
             Err(error) => error,
         };

@@ -47,7 +47,7 @@ impl Store {
                 ];
                 let sql = format!(
                     "SELECT outcome, CASE WHEN outcome IN ('retry', 'dead') THEN {enqueue} END \
-                     FROM pgwake.settle_part({}) outcome",
+                     FROM pgwake.settle_batch_part({}) outcome",
                     arguments.join(", ")
                 );
                 schema.query_one(connection, &sql, &params.list())
@@ -59,7 +59,7 @@ impl Store {
                 }
                 row => row,
             }?;
-            let mut results = [SettleResult::parse(column(&row, 0)?).fail_if_locked()?];
+            let mut results = [SettleResult::parse(column(&row, 0)?)?.fail_if_locked()?];
             schema.resolve_doubts(connection, &[&sent], &mut results)?;
             Ok(results[0])
         };

@@ -53,20 +53,19 @@ pub(crate) enum SettleResult {
     Lost,
     /// Another transaction has the row locked, so nothing was done.
     Locked,
-    /// The result is not known. Either the server could not be asked, or its schema is newer than this
-    /// library and answered with a word or state that is new.
+    /// The server could not be asked, so the result is not known.
     Unknown,
 }
 
 impl SettleResult {
-    pub(crate) fn parse(word: &str) -> Self {
+    pub(crate) fn parse(word: &str) -> Result<Self> {
         match word {
-            "done" => Self::Done,
-            "retry" => Self::Retry,
-            "dead" => Self::Dead,
-            "lost" => Self::Lost,
-            "locked" => Self::Locked,
-            _ => Self::Unknown,
+            "done" => Ok(Self::Done),
+            "retry" => Ok(Self::Retry),
+            "dead" => Ok(Self::Dead),
+            "lost" => Ok(Self::Lost),
+            "locked" => Ok(Self::Locked),
+            _ => Err(Error::unexpected(word)),
         }
     }
 
@@ -148,10 +147,8 @@ impl Settlement {
         }
     }
 
-    /// Infers what an earlier try did from the name of the task's present state. `None` means that the
-    /// task is no longer stored.
-    pub(super) fn infer_result(&self, state: Option<&str>) -> SettleResult {
-        let Ok(state) = state.map(str::parse).transpose() else { return SettleResult::Unknown };
+    /// Infers what an earlier try did from the task's present state. `None` means that the task is no longer stored.
+    pub(super) fn infer_result(&self, state: Option<State>) -> SettleResult {
         match (&self.action, state) {
             (_, None | Some(State::Done)) if self.unless_acked => SettleResult::Done,
             _ if self.unless_acked && !self.is_in_doubt() => SettleResult::Lost,
@@ -203,13 +200,5 @@ mod tests {
         lease.mark_maybe_acked();
         assert!(lease.settlement(Action::Ack { result: None }).is_in_doubt());
         assert!(!lease.settlement(Action::Release { delay: Duration::ZERO }).is_in_doubt());
-    }
-
-    #[test]
-    fn a_word_or_state_from_a_newer_schema_is_not_a_lost_lease() {
-        assert_eq!(["lost", "parked"].map(SettleResult::parse), [SettleResult::Lost, SettleResult::Unknown]);
-        let ack = Settlement::new(Receipt { id: 1, token: 2 }, 1.into(), Action::Ack { result: None });
-        let results = [None, Some("ready"), Some("parked")].map(|state| ack.infer_result(state));
-        assert_eq!(results, [SettleResult::Done, SettleResult::Lost, SettleResult::Unknown]);
     }
 }

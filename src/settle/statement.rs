@@ -13,7 +13,7 @@ use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency
 use crate::enqueue::{Locks, enqueue_call};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Schema, Store, sparse, split_replies};
-use crate::task::{Envelope, TaskId};
+use crate::task::{Envelope, State, TaskId};
 
 /// The shared statement that settles many claims.
 pub(crate) struct Settler(pub Schema);
@@ -27,7 +27,7 @@ impl Settler {
     ) -> Result<Row> {
         self.0.query_one(
             connection,
-            "SELECT pgwake.settle($1, $2, $3, $4, $5, $6, $7)",
+            "SELECT pgwake.settle_many($1, $2, $3, $4, $5, $6, $7)",
             &[
                 (&all.iter().map(|settlement| settlement.receipt.id).collect::<Vec<_>>(), Type::INT8_ARRAY),
                 (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
@@ -57,7 +57,7 @@ impl Statement for Settler {
         let Some(words) = column::<Option<Vec<&str>>>(&row, 0)? else {
             return Ok(split_replies(requests, std::iter::repeat(SettleResult::Done)));
         };
-        let mut results = Vec::from_iter(words.into_iter().map(SettleResult::parse));
+        let mut results = words.into_iter().map(SettleResult::parse).collect::<Result<Vec<_>>>()?;
         self.0.resolve_doubts(connection, &all, &mut results)?;
         Ok(split_replies(requests, results))
     }
@@ -68,12 +68,11 @@ impl Statement for Settler {
 }
 
 impl Schema {
-    /// The names of the stored tasks' states. They are not parsed, because a newer schema may have more states.
-    pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, String>> {
+    /// The states of those of the tasks that are stored.
+    pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, State>> {
         let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
-        let rows =
-            self.query(connection, "SELECT id, state FROM pgwake.inspect($1, 0)", &[(&ids, Type::INT8_ARRAY)])?;
-        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column(row, 1)?))).collect()
+        let rows = self.query(connection, "SELECT id, state FROM pgwake.states_of($1)", &[(&ids, Type::INT8_ARRAY)])?;
+        rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column::<&str>(row, 1)?.parse()?))).collect()
     }
 
     /// Handles lost replies. A settlement that is in doubt may find its claim gone because its own earlier
@@ -93,7 +92,7 @@ impl Schema {
         // The other settlements have committed by now, so a failure here loses their reply.
         let states = self.states(connection, &ids).map_err(Error::in_doubt)?;
         for (settlement, result) in doubtful {
-            *result = settlement.infer_result(states.get(&settlement.last).map(String::as_str));
+            *result = settlement.infer_result(states.get(&settlement.last).copied());
         }
         Ok(())
     }
@@ -150,10 +149,10 @@ impl Store {
             let [id, token, result] = ack_params(&mut params, &sent);
             let sql = format!(
                 "SELECT result, CASE WHEN result = 'done' THEN {enqueue} END \
-                 FROM pgwake.settle_one({id}, {token}, 'ack', NULL, NULL, {result}, false) result"
+                 FROM pgwake.ack_claim({id}, {token}, {result}, false) result"
             );
             let row = schema.query_one(connection, &sql, &params.list())?;
-            let mut results = [SettleResult::parse(column(&row, 0)?).fail_if_locked()?];
+            let mut results = [SettleResult::parse(column(&row, 0)?)?.fail_if_locked()?];
             schema.resolve_doubts(connection, &[&sent], &mut results)?;
             Ok(results[0])
         };

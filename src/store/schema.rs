@@ -59,27 +59,34 @@ impl Schema {
     /// Runs a statement, in which `pgwake.` stands for this schema.
     pub(crate) fn query(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
         self.check_once(connection)?;
-        connection.query(&self.qualify(sql), params).map_err(|error| self.explain(error))
+        connection.query(&self.qualify(sql), params).map_err(|error| self.diagnose(connection, error))
     }
 
     pub(crate) fn query_one(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Row> {
         self.check_once(connection)?;
-        connection.query_one(&self.qualify(sql), params).map_err(|error| self.explain(error))
+        self.query_public(connection, sql, params)
+    }
+
+    /// Runs a statement that uses only the public SQL interface, which every later format keeps.
+    pub(crate) fn query_public(&self, connection: &mut Connection, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+        connection.query_one(&self.qualify(sql), params).map_err(|error| self.diagnose(connection, error))
     }
 
     /// Runs a statement that yields one row on the caller's own connection.
     pub(crate) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
-        db::query(client, &self.qualify(sql), params).map_err(|error| self.explain(error))
+        // The caller's transaction is aborted by now, so the schema cannot be asked which of the two is too old.
+        let advice = "the schema is missing or has another format; run `pgwake migrate`, or upgrade this program";
+        db::query(client, &self.qualify(sql), params)
+            .map_err(|error| if is_missing(&error) { error.explained(ErrorKind::Schema, advice) } else { error })
     }
 
-    /// Reads the stored format, or 0 if the schema is not installed. A format too new for this library is an error.
+    /// Reads the stored format, or 0 if the schema is not installed. A newer format than this library's is an error.
     pub(crate) fn version(&self, connection: &mut Connection) -> Result<i32> {
-        let row = match connection.query_one(&self.qualify("SELECT * FROM pgwake.schema_version()"), &[]) {
-            Err(error) if is_missing(&error) => return Ok(0),
-            row => row?,
+        let version = match connection.query_one(&self.qualify("SELECT version FROM pgwake.schema_version()"), &[]) {
+            Err(error) if is_missing(&error) => 0,
+            row => column(&row?, 0)?,
         };
-        let (version, oldest_client): (i32, i32) = (column(&row, 0)?, column(&row, 1)?);
-        if oldest_client > FORMAT {
+        if version > FORMAT {
             let name = &self.name;
             let problem = format!("schema {name:?} has format {version}, which is newer than this program's {FORMAT}");
             return Err(Error::new(ErrorKind::Schema, format!("{problem}; upgrade pgwake")));
@@ -88,13 +95,12 @@ impl Schema {
     }
 
     pub(crate) fn check(&self, connection: &mut Connection) -> Result<()> {
-        match self.version(connection)? {
-            FORMAT.. => Ok(()),
-            0 => Err(self.needs_migration(Error::invalid(format!("schema {:?} is not installed", self.name)))),
-            old => {
-                Err(self.needs_migration(Error::invalid(format!("schema {:?} has the older format {old}", self.name))))
-            }
-        }
+        let problem = match self.version(connection)? {
+            FORMAT => return Ok(()),
+            0 => format!("schema {:?} is not installed", self.name),
+            old => format!("schema {:?} has the older format {old}", self.name),
+        };
+        Err(Error::new(ErrorKind::Schema, format!("{problem}; call Broker::migrate, or run `pgwake migrate`")))
     }
 
     fn check_once(&self, connection: &mut Connection) -> Result<()> {
@@ -109,12 +115,15 @@ impl Schema {
         sql.replace("pgwake.", &self.prefix)
     }
 
-    fn explain(&self, error: Error) -> Error {
-        if is_missing(&error) { self.needs_migration(error) } else { error }
-    }
-
-    fn needs_migration(&self, error: Error) -> Error {
-        error.explained(ErrorKind::Schema, "call Broker::migrate, or run `pgwake migrate`")
+    /// A missing function usually means that the schema has changed since this connection checked it. The version is read
+    /// again, because the advice for a newer schema is the opposite of that for an older one.
+    fn diagnose(&self, connection: &mut Connection, error: Error) -> Error {
+        if !is_missing(&error) {
+            return error;
+        }
+        connection.schema_checked = false;
+        let is_damaged = || error.explained(ErrorKind::Schema, "the schema has been changed by hand");
+        self.check(connection).map_or_else(Error::before_sending, |()| is_damaged())
     }
 }
 

@@ -21,18 +21,10 @@ impl Headers {
         Self(BTreeMap::new())
     }
 
-    /// Reads the stored form, in which names and values alternate.
+    /// Reads a list in which names and values alternate.
     pub fn from_pairs(parts: Vec<String>) -> Self {
         let mut parts = parts.into_iter();
         Self(std::iter::from_fn(|| parts.next().zip(parts.next())).collect())
-    }
-
-    /// The stored form as an array literal, or `None` if there are no headers. A statement carries each
-    /// task's headers as one text, because an array of arrays cannot be ragged.
-    pub fn to_array_literal(&self) -> Option<String> {
-        let quote = |part: &str| format!("\"{}\"", part.replace('\\', r"\\").replace('"', "\\\""));
-        let parts = Vec::from_iter(self.iter().flat_map(|(name, value)| [quote(name), quote(value)]));
-        (!parts.is_empty()).then(|| format!("{{{}}}", parts.join(",")))
     }
 
     pub fn insert(&mut self, name: String, value: String) {

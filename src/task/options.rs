@@ -36,7 +36,7 @@ pub(crate) struct Options {
     pub expiry: Option<Expiry>,
     pub group: Option<GroupId>,
     pub after_group: Option<GroupId>,
-    pub require_success: bool,
+    pub require_success: Option<bool>,
     /// A group that is created by the statement which enqueues this task.
     pub new_group: Option<Box<GroupRecord>>,
 }
@@ -59,7 +59,7 @@ static NO_OPTIONS: Options = Options {
     expiry: None,
     group: None,
     after_group: None,
-    require_success: false,
+    require_success: None,
     new_group: None,
 };
 
@@ -128,15 +128,17 @@ impl NewTask {
         self.with(|options| options.group = Some(group))
     }
 
-    /// Holds the task back until a group is closed and all its members have finished.
+    /// Holds the task back until a group is closed and all its members are done.
     pub fn after_group(self, group: GroupId) -> Self {
         self.with(|options| options.after_group = Some(group))
     }
 
-    /// Whether a task that [follows a group](Self::after_group) is cancelled unless every member is done.
-    /// By default it runs however they ended.
+    /// Whether a task that [follows a group](Self::after_group) runs only once every member is done. The default is `true`.
+    ///
+    /// It then waits for the retry of a dead member, and is cancelled if the group is cancelled or a member is cancelled,
+    /// expires or is purged. With `false` it runs however the members ended.
     pub fn require_success(self, required: bool) -> Self {
-        self.with(|options| options.require_success = required)
+        self.with(|options| options.require_success = Some(required))
     }
 
     pub(crate) fn creating_group(self, record: GroupRecord) -> Self {
@@ -170,7 +172,9 @@ impl NewTask {
             OnDuplicate::Replace if options.group.or(options.after_group).is_some() => {
                 "on_duplicate Replace cannot be combined with group or after_group"
             }
-            _ if options.require_success && options.after_group.is_none() => "require_success needs an after_group",
+            _ if options.require_success == Some(true) && options.after_group.is_none() => {
+                "require_success needs an after_group"
+            }
             _ => return Ok(()),
         };
         Err(Error::invalid(problem))

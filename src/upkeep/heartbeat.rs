@@ -136,7 +136,7 @@ impl Store {
         };
         let (schema, now) = (self.schema.clone(), Instant::now());
         let delete = move |connection: &mut Connection, _| {
-            schema.query(connection, "SELECT pgwake.delete_heartbeat($1)", &[(&id, Type::INT8)]).map(drop)
+            schema.query(connection, "SELECT pgwake.remove_heartbeat($1)", &[(&id, Type::INT8)]).map(drop)
         };
         let deadline = Deadline { deadline: now, grace: end.saturating_duration_since(now), interrupt: None };
         if let Err(error) = self.pool.run(deadline, Retry::Harmless, Urgency::Normal, delete) {

@@ -128,9 +128,9 @@ impl Injector {
             Fault::Cut => participant.proxy().cut(),
             Fault::Switchover | Fault::KillLeader | Fault::FreezeLeader => unreachable!("{fault:?} needs a cluster"),
             // Whichever the participant's role, one of these is a write that it makes.
-            Fault::LoseReply => {
-                [".settle(", ".enqueue_"].iter().for_each(|sql| participant.proxy().trap(sql, LinkFault::LoseReply))
-            }
+            Fault::LoseReply => [".settle_many(", ".enqueue_"]
+                .iter()
+                .for_each(|sql| participant.proxy().trap(sql, LinkFault::LoseReply)),
         }
         Ok(())
     }

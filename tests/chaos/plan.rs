@@ -33,14 +33,13 @@ pub const TABLES: &str = "
     DECLARE
         millis bigint := floor(extract(epoch FROM NEW.ticked_at) * 1000);
     BEGIN
-        INSERT INTO public.ticks VALUES
-            (TG_ARGV[0]::bigint, CASE TG_TABLE_NAME WHEN 'schedule' THEN millis ELSE millis % 86400000 END);
+        INSERT INTO public.ticks VALUES (TG_ARGV[0]::bigint, CASE WHEN NEW.payload IS NULL THEN millis ELSE millis % 86400000 END);
         RETURN NULL;
     END $$;
     CREATE TRIGGER note_tick AFTER UPDATE ON pgwake.schedule FOR EACH ROW
-        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at) EXECUTE FUNCTION note_tick(9);
-    CREATE TRIGGER note_tick AFTER UPDATE ON pgwake.stored_schedule FOR EACH ROW
-        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at) EXECUTE FUNCTION note_tick(10)";
+        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at AND NEW.payload IS NULL) EXECUTE FUNCTION note_tick(9);
+    CREATE TRIGGER note_stored_tick AFTER UPDATE ON pgwake.schedule FOR EACH ROW
+        WHEN (NEW.ticked_at IS DISTINCT FROM OLD.ticked_at AND NEW.payload IS NOT NULL) EXECUTE FUNCTION note_tick(10)";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {

@@ -13,7 +13,7 @@ fn a_group_is_opened_filled_closed_awaited_and_repaired() {
     let cli = Cli::new();
     let id = open(&cli, "--name import --keep 1h");
     cli.ok(&format!("enqueue q good bad --max-attempts 1 --group {id}"));
-    cli.ok(&format!("enqueue next summary --after-group {id}"));
+    cli.ok(&format!("enqueue next summary --after-group {id} --even-if-failed"));
     cli.ok(&format!("enqueue next publish --after-group {id} --require-success"));
     assert!(cli.ok("group list").lines().nth(1).unwrap().contains("open"));
     cli.run(&format!("group close {id}")).exits(0).says("closed group");
@@ -24,7 +24,7 @@ fn a_group_is_opened_filled_closed_awaited_and_repaired() {
     waiter.finish().exits(3).says("1 of 2 done, 1 dead");
     assert_eq!(
         cli.db.value::<String>("SELECT string_agg(state, ' ' ORDER BY id) FROM pgwake.tasks"),
-        "dead ready cancelled"
+        "dead ready scheduled"
     );
     assert!(cli.ok(&format!("group failures {id}")).contains("bad"));
     let shown = cli.run(&format!("group show {id} --json")).exits(0).json().remove(0);

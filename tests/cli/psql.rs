@@ -73,7 +73,7 @@ impl Bench {
         pgwake::Broker::connect(&server.url()).unwrap().migrate().unwrap();
         // Each enqueue then records whether its own connection was encrypted.
         let probe = "CREATE FUNCTION public.link() RETURNS text RETURN \
-                     (SELECT concat(user, ' ', ssl) FROM pg_stat_ssl WHERE pid = pg_backend_pid()); \
+                     (SELECT concat(session_user, ' ', ssl) FROM pg_stat_ssl WHERE pid = pg_backend_pid()); \
                      ALTER TABLE pgwake.work ADD COLUMN link text DEFAULT public.link()";
         server.client().batch_execute(probe).unwrap();
         server.authenticate(&[

@@ -31,7 +31,7 @@ fn a_schedule_is_set_listed_paused_run_and_removed() {
     assert_eq!(json!(fields), json!([true, "all", null, id]));
 
     cli.ok("schedule resume yearly");
-    cli.db.execute("UPDATE pgwake.stored_schedule SET next_tick = now() - interval '1 hour'");
+    cli.db.execute("UPDATE pgwake.schedule SET next_tick = now() - interval '1 hour'");
     assert!(cli.ok("schedule list").contains("overdue: no worker"));
     cli.ok("schedule remove yearly");
     for command in ["pause", "resume", "run", "remove"] {

@@ -92,7 +92,7 @@ fn many_acks_have_one_deadline() {
         tasks.iter().for_each(|task| task.set_result("a result takes a statement of its own").unwrap());
         tasks
     };
-    stall_each_statement(".settle(", claim_two, |broker, tasks| {
+    stall_each_statement(".settle_many(", claim_two, |broker, tasks| {
         broker.queue("q")?.ack_many(tasks).into_iter().collect()
     });
 }

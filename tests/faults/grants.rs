@@ -11,10 +11,12 @@ const MANUAL: &str = include_str!("../../docs/operations.md");
 
 /// The manual's statements for a role, made to fit this test's schema.
 fn grants(db: &Db, role: &str) -> Vec<String> {
-    let lines = MANUAL.lines().filter(|line| line.ends_with(&format!(" {role};")));
+    let lines =
+        MANUAL.lines().filter(|line| line.ends_with(&format!(" {role};")) || line.ends_with(&format!("'{role}');")));
     let fit = |line: &str| {
         let line = db.sql(line).replace("SCHEMA pgwake", &format!("SCHEMA {}", db.schema));
-        line.replace(&format!(" {role};"), &format!(" {}_{role}", db.schema))
+        let name = format!("{}_{role}", db.schema);
+        line.replace(&format!(" {role};"), &format!(" {name}")).replace(&format!("'app_{role}'"), &format!("'{name}'"))
     };
     lines.map(fit).collect()
 }
@@ -60,7 +62,7 @@ fn a_producer_can_enqueue_and_cannot_read_or_take_tasks() {
     denied(queue.pause());
     assert!(queue.enqueue(NewTask::new("b").dedup_key("a").on_duplicate(OnDuplicate::Replace)).unwrap().has_replaced());
 
-    db.execute("UPDATE pgwake.dedup SET finished = true, window_end = now()");
+    db.execute("UPDATE pgwake.dedup SET forget_at = now(), window_end = now()");
     assert!(queue.enqueue(once).unwrap().is_new());
     let _periodic = producer.schedule("s", Schedule::every(ms(100)), move |_| Ok(queue.envelope("tick"))).unwrap();
     crate::support::eventually("it ticks", || db.count("tasks WHERE payload = 'tick'") > 0);
@@ -113,36 +115,16 @@ fn a_role_without_grants_can_enqueue_through_a_definers_function() {
 }
 
 #[test]
-fn a_worker_with_only_the_grants_of_the_first_release_serves_a_new_schema() {
-    let (db, _) = installed();
-    let (schema, role) = (&db.schema, format!("{}_old", db.schema));
-    db.execute(&format!(
-        "CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT USAGE ON pgwake.task_id TO {role};
-         GRANT SELECT, INSERT, UPDATE, DELETE ON pgwake.work, pgwake.message, pgwake.finished, pgwake.dedup, pgwake.dispatch TO {role};
-         GRANT SELECT ON pgwake.queue, pgwake.tasks TO {role}"
-    ));
-    let worker = db.builder_at(&format!("{}?user={role}", db.server.url())).connect().unwrap();
-    let (queue, keyed) = (worker.queue("q").unwrap(), worker.keyed_queue("k").unwrap());
-    queue.enqueue_many([NewTask::new("a"), NewTask::new("b").keep(ms(1)).dedup_key("b"), NewTask::new("c")]).unwrap();
-    keyed.enqueue("key", "d").unwrap();
-    assert_eq!(queue.describe().unwrap().backlog(), 3);
-    fetch(&queue).fail_permanently("no").unwrap();
-    fetch(&keyed).ack().unwrap();
-    let last = pgwake::Worker::builder(&queue).run_until_empty(|_| Ok(())).unwrap();
-    assert_eq!(last.count(pgwake::Ending::Done), 2);
-    db.execute(&format!("SET ROLE {role}; SELECT pgwake.maintain('{{q}}')"));
-
-    let replace = NewTask::new("e").dedup_key("e").on_duplicate(OnDuplicate::Replace);
-    denied(queue.enqueue_many([replace.clone(), replace]));
-}
-
-#[test]
 fn each_role_can_do_its_part_in_a_group() {
     let (db, _) = installed();
     let [producer, worker, operator] = ["producer", "worker", "operator"].map(|role| log_in(&db, role));
     let (group, queue) = (producer.open_group().unwrap(), producer.queue("q").unwrap());
     queue.enqueue(NewTask::new("member").group(group.id())).unwrap();
-    producer.keyed_queue("k").unwrap().enqueue("key", NewTask::new("follower").after_group(group.id())).unwrap();
+    producer
+        .keyed_queue("k")
+        .unwrap()
+        .enqueue("key", NewTask::new("follower").after_group(group.id()).require_success(false))
+        .unwrap();
     group.close().unwrap();
     denied(group.cancel());
 

@@ -60,15 +60,15 @@ fn state_and_attempt(db: &Db, id: TaskId) -> (State, u32) {
 fn a_worker_whose_acks_fail_claims_nothing_until_they_succeed() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
-    fail_all(&proxy, ".settle(");
+    fail_all(&proxy, ".settle_many(");
     db.queue().enqueue("finished").unwrap();
     let watched = Watched::start(&broker.queue("q").unwrap());
     watched.let_go.send(()).unwrap();
-    eventually("the ack is sent again", || proxy.count(".settle(") >= 2);
+    eventually("the ack is sent again", || proxy.count(".settle_many(") >= 2);
 
     let next = db.queue().enqueue("next").unwrap().id();
-    let tries = proxy.count(".settle(");
-    eventually("the ack is sent four more times", || proxy.count(".settle(") >= tries + 4);
+    let tries = proxy.count(".settle_many(");
+    eventually("the ack is sent four more times", || proxy.count(".settle_many(") >= tries + 4);
     assert_eq!(state_and_attempt(&db, next), (State::Ready, 0));
     proxy.clear_traps();
     watched.finish(2);
@@ -79,7 +79,7 @@ fn a_worker_whose_renewals_fail_does_not_take_its_lapsed_leases_for_crashes() {
     let db = Db::new();
     let proxy = Proxy::start(db.server.port());
     let broker = db.builder_at(&proxy.url()).poll_backoff(pgwake::Backoff::fixed(ms(50))).connect().unwrap();
-    fail_all(&proxy, ".renew(");
+    fail_all(&proxy, ".renew_leases(");
     let held = db.queue().enqueue(NewTask::new("held").max_attempts(1)).unwrap().id();
     let watched = Watched::start(&broker.queue("q").unwrap().with_lease(ms(1500)));
     watched.await_start();

@@ -35,7 +35,7 @@ impl Case {
     /// Makes `end` meet the fault. It fetches first, since a slow claim is given back with the same statement.
     fn settling<K: Kind, T>(&self, queue: &Queue<K>, end: impl FnOnce(Claim<K>) -> T) -> T {
         let claim = fetch(queue);
-        self.breaking(".settle(", || end(claim))
+        self.breaking(".settle_many(", || end(claim))
     }
 }
 
@@ -84,7 +84,7 @@ fn a_hand_off_is_retried_and_enqueues_once() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
         let next = case.broker.queue("next").unwrap().envelope("b");
-        case.breaking(".settle_one(", || fetch(queue).ack_with([next])).unwrap();
+        case.breaking(".ack_claim(", || fetch(queue).ack_with([next])).unwrap();
         assert_eq!((case.db.count("tasks"), case.db.count("tasks WHERE queue = 'next'")), (1, 1));
     }
     everywhere!(check);
@@ -94,7 +94,7 @@ fn a_hand_off_is_retried_and_enqueues_once() {
 fn a_workers_ack_is_retried() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
-        let worker = case.breaking(".settle(", || {
+        let worker = case.breaking(".settle_many(", || {
             let worker = Worker::builder(queue).start(|_: &Claim<K>| Ok(())).unwrap();
             assert!(worker.wait_until_empty(LONG).unwrap());
             worker
@@ -125,7 +125,7 @@ fn an_enqueue_says_that_its_outcome_is_unknown_and_a_dedup_key_settles_it() {
 fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
-        let claim = case.breaking(".claim_v2(", || fetch(&queue.clone().with_lease(ms(300))));
+        let claim = case.breaking(".poll(", || fetch(&queue.clone().with_lease(ms(300))));
         assert_eq!(claim.attempt(), 1 + u32::from(case.fault == Fault::LoseReply));
         claim.ack().unwrap();
     }
@@ -136,7 +136,7 @@ fn a_claim_whose_reply_is_lost_comes_again_with_its_lease() {
 fn a_purge_is_finished_and_counts_exactly() {
     fn check<K: Kind>(case: &Case, queue: &Queue<K>, enqueue: Enqueue<'_>) {
         enqueue(NewTask::new("a")).unwrap();
-        let count = case.breaking(".purge(", || queue.purge(State::Ready)).unwrap();
+        let count = case.breaking(".repair_tasks(", || queue.purge(State::Ready)).unwrap();
         assert_eq!((count, case.db.count("tasks")), (1, 0));
     }
     everywhere!(check);
@@ -167,11 +167,11 @@ fn a_retried_ack_does_not_take_anothers_progress_for_its_own() {
     let batch = fetch(&broker.keyed_queue("k").unwrap());
     assert_eq!(batch.messages().len(), 2);
     // The first round of upkeep would otherwise be what stalls on the only connection.
-    eventually("upkeep has run", || proxy.count(".maintain(") > 0);
+    eventually("upkeep has run", || proxy.count(".do_upkeep(") > 0);
     proxy.await_quiet();
     proxy.stall();
     let acker = thread::spawn(|| batch.ack());
-    eventually("the ack is sent", || proxy.count(".settle(") > 0);
+    eventually("the ack is sent", || proxy.count(".settle_many(") > 0);
     proxy.refuse();
 
     db.expire_leases();

@@ -162,7 +162,7 @@ fn a_client_that_vanishes_before_its_commit_does_not_keep_its_locks() {
     let broker = db.builder_at(&format!("{}{role}", proxy.url())).grace(ms(500)).connect().unwrap();
     broker.migrate().unwrap();
     db.queue().enqueue("a").unwrap();
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let queue = broker.queue("q").unwrap();
     eventually("a claim is stalled", || queue.fetch_blocking(ms(0)).is_err() && proxy.traps_sprung());
     let task = db.queue().fetch_blocking(LONG).unwrap().expect("the task stayed locked");

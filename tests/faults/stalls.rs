@@ -117,8 +117,8 @@ fn a_claim_whose_reply_comes_late_is_given_back_unspent() {
     db.keyed().enqueue("key", "a").unwrap();
     let proxy = Proxy::start(db.server.port());
     let (first, second) = (hasty(&db, &proxy), hasty(&db, &proxy));
-    proxy.trap(".claim_v2(", Fault::StallReply);
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let plain = first.queue("q").unwrap().with_lease(NEVER).fetch_blocking(ms(1000)).unwrap_err();
     let keyed = second.keyed_queue("k").unwrap().with_lease(NEVER).fetch_blocking(ms(1000)).unwrap_err();
     assert_eq!([plain.kind(), keyed.kind()], [ErrorKind::Timeout; 2]);
@@ -132,7 +132,7 @@ fn closing_ends_a_fetch_whose_query_is_stalled() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let fetcher = thread::spawn(move || queue.fetch_blocking(Duration::MAX).map(drop));
     eventually("its query is sent", || proxy.traps_sprung());
     proxy.stall();
@@ -149,7 +149,7 @@ fn shutdown_returns_while_an_ack_is_stalled() {
     let proxy = Proxy::start(db.server.port());
     let broker = db.builder_at(&proxy.url()).grace(ms(200)).connect().unwrap();
     db.queue().enqueue("a").unwrap();
-    proxy.trap(".settle(", Fault::StallReply);
+    proxy.trap(".settle_many(", Fault::StallReply);
     let worker = Worker::builder(&broker.queue("q").unwrap()).start(|_: &Task| Ok(())).unwrap();
     eventually("the ack is sent", || proxy.traps_sprung());
     proxy.stall();

@@ -24,11 +24,11 @@ fn a_key_that_is_not_utf8_is_refused_and_a_stored_one_stops_nothing() {
         assert!(pgwake::with_causes(&error).contains(&format!("{option} must be valid UTF-8")), "{error:?}");
     }
 
-    // Release 0.1.0 stored such keys.
+    // Format 1 could hold such keys.
     let queue = broker.keyed_queue("q").unwrap();
     queue.enqueue_many([("bad", "x"), ("café", "x")]).unwrap();
-    let store = |table| format!("UPDATE pgwake.{table} SET key = {bad} WHERE key = 'bad'");
-    client.batch_execute(&["work", "message"].map(store).join(";")).unwrap();
+    let store = format!("UPDATE pgwake.work SET key = {bad} WHERE key = 'bad'");
+    client.batch_execute(&store).unwrap();
     let listed = queue.list(State::Ready, 9, None).unwrap();
     assert_eq!(Vec::from_iter(listed.tasks().iter().map(|task| task.key().unwrap())), [r"caf\351", "café"]);
     assert_eq!(Worker::builder(&queue).run_until_empty(|_: &Batch| Ok(())).unwrap().count(pgwake::Ending::Done), 2);
@@ -53,17 +53,17 @@ fn a_claim_passes_over_many_poison_candidates_without_a_lock_for_each() {
     let db = Db::new();
     db.keyed().enqueue_many((0..2000).map(|key| (key.to_string(), "x"))).unwrap();
     let claim = |wanted: i32, poison: &str| {
-        format!("FROM pgwake.claim('k', true, {wanted}, 0, 0, {poison}, 7, 60, 9, 9, false, false, NULL, NULL, NULL)")
+        format!("FROM pgwake.poll('k', true, {wanted}, 0, 0, {poison}, 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)")
     };
     for _ in 0..2 {
-        while db.value(&format!("SELECT ids IS NOT NULL {}", claim(500, "NULL"))) {}
+        while db.value(&format!("SELECT ids IS NOT NULL {}", claim(500, "'any'"))) {}
         db.expire_leases();
     }
     db.keyed().enqueue("healthy", "x").unwrap();
     let mut client = db.client();
     client.batch_execute("BEGIN").unwrap();
     let keys: Vec<String> =
-        client.query_one(&db.sql(&format!("SELECT keys {}", claim(1, "false"))), &[]).unwrap().get(0);
+        client.query_one(&db.sql(&format!("SELECT keys {}", claim(1, "'none'"))), &[]).unwrap().get(0);
     assert_eq!(keys, ["healthy"]);
     assert!(locks(&mut client) < 60, "{}", locks(&mut client));
 }
@@ -111,12 +111,12 @@ fn a_poll_moves_many_long_running_tasks_out_of_the_way_and_a_release_puts_one_ba
     queue.enqueue_many((0..601).map(|_| "x")).unwrap();
     let first = fetch(&queue);
     db.execute(
-        "SELECT pgwake.claim('q', false, 600, 0, 0, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL);
+        "SELECT pgwake.poll('q', false, 600, 0, 0, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL);
          UPDATE pgwake.work SET started_at = now() - interval '2s'",
     );
     // Another broker's first poll starts at the head of the queue.
     assert!(is_empty(&db.builder().connect().unwrap().queue("q").unwrap()));
-    assert_eq!((db.count("work WHERE due_at <= now()"), db.count("tasks WHERE due_at <= now()")), (0, 601));
+    assert_eq!((db.count("work WHERE scan_at <= now()"), db.count("tasks WHERE due_at <= now()")), (0, 601));
 
     queue.enqueue("later").unwrap();
     let id = first.id();

@@ -121,9 +121,9 @@ fn a_hand_off_cancels_a_timer_or_rolls_back_with_it() {
         batch.ack_in(&mut client).unwrap();
         assert!(db.broker.cancel_in(&mut client, timer).unwrap());
         client.batch_execute(end).unwrap();
-        assert_eq!(db.count("message"), rows);
+        assert_eq!(db.count("work"), rows);
     }
-    assert_eq!(db.count("work"), 0);
+    assert_eq!(db.count("key_lease"), 0);
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn of_a_cancel_and_a_settlement_the_first_to_lock_wins() {
     thread::scope(|scope| {
         let cancels = [scope.spawn(|| db.broker.cancel_in(&mut second, id)), scope.spawn(|| broker.cancel(id))];
         db.await_blocked_by(&mut first);
-        eventually("it has tried", || proxy.count(".cancel_one(") > 1);
+        eventually("it has tried", || proxy.count(".try_cancel(") > 1);
         first.batch_execute("COMMIT").unwrap();
         assert_eq!(cancels.map(|cancel| cancel.join().unwrap().unwrap()), [false; 2]);
     });
@@ -167,7 +167,7 @@ fn of_a_cancel_and_a_settlement_the_first_to_lock_wins() {
         assert!(db.broker.cancel_in(&mut first, id).unwrap());
         proxy.record();
         let settling = thread::spawn(move || settle(task));
-        eventually("it has tried", || proxy.count(".settle(") > 1);
+        eventually("it has tried", || proxy.count(".settle_many(") > 1);
         first.batch_execute("COMMIT").unwrap();
         assert_eq!(settling.join().unwrap().unwrap_err().kind(), ErrorKind::LeaseLost);
     }
@@ -181,7 +181,7 @@ fn an_ack_or_a_claim_that_races_a_renewal_leaves_one_truth() {
     let mut client = db.client();
     let renew = |task: &Task| {
         let held = format!("FROM pgwake.work WHERE id = {}", task.id());
-        format!("BEGIN; SELECT pgwake.renew(ARRAY[id], ARRAY[token], '{{3600}}') {held}")
+        format!("BEGIN; SELECT pgwake.renew_leases(ARRAY[id], ARRAY[token], '{{3600}}') {held}")
     };
     db.queue().enqueue("x").unwrap();
     let task = fetch(&broker.queue("q").unwrap());
@@ -189,7 +189,7 @@ fn an_ack_or_a_claim_that_races_a_renewal_leaves_one_truth() {
     db.execute_in(&mut client, &renew(&task));
     assert!(is_empty(&db.queue()), "the renewal was first");
     let acking = thread::spawn(|| task.ack());
-    eventually("it has tried", || proxy.count(".settle(") > 0);
+    eventually("it has tried", || proxy.count(".settle_many(") > 0);
     client.batch_execute("COMMIT").unwrap();
     acking.join().unwrap().unwrap();
     assert_eq!(db.count("tasks"), 0);
@@ -219,7 +219,7 @@ fn a_pause_returns_only_after_the_claims_in_flight() {
     queue.enqueue_many(["x"; 2]).unwrap();
     db.execute_in(
         &mut client,
-        "BEGIN; SELECT pgwake.claim('q', false, 1, 0, 0, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL)",
+        "BEGIN; SELECT pgwake.poll('q', false, 1, 0, 0, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)",
     );
     thread::scope(|scope| {
         let pausing = scope.spawn(|| queue.pause().unwrap());

@@ -20,7 +20,7 @@ fn state(db: &Db, task: Enqueued) -> (State, Option<String>) {
 #[test]
 fn a_waiting_task_takes_the_new_payload_options_and_time_and_wakes_a_waiter() {
     let db = Db::new();
-    let first = db.queue().enqueue(edit("v1").delay(NEVER).header("old", "x")).unwrap();
+    let first = db.queue().enqueue(edit("v1").job_name("index").delay(NEVER).header("old", "x")).unwrap();
     let (proxy, broker) = db.behind_proxy();
     let waiter = sleeper(&proxy, &broker.queue("q").unwrap());
     let second = db.queue().enqueue(edit("v2").max_attempts(3).job_name("index").header("new", "y")).unwrap();
@@ -118,7 +118,7 @@ fn a_holder_whose_lease_ran_out_cannot_ack_the_new_payload() {
 
 #[test]
 fn a_replacement_that_races_a_claim_or_an_ack_still_runs() {
-    let claim = "SELECT pgwake.claim('q', false, 1, 0, 0, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL)";
+    let claim = "SELECT pgwake.poll('q', false, 1, 0, 0, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)";
     for acks in [false, true] {
         let db = Db::new();
         let first = db.queue().enqueue(edit("v1")).unwrap().id();
@@ -208,7 +208,7 @@ fn an_open_cancel_of_a_successor_holds_up_only_its_predecessor() {
     let mut open = db.client();
     db.execute_in(&mut open, &format!("BEGIN; SELECT pgwake.cancel({successor})"));
 
-    let settle = "SELECT pgwake.settle(ARRAY[id], ARRAY[token], NULL, NULL, NULL, NULL) FROM pgwake.work WHERE token IS NOT NULL";
+    let settle = "SELECT pgwake.settle_many(ARRAY[id], ARRAY[token], NULL, NULL, NULL, NULL, NULL) FROM pgwake.work WHERE token IS NOT NULL";
     assert_eq!(db.value::<Vec<String>>(settle), ["locked"]);
     db.expire_leases();
     queue.enqueue("other").unwrap();
@@ -224,7 +224,7 @@ fn a_replacement_that_races_the_retry_of_a_dead_holder_replaces_it() {
     let dead = db.queue().enqueue(NewTask::new("v1").dedup_key("doc").dedup_window(NEVER)).unwrap().id();
     fetch(&db.queue()).fail_permanently("no").unwrap();
     let mut retry = db.client();
-    db.execute_in(&mut retry, &format!("BEGIN; SELECT pgwake.retry_dead('{{{dead}}}')"));
+    db.execute_in(&mut retry, &format!("BEGIN; SELECT pgwake.revive_tasks('{{{dead}}}')"));
     thread::scope(|scope| {
         let replacing = scope.spawn(|| db.queue().enqueue_in(&mut db.client(), edit("v2")).unwrap());
         db.await_blocked_by(&mut retry);

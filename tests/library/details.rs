@@ -66,12 +66,12 @@ fn progress_is_written_at_most_once_a_second() {
     eventually("progress is stored twice", || {
         count += 1;
         task.report_progress(count, "importing");
-        proxy.count(".store_progress(") >= 2
+        proxy.count(".record_progress(") >= 2
     });
     eventually("the last report is stored", || {
         db.count(&format!("tasks WHERE progress_count = {count} AND progress_note = 'importing'")) == 1
     });
-    assert!(proxy.count(".store_progress(") as u64 <= start.elapsed().as_secs() + 1);
+    assert!(proxy.count(".record_progress(") as u64 <= start.elapsed().as_secs() + 1);
 }
 
 #[test]

@@ -29,30 +29,21 @@ fn definitions(database: &str, dump: &str) -> BTreeMap<String, String> {
     server.client().batch_execute(&format!("CREATE DATABASE {database}")).unwrap();
     let broker = Broker::connect(&format!("{}?dbname={database}", server.url())).unwrap();
     broker.open_client().unwrap().batch_execute(dump).unwrap();
-    broker.migrate().unwrap();
+    broker.migrate_and_stop_old(std::time::Duration::ZERO).unwrap();
     broker.open_client().unwrap().query(DEFINITIONS, &[]).unwrap().iter().map(|row| (row.get(0), row.get(1))).collect()
 }
 
 #[test]
-fn an_upgraded_schema_has_everything_that_a_new_one_has() {
-    let (new, upgraded) = (definitions("new", ""), definitions("upgraded", include_str!("../formats/format_1.sql")));
+fn an_upgraded_schema_has_exactly_what_a_new_one_has() {
+    let new = definitions("new", "");
     for kind in ["function", "view", "index", "constraint", "trigger", "columns"] {
         assert!(new.keys().any(|name| name.starts_with(kind)), "no {kind} was compared");
     }
-    new.iter().for_each(|(name, definition)| assert_eq!(upgraded.get(name), Some(definition), "{name}"));
-    let left_over = Vec::from_iter(upgraded.keys().filter(|name| !new.contains_key(*name)));
-    assert!(left_over.iter().all(|name| name.starts_with("function")), "{left_over:?}");
-}
-
-/// A change to the tables or functions needs a new format, or the schemas that exist would never get it.
-#[test]
-fn a_schema_of_the_last_release_has_everything_that_a_new_one_has() {
-    let (new, released) = (definitions("newest", ""), definitions("released", include_str!("../formats/format_2.sql")));
-    // A restore parses these again, which can change how they are printed.
-    let is_stored_as_text =
-        |name: &str, definition: &str| !name.starts_with("view") && !definition.contains("LANGUAGE sql");
-    for (name, definition) in &new {
-        let found = released.get(name).unwrap_or_else(|| panic!("{name} is missing"));
-        assert!(found == definition || !is_stored_as_text(name, definition), "{name}:\n{found}\n{definition}");
+    for (name, dump) in
+        [("from_1", include_str!("../formats/format_1.sql")), ("from_2", include_str!("../formats/format_2.sql"))]
+    {
+        let upgraded = definitions(name, dump);
+        assert_eq!(Vec::from_iter(upgraded.keys()), Vec::from_iter(new.keys()), "{name}");
+        new.iter().for_each(|(object, definition)| assert_eq!(&upgraded[object], definition, "{object} {name}"));
     }
 }

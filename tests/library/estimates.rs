@@ -8,8 +8,11 @@ use crate::support::db::{Db, fetch};
 /// Inserts plain tasks directly, which is far quicker than claiming them. `due` and `lease` are SQL.
 fn insert(db: &Db, queue: &str, count: u64, due: &str, lease: &str) {
     db.execute(&format!(
-        "INSERT INTO pgwake.work (id, queue, keyed, payload, priority, max_attempts, created_at, due_at, lease_until)
-         SELECT nextval('pgwake.task_id'), {queue}, false, '', 0, 9, now(), {due}, {lease} FROM generate_series(1, {count}) n"
+        "INSERT INTO pgwake.work (id, lane, queue, payload, priority, attempt, max_attempts, created_at, scan_at, due_at,
+                                  lease_until, is_timer, needs_finish, notifies)
+         SELECT nextval('pgwake.task_id'), pgwake.lane_of({queue}, false), {queue}, '', 0, 0, 9, now(), {due}, {due},
+                {lease}, true, false, false
+         FROM generate_series(1, {count}) n"
     ));
 }
 

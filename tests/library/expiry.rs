@@ -37,13 +37,13 @@ fn a_running_task_may_finish_after_its_expiry_but_is_not_retried() {
     let queue = db.queue();
     let ids = queue.enqueue_many(["acks", "fails", "lapses"].map(|name| NewTask::new(name).expires_in(NEVER))).unwrap();
     let [acks, fails, _lapses] = [0; 3].map(|_| fetch(&queue));
-    db.execute("UPDATE pgwake.work SET start_by = now(); SELECT pgwake.maintain('{q}')");
+    db.execute("UPDATE pgwake.work SET start_by = now(); SELECT pgwake.do_upkeep('{q}')");
     assert_eq!(db.count("tasks WHERE state = 'running'"), 3);
     acks.ack().unwrap();
     fails.fail("no").unwrap();
     db.expire_leases();
     assert!(queue.fetch_blocking(ms(20)).unwrap().is_none());
-    db.execute("SELECT pgwake.maintain('{q}')");
+    db.execute("SELECT pgwake.do_upkeep('{q}')");
     ids[1..].iter().for_each(|task| await_expiry(&db, task.id()));
     assert_eq!(db.count("attempts"), 2);
 }
@@ -64,7 +64,7 @@ fn an_expired_message_is_skipped_and_frees_its_key() {
     fetch(&queue.clone().with_retry_backoff(pgwake::Backoff::fixed(NEVER))).fail("no").unwrap();
     queue.enqueue("b", "next").unwrap();
     assert!(is_empty(&queue));
-    db.execute("UPDATE pgwake.message SET start_by = now() WHERE start_by IS NOT NULL; SELECT pgwake.maintain('{k}')");
+    db.execute("UPDATE pgwake.work SET start_by = now() WHERE start_by IS NOT NULL; SELECT pgwake.do_upkeep('{k}')");
     assert_eq!(fetch(&queue).messages()[0].payload(), b"next");
     await_expiry(&db, waiting);
 }
@@ -73,7 +73,7 @@ fn an_expired_message_is_skipped_and_frees_its_key() {
 fn a_task_that_could_expire_in_a_buffer_is_not_prefetched() {
     let db = Db::new();
     db.queue().enqueue_many([NewTask::new("now"), NewTask::new("soon").expires_in(LONG)]).unwrap();
-    let claim = "SELECT cardinality(ids) FROM pgwake.claim('q', false, 1, 9, 99, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL)";
+    let claim = "SELECT cardinality(ids) FROM pgwake.poll('q', false, 1, 9, 99, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)";
     assert_eq!(db.value::<i32>(claim), 1);
 }
 

@@ -126,7 +126,7 @@ fn a_partial_failure_by_hand_takes_effect_once_although_its_reply_is_lost() {
     let batch = fetch(&keyed);
     batch.follow_up(broker.queue("q").unwrap().envelope("next")).unwrap();
     batch.mark_handled(&batch.messages()[0]);
-    proxy.trap(".settle_part(", Fault::LoseReply);
+    proxy.trap(".settle_batch_part(", Fault::LoseReply);
     assert_eq!(batch.fail("no").unwrap(), Failed::Retry);
     assert!(proxy.traps_sprung());
     let attempts: Vec<i32> = db.value("SELECT array_agg(attempt ORDER BY id) FROM pgwake.tasks WHERE key = 'key'");
@@ -145,7 +145,7 @@ fn fetching_and_acking_many_take_one_statement_each() {
     tasks[9].follow_up(broker.keyed_queue("k").unwrap().envelope("key", "x")).unwrap();
     let failed = queue.ack_many(tasks).into_iter().enumerate().filter_map(|(n, acked)| Some((n, acked.err()?.kind())));
     assert_eq!(Vec::from_iter(failed), [(7, ErrorKind::LeaseLost)]);
-    assert_eq!([proxy.count(".claim_v2("), proxy.count(".settle(")], [1, 1]);
+    assert_eq!([proxy.count(".poll("), proxy.count(".settle_many(")], [1, 1]);
     assert_eq!((queue.fetch_many(50, LONG).unwrap().len(), db.count("tasks WHERE queue = 'k'")), (10, 1));
     assert!(queue.fetch_many(50, Duration::ZERO).unwrap().is_empty());
     assert_eq!(queue.fetch_many(0, LONG).unwrap_err().kind(), ErrorKind::InvalidInput);

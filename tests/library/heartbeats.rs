@@ -32,7 +32,7 @@ fn a_worker_is_listed_with_its_state_until_it_shuts_down() {
 
     worker.add_queue(&broker.keyed_queue("k").unwrap(), QueueOptions::new(), |_: &pgwake::Batch| Ok(())).unwrap();
     await_listed(&db, "the new queue shows", |worker| worker.queues() == ["k", "q"]);
-    assert!(proxy.count(".store_heartbeat(") <= proxy.count(".maintain("));
+    assert!(proxy.count(".store_heartbeat(") <= proxy.count(".do_upkeep("));
 
     drop(release);
     worker.shutdown(LONG).unwrap();

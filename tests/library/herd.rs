@@ -35,9 +35,9 @@ impl<'a> Rival<'a> {
 
     /// Announces a task that another worker has taken, and waits for the poll.
     fn lose(&self) {
-        let before = self.proxy.count(".claim_v2(");
+        let before = self.proxy.count(".poll(");
         self.notify("plain:q");
-        eventually("it polls", || self.proxy.count(".claim_v2(") > before);
+        eventually("it polls", || self.proxy.count(".poll(") > before);
         self.proxy.await_quiet();
     }
 

@@ -34,7 +34,7 @@ fn a_batch_is_one_keys_messages_in_order_and_leaves_no_row() {
     assert_eq!(db.count("tasks WHERE state = 'running' AND key = 'z' AND attempt = 1"), 4);
     batch.ack().unwrap();
     assert_eq!(take(&queue), "a:2");
-    assert_eq!(["work", "message", "tasks"].map(|table| db.count(table)), [0; 3]);
+    assert_eq!(["work", "key_lease", "tasks"].map(|table| db.count(table)), [0; 3]);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn nothing_overtakes_a_retry_not_even_an_earlier_message_that_commits_late() {
     queue.enqueue("a", NewTask::new("urgent").priority(9)).unwrap();
     assert!(is_empty(&queue));
 
-    db.execute("UPDATE pgwake.message SET due_at = now(); UPDATE pgwake.work SET due_at = now()");
+    db.move_clock("2 hours");
     assert_eq!([0; 2].map(|_| take(&queue)), ["a:failing", "a:late,urgent"]);
 }
 
@@ -172,7 +172,7 @@ fn a_key_whose_claim_is_uncommitted_is_not_claimed_again() {
     let mut claim = client.transaction().unwrap();
     db.execute_in(
         &mut claim,
-        "SELECT pgwake.claim('k', true, 1, 0, 0, NULL, 7, 3600, 9, 9, false, false, NULL, NULL, NULL)",
+        "SELECT pgwake.poll('k', true, 1, 0, 0, 'any', 7, 3600, NULL, 9, 9, false, NULL, NULL, NULL)",
     );
     queue.enqueue_many([("a", "2"), ("b", "3")]).unwrap();
     assert_eq!(take(&queue), "b:3");
@@ -208,7 +208,7 @@ fn an_ack_whose_snapshot_misses_a_new_message_does_not_strand_it() {
     let held = fetch(&queue);
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
     queue.enqueue("a", "2").unwrap();
-    assert!(is_empty(&queue), "this poll drops the new message's marker");
+    assert!(is_empty(&queue), "this poll parks the new message");
     assert_eq!(held.ack_in(&mut client).unwrap_err().kind(), ErrorKind::Conflict);
     client.batch_execute("ROLLBACK").unwrap();
     held.ack_in(&mut client).unwrap();
@@ -249,7 +249,7 @@ fn a_flood_for_a_held_or_locked_key_does_not_keep_another_waiting() {
         if locked {
             held.ack_in(&mut transaction).unwrap();
         }
-        // Each call leaves a marker, and one statement deletes at most 10,000 of those.
+        // Each call leaves a message that claims scan, and one statement parks only some of those.
         db.execute("SELECT count(pgwake.enqueue('k', 'x', key => 'busy')) FROM generate_series(1, 11000)");
         queue.enqueue_many((0..20_000).map(|_| ("busy", "x"))).unwrap();
         queue.enqueue("quiet", "1").unwrap();
@@ -279,7 +279,7 @@ fn an_ack_with_follow_ups_is_one_statement() {
     assert_eq!(
         proxy.count(&db.schema)
             - proxy.count("schema_version")
-            - proxy.count(".maintain(")
+            - proxy.count(".do_upkeep(")
             - proxy.count(".lease_holders("),
         1
     );
@@ -307,7 +307,7 @@ fn a_holder_who_lost_the_claim_commits_nothing() {
         // Even a caller who ignores the error and commits.
         drop(task.ack_in(&mut transaction));
         transaction.commit().unwrap();
-        assert_eq!([db.count("effect"), db.count("message")], [committed; 2]);
+        assert_eq!([db.count("effect"), db.count("tasks WHERE key = 'a'")], [committed; 2]);
     }
 }
 

@@ -36,11 +36,9 @@ fn every_way_to_end_is_counted_once_for_both_kinds() {
         db.expire_leases();
         fetch(queue).fail("third").unwrap();
         enqueue(task().delay(NEVER).expires_in(NEVER * 2));
-        db.execute(
-            "UPDATE pgwake.work SET start_by = now() WHERE NOT keyed; UPDATE pgwake.message SET start_by = now()",
-        );
+        db.execute("UPDATE pgwake.work SET start_by = now()");
         eventually("it has expired", || {
-            db.execute("SELECT pgwake.maintain('{}')");
+            db.execute("SELECT pgwake.do_upkeep('{}')");
             db.count("tasks WHERE state = 'scheduled'") == 0
         });
 
@@ -68,8 +66,7 @@ fn histograms_hold_the_wait_and_the_run_even_after_a_renewal() {
     db.keyed().enqueue_many([("key", "x"); 1]).unwrap();
     let (task, batch) = (fetch(&db.queue()), fetch(&db.keyed()));
     db.execute(
-        "UPDATE pgwake.work SET started_at = now() - '2 minutes'::interval, due_at = now() - '32 minutes'::interval;
-         UPDATE pgwake.message SET due_at = now() - '32 minutes'::interval",
+        "UPDATE pgwake.work SET started_at = now() - '2 minutes'::interval, due_at = now() - '32 minutes'::interval",
     );
     task.extend(NEVER).and(batch.extend(NEVER)).and(task.ack()).and(batch.ack()).unwrap();
     let jobs = db.broker.metrics(None, DAY).unwrap();
@@ -89,7 +86,7 @@ fn a_drained_queue_stays_listed_for_a_day() {
     assert_eq!(db.broker.queues().unwrap()[0].name(), "q");
     fold(&db);
     assert_eq!(db.broker.overview().unwrap()[0].name(), "q");
-    db.execute("UPDATE pgwake.job_total SET active_at = now() - '25 hours'::interval");
+    db.move_clock("26 hours");
     assert_eq!(db.broker.queues().unwrap(), []);
 }
 
@@ -100,19 +97,18 @@ fn space_is_bounded_without_a_consumer() {
         "SELECT pgwake.enqueue('q', 'x', job => 'job ' || n) FROM generate_series(1, 2000) n;
          UPDATE pgwake.work SET token = 1; SELECT pgwake.ack(id, 1) FROM pgwake.work",
     );
-    assert!(db.count("job_total") > 0, "the writers fold the log themselves");
+    assert!(db.count("rollup") > 0, "the writers fold the log themselves");
     fold(&db);
     let jobs = db.broker.metric_totals().unwrap();
     assert_eq!((jobs.len(), jobs.iter().map(|job| job.counts().done()).sum::<u64>()), (101, 2000));
 
-    db.execute(
-        "UPDATE pgwake.job_hour SET hour = hour - '8 days'::interval;
-         UPDATE pgwake.job_total SET active_at = active_at - '8 days'::interval;
-         UPDATE pgwake.throughput_point SET expires_at = expires_at - '8 days'::interval, at = at - '8 days'::interval;
-         SELECT pgwake.enqueue('new', 'x'); UPDATE pgwake.work SET token = 1; SELECT pgwake.ack(id, 1) FROM pgwake.work",
-    );
+    db.move_clock("8 days");
+    db.execute("SELECT pgwake.enqueue('new', 'x'); UPDATE pgwake.work SET token = 1; SELECT pgwake.ack(id, 1) FROM pgwake.work");
     fold(&db);
-    assert_eq!([db.count("job_hour"), db.count("job_total"), db.count("throughput_point")], [1, 1, 6]);
+    assert_eq!(
+        ["= 3600", "= 0", "IN (10, 60, 900)"].map(|step| db.count(&format!("rollup WHERE step {step}"))),
+        [1, 1, 6]
+    );
 }
 
 #[test]
@@ -126,7 +122,7 @@ fn consumers_store_the_series() {
     let queue = db.queue();
     queue.enqueue_many(["x"; 2]).unwrap();
     (0..2).for_each(|_| fetch(&queue).ack().unwrap());
-    eventually("a sample is taken", || db.count("backlog_point") > 0);
+    eventually("a sample is taken", || db.count("rollup WHERE backlog IS NOT NULL") > 0);
     for (span, step) in [(ms(600_000), 10), (NEVER, 60), (DAY * 7, 900)] {
         let summary = |queue| {
             let series = db.broker.series(queue, span).unwrap();

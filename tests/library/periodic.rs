@@ -31,7 +31,7 @@ fn five_schedulers_give_each_tick_once_although_one_is_slow_and_one_dies_in_mid_
     let proxies = [0; 5].map(|_| Proxy::start(db.server.port()));
     proxies[0].delay(ms(150));
     let brokers = proxies.each_ref().map(|proxy| db.builder_at(&proxy.url()).connect().unwrap());
-    proxies[1].trap(".end_tick(", Fault::LoseReply);
+    proxies[1].trap(".enqueue_declared_tick(", Fault::LoseReply);
     let _schedulers = brokers.each_ref().map(|broker| declare(broker, Schedule::every(ms(50))).unwrap());
 
     // Each task is gone long before the slow scheduler gets to its tick.
@@ -49,7 +49,7 @@ fn a_new_schedule_waits_for_its_next_tick_and_missed_ticks_become_one() {
     drop(declare(&db.broker, yearly()).unwrap());
     assert_eq!(db.count("tasks"), 0);
 
-    db.execute("UPDATE pgwake.schedule SET last_tick = last_tick - '10 years'::interval");
+    db.execute("UPDATE pgwake.schedule SET handled_until = handled_until - '10 years'::interval");
     let _ticking = declare(&db.broker, yearly()).unwrap();
     let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() - take_tick(&db);
     assert!(age < (NEVER * 24 * 365).as_millis());
@@ -85,7 +85,7 @@ fn a_cron_schedule_ticks() {
 
 /// Moves the schedule's state in time, which is the same as moving the clock the other way.
 fn shift(db: &Db, interval: &str) {
-    db.execute(&format!("UPDATE pgwake.schedule SET last_tick = last_tick + '{interval}'::interval"));
+    db.execute(&format!("UPDATE pgwake.schedule SET handled_until = handled_until + '{interval}'::interval"));
 }
 
 /// A tick from the past would be enqueued before this is true.
@@ -108,8 +108,9 @@ fn an_edited_rule_enqueues_no_tick_from_the_past() {
         // The old rule's thread may still be on its first step, and must not see the state move.
         let edited = db.builder().connect().unwrap();
         db.execute(
-            "INSERT INTO pgwake.schedule (name, last_tick, cron, zone, every)
-             SELECT 'edited', last_tick - '10 years'::interval, cron, zone, every FROM pgwake.schedule WHERE name = 's'",
+            "INSERT INTO pgwake.schedule (name, handled_until, cron, rule, missed, skip_while_unfinished)
+             SELECT 'edited', handled_until - '10 years'::interval, cron, rule, missed, false
+             FROM pgwake.schedule WHERE name = 's'",
         );
         let queue = edited.queue("q").unwrap();
         let next = new.tick_after(SystemTime::now());
@@ -122,10 +123,13 @@ fn an_edited_rule_enqueues_no_tick_from_the_past() {
 }
 
 #[test]
-fn state_from_release_0_1_0_owes_a_tick_only_if_it_fits_the_rule() {
+fn a_schedule_with_no_stored_rule_owes_a_tick_only_if_it_fits_the_rule() {
     for (last_tick, owed) in [("1970-01-01", 1), ("1970-01-02", 0)] {
         let db = Db::new();
-        db.execute(&format!("INSERT INTO pgwake.schedule VALUES ('s', '{last_tick} 00:00+00')"));
+        db.execute(&format!(
+            "INSERT INTO pgwake.schedule (name, handled_until, missed, skip_while_unfinished) \
+             VALUES ('s', '{last_tick} 00:00+00', 'latest', false)"
+        ));
         let _ticking = declare(&db.broker, Schedule::every(YEAR)).unwrap();
         await_next_tick_ahead(&db);
         assert_eq!(db.count("tasks"), owed, "{last_tick}");
@@ -154,11 +158,8 @@ fn a_declared_schedule_is_listed_paused_and_resumed() {
 
     assert!(db.broker.pause_schedule("s").unwrap());
     let tasks = db.count("tasks");
-    let paused_at: String = db.value("SELECT now()::text");
-    eventually("ticks pass", || {
-        db.count(&format!("schedule WHERE last_tick - interval '0.2s' > '{paused_at}'::timestamptz")) == 1
-    });
-    assert!(!db.value::<bool>("SELECT pgwake.tick('s', clock_timestamp())"), "release 0.1.0 is paused too");
+    db.execute("SELECT pgwake.enqueue_declared_tick(name, rule, now() + '1 ms', 'q', 'x', '{}') FROM pgwake.schedule");
+    db.execute("SELECT pg_sleep(0.2)");
     assert_eq!(db.count("tasks"), tasks);
     assert!(db.broker.resume_schedule("s").unwrap());
     eventually("it ticks again", || db.count("tasks") > tasks);

@@ -106,34 +106,6 @@ fn a_commit_that_is_very_late_says_from_which_second_to_scan_again() {
 }
 
 #[test]
-fn the_short_claim_answers_only_when_it_has_seen_all_that_matters() {
-    let db = Db::new();
-    let queue = db.queue();
-    // It gives the number of tasks that it claimed, or `None` if it left the poll to the full claim.
-    let claim = || {
-        db.value::<Option<i32>>(
-            "SELECT CASE WHEN is_short THEN coalesce(cardinality(ids), 0) END FROM pgwake.claim_short('q', 7, 3600, NULL, true)",
-        )
-    };
-    queue.enqueue_many((0..150).map(|_| NewTask::new("later").delay(NEVER))).unwrap();
-    assert_eq!(claim(), Some(0));
-    queue.enqueue("one").unwrap();
-    queue.pause().unwrap();
-    assert_eq!(claim(), None);
-    queue.resume().unwrap();
-    assert_eq!([claim(), claim()], [Some(1), Some(0)]);
-
-    let unusual = [NewTask::new("hidden by the future tasks").priority(-1), NewTask::new("x").tenant("acme")];
-    for tasks in unusual.map(|task| vec![task]).into_iter().chain([vec!["a".into(), "b".into()]]) {
-        let count = queue.enqueue_many(tasks).unwrap().len();
-        assert_eq!(claim(), None);
-        (0..count).for_each(|_| fetch(&queue).ack().unwrap());
-    }
-    db.expire_leases();
-    assert_eq!(claim(), None, "a lease that ran out must be recorded as a failure");
-}
-
-#[test]
 fn a_task_is_not_due_before_its_delay_or_time() {
     let db = Db::new();
     let queue = db.queue();
@@ -156,7 +128,7 @@ fn a_failed_task_retries_later_each_time_and_then_stays_dead_with_its_error() {
             db.value::<f64>("SELECT round(date_part('epoch', due_at - now()) / 3600) FROM pgwake.tasks"),
             f64::from(hours)
         );
-        db.execute("UPDATE pgwake.work SET due_at = now()");
+        db.execute("UPDATE pgwake.work SET due_at = now(), scan_at = now()");
     }
     assert_eq!(fetch(&queue).fail(format!("nul\0{}", "é".repeat(20_000))).unwrap(), Failed::Dead);
 
@@ -384,7 +356,7 @@ fn concurrent_calls_share_statements_and_a_bad_row_fails_alone() {
     proxy.delay(ms(100));
     assert_eq!(in_parallel(&|n| queue.enqueue(format!("task {n}")).is_ok()), [true; 32]);
     assert_eq!(in_parallel(&|_| fetch(&queue).ack().is_ok()), [true; 32]);
-    for function in [".enqueue_", ".claim_v2(", ".settle("] {
+    for function in [".enqueue_", ".poll(", ".settle_many("] {
         assert!(proxy.count(function) <= 16, "{} statements of {function}", proxy.count(function));
     }
     proxy.delay(ms(10));
@@ -401,7 +373,7 @@ fn a_closed_broker_ends_its_waits_and_still_settles() {
     let held = fetch(&queue);
     thread::scope(|scope| {
         let blocked = scope.spawn(|| queue.fetch_blocking(Duration::MAX));
-        eventually("it polls", || proxy.count(".claim_v2(") >= 2);
+        eventually("it polls", || proxy.count(".poll(") >= 2);
         broker.close();
         assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::Closed);
     });
@@ -417,7 +389,7 @@ fn an_empty_fetch_lasts_its_timeout_and_a_zero_one_polls_once() {
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
     assert!(is_empty(&queue));
-    assert_eq!(proxy.count(".claim_v2("), 1);
+    assert_eq!(proxy.count(".poll("), 1);
     let start = Instant::now();
     assert!(queue.fetch_blocking(ms(200)).unwrap().is_none());
     assert!(start.elapsed() >= ms(200));
@@ -428,8 +400,11 @@ fn a_stale_ack_is_not_accepted_under_the_token_of_another_in_its_statement() {
     let db = Db::new();
     let ids = db.queue().enqueue_many(["a", "b"]).unwrap();
     db.execute("UPDATE pgwake.work SET token = 7, lease_until = 'infinity'");
-    let acks =
-        format!("SELECT pgwake.settle('{{{},{}}}', '{{6,7}}', NULL, NULL, NULL, NULL)", ids[0].id(), ids[1].id());
+    let acks = format!(
+        "SELECT pgwake.settle_many('{{{},{}}}', '{{6,7}}', NULL, NULL, NULL, NULL, ARRAY(SELECT ctid FROM pgwake.work))",
+        ids[0].id(),
+        ids[1].id()
+    );
     assert_eq!(db.value::<Vec<String>>(&acks), ["lost", "done"]);
     assert_eq!(db.count("tasks WHERE payload = 'a'"), 1);
 }
@@ -441,6 +416,6 @@ fn a_task_whose_lease_ran_out_comes_before_those_that_are_claimed_ahead() {
     let ids = Vec::from_iter(queue.enqueue_many(["x"; 3]).unwrap().iter().map(|sent| sent.id().get()));
     drop(fetch(&queue));
     db.expire_leases();
-    let claim = "SELECT ids FROM pgwake.claim('q', false, 1, 2, 99, NULL, 7, 60, 9, 9, false, false, NULL, NULL, NULL)";
+    let claim = "SELECT coalesce(start_order, ids) FROM pgwake.poll('q', false, 1, 2, 99, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)";
     assert_eq!(db.value::<Vec<i64>>(claim), ids);
 }

@@ -189,7 +189,7 @@ fn a_stalled_broker_does_not_hold_up_another() {
     let (proxy, broker) = stalled.behind_proxy();
     let (errors, (ran, order)) = (Arc::new(AtomicUsize::new(0)), unbounded());
     let seen = errors.clone();
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let worker = Worker::pool()
         .threads(1)
         .queue_with(&broker.queue("q").unwrap(), QueueOptions::new().rank(1), sends("stalled", &ran))
@@ -302,7 +302,7 @@ fn many_idle_queues_share_their_polls_and_any_of_them_is_woken() {
     db.broker.queue("7").unwrap().enqueue("x").unwrap();
     db.broker.queue("199").unwrap().enqueue(NewTask::new("x").delay(ms(200))).unwrap();
     eventually("both are run", || worker.snapshot().count(Ending::Done) == 2);
-    assert!(proxy.count(".claim_v2(") + proxy.count(".survey(") < 30, "{} claims", proxy.count(".claim_v2("));
+    assert!(proxy.count(".poll(") + proxy.count(".survey_queues(") < 30, "{} claims", proxy.count(".poll("));
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn hold(broker: &Broker, lease: Duration) -> Task {
 /// Starts the thread on a lease that needs nothing, and returns once it is asleep.
 fn hold_a_long_lease(proxy: &Proxy, broker: &Broker) -> Task {
     let task = hold(broker, NEVER);
-    eventually("the lease is checked", || proxy.count(".renew(") > 0);
+    eventually("the lease is checked", || proxy.count(".renew_leases(") > 0);
     proxy.await_quiet();
     proxy.record();
     task
@@ -46,7 +46,7 @@ fn a_claim_causes_no_check_and_a_lost_lease_no_renewal() {
     let (proxy, broker) = db.behind_proxy();
     let _long = [hold_a_long_lease(&proxy, &broker), hold(&broker, NEVER)];
     proxy.await_quiet();
-    assert_eq!(proxy.count(".renew("), 0);
+    assert_eq!(proxy.count(".renew_leases("), 0);
 
     let short = hold(&broker, ms(6000));
     db.broker.cancel(short.id()).unwrap();
@@ -54,7 +54,7 @@ fn a_claim_causes_no_check_and_a_lost_lease_no_renewal() {
     proxy.await_quiet();
     proxy.record();
     thread::sleep(ms(6000));
-    assert!(proxy.count(".renew(") <= 1, "only the cancel's notification may still cause a check");
+    assert!(proxy.count(".renew_leases(") <= 1, "only the cancel's notification may still cause a check");
 }
 
 #[test]
@@ -63,12 +63,12 @@ fn a_cancel_that_overtakes_the_claims_reply_still_reaches_the_holder() {
     let (proxy, broker) = db.behind_proxy();
     let _long = hold_a_long_lease(&proxy, &broker);
     let id = db.queue().enqueue("x").unwrap().id();
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let queue = broker.queue("q").unwrap().with_lease(NEVER).with_renewal(true);
     let fetching = thread::spawn(move || fetch(&queue));
     eventually("the server has made the claim", || db.count("tasks WHERE state = 'running'") == 2);
     db.broker.cancel(id).unwrap();
-    eventually("the cancel is heard", || proxy.count(".renew(") > 0);
+    eventually("the cancel is heard", || proxy.count(".renew_leases(") > 0);
     proxy.resume();
     assert_eq!(fetching.join().unwrap().sleep(LONG), Err(Stop::LeaseLost));
 }
@@ -98,7 +98,7 @@ fn a_locked_lease_is_tried_again_within_each_pass() {
     let mut client = db.client();
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work FOR UPDATE");
     eventually("there are more tries than the first check and the passes, which come every 2 s", || {
-        proxy.count(".renew(") as u64 > 1 + start.elapsed().as_secs() / 2
+        proxy.count(".renew_leases(") as u64 > 1 + start.elapsed().as_secs() / 2
     });
 }
 

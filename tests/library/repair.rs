@@ -108,23 +108,23 @@ fn bulk_repairs_go_in_steps_and_pass_over_locked_tasks() {
     queue.enqueue_many((0..1200).map(|n| NewTask::new("x").max_attempts(1).dedup_key(n.to_string()))).unwrap();
     db.execute("UPDATE pgwake.work SET attempt = 1, token = 1, lease_until = now()");
     assert!(is_empty(&queue), "one poll makes them all dead");
-    assert_eq!((queue.retry_dead().unwrap(), proxy.count(".retry_dead(")), (1200, 3));
+    assert_eq!((queue.retry_dead().unwrap(), proxy.count(".repair_tasks(")), (1200, 3));
     assert_eq!((db.count("tasks WHERE state = 'ready' AND attempt = 0"), db.count("dedup")), (1200, 1200));
 
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work ORDER BY id LIMIT 1 FOR UPDATE");
-    assert_eq!((queue.purge(State::Ready).unwrap(), proxy.count(".purge(")), (1199, 3));
+    assert_eq!((queue.purge(State::Ready).unwrap(), proxy.count(".repair_tasks(")), (1199, 3 + 3));
     assert_eq!(db.count("dedup"), 1);
 }
 
 #[test]
-fn a_retried_message_goes_to_the_end_of_its_key() {
+fn a_retried_message_goes_back_to_its_place_in_its_key() {
     let db = Db::new();
     let queue = db.keyed();
     let id = queue.enqueue("a", "dead").unwrap().id();
     fetch(&queue).fail_permanently("no").unwrap();
     queue.enqueue("a", "next").unwrap();
     assert_eq!([db.broker.retry(id).unwrap(), db.broker.retry(id).unwrap()], [true, false]);
-    assert_eq!(show(&fetch(&queue)), "a:next,dead");
+    assert_eq!(show(&fetch(&queue)), "a:dead,next");
 }
 
 #[test]
@@ -151,7 +151,9 @@ fn consumers_clean_up_what_has_expired_and_dead_tasks_only_when_told() {
     pgwake::Worker::builder(&queue).run_until_empty(|_| Ok(())).unwrap();
     assert_eq!((db.count("finished"), db.count("dedup")), (2501, 2500));
 
-    db.execute("UPDATE pgwake.finished SET expires_at = now() WHERE state = 'done'; UPDATE pgwake.dedup SET window_end = now()");
+    db.execute(
+        "UPDATE pgwake.finished SET delete_at = now() WHERE state = 'done'; UPDATE pgwake.dedup SET forget_at = now()",
+    );
     db.execute("UPDATE pgwake.dispatch SET second = second - 100");
     let tidied_to = |rows| {
         eventually("the outdated rows are deleted", || {

@@ -21,8 +21,7 @@ fn many_processes_migrate_an_empty_database_at_once() {
 fn migrating_a_current_schema_runs_no_ddl_and_takes_no_table_lock() {
     let db = Db::new();
     let mut client = db.client();
-    let tables = ["work", "message", "finished", "dedup", "queue", "schedule", "dispatch"]
-        .map(|table| format!("pgwake.{table}"));
+    let tables = ["work", "finished", "dedup", "queue", "schedule", "dispatch"].map(|table| format!("pgwake.{table}"));
     db.execute_in(&mut client, &format!("BEGIN; LOCK {}", tables.join(", ")));
     let proxy = Proxy::start(db.server.port());
     proxy.record();
@@ -60,23 +59,6 @@ fn a_missing_schema_is_an_error_that_says_what_to_do() {
     }
     db.broker.migrate().unwrap();
     assert!(db.broker.health().unwrap().schema_problem().is_none());
-}
-
-#[test]
-fn a_newer_schema_works_while_it_says_that_it_is_compatible() {
-    let db = Db::new();
-    let claim_format = |versions: &str| {
-        db.execute(&format!(
-            "CREATE OR REPLACE FUNCTION pgwake.schema_version(OUT version integer, OUT oldest_client integer)
-             LANGUAGE sql AS 'SELECT {versions}'"
-        ));
-        let broker = db.builder().connect().unwrap();
-        [broker.migrate(), broker.queue("q").unwrap().enqueue("x").map(drop)]
-    };
-    claim_format("99, 1").into_iter().for_each(Result::unwrap);
-    for error in claim_format("99, 99").map(Result::unwrap_err) {
-        assert!(error.kind() == ErrorKind::Schema && error.to_string().contains("upgrade pgwake"), "{error}");
-    }
 }
 
 #[test]
@@ -145,7 +127,7 @@ fn restore_and_finish(database: &str, dump: &str) -> Broker {
     let broker = Broker::connect(&format!("{}?dbname={database}", server.url())).unwrap();
     let mut client = broker.open_client().unwrap();
     client.batch_execute(dump).unwrap();
-    broker.migrate().unwrap();
+    broker.migrate_and_stop_old(Duration::ZERO).unwrap();
     let (plain, keyed) = (broker.queue("plain").unwrap(), broker.keyed_queue("keyed").unwrap());
 
     // Each payload is the name of its task's state. The times are far off, so the states hold.
@@ -162,23 +144,14 @@ fn restore_and_finish(database: &str, dump: &str) -> Broker {
 
     plain.resume().unwrap();
     assert_eq!((plain.retry_dead().unwrap(), keyed.retry_dead().unwrap()), (1, 1));
-    let time_passes = "UPDATE pgwake.work SET due_at = now(), lease_until = now() WHERE queue IN ('plain', 'keyed');
-                       UPDATE pgwake.message SET due_at = now()";
+    let time_passes =
+        "CREATE OR REPLACE FUNCTION pgwake.clock() RETURNS timestamptz RETURN clock_timestamp() + interval '101 years'";
     client.batch_execute(time_passes).unwrap();
     let last = [
         Worker::builder(&plain).run_until_empty(|_| Ok(())).unwrap(),
         Worker::builder(&keyed).run_until_empty(|_| Ok(())).unwrap(),
     ];
     assert_eq!(last.map(|snapshot| snapshot.count(pgwake::Ending::Done)), [4, 4]);
+    client.batch_execute(&time_passes.replace("101", "0")).unwrap();
     broker
-}
-
-#[test]
-fn a_prepared_statement_survives_a_migration_that_widens_its_result() {
-    let db = Db::new();
-    let queue = db.builder().max_connections(1).connect().unwrap().queue("q").unwrap();
-    (0..20).for_each(|_| assert!(queue.fetch_blocking(Duration::ZERO).unwrap().is_none()));
-    db.execute("ALTER TYPE pgwake.claim_result ADD ATTRIBUTE newer text");
-    queue.enqueue("x").unwrap();
-    fetch(&queue).ack().unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgwake::{BulkHandler, Ending, ErrorKind, NewTask, Task, Worker, with_causes};
+use pgwake::{BulkHandler, Ending, ErrorKind, Task, Worker, with_causes};
 
 use crate::support::db::{Db, fetch};
 use crate::support::{LONG, NEVER, eventually};
@@ -48,26 +48,6 @@ fn a_failure_stores_the_causes_or_says_how_to() {
     };
     assert_eq!(stored(&with_causes(&error)), "db error: ERROR: division by zero");
     assert!(stored(&error).contains("with_causes"));
-}
-
-#[test]
-fn a_word_from_a_newer_schema_is_an_unknown_outcome_and_not_a_lost_lease() {
-    let db = Db::new();
-    let id = db.queue().enqueue(NewTask::new("x").keep(NEVER)).unwrap().id();
-    let task = fetch(&db.queue());
-    db.execute(
-        "ALTER FUNCTION pgwake.renew RENAME TO old_renew;
-         ALTER FUNCTION pgwake.cancel_one RENAME TO old_cancel_one;
-         CREATE FUNCTION pgwake.renew(bigint[], bigint[], float8[]) RETURNS text[] RETURN ARRAY['parked'];
-         DROP FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[], tid[]);
-         CREATE FUNCTION pgwake.settle(bigint[], bigint[], text[], float8[], text[], bytea[], tid[]) RETURNS text[]
-             RETURN ARRAY['parked'];
-         CREATE FUNCTION pgwake.cancel_one(bigint, boolean) RETURNS text RETURN 'parked'",
-    );
-    assert_eq!(task.extend(NEVER).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
-    assert_eq!(task.stop_requested(), None);
-    assert_eq!(db.broker.cancel(id).unwrap_err().kind(), ErrorKind::OutcomeUnknown);
-    assert_eq!(task.ack().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
 }
 
 #[test]

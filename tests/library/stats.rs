@@ -47,7 +47,8 @@ fn statistics_cover_other_processes_and_sql_producers() {
     }
 
     db.execute(
-        "UPDATE pgwake.work SET due_at = due_at - '40 s'::interval; UPDATE pgwake.dispatch SET second = second - 40",
+        "UPDATE pgwake.work SET due_at = due_at - '40 s'::interval, scan_at = scan_at - '40 s'::interval;
+         UPDATE pgwake.dispatch SET second = second - 40",
     );
     let later = db.queue().describe().unwrap();
     assert_eq!((later.backlog(), later.add_rate(), later.dispatch_rate()), (60, 0.0, 0.0));
@@ -61,13 +62,13 @@ fn statistics_ride_on_a_claim_and_describe_is_shared() {
     let queue = broker.queue("q").unwrap();
     queue.enqueue_many(["x"; 5]).unwrap();
     assert_eq!(fetch(&queue).poll_info().stats().unwrap().backlog(), 4);
-    assert_eq!(proxy.count(".describe("), 0);
+    assert_eq!(proxy.count(".queue_stats("), 0);
 
     let start = std::time::Instant::now();
     thread::scope(|scope| {
         (0..16).for_each(|_| drop(scope.spawn(|| (0..50).for_each(|_| _ = queue.describe().unwrap()))))
     });
-    assert!(proxy.count(".describe(") as u128 <= 1 + start.elapsed().as_millis() / 100);
+    assert!(proxy.count(".queue_stats(") as u128 <= 1 + start.elapsed().as_millis() / 100);
     queue.enqueue("x").unwrap();
     assert_eq!(queue.describe().unwrap().backlog(), 5, "the broker's own writes always show");
 }
@@ -90,24 +91,28 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
     let server = undisturbed();
     let db = Db::on(&server);
     let mut client = db.client();
+    let page = |queue, state| {
+        let filter = format!("ROW('{queue}', '{{{state}}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false)");
+        format!("search({filter}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL)")
+    };
     let mut round = || {
         let mut costs = Vec::new();
         for (queue, keyed, key) in [("q", false, "NULL"), ("k", true, "'a'")] {
             let enqueue =
                 db.sql(&format!("SELECT pgwake.enqueue('{queue}', 'x', key => {key}, keep => '1h', dedup_key => 'd')"));
             let id: i64 = client.query_one(&enqueue, &[]).unwrap().get(0);
-            let claim = format!("claim('{queue}', {keyed}, 1, 0, 0, NULL, 7, 60, 9, 9, false, true, NULL, NULL, NULL)");
+            let claim = format!("poll('{queue}', {keyed}, 1, 0, 0, 'any', 7, 60, NULL, 9, 9, false, NULL, NULL, NULL)");
             costs.push(pages(&db, &mut client, &claim));
             let held: i64 = db.value("SELECT id FROM pgwake.work WHERE token = 7");
             for call in [
-                format!("renew('{{{held}}}', '{{7}}', '{{60}}')"),
-                format!("settle('{{{held}}}', '{{7}}', NULL, NULL, NULL, NULL)"),
+                format!("renew_leases('{{{held}}}', '{{7}}', '{{60}}')"),
+                format!("settle_many('{{{held}}}', '{{7}}', NULL, NULL, NULL, NULL, NULL)"),
                 format!("outcome({id})"),
                 format!("cancel({id})"),
-                format!("revive('{{{id}}}')"),
-                format!("page('{queue}', 'scheduled', 10, NULL, NULL, NULL, NULL, NULL)"),
-                format!("page('{queue}', 'dead', 10, NULL, NULL, NULL, NULL, NULL)"),
-                "queue_names()".into(),
+                format!("revive_tasks('{{{id}}}')"),
+                page(queue, "scheduled"),
+                page(queue, "dead"),
+                "queue_contents('{q}', '{false}')".into(),
             ] {
                 costs.push(pages(&db, &mut client, &call));
             }
@@ -118,7 +123,7 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
     db.queue().enqueue(later(0)).unwrap();
     db.keyed().enqueue("b", later(0)).unwrap();
     round();
-    db.execute("VACUUM ANALYZE pgwake.work, pgwake.message, pgwake.finished");
+    db.execute("VACUUM ANALYZE pgwake.work, pgwake.finished");
     round();
 
     db.queue().enqueue_many((0..40_000).map(later)).unwrap();
@@ -139,7 +144,7 @@ fn a_large_backlog_is_estimated_at_a_bounded_cost() {
     let mut client = db.client();
     let mut cost_after_adding = |count| {
         db.queue().enqueue_many(vec![""; count]).unwrap();
-        (0..2).map(|_| pages(&db, &mut client, "describe('q', false)")).min().unwrap()
+        (0..2).map(|_| pages(&db, &mut client, "queue_stats('q', false)")).min().unwrap()
     };
     let (small, large) = (cost_after_adding(20_000), cost_after_adding(130_000));
     assert!(large < small * 3 / 2, "{small} pages, then {large}");

@@ -19,13 +19,13 @@ fn listed(db: &Db) -> ScheduleInfo {
 
 /// Does what a consumer's maintenance does, and returns when it would do so again.
 fn tick(db: &Db) -> Option<SystemTime> {
-    db.value("SELECT pgwake.tick_schedules('{q, k}')")
+    db.value("SELECT pgwake.tick_stored_schedules('{q, k}')")
 }
 
 /// Moves the stored state in time, which is the same as moving the clock the other way.
 fn shift(db: &Db, interval: &str) {
     db.execute(&format!(
-        "UPDATE pgwake.stored_schedule
+        "UPDATE pgwake.schedule
          SET handled_until = handled_until + interval '{interval}', next_tick = next_tick + interval '{interval}'"
     ));
 }
@@ -61,7 +61,7 @@ fn a_tick_that_another_transaction_is_enqueuing_is_left_to_it_and_survives_its_r
     set(&db, Schedule::every(YEAR));
     shift(&db, "-3 years");
     let mut other = db.client();
-    db.execute_in(&mut other, "BEGIN; SELECT pgwake.tick_schedules('{q}')");
+    db.execute_in(&mut other, "BEGIN; SELECT pgwake.tick_stored_schedules('{q}')");
     assert!(tick(&db).unwrap() < SystemTime::now() + ms(1000));
     assert_eq!(db.count("tasks"), 0);
     db.execute_in(&mut other, "ROLLBACK");
@@ -156,13 +156,10 @@ fn the_task_has_its_options_and_a_failing_tick_is_shown_and_stops_no_other() {
 }
 
 #[test]
-fn a_worker_with_the_manuals_grants_ticks_a_task_with_headers_job_tenant_and_expiry() {
+fn a_worker_with_its_grants_ticks_a_task_with_headers_job_tenant_and_expiry() {
     let db = Db::new();
-    let (schema, role) = (&db.schema, format!("{}_ticker", db.schema));
-    db.execute(&format!("CREATE ROLE {role} LOGIN"));
-    for grant in include_str!("../../docs/operations.md").lines().filter_map(|line| line.strip_suffix(" worker;")) {
-        db.execute(&format!("{} {role}", grant.replace("SCHEMA pgwake", &format!("SCHEMA {schema}"))));
-    }
+    let role = format!("{}_ticker", db.schema);
+    db.execute(&format!("CREATE ROLE {role} LOGIN; SELECT pgwake.grant_role('{role}', 'worker')"));
     let task = NewTask::new("x").job_name("report").tenant("acme").header("a \"b\"", r"{c,\}").expires_in(NEVER);
     let schedule = Schedule::every(ms(20)).skip_while_unfinished(true);
     db.broker.set_schedule("s", schedule, db.queue().envelope(task)).unwrap();
@@ -221,7 +218,7 @@ fn the_server_finds_the_same_cron_ticks_as_the_library() {
     ];
     let (db, mut random) = (Db::new(), fastrand::Rng::with_seed(SEED));
     let mut client = db.client();
-    let sql = "SELECT pgwake.tick_after(rule, $1), pgwake.latest_tick(rule, $2, $1) FROM pgwake.stored_schedule";
+    let sql = "SELECT pgwake.tick_after(rule, $1), pgwake.latest_tick(rule, $2, $1) FROM pgwake.schedule";
     let statement = client.prepare(&db.sql(sql)).unwrap();
     let mut compared = 0;
     for _ in 0..100 {

@@ -68,7 +68,7 @@ fn a_task_that_comes_between_the_poll_and_the_sleep_is_not_missed() {
     let (proxy, broker) = db.behind_proxy();
     let (queue, marker) = (broker.queue("q").unwrap(), broker.queue("marker").unwrap());
     let witness = sleeper(&proxy, &marker);
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let waiter = thread::spawn(move || fetch(&queue));
     eventually("the empty poll is answered", || proxy.traps_sprung());
     proxy.await_quiet();
@@ -101,10 +101,10 @@ fn a_zero_timeout_outlasts_a_brief_lock_but_not_a_long_one() {
     let mut client = db.client();
     db.execute_in(&mut client, "BEGIN; SELECT FROM pgwake.work FOR UPDATE");
     assert!(is_empty(&queue));
-    assert!((2..=16).contains(&proxy.count(".claim_v2(")), "{} claims", proxy.count(".claim_v2("));
+    assert!((2..=16).contains(&proxy.count(".poll(")), "{} claims", proxy.count(".poll("));
 
     // The first poll meets the lock, which is gone by the time that its reply arrives.
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let waiter = thread::spawn(move || queue.fetch_blocking(Duration::ZERO).unwrap());
     eventually("the first poll is sent", || proxy.traps_sprung());
     proxy.await_quiet();
@@ -125,7 +125,7 @@ fn sleepers_cost_nothing_and_other_queues_do_not_wake_them() {
     db.broker.queue("other").unwrap().enqueue("x").unwrap();
     drop(witness.join().unwrap());
     proxy.await_quiet();
-    assert_eq!(proxy.count(".claim_v2("), 1);
+    assert_eq!(proxy.count(".poll("), 1);
     assert_eq!(db.value::<i64>("SELECT count(*) FROM pg_locks WHERE relation = 'pgwake.work'::regclass"), 0);
 
     db.queue().enqueue_many(["x"; 30]).unwrap();
@@ -138,11 +138,11 @@ fn one_task_costs_one_claim_and_goes_to_the_newest_waiter() {
     let (proxy, broker) = db.behind_proxy();
     let queue = broker.queue("q").unwrap();
     // While the first poll is held up, the second waiter polls too, which shows that it has joined.
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     let [oldest, newest] = [1, 2].map(|polls| {
         let queue = queue.clone();
         let waiter = thread::spawn(move || fetch(&queue));
-        eventually("it polls", || proxy.count(".claim_v2(") >= polls);
+        eventually("it polls", || proxy.count(".poll(") >= polls);
         waiter
     });
     eventually("both polls have ended at the server", || {
@@ -154,7 +154,7 @@ fn one_task_costs_one_claim_and_goes_to_the_newest_waiter() {
     db.queue().enqueue("first").unwrap();
     assert_eq!(newest.join().unwrap().payload(), b"first");
     proxy.await_quiet();
-    assert_eq!(proxy.count(".claim_v2("), 1);
+    assert_eq!(proxy.count(".poll("), 1);
     db.queue().enqueue("second").unwrap();
     assert_eq!(oldest.join().unwrap().payload(), b"second");
 }
@@ -170,8 +170,8 @@ fn without_a_listener_polls_find_the_work_on_the_queues_own_backoff() {
 
     // Each may poll as it comes. However many wait, the polls then come after 5, 10 and 20 ms, and every 40 ms.
     let (start, waiters) = (Instant::now(), fetchers(&queue, 10));
-    eventually("it polls again and again", || proxy.count(".claim_v2(") >= 60);
-    let claims = proxy.count(".claim_v2(") as u128;
+    eventually("it polls again and again", || proxy.count(".poll(") >= 60);
+    let claims = proxy.count(".poll(") as u128;
     assert!(claims <= 10 + 3 + start.elapsed().as_millis() / 40, "{claims} claims in {:?}", start.elapsed());
     db.queue().enqueue_many(["x"; 10]).unwrap();
     waiters.into_iter().for_each(|waiter| drop(waiter.join().unwrap()));
@@ -195,7 +195,7 @@ fn an_enqueue_that_relies_on_anothers_notification_is_not_missed() {
     let (proxy, broker) = db.behind_proxy();
     let (mut notifier, mut quiet) = (db.client(), db.client());
     // The library's own transactions trust their trigger, so running it early holds one just before its commit.
-    let enqueue = "BEGIN; SET CONSTRAINTS ALL IMMEDIATE; SELECT pgwake.enqueue_plain('q', '{x}', false)";
+    let enqueue = "BEGIN; SET CONSTRAINTS ALL IMMEDIATE; SELECT pgwake.enqueue_many('q', '{x}', autocommit => true)";
     let lock = "SELECT pg_advisory_xact_lock(lock_id('notifier', 'plain:q') # (floor(date_part('epoch', now()) * 50)::bigint + n))";
     notifier
         .batch_execute(&format!("BEGIN; SET LOCAL search_path = {}; {lock} FROM generate_series(0, 1000) n", db.schema))
@@ -298,7 +298,7 @@ fn a_flood_of_notifications_is_drained_and_merged_while_nobody_waits() {
     drop(witness.join().unwrap());
     proxy.record();
     assert!(queue.fetch_blocking(ms(200)).unwrap().is_none());
-    assert_eq!(proxy.count(".claim_v2("), 1);
+    assert_eq!(proxy.count(".poll("), 1);
 }
 
 #[test]

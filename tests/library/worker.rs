@@ -142,9 +142,9 @@ fn all_leases_are_renewed_in_one_statement() {
     let queue = broker.queue("q").unwrap().with_lease(ms(3000));
     queue.enqueue_many(["x"; 20]).unwrap();
     let worker = Worker::builder(&queue).threads(20).start(|task: &Task| Ok(task.sleep(NEVER)?)).unwrap();
-    eventually("the leases are renewed", || db.count("work WHERE due_at = lease_until") > 0);
-    assert_eq!(db.count("work WHERE due_at = lease_until"), 20);
-    assert!(proxy.count(".renew(") < 10);
+    eventually("the leases are renewed", || db.count("work WHERE scan_at = lease_until") > 0);
+    assert_eq!(db.count("work WHERE scan_at = lease_until"), 20);
+    assert!(proxy.count(".renew_leases(") < 10);
     drop(worker);
 }
 
@@ -302,7 +302,7 @@ fn an_outage_never_ends_a_worker_but_a_dropped_schema_does() {
 
     // A claim that the drop interrupts would fail on whatever object it missed first, so the poller is held.
     await_listening(&broker);
-    proxy.trap(".claim_v2(", Fault::StallReply);
+    proxy.trap(".poll(", Fault::StallReply);
     db.execute(&format!("NOTIFY {}, 'plain:q'", db.schema));
     eventually("the poller claims", || proxy.traps_sprung());
     proxy.await_quiet();
@@ -331,7 +331,7 @@ fn pollers_grow_in_a_burst_and_shrink_in_silence_without_a_statement() {
     proxy.await_quiet();
     proxy.record();
     eventually("the pollers are back at the minimum", || worker.snapshot().pollers() == 1);
-    assert_eq!(proxy.count(".describe("), 0);
+    assert_eq!(proxy.count(".queue_stats("), 0);
 }
 
 #[test]
@@ -354,7 +354,7 @@ fn an_overloaded_server_halves_the_pollers_and_gets_no_hot_loop() {
     let worker = builder.start(|_| Ok(())).unwrap();
     assert_eq!(targets.recv_timeout(LONG), Ok(4));
     eventually("one poller is left", || worker.snapshot().pollers() == 1);
-    assert!(proxy.count(".claim_v2(") < 60, "{} claims", proxy.count(".claim_v2("));
+    assert!(proxy.count(".poll(") < 60, "{} claims", proxy.count(".poll("));
     db.execute("DROP TRIGGER overload ON pgwake.work");
     assert!(worker.wait_until_empty(LONG).unwrap());
 }

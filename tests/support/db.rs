@@ -111,8 +111,23 @@ impl<'a> Db<'a> {
     /// Ends every lease now, as if its time had passed.
     pub fn expire_leases(&self) {
         self.execute(
-            "UPDATE pgwake.work SET lease_until = now(), due_at = least(due_at, now()) WHERE lease_until IS NOT NULL",
+            "UPDATE pgwake.work SET lease_until = pgwake.clock(), scan_at = least(scan_at, pgwake.clock()) WHERE token IS NOT NULL;
+             UPDATE pgwake.turn SET at = pgwake.clock() WHERE leases IS NOT NULL OR is_blocked",
         );
+    }
+
+    /// Moves the schema's clock by an SQL interval, which may be negative. Nobody who sleeps is woken.
+    pub fn move_clock(&self, by: &str) {
+        if self.value("SELECT to_regclass('pgwake.test_clock') IS NULL") {
+            self.execute(
+                "CREATE TABLE pgwake.test_clock AS SELECT interval '0' AS shift;
+                 CREATE OR REPLACE FUNCTION pgwake.clock() RETURNS timestamptz LANGUAGE plpgsql SECURITY DEFINER
+                     AS 'BEGIN RETURN clock_timestamp() + (SELECT shift FROM pgwake.test_clock); END';
+                 CREATE OR REPLACE FUNCTION pgwake.statement_clock() RETURNS timestamptz LANGUAGE plpgsql STABLE SECURITY DEFINER
+                     AS 'BEGIN RETURN statement_timestamp() + (SELECT shift FROM pgwake.test_clock); END'",
+            );
+        }
+        self.execute(&format!("UPDATE pgwake.test_clock SET shift = shift + interval '{by}'"));
     }
 
     /// Waits until some session is waiting for a lock that `holder` has.
@@ -164,9 +179,9 @@ pub fn sleeper<K: Kind>(proxy: &Proxy, queue: &Queue<K>) -> JoinHandle<Claim<K>>
 }
 
 pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<JoinHandle<Claim<K>>> {
-    let before = proxy.count(".claim_v2(");
+    let before = proxy.count(".poll(");
     let threads = fetchers(queue, count);
-    eventually("a fetch claims", || proxy.count(".claim_v2(") > before);
+    eventually("a fetch claims", || proxy.count(".poll(") > before);
     proxy.await_quiet();
     threads
 }
@@ -174,8 +189,8 @@ pub fn sleepers<K: Kind>(proxy: &Proxy, queue: &Queue<K>, count: usize) -> Vec<J
 /// Waits until a listening broker's waiters on an empty queue sleep. Only then does a brief fetch send no claim.
 pub fn await_asleep<K: Kind>(proxy: &Proxy, queue: &Queue<K>) {
     eventually("the waiters sleep", || {
-        let before = proxy.count(".claim_v2(");
+        let before = proxy.count(".poll(");
         assert!(queue.fetch_blocking(ms(1)).unwrap().is_none());
-        proxy.count(".claim_v2(") == before
+        proxy.count(".poll(") == before
     });
 }

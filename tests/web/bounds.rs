@@ -44,7 +44,7 @@ fn blocked_pages_take_no_connection_from_a_worker() {
     let mut client = site.db.client();
     let mut lock = client.transaction().unwrap();
     // The overview reads this table for its charts, and claims and acks do not touch it.
-    site.db.execute_in(&mut lock, "LOCK pgwake.throughput_point");
+    site.db.execute_in(&mut lock, "LOCK pgwake.rollup");
     let connections = |condition: &str| -> i64 {
         site.db
             .value(&format!("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pages' AND {condition}"))

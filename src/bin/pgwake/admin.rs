@@ -1,5 +1,7 @@
 //! The commands that change the schema, a queue, or tasks by id.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use pgwake::{Broker, ErrorKind, TaskId};
 use serde_json::json;
@@ -9,8 +11,20 @@ use crate::exit::Exit;
 use crate::known;
 use crate::output::{self, Format};
 
-pub fn migrate(database: &Database, format: Format) -> Result<Exit> {
-    database.open()?.migrate()?;
+/// How long `--stop-old` waits for running tasks, unless it is told.
+const WAIT_FOR_TASKS: Duration = Duration::from_secs(60);
+
+/// How long an upgrade waits for the transactions that hold its tables.
+const WAIT_FOR_LOCKS: Duration = Duration::from_secs(30);
+
+pub fn migrate(database: &Database, stops_old: bool, wait: Option<Duration>, format: Format) -> Result<Exit> {
+    // The short timeout of a one-shot command still applies to reaching the server.
+    database.open()?.health()?;
+    let broker = database.one_shot().timeout(WAIT_FOR_LOCKS).connect_lazy()?;
+    match stops_old {
+        true => broker.migrate_and_stop_old(wait.unwrap_or(WAIT_FOR_TASKS))?,
+        false => broker.migrate()?,
+    }
     let schema = &database.schema;
     format.confirm(format_args!("schema {schema:?} is up to date"), &json!({ "schema": schema }))?;
     Ok(Exit::Success)

@@ -43,6 +43,12 @@ pub enum Command {
         /// Print the SQL instead, without connecting
         #[arg(long)]
         print: bool,
+        /// Upgrade under the processes of an older release, which fail from then on
+        #[arg(long, conflicts_with = "print")]
+        stop_old: bool,
+        /// How long to wait for the tasks that those processes are running [default: 1m]
+        #[arg(long, value_name = "DURATION", requires = "stop_old", value_parser = crate::time::duration)]
+        wait: Option<std::time::Duration>,
     },
     /// Add tasks, all or none, and print their ids
     Enqueue(crate::enqueue::Args),

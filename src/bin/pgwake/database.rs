@@ -54,12 +54,13 @@ impl Database {
     }
 }
 
-/// Prints the library's warnings about the connection's settings, such as a password file that is ignored.
+/// Prints the library's warnings about the connection's settings, such as a password file that is ignored, and
+/// about what an upgrade waits for.
 struct ConnectWarnings;
 
 impl log::Log for ConnectWarnings {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target() == "pgwake::connect"
+        matches!(metadata.target(), "pgwake::connect" | "pgwake::migrate")
     }
 
     fn log(&self, record: &log::Record<'_>) {

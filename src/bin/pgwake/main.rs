@@ -63,7 +63,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
     }
     let _server = match command {
         // `run` starts the server itself, and the other two need none.
-        Command::Run(_) | Command::Completions { .. } | Command::Migrate { print: true } => None,
+        Command::Run(_) | Command::Completions { .. } | Command::Migrate { print: true, .. } => None,
         _ => {
             local::find_default(&mut database);
             if !command.can_fill_a_new_database() {
@@ -74,8 +74,8 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
     };
     let format = if json { output::Format::Json } else { output::Format::Text };
     match command {
-        Command::Migrate { print } if print => admin::print_migration(&database, format),
-        Command::Migrate { .. } => admin::migrate(&database, format),
+        Command::Migrate { print: true, .. } => admin::print_migration(&database, format),
+        Command::Migrate { stop_old, wait, .. } => admin::migrate(&database, stop_old, wait, format),
         Command::Run(args) => run::run(args, database, format),
         Command::Runs(args) => run::inspect::run(&args, &database, format),
         Command::Enqueue(args) => enqueue::run(&args, &database, format),

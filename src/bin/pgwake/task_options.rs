@@ -56,12 +56,15 @@ pub struct TaskOptions {
     /// Make the task a member of this group
     #[arg(long, value_name = "ID")]
     group: Option<GroupId>,
-    /// Wait until this group is closed and its members have finished
+    /// Wait until this group is closed and its members are done
     #[arg(long, value_name = "ID")]
     after_group: Option<GroupId>,
-    /// Cancel the task unless every member of --after-group is done
+    /// Run only once every member of --after-group is done, which is the default
     #[arg(long, requires = "after_group")]
     require_success: bool,
+    /// Run once the members of --after-group have finished, however they ended
+    #[arg(long, requires = "after_group", conflicts_with = "require_success")]
+    even_if_failed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -92,7 +95,11 @@ impl TaskOptions {
         let task = with(task, self.expires_at, NewTask::expires_at);
         let task = with(task, self.group, NewTask::group);
         let task = with(task, self.after_group, NewTask::after_group);
-        let task = with(task, self.require_success.then_some(true), NewTask::require_success);
+        let task = with(
+            task,
+            (self.require_success || self.even_if_failed).then_some(self.require_success),
+            NewTask::require_success,
+        );
         let headers = self.headers.iter().filter_map(|header| header.split_once('='));
         Ok(headers.fold(task, |task, (name, value)| task.header(name, value)))
     }

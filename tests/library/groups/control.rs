@@ -48,7 +48,7 @@ fn a_cancel_ends_every_member_and_releases_only_the_followers_that_accept_failur
     let group = db.broker.open_group().unwrap();
     db.queue().enqueue_many((0..1100).map(|_| member(&group))).unwrap();
     db.keyed().enqueue_many([("a", member(&group)), ("b", member(&group)), ("b", "bystander".into())]).unwrap();
-    next(&db).enqueue_many([follower(&group), follower(&group).require_success(true)]).unwrap();
+    next(&db).enqueue_many([follower(&group).require_success(false), follower(&group)]).unwrap();
     let (task, batch) = (fetch(&db.queue()), fetch(&db.keyed()));
     assert_eq!([group.cancel().unwrap(), group.cancel().unwrap()], [1102, 0]);
     assert_eq!([task.ack(), batch.ack()].map(|ack| ack.unwrap_err().kind()), [ErrorKind::LeaseLost; 2]);
@@ -68,15 +68,15 @@ fn a_cancelled_group_has_not_succeeded_even_if_it_has_no_members() {
 }
 
 #[test]
-fn retrying_the_dead_members_makes_the_group_unfinished_and_repeats_no_follower() {
+fn retrying_the_dead_members_releases_the_followers_that_waited_and_repeats_no_other() {
     let db = Db::new();
     let group = fan_in(&db, 2);
+    next(&db).enqueue(follower(&group).require_success(false)).unwrap();
     db.queue().enqueue("bystander").unwrap();
     (0..3).for_each(|_| _ = fetch(&db.queue()).fail_permanently("no").unwrap());
     assert_released_once(&db);
     assert_eq!(group.retry_dead().unwrap(), 2);
     assert_eq!((info(&group).state(), info(&group).dead(), info(&group).unfinished()), (GroupState::Closed, 0, 2));
-    next(&db).enqueue(follower(&group).require_success(true)).unwrap();
     fetch(&db.queue()).ack().unwrap();
     assert!(is_empty(&next(&db)));
     fetch(&db.queue()).ack().unwrap();

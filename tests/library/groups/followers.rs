@@ -91,7 +91,7 @@ fn a_keyed_follower_waits_for_the_holder_of_its_key() {
 }
 
 #[test]
-fn a_failure_cancels_the_followers_that_require_success_all_the_way_down_a_chain() {
+fn purging_a_dead_member_cancels_the_followers_all_the_way_down_a_chain() {
     let db = Db::new();
     let (first, second) = (fan_in(&db, 1), db.broker.open_group().unwrap());
     let strict = |group| follower(group).require_success(true).keep(NEVER);
@@ -99,12 +99,13 @@ fn a_failure_cancels_the_followers_that_require_success_all_the_way_down_a_chain
     let last = next(&db).enqueue(strict(&second)).unwrap().id();
     second.close().unwrap();
     fetch(&db.queue()).fail_permanently("no").unwrap();
+    assert_eq!(db.count("tasks WHERE state = 'scheduled'"), 3, "they wait for a retry");
+    assert_eq!(db.queue().purge(pgwake::State::Dead).unwrap(), 1);
     for (id, group) in [(middle, &first), (last, &second)] {
         assert_eq!(db.broker.wait(id, LONG).unwrap(), Some(Outcome::Cancelled));
         let reason = format!("group {} did not succeed", group.id());
         assert_eq!(db.broker.task(id).unwrap().unwrap().last_error(), Some(&*reason));
     }
-    assert_released_once(&db);
     assert_eq!(db.count("work"), 0);
 }
 

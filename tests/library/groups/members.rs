@@ -35,7 +35,7 @@ fn every_ending_counts_and_the_follower_can_list_the_failures() {
     db.broker.cancel(cancelled).unwrap();
     add(member(&group));
     assert_eq!(db.queue().purge(State::Ready).unwrap(), 1);
-    next(&db).enqueue(follower(&group)).unwrap();
+    next(&db).enqueue(follower(&group).require_success(false)).unwrap();
     let expired = add(member(&group).expires_in(ms(1)));
     group.close().unwrap();
 
@@ -53,7 +53,8 @@ fn every_ending_counts_and_the_follower_can_list_the_failures() {
 fn a_member_whose_last_lease_runs_out_counts_as_dead() {
     let db = Db::new();
     let task = db.queue().envelope(NewTask::new("crashes").max_attempts(1));
-    let group = db.broker.enqueue_group(NewGroup::new().members([task]).follower(next(&db).envelope("x"))).unwrap();
+    let lenient = NewTask::new("x").require_success(false);
+    let group = db.broker.enqueue_group(NewGroup::new().members([task]).follower(next(&db).envelope(lenient))).unwrap();
     let stale = fetch(&db.queue());
     db.expire_leases();
     assert!(is_empty(&db.queue()));
@@ -152,7 +153,7 @@ fn a_handler_fans_out_with_its_ack_exactly_once() {
     assert_eq!(stale.ack().unwrap_err().kind(), ErrorKind::LeaseLost);
     let id = task.follow_up_group(fan_out()).unwrap();
     assert_eq!(db.count("groups"), 0);
-    proxy.trap("_new_groups", Fault::LoseReply);
+    proxy.trap(".enqueue_many(", Fault::LoseReply);
     task.ack().unwrap();
     assert!(proxy.traps_sprung());
     assert_eq!((db.count("groups"), info(&db.broker.group(id)).unfinished()), (1, 1));

@@ -7,9 +7,10 @@ use pgwake::{GroupState, Worker};
 use super::*;
 use crate::support::{LONG, ms};
 
-/// Runs the deferred triggers, which leaves a transaction as it is in the middle of its commit.
+/// Runs the deferred triggers, which leaves a transaction as it is in the middle of its commit. The first round only
+/// defers the second.
 fn start_commit(client: &mut Client) {
-    client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").unwrap();
+    client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL IMMEDIATE").unwrap();
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn a_claim_waits_for_a_rival_that_is_taking_the_last_slot() {
     let mut rival = client.transaction().unwrap();
     db.execute_in(
         &mut rival,
-        "SELECT pgwake.claim_v2('q', false, 1, 0, 0, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL)",
+        "SELECT pgwake.poll('q', false, 1, 0, 0, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL)",
     );
     let second = std::thread::spawn(move || is_empty(&queue));
     db.await_blocked_by(&mut rival);
@@ -153,7 +153,7 @@ fn a_renewal_that_has_not_committed_keeps_its_slot() {
     let mut renewal = client.transaction().unwrap();
     db.execute_in(
         &mut renewal,
-        "SELECT pgwake.renew(ARRAY[id], ARRAY[token], '{3600}') FROM pgwake.work WHERE token IS NOT NULL",
+        "SELECT pgwake.renew_leases(ARRAY[id], ARRAY[token], '{3600}') FROM pgwake.work WHERE token IS NOT NULL",
     );
     assert!(is_empty(&queue));
     renewal.commit().unwrap();
@@ -175,24 +175,11 @@ fn the_slots_of_a_worker_that_was_forced_to_stop_stay_taken_while_its_leases_sta
 }
 
 #[test]
-fn a_worker_of_the_previous_release_obeys_the_limit_and_does_not_spin() {
-    let db = Db::new();
-    limited(&db, 2, 5);
-    let sql = "SELECT coalesce(cardinality(ids), 0), more, unsure, next_in
-               FROM pgwake.claim('q', false, 4, 50, 100000, NULL, 7, 60, 1, 1, false, true, NULL, NULL, NULL)";
-    for expected in [2, 0] {
-        let row = db.client().query_one(&db.sql(sql), &[]).unwrap();
-        assert_eq!((row.get(0), row.get(1), row.get(2)), (expected, 0, false));
-        assert!((20.0..=60.0).contains(&row.get::<_, f64>(3)), "it sleeps until a lease ends");
-    }
-}
-
-#[test]
 fn a_claim_whose_reply_was_lost_still_holds_its_slot() {
     let db = Db::new();
     limited(&db, 2, 5);
     let (proxy, other) = db.behind_proxy();
-    proxy.trap(".claim_v2(", Fault::LoseReply);
+    proxy.trap(".poll(", Fault::LoseReply);
     let other = other.queue("q").unwrap().with_lease(NEVER);
     let _held = fetch(&other);
     assert!(proxy.traps_sprung() && is_empty(&other));
@@ -280,7 +267,7 @@ fn each_tenant_has_its_own_slots_and_overrides_replace_them() {
     queue.set_limits(Limits::new().tenant_concurrency(2)).unwrap();
     queue.set_tenant_limits("b", TenantLimits::new().concurrency(4)).unwrap();
     queue.set_tenant_limits("c", TenantLimits::new().concurrency(1)).unwrap();
-    assert_eq!(claim_many(&db, 20, 20), "-abbb");
+    assert_eq!(claim_many(&db, 20, 20), "ab-bb");
 
     let (proxy, other) = db.behind_proxy();
     let other = other.queue("q").unwrap().with_lease(NEVER);
@@ -299,7 +286,7 @@ fn an_override_alone_counts_its_tenants_older_leases() {
     let _before = fetch(&queue);
     queue.set_tenant_limits("a", TenantLimits::new().concurrency(2)).unwrap();
     fill(&queue, "b", 3);
-    assert_eq!(tenants(&take_all(&queue)), "babb");
+    assert_eq!(tenants(&take_all(&queue)), "abbb");
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn tenants_take_turns_across_processes_and_tasks_without_one_are_a_tenant_too() 
     let queues = [db.queue(), db.builder().connect().unwrap().queue("q").unwrap()];
     [("b", 5), ("-", 3), ("a", 2)].iter().for_each(|&(tenant, count)| fill(&queues[0], tenant, count));
     let tasks = Vec::from_iter((0..10).map(|n| fetch(&queues[n % 2])));
-    assert_eq!(tenants(&tasks), "-ab-ab-bbb");
+    assert_eq!(tenants(&tasks), "ba-ba-b-bb");
     assert!(tasks.iter().filter(|task| task.tenant() == Some("b")).is_sorted_by_key(|task| task.id()));
 }
 
@@ -36,18 +36,18 @@ fn priority_comes_before_turns() {
     ["a", "b", "-"].iter().for_each(|tenant| fill(&queue, tenant, 2));
     queue.enqueue_many(["b", "b", "b", "c"].map(|tenant| task_of(tenant).priority(5))).unwrap();
     queue.enqueue_many([task_of("-").priority(6), task_of("d").priority(9).delay(NEVER)]).unwrap();
-    assert_eq!(claim_many(&db, 20, 0), "-bcbb-ab-ab");
+    assert_eq!(claim_many(&db, 20, 0), "-bcbbab-ab-");
 }
 
 #[test]
-fn a_new_tenant_is_served_next_and_the_backlog_before_it_is_not_read() {
+fn a_new_tenant_joins_the_line_and_the_backlog_before_it_is_not_read() {
     let db = Db::new();
     let queue = db.queue();
     fill(&queue, "big", 5000);
     let _first = fetch(&queue);
     fill(&queue, "new", 1);
     assert!(rows_read_by_a_claim(&db) < 100);
-    assert_eq!(fetch(&queue).tenant(), Some("new"));
+    assert_eq!(tenants(&[fetch(&queue), fetch(&queue)]), "bignew");
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn keys_take_turns_by_tenant() {
     for (key, tenant) in [("1", "a"), ("1", "a"), ("2", "a"), ("3", "a"), ("4", "b"), ("5", "b"), ("6", "-")] {
         keyed.enqueue(key, task_of(tenant)).unwrap();
     }
-    assert_eq!(take_all(&keyed).iter().map(|batch| batch.key()).collect::<String>(), "614253");
+    assert_eq!(take_all(&keyed).iter().map(|batch| batch.key()).collect::<String>(), "146253");
 }
 
 #[test]
@@ -161,15 +161,15 @@ fn tenants_leave_nothing_behind() {
     crate::support::eventually("the others are done", || db.count("tasks") == 1);
     drop(worker);
 
-    let maintain = || db.execute("UPDATE pgwake.limit_usage SET forget_at = now(); SELECT pgwake.maintain('{q}')");
+    let maintain = || db.execute("UPDATE pgwake.limit_usage SET forget_at = now(); SELECT pgwake.do_upkeep('{q}')");
     // The broker's own upkeep may have some of the rows locked, and a round skips those.
     let await_rows = |what, expected: [i64; 3]| {
         crate::support::eventually(what, || {
             maintain();
-            ["limit_usage", "limit_override", "tenant_cursor"].map(|table| db.count(table)) == expected
+            ["limit_usage", "limit_override", "turn"].map(|table| db.count(table)) == expected
         });
     };
-    await_rows("only the live lease and its priority's cursor are left", [1, 0, 1]);
+    crate::support::eventually("only the live lease is counted", || (maintain(), db.count("limit_usage")).1 == 1);
     running.ack().unwrap();
     await_rows("nothing is left", [0; 3]);
 }

@@ -34,7 +34,7 @@ fn tenants(tasks: &[Task]) -> String {
 fn claim_many(db: &Db, wanted: usize, ahead: usize) -> String {
     db.value(&format!(
         "SELECT coalesce(string_agg(coalesce(tenant, '-'), '' ORDER BY array_position(start_order, id), n), '')
-         FROM pgwake.claim_v2('q', false, {wanted}, {ahead}, 1000000, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL),
+         FROM pgwake.poll('q', false, {wanted}, {ahead}, 1000000, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL),
               unnest(ids, tenants) WITH ORDINALITY task (id, tenant, n)"
     ))
 }
@@ -43,7 +43,7 @@ fn claim_many(db: &Db, wanted: usize, ahead: usize) -> String {
 fn rows_read_by_a_claim(db: &Db) -> i64 {
     let mut client = db.client();
     let mut transaction = client.transaction().unwrap();
-    let claim = "SELECT pgwake.claim_v2('q', false, 1, 0, 0, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL)";
+    let claim = "SELECT pgwake.poll('q', false, 1, 0, 0, 'any', 7, 3600, NULL, 1, 1, false, NULL, NULL, NULL)";
     db.execute_in(&mut transaction, claim);
     let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
                 WHERE oid = 'pgwake.work'::regclass

@@ -84,9 +84,9 @@ fn a_blocked_waiter_sleeps_until_the_next_permit_and_rewrites_nothing() {
     assert_eq!(db.value::<String>(versions), before);
 
     pass(&db, "24 hours");
-    let polls = proxy.count(".claim_v2(");
+    let polls = proxy.count(".poll(");
     assert_eq!(fetch(&queue).attempt(), 1);
-    assert!(proxy.count(".claim_v2(") - polls <= 4, "one poll learns the time, and one claims");
+    assert!(proxy.count(".poll(") - polls <= 4, "one poll learns the time, and one claims");
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_tenant_that_has_spent_its_rate_delays_nobody_and_its_backlog_is_not_read() 
     queue.set_tenant_limits("big", TenantLimits::new().rate(1, DAY)).unwrap();
     fill(&queue, "big", 5000);
     ["a", "z"].iter().for_each(|tenant| fill(&queue, tenant, 3));
-    assert_eq!(claim_many(&db, 3, 0), "abigz");
+    assert_eq!(claim_many(&db, 3, 0), "bigaz");
     assert!(rows_read_by_a_claim(&db) < 200);
     assert_eq!(tenants(&take_all(&queue)), "azaz");
     assert!(rows_read_by_a_claim(&db) < 200);

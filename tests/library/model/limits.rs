@@ -54,8 +54,7 @@ impl Oracle {
     /// The tenant of each live lease.
     fn leases(&self, keyed: bool) -> Vec<&'static str> {
         let running = self.items.values().filter(|item| item.phase == Phase::Running && item.key.is_some() == keyed);
-        let revoked = self.revoked.iter().filter(|_| keyed).map(|(key, &claim)| (Some(claim), tenant_of(key)));
-        BTreeMap::from_iter(running.map(|item| (item.claim, item.tenant)).chain(revoked)).into_values().collect()
+        BTreeMap::from_iter(running.map(|item| (item.claim, item.tenant))).into_values().collect()
     }
 
     pub fn may_start(&self, keyed: bool, tenant: &str) -> bool {

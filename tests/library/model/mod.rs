@@ -16,8 +16,12 @@ use crate::support::db::Db;
 
 /// Moves every stored time two hours back, which is longer than any lease or delay here.
 const PASS_TIME: &str = "
-    UPDATE pgwake.work SET due_at = due_at - '2h'::interval, lease_until = lease_until - '2h'::interval;
-    UPDATE pgwake.message SET due_at = due_at - '2h'::interval, first_due_at = first_due_at - '2h'::interval;
+    UPDATE pgwake.work SET scan_at = scan_at - '2h'::interval, due_at = due_at - '2h'::interval,
+        lease_until = lease_until - '2h'::interval,
+        order_at = CASE WHEN order_at > 'epoch' THEN order_at - '2h'::interval ELSE order_at END;
+    UPDATE pgwake.turn SET at = at - '2h'::interval, covers_from = covers_from - '2h'::interval;
+    UPDATE pgwake.key_lease SET revoked_until = revoked_until - '2h'::interval;
+    UPDATE pgwake.dedup SET busy_until = busy_until - '2h'::interval;
     UPDATE pgwake.limit_usage
     SET slices = ARRAY(SELECT ROW(last_start - '2h'::interval, starts)::pgwake.rate_slice FROM unnest(slices))";
 
@@ -60,7 +64,7 @@ impl Run {
                 }
             }
             88..92 => assert_eq!(self.db.broker.cancel(id.into()).unwrap(), self.oracle.cancel(id)),
-            92..96 => assert_eq!(self.db.broker.retry(id.into()).unwrap(), self.oracle.retry(id)),
+            92..96 => assert_eq!(self.db.broker.retry(id.into()).ok(), self.oracle.retry(id)),
             96..98 => self.pause(keyed),
             100.. => self.change_concurrency(keyed),
             _ => self.wait(id),
@@ -108,7 +112,7 @@ impl Run {
             (Some(key), true) => self.keyed.enqueue_in(&mut transaction, key, task),
         };
         let sent = sent.unwrap();
-        let existing = item.dedup_key.as_ref().and_then(|dedup_key| self.oracle.holder_of(keyed, dedup_key));
+        let existing = self.oracle.holder_of(&item);
         assert_eq!((!sent.is_new()).then_some(sent.id().get()), existing);
         if sent.is_new() && (!in_transaction || self.rng.u8(..4) > 0) {
             transaction.commit().unwrap();
@@ -202,7 +206,11 @@ impl Run {
         std::iter::from_fn(|| self.plain.fetch_blocking(Duration::ZERO).unwrap()).for_each(|task| task.ack().unwrap());
         std::iter::from_fn(|| self.keyed.fetch_blocking(Duration::ZERO).unwrap())
             .for_each(|batch| batch.ack().unwrap());
-        assert_eq!(["work", "message", "dedup"].map(|table| self.db.count(table)), [0; 3]);
+        assert_eq!(
+            ["work", "key_lease WHERE members IS NOT NULL", "dedup WHERE forget_at IS NULL"]
+                .map(|table| self.db.count(table)),
+            [0; 3]
+        );
     }
 }
 

@@ -32,7 +32,7 @@ pub struct Item {
     /// The claim that has it, or had it last if that has lapsed.
     pub claim: Option<usize>,
     /// Its place in its key: those handed back, then by when they came due.
-    pub place: (bool, u64),
+    pub place: (bool, i64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +51,7 @@ pub struct Oracle {
     pub rules: [Rules; 2],
     /// Keys whose holder had a message cancelled, and has not let go.
     pub revoked: BTreeMap<String, usize>,
-    clock: u64,
+    clock: i64,
 }
 
 impl Item {
@@ -74,14 +74,16 @@ impl Item {
 
 impl Oracle {
     /// The next place at the end of a key. Timers come after everything that is due.
-    pub fn next_place(&mut self, delayed: bool) -> (bool, u64) {
+    pub fn next_place(&mut self, delayed: bool) -> (bool, i64) {
         self.clock += 1;
         (true, self.clock + if delayed { 1 << 32 } else { 0 })
     }
 
-    pub fn holder_of(&self, keyed: bool, dedup_key: &str) -> Option<i64> {
+    pub fn holder_of(&self, new: &Item) -> Option<i64> {
         let has_it = |item: &Item| {
-            item.is_unfinished() && item.key.is_some() == keyed && item.dedup_key.as_deref() == Some(dedup_key)
+            item.is_unfinished()
+                && new.dedup_key.is_some()
+                && (item.key.is_some(), item.tenant, &item.dedup_key) == (new.key.is_some(), new.tenant, &new.dedup_key)
         };
         self.items.iter().find(|(_, item)| has_it(item)).map(|(&id, _)| id)
     }
@@ -172,14 +174,17 @@ impl Oracle {
         true
     }
 
-    pub fn retry(&mut self, id: i64) -> bool {
-        let Some(mut item) = self.items.get(&id).filter(|item| item.phase == Phase::Dead).cloned() else {
-            return false;
+    /// `None` means that the retry is refused.
+    pub fn retry(&mut self, id: i64) -> Option<bool> {
+        let Some(item) = self.items.get(&id).filter(|item| item.phase == Phase::Dead).cloned() else {
+            return Some(false);
         };
-        item.dedup_key.take_if(|dedup_key| self.holder_of(item.key.is_some(), dedup_key).is_some());
-        self.items.insert(id, Item { phase: Phase::Ready, attempt: 0, place: (true, self.clock + 1), ..item });
-        self.clock += 1;
-        true
+        if self.holder_of(&item).is_some() {
+            return None;
+        }
+        // A retried message comes before all that have had an attempt since, and with other retried ones by its id.
+        self.items.insert(id, Item { phase: Phase::Ready, attempt: 0, place: (false, id - (1 << 32)), ..item });
+        Some(true)
     }
 
     /// Every lease and every delay ends.

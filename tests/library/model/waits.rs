@@ -24,6 +24,11 @@ struct Waits {
     held_back: BTreeMap<i64, Item>,
     /// For each task that was replaced while it ran, its successor.
     successors: BTreeMap<i64, i64>,
+    /// The tasks that a replacing enqueue wrote, and the task that last had each plain dedup key.
+    replacements: BTreeSet<i64>,
+    last_holders: BTreeMap<String, i64>,
+    /// The dedup keys whose running task was cancelled, until time passes.
+    busy_keys: BTreeSet<String>,
     /// The tasks whose expiry has passed, and those of them that it has ended.
     overdue: BTreeSet<i64>,
     expired: BTreeSet<i64>,
@@ -49,6 +54,7 @@ impl Waits {
             80..84 => {
                 self.run.db.execute_in(&mut self.run.client, PASS_TIME);
                 self.run.oracle.pass_time();
+                self.busy_keys.clear();
             }
             84..87 => assert_eq!(self.run.db.broker.cancel(id.into()).unwrap(), self.cancel(&[id]) == 1),
             87..90 => self.retry(),
@@ -112,7 +118,7 @@ impl Waits {
             None => self.run.plain.enqueue(task.require_success(strict)),
             Some(key) => self.run.keyed.enqueue(key, task.require_success(strict)),
         };
-        if let Some(holder) = item.dedup_key.as_ref().and_then(|key| self.run.oracle.holder_of(keyed, key)) {
+        if let Some(holder) = self.run.oracle.holder_of(&item) {
             return assert_eq!(sent.unwrap().id().get(), holder);
         }
         if let Some(id) = group {
@@ -130,6 +136,7 @@ impl Waits {
             }
         }
         let id = sent.unwrap().id().get();
+        self.last_holders.extend(item.dedup_key.clone().filter(|_| !keyed).map(|key| (key, id)));
         group.into_iter().for_each(|group| self.groups.get_mut(&group).unwrap().members.push(id));
         match after {
             Some(after) => {
@@ -142,8 +149,23 @@ impl Waits {
 
     fn replace(&mut self) {
         let (item, task) = self.new_item(false, true);
-        let sent = self.run.plain.enqueue(task.on_duplicate(OnDuplicate::Replace)).unwrap();
-        let (id, holder) = (sent.id().get(), self.run.oracle.holder_of(false, item.dedup_key.as_ref().unwrap()));
+        let (sent, holder) =
+            (self.run.plain.enqueue(task.on_duplicate(OnDuplicate::Replace)), self.run.oracle.holder_of(&item));
+        if holder.is_some_and(|holder| self.groups.values().any(|group| group.members.contains(&holder))) {
+            return assert_eq!(sent.unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+        let (sent, key) = (sent.unwrap(), item.dedup_key.clone().unwrap());
+        let id = sent.id().get();
+        if holder.is_none() {
+            let last = self.last_holders.insert(key.clone(), id).filter(|last| self.replacements.contains(last));
+            if let Some(dead) =
+                last.and_then(|last| self.run.oracle.items.get_mut(&last)).filter(|last| last.phase == Phase::Dead)
+            {
+                dead.phase = Phase::Cancelled;
+            }
+        }
+        self.replacements.insert(id);
+        let item = Item { phase: if self.busy_keys.contains(&key) { Phase::Scheduled } else { Phase::Ready }, ..item };
         let successor = holder.and_then(|holder| self.successors.get(&holder).copied());
         let running = holder.filter(|&holder| successor.is_some() || self.phase(holder) == Phase::Running);
         assert_eq!(sent.has_replaced().then_some(id), if running.is_some() { successor } else { holder });
@@ -203,19 +225,23 @@ impl Waits {
     }
 
     fn retry(&mut self) {
-        let oracle = &mut self.run.oracle;
-        let is_blocked =
-            |item: &Item| item.dedup_key.iter().any(|key| oracle.holder_of(item.key.is_some(), key).is_some());
-        if let Some((&id, _)) = oracle.items.iter().rfind(|(_, item)| item.phase == Phase::Dead && !is_blocked(item)) {
-            assert!(self.run.db.broker.retry(id.into()).unwrap() && oracle.retry(id));
-        }
+        let dead = Vec::from_iter(
+            self.run.oracle.items.iter().filter(|(_, item)| item.phase == Phase::Dead).map(|(&id, _)| id),
+        );
+        let Some(id) = self.run.rng.choice(dead) else { return };
+        let is_cancelled = self.groups.values().any(|group| group.is_cancelled && group.members.contains(&id));
+        let expected = if is_cancelled || self.overdue.contains(&id) { None } else { self.run.oracle.retry(id) };
+        assert_eq!(self.run.db.broker.retry(id.into()).ok(), expected);
+        let item = &self.run.oracle.items[&id];
+        self.last_holders
+            .extend(item.dedup_key.clone().filter(|_| expected.is_some() && item.key.is_none()).map(|key| (key, id)));
     }
 
     /// Moves an unfinished task's expiry into the past.
     fn pass_expiry(&mut self, id: i64) {
-        for rows in ["work SET start_by = 'epoch' WHERE NOT keyed AND", "message SET start_by = 'epoch' WHERE"] {
-            self.run.db.execute_in(&mut self.run.client, &format!("UPDATE pgwake.{rows} id = {id}"));
-        }
+        self.run
+            .db
+            .execute_in(&mut self.run.client, &format!("UPDATE pgwake.work SET start_by = 'epoch' WHERE id = {id}"));
         self.overdue.extend(self.is_unfinished(id).then_some(id));
     }
 
@@ -225,13 +251,13 @@ impl Waits {
             self.groups.insert(self.run.db.broker.open_group().unwrap().id(), ModelGroup::default());
             return;
         };
-        let (handle, was_finished) = (self.run.db.broker.group(id), self.is_finished(&self.groups[&id]));
+        let (handle, has_succeeded) = (self.run.db.broker.group(id), self.has_succeeded(&self.groups[&id]));
         let group = self.groups.get_mut(&id).unwrap();
         group.is_closed = true;
         if choice < 7 {
             return handle.close().unwrap();
         }
-        group.is_cancelled |= !was_finished;
+        group.is_cancelled |= !has_succeeded;
         let members = group.members.clone();
         assert_eq!(handle.cancel().unwrap(), self.cancel(&members) as u64);
     }
@@ -247,10 +273,8 @@ impl Waits {
             let item = oracle.items.get_mut(id).unwrap();
             let was_running = std::mem::replace(&mut item.phase, Phase::Cancelled) == Phase::Running;
             batches.extend(item.claim.take().zip(item.key.clone().map(|key| (key, was_running))));
-            // The handler may still be running, so its successor waits for the end of the lease.
-            if was_running && let Some(successor) = self.successors.remove(id) {
-                oracle.items.extend(self.held_back.remove_entry(&successor));
-            }
+            // The handler may still be running, so a replacement waits for the end of the lease.
+            self.busy_keys.extend(item.dedup_key.clone().filter(|_| was_running && item.key.is_none()));
         }
         for (claim, (key, was_running)) in batches {
             oracle.settle(claim, Settle::Release { delayed: false });
@@ -268,11 +292,11 @@ impl Waits {
     }
 
     fn release(&mut self, id: i64) {
-        let item = Item {
-            phase: Phase::Ready,
-            place: self.run.oracle.next_place(false),
-            ..self.held_back.remove(&id).unwrap()
-        };
+        let item = self.held_back.remove(&id).unwrap();
+        self.last_holders.extend(item.dedup_key.clone().map(|key| (key, id)));
+        let is_busy = item.dedup_key.as_ref().is_some_and(|key| self.busy_keys.contains(key));
+        let phase = if is_busy { Phase::Scheduled } else { Phase::Ready };
+        let item = Item { phase, place: self.run.oracle.next_place(false), ..item };
         self.run.oracle.items.insert(id, item);
     }
 
@@ -282,6 +306,7 @@ impl Waits {
         for (holder, successor) in self.successors.clone() {
             if !matches!(self.phase(holder), Phase::Running | Phase::Lapsed) {
                 self.cancel(&[holder]);
+                self.run.oracle.items.entry(holder).and_modify(|item| item.phase = Phase::Cancelled);
                 self.successors.remove(&holder);
                 self.release(successor);
                 self.seen.insert("a successor");
@@ -292,7 +317,9 @@ impl Waits {
             let finished = self.groups.values().filter(|group| self.is_finished(group));
             let followers = Vec::from_iter(finished.flat_map(|group| {
                 let failed = !self.has_succeeded(group);
-                group.followers.iter().map(move |(&id, &strict)| (id, strict && failed))
+                let is_lost = group.is_cancelled || group.members.iter().any(|&id| self.phase(id) == Phase::Cancelled);
+                let ends = group.followers.iter().filter(move |&(_, &strict)| !strict || !failed || is_lost);
+                ends.map(move |(&id, &strict)| (id, strict && failed))
             }));
             if followers.is_empty() {
                 return;
@@ -315,7 +342,7 @@ impl Waits {
         for &id in &expiring {
             // The broker's own upkeep may have the task locked.
             eventually("the task expires", || {
-                self.run.db.execute_in(&mut self.run.client, "SELECT pgwake.maintain('{q, k}')");
+                self.run.db.execute_in(&mut self.run.client, "SELECT pgwake.do_upkeep('{q, k}')");
                 self.run.view().iter().any(|row| row.0 == id && row.1 == "cancelled")
             });
             self.seen.insert("an expiry");
@@ -356,7 +383,9 @@ fn groups_replacements_and_expiry_behave_like_the_model() {
         let run =
             Run { db, client, plain, keyed, rng, oracle, held: Vec::new(), claims: 0, limited: false, view: None };
         let (groups, held_back, successors, overdue, expired) = Default::default();
-        let mut waits = Waits { run, groups, held_back, successors, overdue, expired, seen };
+        let (replacements, last_holders, busy_keys) = Default::default();
+        let mut waits =
+            Waits { run, groups, held_back, successors, replacements, last_holders, busy_keys, overdue, expired, seen };
         (0..500).for_each(|_| waits.step());
         seen = waits.seen;
     }

@@ -1,0 +1,85 @@
+-- Reading single tasks.
+
+-- Why a waiting task is not running, and the id of the group or the message that it waits for. The reason is NULL if the
+-- task waits only for a limit or a worker, which task_details tells apart.
+CREATE FUNCTION wait_reason(_id bigint, OUT reason text, OUT waits_for bigint)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _now timestamptz := statement_clock();
+BEGIN
+    SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
+                WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
+                WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled' THEN CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END
+                WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
+                WHEN first <> _id THEN 'key' END,
+           CASE WHEN scan_at = 'infinity' THEN (options ->> 'after_group')::bigint ELSE first END
+    INTO reason, waits_for
+    FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front
+    WHERE id = _id;
+    waits_for := CASE WHEN reason IN ('group', 'key') THEN waits_for END;
+END $$;
+
+-- Whether a live worker serves a queue, or any other consumer has claimed from it in the last 30 s.
+CREATE FUNCTION is_consumed(_queue text, _keyed boolean) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM workers WHERE alive AND _queue = ANY (CASE WHEN _keyed THEN keyed_queues ELSE plain_queues END))
+        OR EXISTS (SELECT FROM recent_claims(statement_clock()) WHERE queue = _queue AND keyed = _keyed);
+END $$;
+
+-- The given tasks in the given order, with at most _bytes of each payload and result. The arrays that start
+-- with `failed` are parallel, and are left out unless _with_history.
+CREATE FUNCTION task_details(_ids bigint[], _bytes integer, _with_history boolean)
+RETURNS TABLE (
+    id bigint, queue text, key text, state text, attempt integer, max_attempts integer, priority smallint,
+    payload bytea, payload_size integer, last_error text, result bytea,
+    created_at timestamptz, due_at timestamptz, finished_at timestamptz,
+    job text, headers text[], tenant text, dedup_key text, expires_at timestamptz,
+    group_id bigint, after_group bigint, worker text, started_at timestamptz, lease_until timestamptz,
+    progress_count bigint, progress_note text, reason text, waits_for bigint,
+    failed_attempts integer[], failed_workers text[], failed_starts timestamptz[], failed_ends timestamptz[], failed_errors text[])
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    RETURN QUERY
+    WITH task AS (
+        SELECT w.n, t.*, t.key IS NOT NULL AS keyed, r.reason, r.waits_for
+        FROM unnest(_ids) WITH ORDINALITY w (id, n)
+        CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
+        LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id) WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
+    ), scope AS MATERIALIZED (
+        -- These reasons are costly to find, and the same for all of a tenant's tasks in a queue.
+        SELECT s.*, CASE WHEN EXISTS (SELECT FROM held_back(s.queue, ARRAY[NULL, coalesce(s.tenant, '')])) THEN 'limit'
+                         WHEN is_consumed(s.queue, s.keyed) THEN 'backlog' ELSE 'no_worker' END AS reason
+        FROM (SELECT DISTINCT t.queue, t.keyed, t.tenant FROM task t WHERE t.state = 'ready' AND t.reason IS NULL) s
+    )
+    SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,
+           substr(t.payload, 1, _bytes), octet_length(t.payload), readable(t.last_error), substr(t.result, 1, _bytes),
+           t.created_at, t.due_at, t.finished_at, readable(t.job), h.pairs, readable(t.tenant),
+           readable(t.dedup_key), t.expires_at, t.group_id, t.after_group, t.worker, t.started_at, t.lease_until,
+           t.progress_count, t.progress_note,
+           coalesce(t.reason, (SELECT s.reason FROM scope s WHERE t.state = 'ready' AND s.queue = t.queue AND s.keyed = t.keyed
+                                 AND s.tenant IS NOT DISTINCT FROM t.tenant LIMIT 1)),
+           t.waits_for, a.numbers, a.workers, a.starts, a.ends, a.errors
+    FROM task t
+    CROSS JOIN LATERAL (SELECT array_agg(readable(part)) AS pairs
+                        FROM jsonb_each_text(t.headers) e, unnest(ARRAY[e.key, e.value]) part) h
+    CROSS JOIN LATERAL (
+        SELECT array_agg(f.attempt) AS numbers, array_agg(f.worker) AS workers, array_agg(f.started_at) AS starts,
+               array_agg(f.ended_at) AS ends, array_agg(readable(f.error)) AS errors
+        FROM (SELECT * FROM failure s WHERE _with_history AND s.task_id = t.id AND s.attempt IS NOT NULL ORDER BY s.id) f) a
+    ORDER BY t.n;
+END $$;
+
+-- What a waiter needs to know of one task. No row means that the id is unknown or expired.
+CREATE FUNCTION outcome(_id bigint)
+RETURNS TABLE (state text, kept boolean, last_error text, result bytea)
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    RETURN QUERY SELECT t.state, t.keep IS NOT NULL, t.last_error, t.result FROM tasks t WHERE t.id = _id;
+END $$;
+
+CREATE FUNCTION states_of(_ids bigint[]) RETURNS TABLE (id bigint, state text)
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    RETURN QUERY SELECT t.id, t.state FROM tasks t WHERE t.id = ANY (_ids);
+END $$;

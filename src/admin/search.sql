@@ -1,0 +1,218 @@
+-- Searching for tasks.
+--
+-- A search goes through the queues by name. In each it reads five sources in the order of their indexes:
+--   0 plain tasks    1 keyed messages    2 dead    3 cancelled    4 done
+
+-- What a search looks for. NULL matches anything.
+CREATE TYPE task_filter AS (
+    queue text COLLATE "C", states text[], job text COLLATE "C", tenant text COLLATE "C", key text COLLATE "C", group_id bigint,
+    error_regex text, error_pattern text, since timestamptz, until timestamptz, newest_first boolean);
+
+-- The first line of an error with each number and id replaced by #, so that errors of one cause are equal.
+CREATE FUNCTION error_pattern(_error text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN regexp_replace(left(split_part(ltrim(coalesce(_error, ''), E' \r\n'), E'\n', 1), 200) COLLATE "C",
+                      '\m[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4})+\M|[0-9]+', '#', 'g');
+
+-- Public: dead tasks, grouped by queue and error.
+CREATE OR REPLACE VIEW failures AS
+SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks,
+       min(finished_at) AS first_at, max(finished_at) AS last_at, max(id) AS example_id
+FROM finished WHERE state = 'dead' GROUP BY 1, 2;
+
+-- A queue's unfinished tasks of one kind and priority by due time, between two positions. Tasks that are held come last.
+-- With a _key, it gives that key's messages in their order instead.
+CREATE FUNCTION unfinished_rows(
+    _queue text, _keyed boolean, _key text, _priority smallint, _after timestamptz, _after_id bigint, _until timestamptz)
+RETURNS TABLE (at timestamptz, at_id bigint, place tid)
+LANGUAGE sql STABLE AS $$
+    (SELECT * FROM (
+        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) AND priority = _priority
+           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
+        UNION ALL
+        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | tenant_bit() AND priority = _priority
+           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
+        UNION ALL
+        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | parked_bit() AND priority = _priority
+           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
+        UNION ALL
+        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | tenant_bit() | parked_bit() AND priority = _priority
+           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
+        UNION ALL
+        (SELECT due_at, id, ctid FROM work WHERE queue = _queue AND (key IS NOT NULL) = _keyed AND priority = _priority
+           AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity' ORDER BY due_at, id)
+        ) lanes WHERE _key IS NULL ORDER BY 1, 2)
+    UNION ALL
+    (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id)
+     ORDER BY order_at, order_id)
+$$;
+
+-- Finished tasks in one state, between two positions. The empty _queue stands for the dead tasks of all queues.
+CREATE FUNCTION finished_rows(
+    _queue text, _state text, _newest_first boolean, _low timestamptz, _low_id bigint, _high timestamptz, _high_id bigint)
+RETURNS SETOF finished
+LANGUAGE sql STABLE AS $$
+    (SELECT * FROM finished WHERE _queue <> '' AND NOT _newest_first AND queue = _queue AND state = _state
+       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at, id)
+    UNION ALL
+    (SELECT * FROM finished WHERE _queue <> '' AND _newest_first AND queue = _queue AND state = _state
+       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at DESC, id DESC)
+    UNION ALL
+    (SELECT * FROM finished WHERE _queue = '' AND NOT _newest_first AND state = 'dead' AND attempt >= 0
+       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at, id)
+    UNION ALL
+    (SELECT * FROM finished WHERE _queue = '' AND _newest_first AND state = 'dead' AND attempt >= 0
+       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at DESC, id DESC)
+$$;
+
+-- Opens a cursor on one range of a search, after a position if there is one. Each row says whether it matches.
+CREATE FUNCTION open_range(
+    _filter task_filter, _as_of timestamptz, _queue text, _source integer, _priority smallint, _at timestamptz, _id bigint)
+RETURNS refcursor
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := statement_clock();
+    _is_reversed boolean := _source >= 2 AND _filter.newest_first;
+    _low timestamptz := '-infinity';
+    _low_id bigint := -9223372036854775807;
+    _high timestamptz := 'infinity';
+    _high_id bigint := 9223372036854775807;
+    _rows refcursor;
+BEGIN
+    IF _source >= 2 THEN
+        _low := coalesce(_filter.since, _low);
+        _high := least(_filter.until, _as_of);
+    ELSIF 'scheduled' <> ALL (_filter.states) THEN
+        _high := _now;
+    ELSIF NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN
+        _low := _now;
+    END IF;
+    IF _is_reversed AND _at <= _high THEN
+        _high := _at;
+        _high_id := _id;
+    ELSIF NOT _is_reversed AND _at >= _low THEN
+        _low := _at;
+        _low_id := _id;
+    END IF;
+
+    OPEN _rows NO SCROLL FOR
+    SELECT id, at, at_id,
+           state = ANY (_filter.states) AND happened_at <= _as_of
+           AND (_filter.job IS NULL OR job = _filter.job) AND (_filter.tenant IS NULL OR tenant = _filter.tenant)
+           AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
+           AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
+           AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
+           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern) AS is_match
+    FROM (SELECT id, at, at_id, state_of(scan_at, due_at, is_timer, lease_until) AS state,
+                 job, tenant, key, group_id, created_at AS happened_at,
+                 CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
+          FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high) r,
+               LATERAL (SELECT * FROM work WHERE ctid = r.place AND queue = _queue OFFSET 0) w
+          WHERE _source < 2
+          UNION ALL
+          SELECT id, finished_at, id, CASE WHEN delete_at <= _now THEN 'outdated' ELSE state END, job, tenant, key, group_id,
+                 finished_at, last_error
+          FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id)
+          WHERE _source >= 2) candidates;
+    RETURN _rows;
+END $$;
+
+-- The ranges of a queue that can hold what a filter matches.
+CREATE FUNCTION search_ranges(_filter task_filter, _queue text) RETURNS TABLE (source integer, priority smallint)
+LANGUAGE sql STABLE AS $$
+    SELECT keyed::integer, p.priority FROM (VALUES (false), (true)) kinds (keyed), used_priorities(_queue, keyed) p
+    WHERE (_filter).states && '{running, ready, scheduled}' AND (_filter).key IS NULL
+    UNION ALL
+    SELECT 1, 0::smallint WHERE (_filter).states && '{running, ready, scheduled}' AND (_filter).key IS NOT NULL
+    UNION ALL
+    SELECT f.source, 0::smallint FROM (VALUES (2, 'dead'), (3, 'cancelled'), (4, 'done')) f (source, state)
+    WHERE f.state = ANY ((_filter).states)
+      AND (_queue = '' OR (SELECT true FROM finished WHERE queue = _queue AND state = f.state ORDER BY finished_at LIMIT 1))
+$$;
+
+-- Finds up to _limit tasks, and examines at most _bound to do so. It returns the position of the last that it
+-- examined, from which the next call goes on; all NULL starts a search. Tasks that were created or finished
+-- after as_of are left out, so that a search ends. The queue's name is bytes, because it may not be UTF-8.
+CREATE FUNCTION search(
+    _filter task_filter, _limit integer, _bound integer, INOUT as_of timestamptz, INOUT after_queue bytea,
+    INOUT after_source integer, INOUT after_priority smallint, INOUT after_at timestamptz, INOUT after_id bigint,
+    OUT ids bigint[], OUT examined integer, OUT has_more boolean)
+LANGUAGE plpgsql {bounded_entry} AS $$
+DECLARE
+    _from_queue text COLLATE "C" := convert_from(after_queue, getdatabaseencoding());
+    _queue text COLLATE "C";
+    _range record;
+    _rows refcursor;
+    _row record;
+    _resumes boolean;
+BEGIN
+    ids := '{}';
+    examined := 0;
+    has_more := false;
+    as_of := coalesce(as_of, statement_clock());
+    FOREACH _queue IN ARRAY CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue]
+                                 WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END
+    LOOP
+        CONTINUE WHEN _queue < _from_queue;
+        FOR _range IN SELECT * FROM search_ranges(_filter, _queue) ORDER BY source, priority DESC LOOP
+            _resumes := _queue = _from_queue AND examined = 0;
+            CONTINUE WHEN _resumes AND (_range.source, after_priority) < (after_source, _range.priority);
+            _resumes := _resumes AND _range.source = after_source AND _range.priority = after_priority;
+            _rows := open_range(_filter, as_of, _queue, _range.source, _range.priority, CASE WHEN _resumes THEN after_at END, after_id);
+            LOOP
+                FETCH _rows INTO _row;
+                EXIT WHEN NOT FOUND;
+                -- A full page goes on to the next row, so that the last page is known to be the last.
+                has_more := examined = _bound OR cardinality(ids) = _limit;
+                EXIT WHEN has_more;
+                IF _row.is_match THEN
+                    ids := ids || _row.id;
+                END IF;
+                examined := examined + 1;
+                after_at := _row.at;
+                after_id := _row.at_id;
+                IF _resumes IS NOT TRUE THEN
+                    _resumes := true;
+                    after_queue := convert_to(_queue, getdatabaseencoding());
+                    after_source := _range.source;
+                    after_priority := _range.priority;
+                END IF;
+            END LOOP;
+            CLOSE _rows;
+            IF has_more THEN
+                RETURN;
+            END IF;
+        END LOOP;
+    END LOOP;
+END $$;
+
+-- Up to _limit running tasks of one queue or of all, the longest running first. It may miss a task that is younger than
+-- its first renewal.
+CREATE FUNCTION longest_running(_queue text, _limit integer) RETURNS bigint[]
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+DECLARE
+    _queues text[] := CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END;
+    _share integer := greatest(5000 / greatest(cardinality(_queues), 1), 20);
+BEGIN
+    RETURN ARRAY(SELECT id FROM unnest(_queues) name, visible_leases(name, greatest(_share, _limit), _share, statement_clock())
+                 ORDER BY started_at, id LIMIT _limit);
+END $$;
+
+-- Groups the given dead tasks by queue and error. The example is the one that died last.
+CREATE FUNCTION group_failures(_ids bigint[])
+RETURNS TABLE (
+    queue text, pattern text, tasks bigint, first_at timestamptz, last_at timestamptz, jobs text[],
+    example_id bigint, example_error text)
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    SELECT readable(queue) COLLATE "default", readable(pattern) COLLATE "default", tasks, first_at, last_at,
+           jobs[:10] COLLATE "default", example_id,
+           (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
+    FROM (SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks, min(finished_at) AS first_at,
+                 max(finished_at) AS last_at, array_remove(array_agg(DISTINCT readable(job)), NULL) AS jobs,
+                 (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
+          FROM unnest(_ids) wanted, LATERAL (SELECT * FROM finished WHERE id = wanted OFFSET 0) f
+          WHERE state = 'dead' GROUP BY 1, 2) grouped;
+END $$;

@@ -1,0 +1,240 @@
+-- Choosing candidates in a queue that has tenants: by priority, then by weighted round-robin.
+--
+-- A round takes the first tenants out of the line that turns.sql describes, and picks their first tasks. Once those are
+-- leased, finish_turns puts the tenants back. A turn is as many starts as the tenant's weight.
+
+-- A tenant that a round has taken out of the line.
+CREATE TYPE taken_turn AS (
+    tenant text COLLATE "C", at timestamptz, id bigint, served integer, covers_from timestamptz, covers_id bigint,
+    covers_until timestamptz, was_blocked boolean);
+
+CREATE TYPE turn_round AS (
+    priority      integer,
+    turns         taken_turn[],
+    allowances    allowance[], -- parallel to the turns
+    is_ahead      boolean,     -- it only prefetches, and a tenant's limit may cut it short
+    is_crowded    boolean,     -- many tenants wait, so it prefetches more than the limits otherwise allow
+    is_full       boolean,     -- it found as many candidates as it looked for
+    found_tenants text[]       -- those that had a candidate
+);
+
+-- One tenant's rows that can be claimed at _now and are due by _until, in order, from a position on.
+CREATE FUNCTION tenant_rows(
+    _queue text, _lane bigint, _priority integer, _tenant text, _from timestamptz, _from_id bigint, _until timestamptz, _now timestamptz)
+RETURNS TABLE (place tid, id bigint, scan_at timestamptz, key text, token bigint, attempt integer, max_attempts integer)
+LANGUAGE sql STABLE AS $$
+    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+     WHERE _tenant <> '' AND ~lane = ~_lane AND priority = _priority AND tenant = _tenant AND queue = _queue
+       AND scan_at >= _from AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
+     ORDER BY scan_at, id)
+    UNION ALL
+    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+     WHERE _tenant = '' AND lane = _lane & ~tenant_bit() AND priority = _priority AND queue = _queue
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
+     ORDER BY scan_at, id)
+$$;
+
+-- Moves a range of `turn` to the first row of its next priority. `top` becomes NULL after the last.
+CREATE FUNCTION next_turn_level(_range scan_range) RETURNS scan_range
+LANGUAGE plpgsql AS $$
+DECLARE
+    _below integer := coalesce(_range.top, 32768);
+BEGIN
+    SELECT priority, at, id - 1 INTO _range.top, _range.top_at, _range.top_id FROM turn
+    WHERE lane = _range.lane AND priority < _below AND priority > coalesce(_range.resume, watch_priority())
+    ORDER BY priority DESC, at, id LIMIT 1;
+    RETURN CASE WHEN NOT FOUND AND _range.resume < _below THEN resumed_level(_range) ELSE _range END;
+END $$;
+
+-- Takes the tenants of the first _count due rows out of the line, each with its other rows that are due or blocked.
+-- The rows go before the tasks are read, so that a task which commits later keeps its own.
+CREATE FUNCTION take_turns(_range scan_range, _now timestamptz, _count integer, OUT turns taken_turn[], OUT rows integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH first AS MATERIALIZED (
+        SELECT tenant, at, id FROM turn
+        WHERE lane = _range.lane AND priority = _range.top AND (at, id) > (_range.top_at, _range.top_id) AND at <= _now
+        ORDER BY at, id LIMIT _count
+    ), taken AS (
+        DELETE FROM turn WHERE ctid = ANY (ARRAY(
+            SELECT own.ctid FROM (SELECT tenant, min(at) AS at FROM first GROUP BY tenant) f, LATERAL (
+                (SELECT ctid FROM turn WHERE ~lane = ~_range.lane AND tenant = f.tenant AND is_blocked AND priority = _range.top
+                   AND at >= f.at ORDER BY at)
+                UNION ALL
+                (SELECT ctid FROM turn WHERE ~lane = ~_range.lane AND tenant = f.tenant AND NOT is_blocked AND priority = _range.top
+                   AND at BETWEEN f.at AND _now ORDER BY at LIMIT 10000)) own))
+        RETURNING *
+    )
+    SELECT array_agg(t ORDER BY (t).at, (t).id), (SELECT count(*) FROM first) INTO turns, rows
+    FROM (SELECT ROW(tenant, min(at), min(id), max(served), min(covers_from), min(covers_id), greatest(_now, max(covers_until)),
+                     bool_or(is_blocked))::taken_turn AS t
+          FROM taken GROUP BY tenant) tenants;
+END $$;
+
+-- Finds the next candidates, at the highest priority at which a turn is due. Plain tasks are locked as they are found.
+CREATE FUNCTION pick_by_turn(INOUT claim claim_state, _rules queue_rules, OUT round turn_round)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _queue text := claim.queue;
+    _now timestamptz := claim.now;
+    _keyed boolean := claim.keyed;
+    _passed_keys text[] := claim.passed_keys;
+    _takes_poison boolean := claim.poison_policy <> 'none';
+    _scan scan_range := claim.scan;
+    -- Tenants' limits allow less for prefetching, so what can start at once has rounds of its own.
+    _is_ahead boolean := _rules.for_tenants AND claim.wanted <= 0;
+    _count integer := CASE WHEN _rules.for_tenants AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
+    _rows integer := greatest(_count, claim.reach);
+    _depth integer := CASE WHEN _keyed THEN greatest(claim.reach, 1) ELSE 1 END;
+    _taken record;
+    _turns integer;
+    _is_crowded boolean;
+BEGIN
+    LOOP
+        IF _scan.top IS NULL THEN
+            claim.is_at_end := true;
+            RETURN;
+        ELSIF _scan.top_at <= _now THEN
+            _taken := take_turns(_scan, _now, _rows);
+            EXIT WHEN _taken.turns IS NOT NULL;
+        END IF;
+        _scan := next_turn_level(_scan);
+    END LOOP;
+    round.priority := _scan.top;
+    round.turns := _taken.turns;
+    round.allowances := allowances(_rules, ARRAY(SELECT tenant FROM unnest(_taken.turns)), _count, _now, _saves => true);
+    -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
+    -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
+    _is_crowded := _is_ahead AND cardinality(round.turns) >= 32;
+    round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
+    round.is_crowded := _is_crowded;
+    -- If every waiting tenant is here, each gets as many turns as there is room for.
+    _turns := CASE WHEN _taken.rows = _rows THEN 1 ELSE greatest(_count / (SELECT sum(weight) FROM unnest(round.allowances)), 1) END;
+
+    SELECT array_agg(id ORDER BY (start - 1) / weight, n, start), count(*) = _count * _depth, array_agg(DISTINCT tenant)
+    INTO claim.candidates, round.is_full, round.found_tenants
+    FROM (SELECT t.tenant, t.n, t.weight, t.served + own.n AS start, own.id
+          FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
+                       CASE WHEN _is_ahead IS NOT TRUE THEN (may).free
+                            WHEN _is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
+                                THEN greatest((may).spare, least((may).free, (may).weight))
+                            ELSE (may).spare END AS cap
+                FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
+          LATERAL (SELECT id, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n FROM (
+              SELECT r.id FROM tenant_rows(_queue, _scan.lane, _scan.top, t.tenant, t.covers_from, t.covers_id, _now, _now) r
+              WHERE (_takes_poison OR NOT is_poison_candidate(r.token, r.attempt, r.max_attempts))
+                AND CASE WHEN _keyed THEN r.key NOT IN (SELECT unnest(_passed_keys))
+                         ELSE (SELECT true FROM work WHERE ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
+                                 AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
+                               FOR UPDATE SKIP LOCKED) END
+              LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
+          LIMIT _count * _depth) found;
+
+    -- Rows that the round does not reach go back to their places, so the scan stays before the first.
+    _scan.top_at := (round.turns[1]).at;
+    _scan.top_id := 0;
+    claim.scan := _scan;
+    claim.effort := claim.effort + cardinality(round.turns) - cardinality(coalesce(round.found_tenants, '{}'));
+END $$;
+
+-- Ends a round. _tenants has the tenant of each of the claim's tasks _ids. It charges the leases to the tenants' limits, and puts each
+-- tenant that has more tasks back in line.
+CREATE FUNCTION finish_turns(_claim claim_state, _rules queue_rules, _round turn_round, _ids bigint[], _tenants text[]) RETURNS claim_state
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := _claim.now;
+    _lane bigint := (_claim.scan).lane;
+    -- A turn at this time is beyond the present claim, and due for every later one.
+    _next_claim timestamptz := _now + interval '1 microsecond';
+    _charges charge[];
+    _is_stuck boolean;
+BEGIN
+    WITH served AS MATERIALIZED (
+        -- A full join is made with a hash table, where any other would compare every pair.
+        SELECT turn, may, n, ids, coalesce(cardinality(ids), 0) AS starts
+        FROM (SELECT unnest(_round.turns) AS turn, unnest(_round.allowances) AS may, generate_subscripts(_round.turns, 1) AS n) t
+        FULL JOIN (SELECT coalesce(tenant, '') COLLATE "C" AS tenant, array_agg(id) AS ids
+                   FROM unnest(_ids, _tenants) l (id, tenant) WHERE (id IN (SELECT unnest(_claim.leases))) IS TRUE
+                   GROUP BY 1) l ON l.tenant = (turn).tenant
+    ), waiting AS MATERIALIZED (
+        SELECT s.*, next.scan_at, next.id AS next_id, (((turn).served + starts) % (may).weight) AS served,
+               CASE WHEN next.scan_at > _now THEN 'later'
+                    WHEN (may).free = 0 THEN 'blocked'
+                    WHEN starts > 0 AND ((turn).served + starts) % (may).weight = 0 THEN 'served'
+                    WHEN _round.is_full OR _round.is_ahead OR (turn).tenant IN (SELECT unnest(_round.found_tenants)) THEN 'waiting'
+                    ELSE 'locked' END AS status
+        FROM served s, LATERAL (
+            SELECT * FROM tenant_rows(_claim.queue, _lane, _round.priority, (turn).tenant, (turn).covers_from, (turn).covers_id,
+                                      (turn).covers_until, _now) LIMIT 1) next
+    ), placed AS MATERIALIZED (
+        SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'served' THEN _now WHEN 'waiting' THEN (turn).at
+                              WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
+        FROM waiting ORDER BY n
+    ), put_back AS (
+        INSERT INTO turn (lane, priority, tenant, at, id, served, covers_from, covers_id, covers_until, is_timer, is_blocked)
+        SELECT _lane, _round.priority, (turn).tenant, coalesce(at, _next_claim),
+               CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
+               -- No turn is asked for when a task of the tenant '' comes back, so its scan always starts from the beginning.
+               CASE WHEN (turn).tenant = '' THEN '-infinity' ELSE scan_at END, next_id, (turn).covers_until,
+               status = 'blocked' AND at IS NOT NULL, status = 'blocked'
+        FROM placed
+    )
+    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _rules.for_tenants AND starts > 0),
+           (SELECT bool_or(at IS NULL) FROM placed)
+    INTO _charges, _is_stuck;
+
+    -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
+    PERFORM charge_limits(_claim.queue, _charges, _now + CASE WHEN _round.is_crowded THEN interval '100 ms' ELSE '0' END),
+            watch_leases(_lane, _claim.leases, _claim.lease_until);
+    _claim.contended := _claim.contended OR _is_stuck IS TRUE;
+    -- A second round of prefetching would find the tenants that the first had to leave.
+    IF _round.is_ahead THEN
+        _claim.room := 0;
+    END IF;
+    RETURN _claim;
+END $$;
+
+-- Adds to a hint what the line says of the next poll.
+CREATE FUNCTION hint_by_turn(_hint poll_hint, _claim claim_state, _range scan_range) RETURNS poll_hint
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := _claim.now;
+    _next record;
+    _unnamed scan_range;
+BEGIN
+    WHILE _range.top IS NOT NULL LOOP
+        SELECT min(at) AS at, bool_or(is_blocked) AS is_blocked, bool_or(NOT is_timer AND at > clock()) AS clock_stepped INTO _next
+        FROM (SELECT * FROM turn WHERE lane = _range.lane AND priority = _range.top AND at >= _range.top_at ORDER BY at LIMIT 16) first;
+        IF _next.clock_stepped AND pg_try_advisory_xact_lock(claim_lock(_claim.queue)) THEN
+            PERFORM follow_clock_step(_range.lane);
+            UPDATE turn SET at = clock(), covers_from = '-infinity' WHERE lane = _range.lane AND NOT is_timer AND at > clock();
+        END IF;
+        IF _next.at <= _now OR _next.clock_stepped THEN
+            _hint.ready := 1;
+            RETURN _hint;
+        END IF;
+        _hint.limited := _hint.limited OR _next.is_blocked IS TRUE;
+        -- A turn that was put off to the next claim has locked tasks, and polling for it at once would spin.
+        IF _next.at = _now + interval '1 microsecond' THEN
+            _hint.contended := true;
+        ELSE
+            _hint.next_at := least(_hint.next_at, nullif(_next.at, 'infinity'));
+        END IF;
+        _range := next_turn_level(_range);
+    END LOOP;
+
+    SELECT (SELECT at FROM turn WHERE lane = _range.lane AND priority = watch_priority() AND at >= coalesce(_range.resume_at, '-infinity')
+            ORDER BY at LIMIT 1) AS at,
+           (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) AS is_blocked
+    INTO _next;
+    _hint.ready := (_next.at <= _now IS TRUE)::integer;
+    _hint.next_at := least(_hint.next_at, _next.at);
+    -- The tenant '' has no turns for its timers and leases, so its tasks are asked. A limit on it would make that a waste.
+    IF _hint.ready = 0 AND _next.is_blocked IS NULL THEN
+        _unnamed := start_scan(whole_lane(_range.lane & ~tenant_bit()), _now);
+        IF _unnamed.top IS NOT NULL THEN
+            _hint := hint_in_order(_hint, _claim.queue, _unnamed, CASE WHEN _claim.room = 0 THEN _unnamed END, _now);
+        END IF;
+    END IF;
+    RETURN _hint;
+END $$;

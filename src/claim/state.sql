@@ -1,0 +1,82 @@
+-- What the steps of a claim pass to each other, and the rules of what a claim may take.
+
+-- The part of an index that a claim still has to scan. It goes on after a position in the priority `top`, and then down
+-- through the lower ones. A resumed scan ends with the priority `resume`, of which it reads only what follows the last claim.
+CREATE TYPE scan_range AS (
+    lane bigint, top integer, top_at timestamptz, top_id bigint, resume integer, resume_at timestamptz, resume_id bigint);
+
+-- A key that a round has locked, with the candidate through which it was found.
+CREATE TYPE found_key AS (key text COLLATE "C", id bigint, tenant text COLLATE "C");
+
+-- What one lease would take: a task, or the batch of a key.
+CREATE TYPE offer AS (found_id bigint, key text COLLATE "C", members bigint[], bytes bigint, can_prefetch boolean);
+
+CREATE TYPE claim_state AS (
+    -- The request.
+    queue         text COLLATE "C",
+    keyed         boolean,
+    now           timestamptz,
+    token         bigint,
+    lease_until   timestamptz,
+    worker        text,
+    batch_count   integer,
+    batch_bytes   bigint,
+    poison_policy text,       -- how many poison candidates to take: 'any', 'one' or 'none'
+    ahead_bytes   bigint,     -- nothing is prefetched past this
+    -- How far the claim has come.
+    wanted        integer,    -- further leases that can start at once
+    room          integer,    -- those and the ones that may be prefetched; 0 ends the claim
+    bytes         bigint,     -- of the payloads taken
+    effort        integer,    -- the rows that it has tidied, which bounds the statement's time
+    reach         integer,    -- how many rows a round reads at least; it grows while rounds bring nothing
+    scan          scan_range,
+    is_at_end     boolean,    -- the scan has no more candidates
+    is_cut_short  boolean,    -- the claim has met a candidate that it must not take
+    passed_keys   text[],     -- keys that the scan leaves out
+    -- The present round.
+    candidates    bigint[],   -- the tasks that the scan found, in order; plain ones are locked
+    keys          text[],     -- the keys that the round has locked
+    found_keys    found_key[], -- those of them that may have a batch, in order
+    leases        bigint[],   -- each task, or batch's first message, that is admitted
+    ids           bigint[],   -- all of the admitted tasks, in the order in which they should start
+    places        tid[],      -- their rows
+    -- What the reply must say.
+    poison_id     bigint,     -- the one poison candidate among the leases
+    deaths        text[],     -- five values for each task that died of a lapsed lease: id, attempt, job, tenant, key
+    has_tidied    boolean,    -- it may have made a task ready where its scan will not find it
+    contended     boolean     -- it passed over work that another transaction has locked
+);
+
+-- When to poll again.
+CREATE TYPE poll_hint AS (
+    ready     integer,     -- rows that are ready beyond those claimed, up to 16
+    next_at   timestamptz, -- when a delay, a lease or a limit ends
+    contended boolean,     -- a due row was locked, or an enqueue was committing
+    limited   boolean,     -- a limit holds work back
+    slack     float8       -- seconds by which a consumer that keeps losing permits to others may be late
+);
+
+-- True if the lease ran out and the next attempt is the third or later, or the last. Such a task may be crashing its
+-- process, so a worker runs one at a time, and the innocent ones among them finish.
+CREATE FUNCTION is_poison_candidate(_token bigint, _attempt integer, _max_attempts integer) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _token IS NOT NULL AND _attempt < _max_attempts AND _attempt >= least(2, _max_attempts - 1);
+
+-- Whether a claim must look at a row that is due. Nobody holds it, and it has not expired. An expired message counts,
+-- because it may be the only one through which its key can be found.
+CREATE FUNCTION is_claimable(_lease_until timestamptz, _start_by timestamptz, _key text, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_lease_until IS NULL OR _lease_until <= _now) AND (_start_by IS NULL OR _start_by > _now OR _key IS NOT NULL);
+
+-- Whether a task may be claimed before a thread is free for it. A crash while it waits in the buffer costs it an attempt,
+-- so that must not be its last. A task that expires before its lease would end is left for a thread that can start it at once.
+CREATE FUNCTION can_prefetch(_attempt integer, _max_attempts integer, _start_by timestamptz, _lease_until timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _attempt + 1 < _max_attempts AND (_start_by IS NULL OR _start_by > _lease_until);
+
+-- Whether a claim has room for _leases more that have _bytes in all. One claim carries 4 MiB, unless its first task is larger.
+CREATE FUNCTION has_room_for(_claim claim_state, _leases integer, _bytes bigint, _can_prefetch boolean) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _leases > (_claim).room THEN false
+            WHEN _leases <= (_claim).wanted THEN (_leases = 1 AND (_claim).bytes = 0) OR (_claim).bytes + _bytes <= 4194304
+            ELSE _can_prefetch AND (_claim).bytes + _bytes <= least((_claim).ahead_bytes, 4194304) END;

@@ -1,0 +1,92 @@
+-- Followers: the tasks that are held until a group has finished.
+
+-- Raises an error if group _id waiting for the groups _waits_for closes a cycle.
+CREATE FUNCTION check_cycle(_id bigint, _waits_for bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _culprit bigint;
+BEGIN
+    -- A cycle must come back through a member of those groups that itself waits. Without this test, linking a chain from
+    -- its tail would walk the whole chain for each link.
+    IF _id <> ALL (_waits_for) AND NOT EXISTS (SELECT FROM unnest(_waits_for) g, LATERAL (
+        SELECT FROM group_follower WHERE member_of = g AND task_id > 0 ORDER BY require_success LIMIT 1) f)
+    THEN
+        RETURN;
+    END IF;
+    WITH RECURSIVE waiting (id) AS (
+        SELECT _id
+        UNION
+        SELECT f.member_of FROM waiting w, LATERAL (
+            SELECT member_of FROM group_follower WHERE group_id = w.id AND member_of IS NOT NULL OFFSET 0) f
+    )
+    SELECT id INTO _culprit FROM waiting WHERE id = ANY (_waits_for) LIMIT 1;
+    IF FOUND THEN
+        PERFORM refuse_group(_id, format(
+            'cannot have a member that follows group %s: that would be a cycle, which never finishes', _culprit));
+    END IF;
+END $$;
+
+-- Two transactions may each add half of a cycle. So those that link groups commit one at a time, and
+-- check their links again if another has committed since they were first checked.
+CREATE FUNCTION recheck_cycles(_changes group_change[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _version bigint;
+BEGIN
+    INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1
+    RETURNING version - 1 INTO _version;
+    PERFORM check_cycle(group_id, waits_for) FROM unnest(_changes) WHERE graph_version <> _version;
+END $$;
+
+-- Releases the followers of a finished group, or cancels those that require a success which can no longer come. While
+-- only dead members stand in its way they go on waiting, since a retry may yet make every member done.
+--
+-- Returns false if it left some because another transaction has them locked. The last member's ack must not wait for
+-- that transaction, so upkeep releases them later.
+CREATE FUNCTION release_followers(_id bigint) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
+DECLARE
+    _group record;
+    _due bigint[];
+    _locked bigint[];
+    _taken record;
+BEGIN
+    IF NOT EXISTS (SELECT FROM group_follower WHERE group_id = _id) THEN
+        RETURN true;
+    END IF;
+    SELECT succeeded, cancelled_at IS NOT NULL OR cancelled + expired + purged > 0 AS is_lost INTO _group FROM groups WHERE id = _id;
+    _due := ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND (_group.succeeded OR _group.is_lost OR NOT require_success)
+                  ORDER BY task_id);
+    _locked := lock_tasks(_due, false);
+    IF cardinality(_locked) < cardinality(_due) THEN
+        BEGIN
+            _locked := lock_tasks(_due, true);
+        EXCEPTION WHEN lock_not_available THEN
+            NULL;
+        END;
+    END IF;
+    WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked) RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
+    SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id) FILTER (WHERE NOT fails) AS released INTO _taken FROM taken;
+    PERFORM end_tasks(_taken.cancelled, 'cancelled', format('group %s did not succeed', _id)) WHERE _taken.cancelled IS NOT NULL;
+    PERFORM release_held(_taken.released);
+    RETURN NOT EXISTS (SELECT FROM group_follower WHERE task_id = ANY (_due));
+END $$;
+
+-- The followers that only a retry can release: those of a group that has finished with dead members, and those of
+-- every group in which one of them is a member.
+CREATE FUNCTION stuck_followers() RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE followed (id) AS (
+            (SELECT group_id FROM group_follower WHERE group_id > 0 ORDER BY group_id LIMIT 1)
+            UNION ALL
+            SELECT (SELECT group_id FROM group_follower WHERE group_id > followed.id ORDER BY group_id LIMIT 1) FROM followed WHERE id IS NOT NULL
+        ), stuck (task_id, member_of) AS (
+            SELECT f.* FROM followed, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = followed.id AND require_success OFFSET 0) f
+            WHERE (SELECT sum(dead) > 0 AND max(finished_at) IS NOT NULL FROM group_counter WHERE group_id = followed.id)
+            UNION
+            SELECT f.* FROM stuck, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = stuck.member_of OFFSET 0) f
+        )
+        SELECT task_id FROM stuck);
+END $$;

@@ -1,0 +1,128 @@
+-- Changing the settings of queues and tenants, and saying what they hold back. The caller has checked every value.
+--
+-- A change is a JSON object with only the columns that it sets, so two changes at the same time both take effect. Once
+-- it commits, no claim that saw the old settings is in flight.
+
+CREATE FUNCTION change_queue(_queue text, _change jsonb) RETURNS void
+LANGUAGE plpgsql {bounded_entry} AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
+    INSERT INTO queue (name) VALUES (_queue) ON CONFLICT DO NOTHING;
+    UPDATE queue q SET (paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period) = (
+        SELECT paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period
+        FROM jsonb_populate_record(q, _change))
+    WHERE name = _queue;
+    DELETE FROM queue WHERE name = _queue AND NOT paused
+        AND num_nonnulls(keep_dead, concurrency, rate_count, tenant_concurrency, tenant_rate_count) = 0;
+    PERFORM unblock_turns(_queue, NULL) WHERE _change ?| '{tenant_concurrency, tenant_rate_count}';
+    PERFORM notify_consumers(_queue);
+END $$;
+
+-- The same for one tenant, or for the hold of the whole queue if _tenant is NULL.
+CREATE FUNCTION change_scope(_queue text, _tenant text, _change jsonb) RETURNS void
+LANGUAGE plpgsql {bounded_entry} AS $$
+DECLARE
+    _place tid;
+BEGIN
+    PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
+    INSERT INTO limit_override AS o (queue, per_tenant, tenant) VALUES (_queue, _tenant IS NOT NULL, coalesce(_tenant, ''))
+    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET paused = o.paused RETURNING ctid INTO _place;
+    UPDATE limit_override o SET (weight, concurrency, rate_count, rate_period, paused, held_until) = (
+        SELECT weight, concurrency, rate_count, rate_period, paused, held_until FROM jsonb_populate_record(o, _change))
+    WHERE ctid = _place RETURNING ctid INTO _place;
+    DELETE FROM limit_override WHERE ctid = _place AND NOT paused AND num_nonnulls(weight, concurrency, rate_count, held_until) = 0;
+    PERFORM unblock_turns(_queue, _tenant) WHERE _tenant IS NOT NULL;
+    PERFORM notify_consumers(_queue);
+END $$;
+
+-- Lets a scope start nothing for _seconds. It never shortens a hold, as handlers may report in any order.
+CREATE FUNCTION extend_hold(_queue text, _tenant text, _seconds float8) RETURNS void
+LANGUAGE plpgsql {bounded_entry} AS $$
+BEGIN
+    INSERT INTO limit_override AS o (queue, per_tenant, tenant, held_until)
+    VALUES (_queue, _tenant IS NOT NULL, coalesce(_tenant, ''), clock() + seconds(_seconds))
+    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET held_until = greatest(o.held_until, excluded.held_until);
+END $$;
+
+-- Up to _limit of the tenants that have overrides, a pause or a hold, by name from _from on.
+CREATE FUNCTION tenant_settings(_queue text, _from text, _limit integer)
+RETURNS TABLE (tenant text, weight integer, concurrency integer, rate_count integer, rate_period float8, paused boolean, held_for float8)
+LANGUAGE plpgsql {bounded_entry} AS $$
+DECLARE
+    _now timestamptz := clock();
+BEGIN
+    RETURN QUERY
+    SELECT o.tenant, o.weight, o.concurrency, o.rate_count, o.rate_period, o.paused,
+           CASE WHEN o.held_until > _now THEN date_part('epoch', o.held_until - _now) END
+    FROM limit_override o
+    WHERE o.queue = _queue AND o.per_tenant = true AND o.tenant >= _from COLLATE "C" AND o.tenant <> ''
+      AND (o.paused OR o.held_until > _now OR num_nonnulls(o.weight, o.concurrency, o.rate_count) > 0)
+    ORDER BY o.tenant LIMIT _limit;
+END $$;
+
+-- The first of the scopes that could start nothing now, and why. It returns no row if all could.
+CREATE FUNCTION held_back(_queue text, _tenants text[]) RETURNS TABLE (cause text, per_tenant boolean, seconds float8)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+BEGIN
+    RETURN QUERY SELECT a.cause, a.tenant IS NOT NULL, date_part('epoch', nullif(a.until, 'infinity') - _now)
+    FROM unnest(allowances(rules_of(_queue), _tenants, 1, _now, _saves => false)) a WHERE a.cause IS NOT NULL LIMIT 1;
+END $$;
+
+-- The same for a queue's ready work, judged by the tenants of the first 100 tasks of each lane and priority. A rule of
+-- the whole queue comes before a tenant's.
+CREATE FUNCTION queue_held_back(_queue text) RETURNS TABLE (cause text, per_tenant boolean, seconds float8)
+LANGUAGE plpgsql {bounded_entry} AS $$
+DECLARE
+    _now timestamptz := clock();
+    _tenants text[];
+BEGIN
+    IF EXISTS (SELECT FROM queue WHERE name = _queue) OR EXISTS (SELECT FROM limit_override WHERE queue = _queue) THEN
+        _tenants := ARRAY(
+            SELECT coalesce(r.tenant, '') FROM (VALUES (false), (true)) k (keyed), (VALUES (0), (tenant_bit())) t (bit), LATERAL (
+                SELECT tenant FROM claimable_rows(_queue, start_scan(whole_lane(lane_of(_queue, keyed) | bit), _now), _now) LIMIT 100) r
+            UNION
+            SELECT b.tenant FROM (VALUES (false), (true)) k (keyed), LATERAL (
+                SELECT tenant FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant >= '' AND is_blocked LIMIT 100) b);
+        RETURN QUERY SELECT * FROM held_back(_queue, NULL::text || _tenants) WHERE _tenants <> '{}';
+    END IF;
+END $$;
+
+-- The same for one task that is ready. The tenant's reason comes first, since the queue's slots and permits come and go.
+CREATE FUNCTION task_held_back(_id bigint) RETURNS TABLE (cause text, per_tenant boolean, seconds float8)
+LANGUAGE plpgsql {bounded_entry} AS $$
+BEGIN
+    RETURN QUERY SELECT h.* FROM tasks t, held_back(t.queue, ARRAY[coalesce(t.tenant, ''), NULL]) h WHERE t.id = _id AND t.state = 'ready';
+END $$;
+
+-- The _limit tenants that have the most ready and running tasks. The counts are exact while each lane of the queue has
+-- up to 10,000 tasks, and beyond that they come from a sample of the table.
+CREATE FUNCTION busiest_tenants(_queue text, _limit integer)
+RETURNS TABLE (tenant text, backlog bigint, running bigint, cause text, per_tenant boolean, seconds float8)
+LANGUAGE plpgsql {bounded_entry} AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    WITH first AS MATERIALIZED (
+        SELECT l.lane, w.* FROM (VALUES (false), (true)) k (keyed), lanes(_queue, keyed) l, LATERAL (
+            SELECT tenant, state_of(scan_at, due_at, is_timer, lease_until) AS state FROM work
+            WHERE lane = l.lane AND queue = _queue AND l.lane & tenant_bit() <> 0 ORDER BY priority DESC, scan_at LIMIT 10001) w
+    ), seen (tenant, lane, state, counted, estimated) AS (
+        SELECT tenant, lane, state, 1, 0 FROM first
+        UNION ALL
+        SELECT w.*, 0, p.weight FROM sample_pages('work', 300) p, LATERAL (
+            SELECT tenant, lane, state_of(scan_at, due_at, is_timer, lease_until) FROM work
+            WHERE ctid BETWEEN p.first_row AND p.last_row AND queue = _queue OFFSET 0) w
+        WHERE EXISTS (SELECT FROM first GROUP BY lane HAVING count(*) > 10000)
+          AND w.lane IN (SELECT lane FROM first GROUP BY lane HAVING count(*) > 10000)
+    ), busiest AS MATERIALIZED (
+        SELECT tenant, coalesce(sum(tasks) FILTER (WHERE state = 'ready'), 0)::bigint AS backlog,
+               coalesce(sum(tasks) FILTER (WHERE state = 'running'), 0)::bigint AS running
+        FROM (SELECT tenant, state, greatest(sum(counted), sum(estimated)) AS tasks FROM seen
+              WHERE state <> 'scheduled' GROUP BY tenant, lane, state) c
+        GROUP BY tenant ORDER BY sum(tasks) DESC, tenant LIMIT _limit
+    )
+    SELECT readable(b.tenant), b.backlog, b.running, h.* FROM busiest b LEFT JOIN held_back(_queue, ARRAY[b.tenant, NULL]) h ON true
+    ORDER BY b.backlog + b.running DESC, b.tenant;
+END $$;

@@ -1,0 +1,70 @@
+-- The start of an upgrade: gets the tables to itself, and changes nothing until it has.
+
+IF _stop_old IS NULL THEN
+    -- A worker holds a connection, so with no other session in the database its heartbeat and leases are a dead one's.
+    PERFORM pg_stat_clear_snapshot();
+    IF EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL) THEN
+        _names := ARRAY(
+            SELECT format('backend %s of %s', pid, concat_ws(' at ', coalesce(nullif(application_name, ''), usename), host(client_addr)))
+            FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+              AND substring(query FROM '^(?:SELECT|LISTEN) .*') ~ ('"' || regexp_replace(replace(_schema, '"', '""'), '\W', '\\\&', 'g')
+                  || '"(\.(claim|claim_v2|survey|maintain|settle|renew|enqueue_all|enqueue_plain|enqueue_tasks)\(|;|$)'));
+        IF _version = 2 THEN
+            _names := ARRAY(SELECT 'worker ' || name FROM workers WHERE alive
+                                 UNION SELECT 'worker ' || worker FROM work WHERE lease_until > clock_timestamp() AND worker IS NOT NULL) || _names;
+        END IF;
+        _users := coalesce(nullif(array_to_string(_names[:10], ', '), ''),
+                           (SELECT 'the holder of task ' || min(id) FROM work WHERE lease_until > clock_timestamp()));
+    END IF;
+    IF _users IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = format(
+            'pgwake: the schema has format %s, and processes of an older release are using it: %s; '
+            'stop them, or run `pgwake migrate --stop-old`', _version, _users);
+    END IF;
+END IF;
+
+_give_up_at := clock_timestamp() + _lock_wait;
+LOOP
+    BEGIN
+        -- This lock stops no query. The wait for it is long enough to make autovacuum give way.
+        PERFORM set_config('lock_timeout', '3s', true);
+        LOCK work, message, finished, dedup, queue, schedule, dispatch IN SHARE UPDATE EXCLUSIVE MODE;
+        -- Every query waits behind a request for the next locks, so the request is withdrawn soon.
+        PERFORM set_config('lock_timeout', '150ms', true);
+        -- Every claim reads `queue` first, and no ack or renewal does. So this lock stops only claims, and being a lock it
+        -- leaves nothing to undo if the upgrade is killed.
+        LOCK queue IN ACCESS EXCLUSIVE MODE;
+        _now := coalesce(_now, clock_timestamp());
+        WHILE clock_timestamp() < _now + _stop_old AND EXISTS (SELECT FROM work WHERE lease_until > clock_timestamp()) LOOP
+            PERFORM pg_sleep(0.2);
+            _give_up_at := clock_timestamp() + _lock_wait;
+        END LOOP;
+        EXECUTE (SELECT format('LOCK %s IN ACCESS EXCLUSIVE MODE', string_agg(name, ', ')) FROM unnest(
+            '{tasks, work, message, finished, dedup, schedule, dispatch, stored_schedule, limit_override, limit_usage, task_group,
+              group_counter, group_follower, metric_log, job_hour, job_total, throughput_point, backlog_point, heartbeat}'::text[]) name
+            WHERE to_regclass(name) IS NOT NULL);
+        EXIT;
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+        PERFORM pg_stat_clear_snapshot();
+        -- The query's text is left out, because it may hold users' data.
+        _statement := (
+            SELECT coalesce('backend ' || l.pid, 'a prepared transaction') || coalesce(' (' || nullif(concat_ws(', ',
+                       'user ' || a.usename, 'application ' || nullif(a.application_name, ''), a.state,
+                       'open for ' || date_trunc('second', clock_timestamp() - a.xact_start)), '') || ')', '')
+            FROM pg_locks l JOIN pg_class c ON c.oid = l.relation AND c.relnamespace = _namespace LEFT JOIN pg_stat_activity a ON a.pid = l.pid
+            WHERE l.granted AND l.pid IS DISTINCT FROM pg_backend_pid()
+              AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+              -- Another role's start time is hidden, so short transactions are ruled out this way.
+              AND l.virtualtransaction = ANY (_blockers)
+            ORDER BY a.xact_start LIMIT 1);
+        IF clock_timestamp() >= _give_up_at AND _blockers IS NOT NULL THEN
+            RAISE object_in_use USING MESSAGE = format('pgwake: the tables are in use by %s', coalesce(_statement, 'another transaction'));
+        END IF;
+    END;
+    _blockers := ARRAY(SELECT virtualtransaction FROM pg_locks);
+    PERFORM pg_sleep(0.3 + random() * 0.4);
+END LOOP;
+PERFORM set_config('lock_timeout', '2s', true);
+-- New objects get the owner of the old ones, also when a superuser runs the upgrade.
+PERFORM set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
+WHERE oid = 'work'::regclass AND pg_get_userbyid(relowner) <> current_user;

@@ -1,0 +1,123 @@
+-- The transition out of `work`, and the one out of the database.
+
+-- How long a task that is done or cancelled stays in `finished`.
+CREATE FUNCTION kept_for(_options jsonb) RETURNS interval
+LANGUAGE sql IMMUTABLE
+RETURN seconds(coalesce((_options ->> 'keep')::float8, 3600));
+
+-- Ends locked tasks. _ending is done, dead, cancelled, expired, replaced or purged. _error replaces their last error,
+-- and _results runs parallel to _ids.
+--
+-- Every task ends here, except one whose needs_finish is false and that delete_acked deletes.
+CREATE FUNCTION end_tasks(_ids bigint[], _ending text, _error text DEFAULT NULL, _results bytea[] DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _state text := CASE WHEN _ending IN ('expired', 'replaced') THEN 'cancelled' ELSE _ending END;
+    _reason text := coalesce(_error, CASE WHEN _state <> _ending THEN _ending END);
+    _ended record;
+BEGIN
+    WITH ended AS (
+        DELETE FROM work w
+        USING (SELECT (SELECT ctid FROM work WHERE id = g.id) AS place, result FROM unnest(_ids, _results) g (id, result) OFFSET 0) g
+        WHERE w.ctid = g.place
+        RETURNING w.*, g.result, _state IN ('dead', 'cancelled') OR (_state = 'done' AND options ? 'keep') IS TRUE AS is_kept
+    ), kept AS (
+        INSERT INTO finished (id, created_at, finished_at, delete_at, attempt, max_attempts, priority, state, queue, job, payload,
+                              key, tenant, start_by, group_id, options, trail, last_error, result)
+        SELECT id, created_at, _now, CASE WHEN _state <> 'dead' THEN _now + kept_for(options) END, attempt, max_attempts, priority,
+               _state, queue, job, payload, key, tenant, start_by, group_id, options, trail - 'successor',
+               coalesce(_reason, (SELECT error FROM failure f WHERE task_id = ended.id ORDER BY f.id DESC LIMIT 1)), result
+        FROM ended WHERE is_kept
+    ), history AS (
+        DELETE FROM failure WHERE task_id = ANY (ARRAY(SELECT id FROM ended WHERE NOT is_kept))
+    ), results AS (
+        INSERT INTO group_result SELECT group_id, id, result FROM ended WHERE group_id IS NOT NULL AND result IS NOT NULL
+    )
+    SELECT count(notify('outcome:' || id)) FILTER (WHERE options ? 'keep') AS notified,
+           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           array_agg(ROW(id, queue, options ->> 'dedup_key', dedup_scope(tenant, job), lease_until, is_replacement(options))::dedup_holder)
+               FILTER (WHERE options ? 'dedup_key') AS dedup_holders,
+           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
+           array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
+           array_agg(id) FILTER (WHERE options ? 'after_group') AS followers,
+           array_agg(successor_of(trail)) FILTER (WHERE trail ? 'successor') AS successors,
+           array_agg((options -> 'on_dead') || jsonb_build_object('dead_task', id, 'dead_error', last_error_of(id)))
+               FILTER (WHERE _ending = 'dead' AND options ? 'on_dead') AS on_dead,
+           log_outcomes(_ending, array_agg(queue), array_agg(job), array_agg(started_at - due_at), array_agg(_now - started_at))
+    INTO _ended FROM ended;
+
+    IF num_nonnulls(_ended.dedup_holders, _ended.keys, _ended.successors) > 0 THEN
+        PERFORM free_dedup_keys(_ended.dedup_holders, _ending), release_successors(_ended.successors),
+                advance_keys(_ended.queues, _ended.keys);
+    END IF;
+    IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
+        PERFORM leave_groups(_ended.groups, _ended.followers, CASE WHEN _ending = 'replaced' THEN 'cancelled' ELSE _ending END);
+    END IF;
+    IF _ended.on_dead IS NOT NULL THEN
+        PERFORM insert_tasks(death_tasks(_ended.on_dead));
+    END IF;
+END $$;
+
+-- Ends those of the given tasks that are in one of _states, whoever holds them, and returns how many. Without _waits, it
+-- leaves out the ones that another transaction has locked.
+CREATE FUNCTION remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean, _error text DEFAULT NULL) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    _locked bigint[] := lock_tasks(_ids, _waits);
+    _now timestamptz := clock();
+    _found record;
+    _batch record;
+BEGIN
+    SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
+    FROM work WHERE id = ANY (_locked) AND state_of(scan_at, due_at, is_timer, lease_until) = ANY (_states)
+      AND (_ending <> 'expired' OR has_expired(start_by, _now));
+    IF _found.leased IS NOT NULL THEN
+        PERFORM record_failures(_found.leased, NULL) WHERE _ending = 'expired';
+        PERFORM notify('revoked');
+        -- A batch that loses a message is over, and the others get their attempt back. Its key stays shut until its
+        -- lease ends or its holder settles, so that nobody else runs the key while the holder is still stopping.
+        FOR _batch IN
+            SELECT DISTINCT w.queue, w.key, w.token, w.lease_until, l.members FROM work w, held_lease(w.id, w.token) l
+            WHERE w.id = ANY (_found.leased) AND (w.key IS NULL) IS FALSE
+        LOOP
+            UPDATE key_lease
+            SET members = NULL, revoked_id = members[1], revoked_token = _batch.token, revoked_until = _batch.lease_until
+            WHERE queue = _batch.queue AND key = _batch.key;
+            PERFORM drop_idle_key_rows(_batch.queue, ARRAY[_batch.key]), requeue_tasks(ARRAY(
+                SELECT id FROM unnest(_batch.members) id WHERE id <> ALL (_found.leased)), NULL, _refunds => true);
+        END LOOP;
+    END IF;
+    IF _found.ids IS NOT NULL THEN
+        PERFORM end_tasks(_found.ids, _ending, _error);
+    END IF;
+    RETURN coalesce(cardinality(_found.ids), 0);
+END $$;
+
+-- Deletes finished tasks that the caller has locked, with their history. With _erases, it also deletes a dedup key whose
+-- window is still open, since the key may be as private as the payload.
+CREATE FUNCTION forget_tasks(_ids bigint[], _erases boolean) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    _forgotten record;
+BEGIN
+    WITH forgotten AS (
+        DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, tenant, job, group_id, options
+    ), history AS (
+        DELETE FROM failure WHERE task_id = ANY (_ids)
+    ), keys AS MATERIALIZED (
+        SELECT d.* FROM forgotten f, LATERAL (
+            SELECT ctid AS place FROM dedup WHERE queue = f.queue AND dedup_key = f.options ->> 'dedup_key' AND id = f.id OFFSET 0) d
+        WHERE f.options ? 'dedup_key'
+    ), erased AS (
+        DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(SELECT place FROM keys))
+    ), outdated AS (
+        UPDATE dedup SET forget_at = greatest(window_end, busy_until)
+        WHERE NOT _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) AND (forget_at = 'infinity') IS TRUE
+    )
+    SELECT count(*) AS tasks, array_agg(group_id) FILTER (WHERE state = 'dead' AND group_id IS NOT NULL) AS groups
+    INTO _forgotten FROM forgotten;
+    -- A dead member that is gone can never be retried, so its group's followers must stop waiting for that.
+    INSERT INTO group_change (group_id, dead, purged) SELECT id, -count(*), count(*) FROM unnest(_forgotten.groups) id GROUP BY id;
+    RETURN _forgotten.tasks;
+END $$;

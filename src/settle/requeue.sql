@@ -1,0 +1,51 @@
+-- The transition that makes a stored task wait for a claim again: after a failure, a release or a lapsed lease, at a
+-- reschedule or a replacement, and when its hold ends.
+
+-- Gives locked tasks the due times _due_ats, where NULL keeps a task's place, and ends their leases. With _refunds, the
+-- attempts under those leases do not count.
+CREATE FUNCTION requeue_tasks(_ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true)
+RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _moved record;
+BEGIN
+    WITH given AS MATERIALIZED (
+        SELECT w.*, CASE WHEN key IS NOT NULL THEN nextval('task_id') END AS next_id
+        FROM unnest(_ids, _due_ats) g (id, due_at), LATERAL (
+            SELECT ctid AS place, key, slot, token IS NOT NULL AS was_leased, g.due_at IS NULL AS keeps_place,
+                   greatest(coalesce(g.due_at, CASE WHEN token IS NULL AND is_timer THEN due_at ELSE least(due_at, _now) END),
+                            CASE WHEN is_replacement(options) THEN busy_until(queue, tenant, job, options) END) AS due_at
+            FROM work WHERE id = g.id OFFSET 0) w
+    ), moved AS (
+        UPDATE work w
+        SET token = NULL, lease_until = NULL, started_at = NULL, worker = NULL, slot = NULL,
+            attempt = attempt - (_refunds AND was_leased)::integer, needs_finish = needs_finish OR NOT _refunds,
+            lane = lane & ~parked_bit(), scan_at = g.due_at, due_at = g.due_at, is_timer = g.due_at > _now,
+            -- A message that has had an attempt comes first in its key. Any other joins its key anew at its new time.
+            order_at = CASE WHEN w.key IS NULL THEN NULL WHEN was_leased OR order_id < 0 THEN in_line()
+                            WHEN keeps_place THEN order_at WHEN g.due_at > _now THEN g.due_at ELSE in_line() END,
+            order_id = CASE WHEN order_id < 0 THEN order_id WHEN was_leased THEN handed_back(next_id)
+                            WHEN keeps_place THEN order_id ELSE next_id END
+        FROM given g WHERE w.ctid = g.place
+        RETURNING w.id, w.queue, w.key, w.tenant, g.slot
+    )
+    SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
+           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           array_agg(id) FILTER (WHERE tenant IS NOT NULL) AS with_tenants,
+           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys
+    INTO _moved FROM moved;
+    IF _moved.with_tenants IS NOT NULL OR _moved.keys IS NOT NULL THEN
+        PERFORM ask_for_turns(_moved.with_tenants), advance_keys(_moved.queues, _moved.keys);
+    END IF;
+END $$;
+
+-- Ends the hold on locked tasks that waited for a group or a predecessor. Their own delays still apply.
+CREATE FUNCTION release_held(_ids bigint[]) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _now timestamptz := clock();
+BEGIN
+    PERFORM requeue_tasks(array_agg(id ORDER BY id), array_agg(CASE WHEN is_timer THEN greatest(due_at, _now) ELSE _now END ORDER BY id))
+    FROM work WHERE id = ANY (_ids) HAVING count(*) > 0;
+END $$;

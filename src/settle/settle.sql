@@ -1,0 +1,233 @@
+-- Settling: ending a lease, and deciding what becomes of its task or batch.
+--
+-- An action is ack, fail, bury (fail for good), release or lapse, and NULL means ack. An outcome is done, retry, dead,
+-- lost, or locked if another transaction has the task.
+
+CREATE TYPE settlement AS (
+    members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text,
+    result bytea, is_replaced boolean, outcome text);
+
+-- Records that the running attempts of locked tasks failed. _errors runs parallel to _ids, and a NULL error means that
+-- the lease ran out. A task keeps its first failure and its latest 19.
+CREATE FUNCTION record_failures(_ids bigint[], _errors text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _ignored text;
+BEGIN
+    WITH failed AS MATERIALIZED (
+        SELECT w.*, CASE WHEN f.error IS NULL THEN w.lease_until ELSE _now END AS ended_at,
+               coalesce(f.error, 'the lease ran out: its holder crashed, stalled or dropped it') AS error
+        FROM unnest(_ids, _errors) f (id, error), LATERAL (
+            SELECT id, queue, job, attempt, worker, due_at, started_at, lease_until FROM work WHERE id = f.id OFFSET 0) w
+    ), recorded AS (
+        INSERT INTO failure (task_id, attempt, worker, started_at, ended_at, error)
+        SELECT id, attempt, worker, started_at, ended_at, error FROM failed
+    ), dropped AS (
+        DELETE FROM failure WHERE ctid = ANY (ARRAY(
+            SELECT history[2] FROM failed, LATERAL (SELECT ARRAY(
+                SELECT ctid FROM failure WHERE task_id = failed.id ORDER BY failure.id) AS history OFFSET 0) h
+            WHERE cardinality(history) >= 20))
+    )
+    SELECT log_outcomes('failed', array_agg(queue), array_agg(job), array_agg(started_at - due_at), array_agg(ended_at - started_at))
+    INTO _ignored FROM failed;
+END $$;
+
+-- Settles claims, and returns their outcomes. The arrays are parallel.
+CREATE FUNCTION settle_claims(
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _waits boolean)
+RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _locked bigint[] := lock_tasks(_ids, _waits);
+    _now timestamptz := clock();
+    _claims settlement[];
+    _all record;
+BEGIN
+    _claims := ARRAY(
+        SELECT ROW(l.members, l.queue, l.key, c.action,
+                   -- A task that is released with no delay keeps its place.
+                   CASE WHEN c.action = 'lapse' THEN l.lease_until
+                        WHEN c.action <> 'release' OR c.delay > 0 THEN _now + seconds(coalesce(c.delay, 0)) END,
+                   c.error, c.result, is_replaced(successor_of(l.trail)) IS TRUE,
+                   CASE WHEN l.members IS NULL THEN 'lost'
+                        WHEN c.id NOT IN (SELECT unnest(_locked)) THEN 'locked'
+                        WHEN coalesce(c.action, 'ack') = 'ack' THEN 'done'
+                        -- A replaced task must not die, or a retry would write it over its successor's work. A batch
+                        -- of several messages kills none: they come back one at a time, to find the culprit.
+                        WHEN c.action = 'release' OR is_replaced(successor_of(l.trail)) OR cardinality(l.members) > 1 THEN 'retry'
+                        WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead'
+                        ELSE 'retry' END)::settlement
+        FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
+        LEFT JOIN held_lease(c.id, c.token) l ON true ORDER BY c.n);
+    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
+
+    IF _all.has_keys THEN
+        DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM key_lease WHERE queue = c.queue AND key = c.key) FROM unnest(_claims) c
+            WHERE outcome IN ('done', 'retry', 'dead')));
+    END IF;
+    IF _all.outcomes && '{retry, dead}' THEN
+        PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims), unnest(members) id
+        WHERE outcome IN ('retry', 'dead') AND action <> 'release' HAVING count(*) > 0;
+        PERFORM end_tasks(array_agg(members[1]), CASE WHEN is_replaced THEN 'replaced' ELSE 'dead' END) FROM unnest(_claims)
+        WHERE outcome = 'dead' OR (outcome = 'retry' AND is_replaced) GROUP BY is_replaced;
+        PERFORM requeue_tasks(array_agg(m.id ORDER BY m.n), array_agg(due_at ORDER BY m.n), _refunds => action = 'release')
+        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n)
+        WHERE outcome = 'retry' AND NOT is_replaced GROUP BY action = 'release';
+    END IF;
+    IF 'done' = ANY (_all.outcomes) THEN
+        PERFORM end_tasks(array_agg(id), 'done', _results => array_agg(result))
+        FROM (SELECT unnest(members) AS id, result FROM unnest(_claims) WHERE outcome = 'done') done;
+    END IF;
+    IF 'lost' = ANY (_all.outcomes) THEN
+        PERFORM reopen_revoked_keys(array_agg(id), array_agg(token))
+        FROM unnest(_ids, _tokens, _all.outcomes) c (id, token, outcome) WHERE outcome = 'lost';
+    END IF;
+    RETURN _all.outcomes;
+END $$;
+
+-- Opens the keys that were shut for the holders of these cancelled batches, since those have now stopped.
+CREATE FUNCTION reopen_revoked_keys(_ids bigint[], _tokens bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _keys record;
+BEGIN
+    WITH reopened AS (
+        DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
+            SELECT k.ctid FROM unnest(_ids, _tokens) c (id, token), LATERAL (
+                SELECT ctid FROM key_lease WHERE revoked_id = c.id AND revoked_token = c.token FOR UPDATE SKIP LOCKED) k))
+        RETURNING queue, key
+    )
+    SELECT array_agg(queue) AS queues, array_agg(key) AS keys INTO _keys FROM reopened;
+    PERFORM advance_keys(_keys.queues, _keys.keys);
+END $$;
+
+-- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind, and returns their
+-- ids and tokens. With _has_results it leaves the members of groups, whose results must be stored.
+CREATE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT ids bigint[], OUT tokens bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _groups bigint[];
+BEGIN
+    WITH deleted AS (
+        DELETE FROM work
+        -- IS TRUE makes the test a lookup in a hash table, where the planner would otherwise join.
+        WHERE ctid = ANY (_places) AND NOT needs_finish AND (group_id IS NULL OR NOT _has_results)
+          AND ((ctid, id, token) IN (SELECT unnest(_places), unnest(_ids), unnest(_tokens))) IS TRUE
+        RETURNING id, token, group_id, started_at, started_at - due_at AS wait, queue, job
+    ), counted AS (
+        -- This repeats log_outcomes, because a plain ack cannot afford a second statement.
+        INSERT INTO metric_log
+        SELECT _now, date_part('epoch', sum(wait)), date_part('epoch', _now - started_at) * count(*), count(*), 0, 0, 0,
+               width_bucket(wait, histogram_bounds()), width_bucket(_now - started_at, histogram_bounds()), queue, coalesce(job, '')
+        FROM deleted GROUP BY queue, job, started_at, width_bucket(wait, histogram_bounds())
+    )
+    SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) INTO ids, tokens, _groups FROM deleted;
+    IF _groups IS NOT NULL THEN
+        PERFORM leave_groups(_groups, NULL, 'done');
+    END IF;
+    IF should_check_log() THEN
+        PERFORM fold_metrics('1 minute');
+    END IF;
+END $$;
+
+-- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done. _places has the
+-- places that their claims returned, for acks only.
+CREATE FUNCTION settle_many(
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _places tid[])
+RETURNS text[]
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _deleted record;
+    _deleted_ids bigint[];
+    _deleted_tokens bigint[];
+    _ignored text;
+    _outcomes text[];
+    _rest record;
+BEGIN
+    IF _places IS NOT NULL THEN
+        -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
+        BEGIN
+            _ignored := set_config('lock_timeout', '5ms', true);
+            _deleted := delete_acked(_ids, _tokens, _places, _results IS NOT NULL);
+            _deleted_ids := _deleted.ids;
+            _deleted_tokens := _deleted.tokens;
+        EXCEPTION WHEN lock_not_available THEN
+            _deleted_ids := NULL;
+        END;
+    END IF;
+    _ignored := begin_own_transaction();
+    IF cardinality(_deleted_ids) = cardinality(_ids) THEN
+        RETURN NULL;
+    END IF;
+    _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
+    FOR _rest IN
+        SELECT unnest(positions) AS n, unnest(outcomes) AS outcome FROM (
+            SELECT array_agg(n) AS positions, settle_claims(array_agg(id), array_agg(token), array_agg(action), array_agg(delay),
+                                                            array_agg(error), array_agg(result), _waits => false) AS outcomes
+            FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
+            WHERE ((id, token) IN (SELECT unnest(_deleted_ids), unnest(_deleted_tokens))) IS NOT TRUE OFFSET 0) rest
+    LOOP
+        _outcomes[_rest.n] := _rest.outcome;
+    END LOOP;
+    RETURN _outcomes;
+END $$;
+
+-- Acks one claim, and returns the outcome. With _waits the transaction is the caller's.
+CREATE FUNCTION ack_claim(_id bigint, _token bigint, _result bytea, _waits boolean) RETURNS text
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _ignored text := CASE WHEN NOT _waits THEN begin_own_transaction() END;
+    _place tid := (SELECT ctid FROM work WHERE id = _id AND token = _token AND NOT needs_finish FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).ids IS NOT NULL THEN
+        RETURN 'done';
+    END IF;
+    RETURN (settle_claims(ARRAY[_id], ARRAY[_token], NULL, NULL, NULL, ARRAY[_result], _waits))[1];
+END $$;
+
+-- Settles a batch whose holder handled the messages before _culprit. Those are done, and the action applies to the
+-- culprit alone. The messages after it were never tried, so they get their attempt back.
+CREATE FUNCTION settle_batch_part(
+    _id bigint, _token bigint, _culprit bigint, _action text, _delay float8, _error text, _result bytea)
+RETURNS text
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _ignored text := begin_own_transaction();
+    _is_locked boolean := lock_tasks(ARRAY[_id], false) <> '{}';
+    _lease record;
+    _at integer;
+    _outcome text;
+BEGIN
+    SELECT * INTO _lease FROM held_lease(_id, _token);
+    _at := array_position(_lease.members, _culprit);
+    IF _at IS NULL THEN
+        PERFORM reopen_revoked_keys(ARRAY[_id], ARRAY[_token]);
+        RETURN 'lost';
+    ELSIF NOT _is_locked THEN
+        RETURN 'locked';
+    END IF;
+    UPDATE key_lease SET members = ARRAY[_culprit] WHERE queue = _lease.queue AND key = _lease.key;
+    PERFORM end_tasks(_lease.members[:_at - 1], 'done', _results => array_fill(_result, ARRAY[_at - 1])) WHERE _at > 1;
+    _outcome := (settle_claims(ARRAY[_culprit], ARRAY[_token], ARRAY[_action], ARRAY[_delay], ARRAY[_error], NULL, false))[1];
+    PERFORM requeue_tasks(_lease.members[_at + 1:], NULL, _refunds => true);
+    RETURN _outcome;
+END $$;
+
+-- Public: acks a claim. A lost claim is an error, so that its transaction commits nothing.
+CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result bytea DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF octet_length(result) > 67108864 THEN
+        PERFORM refuse('result must be at most 67108864 bytes long');
+    ELSIF ack_claim(id, token, result, _waits => true) <> 'done' THEN
+        RAISE 'pgwake: claim % was settled, cancelled or claimed again', id USING ERRCODE = 'PW001';
+    END IF;
+END $$;
+
+-- Public: the same, with the result stored as UTF-8.
+CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result text) RETURNS void
+LANGUAGE sql
+BEGIN ATOMIC SELECT ack(id, token, convert_to(result, 'UTF8')); END;

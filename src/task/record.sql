@@ -1,0 +1,73 @@
+-- Reading a task's record.
+--
+-- A lane is a range of the index `work_due`. It is a hash of the queue's name, which is much cheaper to compare than
+-- the name, with the kind of task in its three lowest bits. Each kind has a range of its own, so that a scan for one
+-- never steps over another's backlog.
+
+CREATE FUNCTION keyed_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 1;
+CREATE FUNCTION tenant_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 2;
+-- A parked message waits behind another of its key, and no claim scans it: see lease/keys.sql.
+CREATE FUNCTION parked_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 4;
+
+-- IS TRUE keeps the test from implying the predicate of `work_due`, which the planner might then read whole.
+CREATE FUNCTION is_parked(_lane bigint) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN (_lane & parked_bit() <> 0) IS TRUE;
+
+-- The lane of a queue's tasks of one kind that have no tenant and are not parked.
+CREATE FUNCTION lane_of(_queue text, _keyed boolean) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN (hashtextextended(_queue COLLATE "C", 0) & ~7) | _keyed::integer;
+
+-- Every lane that a queue's tasks of one kind can be in.
+CREATE FUNCTION lanes(_queue text, _keyed boolean) RETURNS TABLE (lane bigint)
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT lane_of(_queue, _keyed) | bits
+    FROM (VALUES (0), (tenant_bit()), (parked_bit()), (tenant_bit() | parked_bit())) kinds (bits)
+    WHERE _keyed OR bits < parked_bit()
+$$;
+
+-- Whether a task has no time left to wait for. One that is held for a group or a predecessor is never due.
+CREATE FUNCTION is_due(_scan_at timestamptz, _due_at timestamptz, _is_timer boolean, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _scan_at < 'infinity' AND (NOT _is_timer OR _due_at <= _now);
+
+CREATE FUNCTION has_expired(_start_by timestamptz, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_start_by <= _now) IS TRUE;
+
+-- No column stores the state of an unfinished task, so a lease or a delay ends without a write.
+CREATE FUNCTION state_of(_scan_at timestamptz, _due_at timestamptz, _is_timer boolean, _lease_until timestamptz) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN _lease_until > statement_clock() THEN 'running'
+            WHEN _lease_until IS NOT NULL OR is_due(_scan_at, _due_at, _is_timer, statement_clock()) THEN 'ready'
+            ELSE 'scheduled' END;
+
+CREATE FUNCTION last_error_of(_id bigint) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
+END $$;
+
+-- Public: every task of both kinds of queue. It calls no function that reads a table, so SELECT on the view is the
+-- only grant that a reader needs.
+CREATE OR REPLACE VIEW tasks AS
+SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload, last_error, result,
+       (options ->> 'dedup_key') COLLATE "C" AS dedup_key, seconds((options -> 'keep')::float8) AS keep,
+       created_at, due_at, finished_at, job, options -> 'headers' AS headers, tenant, start_by AS expires_at, group_id,
+       CASE WHEN state = 'running' THEN worker END AS worker, CASE WHEN state = 'running' THEN started_at END AS started_at,
+       (options -> 'after_group')::bigint AS after_group, (trail -> 'progress_count')::bigint AS progress_count,
+       trail ->> 'progress_note' AS progress_note, CASE WHEN state = 'running' THEN lease_until END AS lease_until
+FROM (SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options,
+             trail, state_of(scan_at, due_at, is_timer, lease_until) AS state,
+             (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
+             CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at,
+             worker, started_at, lease_until, NULL::timestamptz AS finished_at, NULL::bytea AS result
+      FROM work w
+      UNION ALL
+      SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options,
+             trail, state COLLATE "default", last_error, NULL, NULL, NULL, NULL, finished_at, result
+      FROM finished WHERE delete_at IS NULL OR delete_at > statement_clock()) stored;
+
+-- Public: the failed attempts of every stored task.
+CREATE OR REPLACE VIEW attempts AS
+SELECT task_id, attempt, worker, started_at, ended_at, error FROM failure
+WHERE attempt IS NOT NULL AND NOT EXISTS (SELECT FROM finished WHERE id = task_id AND delete_at <= statement_clock());

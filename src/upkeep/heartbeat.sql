@@ -1,0 +1,37 @@
+-- The list of workers. Each sends a heartbeat with its broker's upkeep statement.
+
+-- Stores a worker's heartbeat, and drops the workers that have been silent for an hour. Returns how many
+-- workers would race for one of its tasks: itself, and the live ones that have the same queues and a free thread.
+CREATE FUNCTION store_heartbeat(
+    _id bigint, _name text, _version text, _label text, _plain_queues text[], _keyed_queues text[],
+    _threads integer, _busy_threads integer, _listening boolean, _uptime float8)
+RETURNS integer
+LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
+DECLARE
+    _now timestamptz := clock();
+BEGIN
+    INSERT INTO heartbeat
+    VALUES (_id, _now - seconds(_uptime), _now, _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
+    ON CONFLICT (id) DO UPDATE
+    SET seen_at = _now, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
+    DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
+    RETURN (SELECT 1 + count(*) FROM heartbeat
+            WHERE id <> _id AND seen_at > _now - interval '1 minute' AND busy_threads < threads AND listening
+              AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues);
+END $$;
+
+-- Takes a worker that has stopped off the list.
+CREATE FUNCTION remove_heartbeat(_id bigint) RETURNS void
+LANGUAGE sql SET lock_timeout = '2s'
+BEGIN ATOMIC DELETE FROM heartbeat WHERE id = _id; END;
+
+-- Public: the workers that were heard from in the last hour. An idle one reports about every 15 s, so
+-- a minute of silence means that it is dead or cut off.
+CREATE OR REPLACE VIEW workers AS
+SELECT id, name, regexp_replace(name, ':\d+$', '') AS host, substring(name FROM ':(\d+)$')::bigint AS pid, version, label,
+       plain_queues, keyed_queues, threads, busy_threads,
+       CASE WHEN listening THEN 'listening' ELSE 'polling' END AS wake_mode,
+       started_at, seen_at, seen_at > statement_clock() - interval '1 minute' AS alive
+FROM heartbeat
+WHERE seen_at > statement_clock() - interval '1 hour';

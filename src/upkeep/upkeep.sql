@@ -1,0 +1,79 @@
+-- Upkeep. Every broker that consumes a queue calls do_upkeep from one thread. There is no leader, so each step skips the
+-- rows that another broker has locked. Each does a bounded amount of work, and returns when it is next needed.
+
+-- Claims skip a task that has expired, and this ends it.
+CREATE FUNCTION expire_tasks(_limit integer) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _ids bigint[] := ARRAY(SELECT id FROM work WHERE start_by <= _now AND (lease_until > _now) IS NOT TRUE ORDER BY start_by LIMIT _limit);
+BEGIN
+    IF _ids <> '{}' AND remove_tasks(_ids, '{scheduled, ready}', 'expired', _waits => false) > 0 AND cardinality(_ids) = _limit THEN
+        RETURN _now;
+    END IF;
+    -- Tasks that expire one after the other are ended together, a second at a time.
+    RETURN (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1);
+END $$;
+
+-- Deletes up to _limit rows of each kind that is no longer needed. Returns whether more may be left.
+CREATE FUNCTION delete_outdated(_queues text[], _limit integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _tasks bigint[] := ARRAY(SELECT id FROM finished WHERE delete_at <= _now ORDER BY delete_at LIMIT _limit FOR UPDATE SKIP LOCKED)
+        || ARRAY(SELECT old.id FROM queue q, LATERAL (
+                     SELECT id FROM finished WHERE queue = q.name AND state = 'dead' AND finished_at <= _now - seconds(q.keep_dead)
+                     ORDER BY finished_at LIMIT _limit FOR UPDATE SKIP LOCKED) old
+                 WHERE q.name = ANY (_queues) AND q.keep_dead IS NOT NULL LIMIT _limit);
+    _more boolean;
+BEGIN
+    PERFORM forget_tasks(_tasks, _erases => false) WHERE _tasks <> '{}';
+    WITH dedup_keys AS (
+        DELETE FROM dedup WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM dedup WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    ), claim_counts AS (
+        DELETE FROM dispatch WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
+        RETURNING 1
+    ), revoked_keys AS (
+        DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM key_lease WHERE revoked_id IS NOT NULL AND revoked_until <= _now LIMIT _limit FOR UPDATE SKIP LOCKED))
+    ), repairs AS (
+        DELETE FROM repair_step WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM repair_step WHERE at < _now - interval '1 day' ORDER BY at LIMIT _limit FOR UPDATE SKIP LOCKED))
+    )
+    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys), (SELECT count(*) FROM claim_counts)) INTO _more;
+    RETURN _more;
+END $$;
+
+-- One round of upkeep for a consumer of _queues. `needed_in` is the seconds until the next is needed: 0 if work is left,
+-- and NULL if none is in sight. A step that fails is undone and named in `problem`, and the others still run.
+CREATE FUNCTION do_upkeep(_queues text[], _samples boolean DEFAULT false, OUT needed_in float8, OUT problem text)
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _ignored text := begin_own_transaction();
+    _limit constant integer := 1000;
+    _now timestamptz := clock();
+    _next timestamptz;
+    _step text;
+BEGIN
+    PERFORM refuse_read_only() WHERE current_setting('transaction_read_only') = 'on';
+    FOREACH _step IN ARRAY '{clean-up, expiry, turns, limits, schedules, groups, metrics, samples}'::text[] LOOP
+        BEGIN
+            _next := least(_next, CASE _step
+                WHEN 'clean-up' THEN CASE WHEN delete_outdated(_queues, _limit) THEN _now END
+                WHEN 'expiry' THEN expire_tasks(_limit)
+                WHEN 'turns' THEN CASE WHEN delete_idle_turns(_queues, _limit) THEN _now END
+                WHEN 'limits' THEN CASE WHEN forget_idle_scopes(_limit) THEN _now END
+                WHEN 'schedules' THEN tick_stored_schedules(_queues)
+                WHEN 'groups' THEN maintain_groups(_limit)
+                WHEN 'metrics' THEN CASE WHEN fold_metrics('2 seconds') THEN _now END END);
+            PERFORM sample_backlogs() WHERE _step = 'samples' AND _samples;
+        EXCEPTION
+            WHEN lock_not_available OR deadlock_detected THEN _next := least(_next, _now + interval '1 second');
+            WHEN OTHERS THEN problem := concat_ws('; ', problem, format('%s: %s', _step, SQLERRM));
+        END;
+    END LOOP;
+    needed_in := float8larger(date_part('epoch', _next - clock()), 0);
+END $$;
