@@ -112,6 +112,7 @@ DECLARE
     _lease_until timestamptz := _claim.lease_until;
     _worker text := _claim.worker;
     _places tid[] := _claim.places;
+    _may_have_tenants boolean := _claim.keyed OR (_claim.scan).lane & tenant_bit() <> 0;
 BEGIN
     WITH leased AS (
         UPDATE work SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = attempt + 1
@@ -120,8 +121,9 @@ BEGIN
                   attempt > 1 OR created_at <> due_at OR start_by IS NOT NULL OR group_id IS NOT NULL OR trail IS NOT NULL
                       OR options ?| '{headers, after_group, dead_task}' AS has_details
     )
-    SELECT array_agg(id), array_agg(due_at), array_agg(payload), array_agg(max_attempts), array_agg(job), array_agg(tenant),
-           array_agg(readable(key)) FILTER (WHERE key IS NOT NULL), array_agg(place), array_agg(id) FILTER (WHERE has_details)
+    SELECT array_agg(id), array_agg(due_at), array_agg(payload), array_agg(max_attempts), array_agg(job),
+           array_agg(tenant) FILTER (WHERE _may_have_tenants), array_agg(readable(key)) FILTER (WHERE key IS NOT NULL),
+           array_agg(place), array_agg(id) FILTER (WHERE has_details)
     INTO ids, due_ats, payloads, max_attempts, jobs, tenants, keys, places, detailed FROM leased;
 END $$;
 

@@ -72,7 +72,7 @@ BEGIN
               WHERE key NOT IN (SELECT unnest(_claim.passed_keys))
                 AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts)) LIMIT _count) found;
     ELSE
-        SELECT array_agg(id) AS ids, min(priority) AS priority, (array_agg(scan_at))[count(*)] AS at, array_agg(place) AS places,
+        SELECT array_agg(id) AS ids, min(priority) AS priority, max(scan_at) AS at, array_agg(place) AS places,
                sum(bytes) AS bytes, min(fitness) AS fitness
         INTO _found
         FROM (SELECT level.* FROM priorities(_scan, _now) p, LATERAL (
@@ -84,6 +84,10 @@ BEGIN
                     AND (token IS NULL OR _takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
                   ORDER BY scan_at, id LIMIT _count FOR UPDATE SKIP LOCKED) level
               LIMIT _count) found;
+        IF _found.priority < _scan.top THEN
+            -- The latest time may be that of a higher priority than the last row's.
+            _found.at := (SELECT scan_at FROM work WHERE ctid = _found.places[cardinality(_found.places)]);
+        END IF;
         -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each.
         IF _found.fitness >= 0 AND has_room_for(_claim, cardinality(_found.ids), _found.bytes, _found.fitness = 1) THEN
             _claim.places := _found.places;

@@ -103,34 +103,48 @@ BEGIN
     PERFORM advance_keys(_keys.queues, _keys.keys);
 END $$;
 
--- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind, and returns their
--- ids and tokens. With _has_results it leaves the members of groups, whose results must be stored.
-CREATE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT ids bigint[], OUT tokens bigint[])
+-- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind. It returns how many
+-- and, unless that is all, which. With _has_results it leaves the members of groups, whose results must be stored.
+CREATE FUNCTION delete_acked(
+    _ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT deleted bigint, OUT ids bigint[], OUT tokens bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
     _groups bigint[];
 BEGIN
-    WITH deleted AS (
+    WITH acked AS (
         DELETE FROM work
         -- IS TRUE makes the test a lookup in a hash table, where the planner would otherwise join.
         WHERE ctid = ANY (_places) AND NOT needs_finish AND (group_id IS NULL OR NOT _has_results)
-          AND ((ctid, id, token) IN (SELECT unnest(_places), unnest(_ids), unnest(_tokens))) IS TRUE
+          AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE
         RETURNING id, token, group_id, started_at, started_at - due_at AS wait, queue, job
+    ), sums AS (
+        SELECT count(*) AS tasks, sum(wait) AS wait, width_bucket(wait, histogram_bounds()) AS bucket, _now - started_at AS run, queue, job,
+               bool_or(group_id IS NOT NULL) AS has_groups
+        FROM acked GROUP BY started_at, bucket, queue, job
     ), counted AS (
         -- This repeats log_outcomes, because a plain ack cannot afford a second statement.
         INSERT INTO metric_log
-        SELECT _now, date_part('epoch', sum(wait)), date_part('epoch', _now - started_at) * count(*), count(*), 0, 0, 0,
-               width_bucket(wait, histogram_bounds()), width_bucket(_now - started_at, histogram_bounds()), queue, coalesce(job, '')
-        FROM deleted GROUP BY queue, job, started_at, width_bucket(wait, histogram_bounds())
+        SELECT _now, date_part('epoch', wait), date_part('epoch', run) * tasks, tasks, 0, 0, 0, bucket,
+               width_bucket(run, histogram_bounds()), queue, coalesce(job, '')
+        FROM sums
     )
-    SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) INTO ids, tokens, _groups FROM deleted;
+    SELECT total.tasks, rare.* INTO deleted, ids, tokens, _groups
+    FROM (SELECT sum(tasks) AS tasks, bool_or(has_groups) AS has_groups FROM sums) total, LATERAL (
+        SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) FROM acked
+        WHERE total.tasks < cardinality(_ids) OR total.has_groups) rare;
     IF _groups IS NOT NULL THEN
         PERFORM leave_groups(_groups, NULL, 'done');
     END IF;
     IF should_check_log() THEN
         PERFORM fold_metrics('1 minute');
     END IF;
+END $$;
+
+CREATE FUNCTION acked_ids(_ids bigint[], _places tid[]) RETURNS bigint[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
 END $$;
 
 -- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done. _places has the
@@ -141,6 +155,7 @@ RETURNS text[]
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _deleted record;
+    _count bigint;
     _deleted_ids bigint[];
     _deleted_tokens bigint[];
     _ignored text;
@@ -151,15 +166,17 @@ BEGIN
         -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
         BEGIN
             _ignored := set_config('lock_timeout', '5ms', true);
-            _deleted := delete_acked(_ids, _tokens, _places, _results IS NOT NULL);
+            -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
+            _deleted := delete_acked(CASE WHEN _actions IS NULL THEN _ids ELSE acked_ids(_ids, _places) END, _tokens, _places, _results IS NOT NULL);
+            _count := _deleted.deleted;
             _deleted_ids := _deleted.ids;
             _deleted_tokens := _deleted.tokens;
         EXCEPTION WHEN lock_not_available THEN
-            _deleted_ids := NULL;
+            NULL;
         END;
     END IF;
     _ignored := begin_own_transaction();
-    IF cardinality(_deleted_ids) = cardinality(_ids) THEN
+    IF _count = cardinality(_ids) THEN
         RETURN NULL;
     END IF;
     _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
@@ -182,7 +199,7 @@ DECLARE
     _ignored text := CASE WHEN NOT _waits THEN begin_own_transaction() END;
     _place tid := (SELECT ctid FROM work WHERE id = _id AND token = _token AND NOT needs_finish FOR UPDATE SKIP LOCKED);
 BEGIN
-    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).ids IS NOT NULL THEN
+    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).deleted = 1 THEN
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], NULL, NULL, NULL, ARRAY[_result], _waits))[1];
