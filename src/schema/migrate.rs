@@ -11,6 +11,11 @@ use crate::store::{FORMAT, Schema, Store};
 /// How long an upgrade may run once it has its locks. It copies every table, and sending it again would not help.
 const COPY_TIME: Duration = Duration::from_secs(3600);
 
+/// Has the server end the migration if its client is killed, or the queues would stay locked for as long as the upgrade
+/// would have waited. Servers on some systems cannot do that, and refuse the setting.
+const WATCH_CLIENT: &str = "DO 'BEGIN SET LOCAL client_connection_check_interval = 500; \
+                            EXCEPTION WHEN invalid_parameter_value THEN NULL; END'";
+
 impl Store {
     pub fn migration_sql(&self) -> String {
         script(&self.schema, Patience { for_locks: self.timeout, for_tasks: None })
@@ -48,7 +53,7 @@ impl Store {
     }
 
     fn run_script(&self, deadline: Deadline<'_>, retry: Retry, script: String) -> Result<()> {
-        let sql = format!("SET LOCAL statement_timeout = 0; {script}");
+        let sql = format!("SET LOCAL statement_timeout = 0; {WATCH_CLIENT}; {script}");
         self.call(deadline, retry, move |_, connection| connection.transaction(|client| client.batch_execute(&sql)))
     }
 

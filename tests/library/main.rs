@@ -39,5 +39,6 @@ mod settling;
 mod stats;
 mod stored_schedules;
 mod task_details;
+mod upgrade;
 mod waking;
 mod worker;

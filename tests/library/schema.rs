@@ -1,13 +1,15 @@
-//! Migrations, and the stored format.
+//! Installing the schema, and what it must allow.
 
 use std::thread;
 use std::time::Duration;
 
-use pgwake::{Broker, ErrorKind, NewTask, Outcome, State, Task, Worker};
+use pgwake::{Broker, ErrorKind, NewTask, Task, Worker};
 
 use crate::support::db::{Db, fetch};
 use crate::support::proxy::Proxy;
 use crate::support::server::Server;
+use crate::support::tour::tour;
+use crate::support::{LONG, eventually};
 
 #[test]
 fn many_processes_migrate_an_empty_database_at_once() {
@@ -98,60 +100,79 @@ fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
     assert_eq!(broker.task(id).unwrap().unwrap().last_error(), Some(r"\u{201c}no\u{201d}"));
 }
 
-/// The dumps are of released formats. They must never be edited or made anew.
 #[test]
-fn a_dump_of_format_1_opens_and_its_tasks_finish() {
-    restore_and_finish("format_1", include_str!("../formats/format_1.sql"));
-}
-
-#[test]
-fn a_dump_of_format_2_opens_with_its_group_limits_and_schedule() {
-    let broker = restore_and_finish("format_2", include_str!("../formats/format_2.sql"));
-    let queue = broker.queue("features").unwrap();
-    assert_eq!(queue.limits().unwrap(), pgwake::Limits::new().concurrency(5));
-    assert_eq!(Vec::from_iter(broker.schedules().unwrap().iter().map(|schedule| schedule.name())), ["nightly"]);
-    let member = fetch(&queue);
-    assert_eq!(
-        (member.job_name(), member.tenant(), member.header("trace")),
-        (Some("resize"), Some("acme"), Some("t1"))
+fn a_newer_format_stops_consumers_and_lets_producers_work() {
+    let db = Db::new();
+    db.execute(
+        "CREATE OR REPLACE FUNCTION pgwake.schema_version(OUT version integer, OUT oldest_client integer) \
+         LANGUAGE sql AS 'SELECT 99, 99'",
     );
-    assert!(queue.fetch_blocking(Duration::ZERO).unwrap().is_none());
-    member.ack().unwrap();
-    assert_eq!(fetch(&queue).payload(), b"follower");
+    let queue = db.builder().connect().unwrap().queue("q").unwrap();
+    queue.enqueue(NewTask::new("x").priority(1)).unwrap();
+    assert_eq!(queue.fetch_blocking(Duration::ZERO).unwrap_err().kind(), ErrorKind::Schema);
+    assert_eq!(db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
 }
 
-/// Restores and migrates a dump, checks its task in each state, and runs them all.
-fn restore_and_finish(database: &str, dump: &str) -> Broker {
-    let server = Server::shared();
-    server.client().batch_execute(&format!("CREATE DATABASE {database}")).unwrap();
-    let broker = Broker::connect(&format!("{}?dbname={database}", server.url())).unwrap();
-    let mut client = broker.open_client().unwrap();
-    client.batch_execute(dump).unwrap();
-    broker.migrate_and_stop_old(Duration::ZERO).unwrap();
-    let (plain, keyed) = (broker.queue("plain").unwrap(), broker.keyed_queue("keyed").unwrap());
+#[test]
+fn row_security_that_hides_tasks_is_an_error_and_not_an_empty_queue() {
+    let db = Db::new();
+    let role = format!("{}_worker", db.schema);
+    db.queue().enqueue("x").unwrap();
+    db.execute(&format!(
+        "CREATE ROLE {role} LOGIN; SELECT pgwake.grant_role('{role}', 'worker'); \
+         ALTER TABLE pgwake.work ENABLE ROW LEVEL SECURITY"
+    ));
+    let worker = db.builder_at(&format!("{}?user={role}", db.server.url())).connect().unwrap();
+    let error = worker.queue("q").unwrap().fetch_blocking(Duration::ZERO).unwrap_err();
+    assert!(error.to_string().contains("row-level security"), "{error}");
+}
 
-    // Each payload is the name of its task's state. The times are far off, so the states hold.
-    for state in State::ALL {
-        let pages = [plain.list(*state, 9, None).unwrap(), keyed.list(*state, 9, None).unwrap()];
-        for page in pages {
-            assert_eq!(Vec::from_iter(page.tasks().iter().map(|task| task.payload())), [state.as_str().as_bytes()]);
-        }
+#[test]
+fn a_migrated_subscriber_takes_over_from_a_publisher() {
+    let server = Server::start(&["wal_level = logical"]);
+    let open = |name: &str| {
+        server.client().batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
+        let broker = Broker::builder(&format!("{}?dbname={name}", server.url())).grace(LONG).connect().unwrap();
+        broker.migrate().unwrap();
+        (broker.open_client().unwrap(), broker)
+    };
+    let ((mut old_client, old), (mut new_client, new)) = (open("publisher"), open("subscriber"));
+    old_client.batch_execute("CREATE PUBLICATION everything FOR ALL TABLES").unwrap();
+    // A subscription cannot make its own slot on the server that it runs on.
+    old_client.batch_execute("SELECT pg_create_logical_replication_slot('cut_over', 'pgoutput')").unwrap();
+    new_client
+        .batch_execute(&format!(
+            "CREATE SUBSCRIPTION cut_over CONNECTION '{}?dbname=publisher' PUBLICATION everything WITH (create_slot = false)",
+            server.url()
+        ))
+        .unwrap();
+
+    tour(&old);
+    let chain = "SELECT pgwake.enqueue('chain', 'first', group_id => a, tenant => 't'), \
+                        pgwake.enqueue('chain', 'second', group_id => b, after_group => a), \
+                        pgwake.enqueue('chain', 'third', after_group => b), pgwake.close_group(a), pgwake.close_group(b) \
+                 FROM (SELECT pgwake.open_group() AS a, pgwake.open_group() AS b OFFSET 0) groups";
+    old_client.batch_execute(chain).unwrap();
+    fetch(&old.queue("chain").unwrap()).ack().unwrap();
+
+    let position = "SELECT pg_current_wal_lsn()::text, nextval('pgwake.task_id'), nextval('pgwake.row_id')";
+    let position = old_client.query_one(position, &[]).unwrap();
+    let synced = format!(
+        "SELECT NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srsubstate NOT IN ('s', 'r')) \
+            AND EXISTS (SELECT FROM pg_stat_subscription WHERE relid IS NULL AND received_lsn >= '{}') \
+            AND (SELECT array_agg(state ORDER BY id) FROM pgwake.tasks WHERE queue = 'chain') = '{{ready, scheduled}}'",
+        position.get::<_, &str>(0)
+    );
+    eventually("the subscriber has caught up", || new_client.query_one(&synced, &[]).unwrap().get(0));
+    let (task_id, row_id): (i64, i64) = (position.get(1), position.get(2));
+    new_client
+        .batch_execute(&format!(
+            "ALTER SUBSCRIPTION cut_over DISABLE; SELECT setval('pgwake.task_id', {task_id}), setval('pgwake.row_id', {row_id})"
+        ))
+        .unwrap();
+    for payload in ["second", "third"] {
+        let task = fetch(&new.queue("chain").unwrap());
+        assert_eq!(task.payload(), payload.as_bytes());
+        task.ack().unwrap();
     }
-    let done = plain.list(State::Done, 1, None).unwrap().tasks()[0].id();
-    assert_eq!(broker.wait(done, Duration::ZERO).unwrap(), Some(Outcome::Done(b"result".into())));
-    assert!(!plain.enqueue(NewTask::new("again").dedup_key("done")).unwrap().is_new());
-    assert!(plain.info().unwrap().is_paused());
-
-    plain.resume().unwrap();
-    assert_eq!((plain.retry_dead().unwrap(), keyed.retry_dead().unwrap()), (1, 1));
-    let time_passes =
-        "CREATE OR REPLACE FUNCTION pgwake.clock() RETURNS timestamptz RETURN clock_timestamp() + interval '101 years'";
-    client.batch_execute(time_passes).unwrap();
-    let last = [
-        Worker::builder(&plain).run_until_empty(|_| Ok(())).unwrap(),
-        Worker::builder(&keyed).run_until_empty(|_| Ok(())).unwrap(),
-    ];
-    assert_eq!(last.map(|snapshot| snapshot.count(pgwake::Ending::Done)), [4, 4]);
-    client.batch_execute(&time_passes.replace("101", "0")).unwrap();
-    broker
 }

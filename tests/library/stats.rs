@@ -151,3 +151,35 @@ fn a_large_backlog_is_estimated_at_a_bounded_cost() {
     let backlog = db.queue().describe().unwrap().backlog();
     assert!((100_000..200_000).contains(&backlog), "{backlog}");
 }
+
+#[test]
+fn a_claim_reads_about_as_much_among_many_tenants_as_among_few_whether_or_not_they_are_blocked() {
+    let server = undisturbed();
+    let db = Db::on(&server);
+    let mut client = db.client();
+    let mut cost = |tenants: u32, are_blocked: bool| {
+        let queue = format!("{tenants} {are_blocked}");
+        let poll = |count| {
+            format!("poll('{queue}', false, {count}, 0, 0, 'any', 7, 3600, 'w', 1, 1, false, NULL, NULL, NULL)")
+        };
+        let enqueue = |prefix, tenants| {
+            db.execute(&format!(
+                "SELECT pgwake.enqueue_many('{queue}', array_agg(''::bytea), array_agg(jsonb_build_object('tenant', '{prefix}' || n % {tenants}))) \
+                 FROM generate_series(1, 2 * {tenants}) n"
+            ));
+        };
+        enqueue("t", tenants);
+        if are_blocked {
+            db.broker.queue(&queue).unwrap().set_limits(pgwake::Limits::new().tenant_concurrency(1)).unwrap();
+            while db.value(&format!("SELECT ids IS NOT NULL OR ready > 0 FROM pgwake.{}", poll(1000))) {}
+            enqueue("free", 100);
+        }
+        db.execute("VACUUM pgwake.turn");
+        // The first call also reads the catalogs.
+        [0; 2].map(|_| pages(&db, &mut client, &poll(8)))[1]
+    };
+    for are_blocked in [false, true] {
+        let (few, many) = (cost(100, are_blocked), cost(5000, are_blocked));
+        assert!(many <= 2 * few, "{many} pages against {few}");
+    }
+}

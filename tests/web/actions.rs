@@ -93,7 +93,7 @@ fn limits_are_saved_or_refused_whole() {
     let (site, minute) = (Site::new(), Duration::from_secs(60));
     let queue = site.db.broker.queue(HOSTILE).unwrap();
     let scope = format!("queue={}", encode(HOSTILE));
-    site.post(&format!("/set-limits?{scope}"), "concurrency=+5+&rate=20%2FM&tenant_rate=").is(303);
+    site.post(&format!("/set-limits?{scope}"), "concurrency=+5+&rate=20%2FMIN&tenant_rate=").is(303);
     for bad in ["concurrency=0", "concurrency=many", "concurrency=1&rate=20"] {
         site.post(&format!("/set-limits?{scope}"), bad).is(400);
     }

@@ -31,14 +31,16 @@ LOOP
         LOCK work, message, finished, dedup, queue, schedule, dispatch IN SHARE UPDATE EXCLUSIVE MODE;
         -- Every query waits behind a request for the next locks, so the request is withdrawn soon.
         PERFORM set_config('lock_timeout', '150ms', true);
-        -- Every claim reads `queue` first, and no ack or renewal does. So this lock stops only claims, and being a lock it
+        -- Every claim reads `queue`, and no ack or renewal does. So this lock stops only claims, and being a lock it
         -- leaves nothing to undo if the upgrade is killed.
         LOCK queue IN ACCESS EXCLUSIVE MODE;
         _now := coalesce(_now, clock_timestamp());
-        WHILE clock_timestamp() < _now + _stop_old AND EXISTS (SELECT FROM work WHERE lease_until > clock_timestamp()) LOOP
+        WHILE clock_timestamp() < _now + coalesce(_stop_old, '0') AND EXISTS (SELECT FROM work WHERE lease_until > clock_timestamp()) LOOP
             PERFORM pg_sleep(0.2);
             _give_up_at := clock_timestamp() + _lock_wait;
         END LOOP;
+        -- A claim that waits for `queue` may already hold `work`. It gives up after 2 s, so this wait must be longer.
+        PERFORM set_config('lock_timeout', '2500ms', true) WHERE _stop_old IS NOT NULL;
         EXECUTE (SELECT format('LOCK %s IN ACCESS EXCLUSIVE MODE', string_agg(name, ', ')) FROM unnest(
             '{tasks, work, message, finished, dedup, schedule, dispatch, stored_schedule, limit_override, limit_usage, task_group,
               group_counter, group_follower, metric_log, job_hour, job_total, throughput_point, backlog_point, heartbeat}'::text[]) name
