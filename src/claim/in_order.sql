@@ -103,6 +103,34 @@ BEGIN
     RETURN _claim;
 END $$;
 
+CREATE TYPE lone_pick AS (is_whole boolean, next_at timestamptz, ids bigint[], places tid[], scan scan_range);
+
+-- The picker for a plain queue that has at most one ready task, as when a notification wakes an idle consumer. Its one
+-- query stands for start_scan, pick_in_order and hint_in_order, each of which would delay the pickup. It locks that task,
+-- and returns it with the position after it and the time of the next poll. If `is_whole` is not true, it has done nothing.
+CREATE FUNCTION pick_lone(_queue text, _lane bigint, _now timestamptz) RETURNS lone_pick
+LANGUAGE plpgsql AS $$
+DECLARE
+    _pick lone_pick;
+BEGIN
+    SELECT head.is_whole AND (head.place IS NULL OR lone.id IS NOT NULL), head.next_at, ARRAY[lone.id], ARRAY[lone.ctid],
+           CASE WHEN lone.id IS NOT NULL THEN ROW(_lane, lone.priority, lone.scan_at, lone.id, NULL, NULL, NULL)::scan_range END
+    INTO _pick
+    FROM (SELECT count(*) FILTER (WHERE free_at <= _now) <= 1 AND bool_or(is_early) IS NOT TRUE
+                     -- The rows that were read are all that matter if they reach the future tasks of the lowest priority.
+                     AND (count(*) < 64 OR min(priority) FILTER (WHERE scan_at > _now)
+                              = (SELECT priority FROM work WHERE lane = _lane ORDER BY priority, scan_at DESC LIMIT 1)) AS is_whole,
+                 min(place) FILTER (WHERE free_at <= _now) AS place,
+                 min(free_at) FILTER (WHERE free_at > _now AND free_at < 'infinity') AS next_at
+          FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at,
+                       scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL AS is_early
+                FROM work WHERE lane = _lane AND queue = _queue AND NOT has_expired(start_by, _now)
+                ORDER BY priority DESC, scan_at LIMIT 64) first_rows) head
+    LEFT JOIN LATERAL (SELECT ctid, id, priority, scan_at FROM work
+                       WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
+    RETURN _pick;
+END $$;
+
 -- Moves up to 5,000 rows that have been leased for a second to the ends of their leases, as a renewal would. A claim
 -- leaves a row where it is, so every scan steps over those whose holders neither settle nor renew.
 CREATE FUNCTION move_running_aside(_range scan_range, _now timestamptz) RETURNS void

@@ -37,6 +37,7 @@ DECLARE
     _is_serial boolean;
     _by_turn boolean;
     _range scan_range;
+    _lone lone_pick;
     _step record;
     _round turn_round;
     _leases bigint[];
@@ -88,7 +89,14 @@ BEGIN
             PERFORM check_lease_watches(_range, claimed_at), enlist_unnamed_tenant(_queue, _range.lane, claimed_at);
         END IF;
         _time := clock_timestamp();
-        _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, claimed_at) END;
+        IF _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
+            _lone := pick_lone(_queue, _lane, claimed_at);
+        END IF;
+        IF _lone.is_whole THEN
+            _range := _lone.scan;
+        ELSE
+            _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, claimed_at) END;
+        END IF;
         seek_time := date_part('epoch', clock_timestamp() - _time);
     END IF;
     _claim.scan := _range;
@@ -96,7 +104,10 @@ BEGIN
 
     -- Step 4: rounds of picking candidates, admitting them and leasing them. Most claims need one.
     WHILE _claim.room > 0 AND NOT _claim.is_at_end LOOP
-        IF _by_turn THEN
+        IF _lone.is_whole THEN
+            _claim.candidates := _lone.ids;
+            _claim.places := _lone.places;
+        ELSIF _by_turn THEN
             _step := pick_by_turn(_claim, _rules);
             _claim := _step.claim;
             _round := _step.round;
@@ -130,6 +141,7 @@ BEGIN
         IF _by_turn THEN
             _claim := finish_turns(_claim, _rules, _round, ids, tenants);
         END IF;
+        EXIT WHEN _lone.is_whole;
         _claim := next_round(_claim, _count);
     END LOOP;
 
@@ -160,7 +172,9 @@ BEGIN
 
     -- Step 6: when to poll again.
     _hint.contended := _hint.contended OR _claim.contended;
-    IF _queue_has.pause THEN
+    IF _lone.is_whole THEN
+        _hint.next_at := least(_lone.next_at, CASE WHEN ids IS NOT NULL THEN _claim.lease_until END);
+    ELSIF _queue_has.pause THEN
         NULL;
     ELSIF _allowance.free = 0 THEN
         _hint := hint_at_limit(_allowance, claimed_at);
