@@ -15,7 +15,14 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Runs the parts that the arguments name, or all of them.
 pub fn run() {
     type Part = (&'static str, fn(&Server));
-    let parts: [Part; 4] = [("drain", drain), ("newcomer", newcomer), ("slots", slots), ("rate", rate)];
+    let parts: [Part; 6] = [
+        ("drain", drain),
+        ("tenants", tenants),
+        ("blocked", blocked),
+        ("newcomer", newcomer),
+        ("slots", slots),
+        ("rate", rate),
+    ];
     let named = common::arguments();
     for (_, part) in parts.iter().filter(|(name, _)| named.is_empty() || named.iter().any(|named| named == name)) {
         part(&common::server());
@@ -56,6 +63,60 @@ fn drain(server: &Server) {
         rate
     });
     common::table(cases.map(|case| case.0), rates, "tasks/s");
+}
+
+/// Drains 10,000 tenants with 8 threads and handlers of 1 ms, under limits for each tenant.
+fn tenants(server: &Server) {
+    const TASKS: usize = 20_000;
+    let cases = [
+        ("10,000 tenants with no limit", Limits::new()),
+        ("with a rate of 100/1s for each", Limits::new().tenant_rate(100, SECOND)),
+        ("with a concurrency of 1 for each", Limits::new().tenant_concurrency(1)),
+    ];
+    let rates: [f64; 3] = common::medians(3, |case| {
+        let queue = broker(&server.url(), "s").queue("q").unwrap();
+        queue.set_limits(cases[case].1).unwrap();
+        fill(&queue, TASKS, |n| task(n, 10_000));
+        let handler = |_: &Task| {
+            std::thread::sleep(ms(1));
+            Ok(())
+        };
+        let seconds = common::seconds(|| drop(Worker::builder(&queue).threads(8).run_until_empty(handler).unwrap()));
+        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        TASKS as f64 / seconds
+    });
+    common::table(cases.map(|case| case.0), rates, "tasks/s");
+}
+
+/// The time of a fetch for a free tenant, beside tenants that have work and have spent their rate.
+fn blocked(server: &Server) {
+    let queues = [0, 10_000, 100_000].map(|tenants| {
+        let queue = broker(&server.url(), &format!("s{tenants}")).queue("q").unwrap();
+        queue.set_limits(Limits::new().tenant_rate(1, 3600 * SECOND)).unwrap();
+        fill(&queue, 2 * tenants, |n| task(n, tenants));
+        let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
+        while worker.snapshot().count(Ending::Done) < tenants as u64 {
+            std::thread::sleep(ms(5));
+        }
+        drop(worker);
+        // The claim that finds a tenant blocked puts it off, which happens once for each.
+        assert!(queue.fetch_blocking(10 * SECOND).unwrap().is_none());
+        queue
+    });
+    let mut newcomers = 0;
+    let times: [f64; 3] = common::medians(100, |case| {
+        newcomers += 1;
+        let pickup = || {
+            queues[case].enqueue(NewTask::new("x").tenant(format!("new-{newcomers}"))).unwrap();
+            queues[case].fetch_blocking(60 * SECOND).unwrap().unwrap()
+        };
+        let start = Instant::now();
+        let task = pickup();
+        let time = start.elapsed();
+        task.ack().unwrap();
+        time.as_secs_f64() * 1e6
+    });
+    common::table(["a pickup with no tenant blocked", "beside 10,000", "beside 100,000"], times, "µs");
 }
 
 /// The time of one fetch: with no tenants, among small tenants, and for a new tenant behind a million tasks.

@@ -57,7 +57,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("groups", groups::run, InAll::Run, "a group beside plain tasks, and a replacing enqueue beside a deduplicating one"),
     ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
     ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
-    ("limits", limits::run, InAll::Run, "what limits and tenants cost; the arguments pick from drain, newcomer, slots and rate"),
+    ("limits", limits::run, InAll::Run, "what limits and tenants cost; the arguments pick from drain, tenants, blocked, newcomer, slots and rate"),
     ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),
     #[cfg(feature = "local")]
     ("local", local::run, InAll::Run, "the start of a local server, and of an isolated broker for a test"),

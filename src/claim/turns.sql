@@ -1,10 +1,11 @@
 -- The line in which tenants wait, which is the table `turn`. by_turn.sql serves it.
 --
--- A row says that a tenant may have tasks to claim at one priority, from the time `at` on. A claim reads only rows that
--- are due, so its cost does not depend on how many tenants there are or how many of them a limit has put off.
+-- A row says that a tenant may have tasks to claim at one priority, from the time `at` on. A tenant may have many rows, each
+-- covering its tasks from a position on, and no claim finds a task that none covers. A claim reads only rows that are due,
+-- so its cost does not depend on how many tenants there are or how many of them a limit has put off.
 --
--- Whatever makes a tenant's task wait for a claim inserts a row, and takes no lock. Only claims change rows, and they run
--- one at a time: a claim deletes all of a tenant's due rows, and leaves one behind if the tenant has more tasks.
+-- Whatever makes a tenant's task wait for a claim inserts a row, and takes no lock. Claims run one at a time: each deletes
+-- all of a tenant's due rows, and leaves one behind if the tenant has more tasks. Upkeep deletes the rows of empty lanes.
 --
 -- Tasks that name no tenant are the tenant '', which is not a valid name. Their producers write no turn, so that plain
 -- tasks stay cheap, and each claim enlists them itself.
@@ -29,7 +30,8 @@ BEGIN
     INSERT INTO turn (lane, priority, at, is_timer, leases) VALUES (_lane, watch_priority(), _until, true, _ids);
 END $$;
 
--- Checks up to 50 watches that are due. A lease that has lapsed gets its tenant a turn, and one that was renewed is watched again.
+-- Checks up to 50 watches that are due. A lease that has lapsed gets its tenant a turn. Every lease is watched until it is
+-- settled, because a late renewal makes that turn find nothing, and the task would be lost to claims if its holder then died.
 CREATE FUNCTION check_lease_watches(_range scan_range, _now timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -43,8 +45,8 @@ BEGIN
     )
     SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
     IF _ids IS NOT NULL THEN
-        PERFORM CASE WHEN lease_until > _now THEN watch_leases(_range.lane, array_agg(id), lease_until)
-                     ELSE ask_for_turns(array_agg(id), lease_until) END
+        PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
+                watch_leases(_range.lane, array_agg(id), CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
         FROM work WHERE id = ANY (_ids) AND token IS NOT NULL GROUP BY lease_until;
     END IF;
 END $$;

@@ -62,7 +62,7 @@ BEGIN
     _due_at := least(_task.due_at, _target.created_at + bounded((_task.options ->> 'max_delay')::float8));
     UPDATE work
     SET payload = _task.payload, priority = _task.priority, max_attempts = _task.max_attempts, start_by = _task.start_by,
-        options = _task.options, trail = NULL, attempt = 0, due_at = _due_at
+        options = _task.options, trail = NULL, attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
     WHERE id = _target.id;
     IF _target.scan_at < 'infinity' THEN
         -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that

@@ -77,9 +77,10 @@ BEGIN
     FOREACH _key IN ARRAY _keys LOOP
         PERFORM FROM key_lease WHERE queue = _queue AND key = _key FOR UPDATE;
         CONTINUE WHEN FOUND;
-        PERFORM FROM work WHERE queue = _queue AND key = _key ORDER BY order_at, order_id LIMIT 1 FOR UPDATE;
         -- If a row has appeared meanwhile, this locks it and changes nothing.
         INSERT INTO key_lease (queue, key) VALUES (_queue, _key) ON CONFLICT (queue, key) DO UPDATE SET members = NULL WHERE false;
+        -- The first message is locked for try_lock_keys to see. To hold it while waiting for the key could deadlock.
+        PERFORM FROM work WHERE queue = _queue AND key = _key ORDER BY order_at, order_id LIMIT 1 FOR UPDATE;
     END LOOP;
     RETURN _keys;
 END $$;

@@ -233,3 +233,15 @@ fn a_replacement_that_races_the_retry_of_a_dead_holder_replaces_it() {
     });
     assert_eq!((fetch(&db.queue()).payload(), db.count("tasks")), (&b"v2"[..], 1));
 }
+
+#[test]
+fn a_successor_that_is_replaced_takes_the_new_delay() {
+    let db = Db::new();
+    let queue = db.queue();
+    queue.enqueue(edit("1")).unwrap();
+    let running = fetch(&queue);
+    queue.enqueue(edit("2")).unwrap();
+    let successor = queue.enqueue(edit("3").delay(NEVER)).unwrap();
+    running.ack().unwrap();
+    assert_eq!(state(&db, successor).0, State::Scheduled);
+}

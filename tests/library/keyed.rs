@@ -321,3 +321,18 @@ fn a_bad_follow_up_leaves_the_task_unacked() {
     }
     assert_eq!((db.count("tasks"), db.count("tasks WHERE state = 'running'")), (2, 2));
 }
+
+#[test]
+fn two_transactions_that_cancel_messages_of_one_key_do_not_deadlock() {
+    let db = Db::new();
+    let timers = [0; 2].map(|_| db.keyed().enqueue("a", NewTask::new("later").delay(NEVER)).unwrap().id());
+    let mut first = db.client();
+    db.execute_in(&mut first, &format!("BEGIN; SELECT pgwake.cancel({})", timers[0]));
+    let due = db.keyed().enqueue("a", "now").unwrap().id();
+    thread::scope(|scope| {
+        scope.spawn(|| db.execute(&format!("SELECT pgwake.cancel({due})")));
+        db.await_blocked_by(&mut first);
+        db.execute_in(&mut first, &format!("SELECT pgwake.cancel({}); COMMIT", timers[1]));
+    });
+    assert_eq!(db.count("tasks WHERE state = 'cancelled'"), 3);
+}

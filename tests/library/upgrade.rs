@@ -187,7 +187,9 @@ fn the_public_views_and_the_users_own_show_the_same_rows_after_an_upgrade() {
         // Ages grow between the two readings.
         ["pgwake.tasks", "pgwake.attempts", "pgwake.failures", "pgwake.groups", "pgwake.schedules", "public.mine"].map(
             |view| {
-                old.value::<Vec<String>>(&format!("SELECT array_agg((to_jsonb(v) - 'age')::text ORDER BY v::text) FROM {view} v"))
+                old.value::<Vec<String>>(&format!(
+                    "SELECT array_agg((to_jsonb(v) - 'age')::text ORDER BY v::text) FROM {view} v"
+                ))
             },
         )
     };

@@ -173,3 +173,31 @@ fn tenants_leave_nothing_behind() {
     running.ack().unwrap();
     await_rows("nothing is left", [0; 3]);
 }
+
+#[test]
+fn a_lease_that_is_renewed_after_it_ran_out_is_still_found_when_it_runs_out_again() {
+    let db = Db::new();
+    fill(&db.queue(), "a", 1);
+    assert_eq!(claim_many(&db, 1, 0), "a");
+    fill(&db.queue(), "b", 1);
+    db.move_clock("61 minutes");
+    assert_eq!(claim_many(&db, 1, 0), "b");
+    db.execute("SELECT pgwake.ack(2, 7), pgwake.renew_leases('{1}', '{7}', '{60}')");
+    assert_eq!(claim_many(&db, 1, 0), "");
+    db.move_clock("2 minutes");
+    assert_eq!(claim_many(&db, 1, 0), "a");
+}
+
+#[test]
+fn a_takeover_frees_the_slot_of_a_tenant_that_waits_for_it() {
+    for tenant in ["a", "-"] {
+        let db = Db::new();
+        db.queue().set_limits(Limits::new().tenant_concurrency(1)).unwrap();
+        fill(&db.queue(), tenant, 2);
+        assert_eq!([claim_many(&db, 2, 0), claim_many(&db, 2, 0)], [tenant, ""]);
+        db.execute(
+            "UPDATE pgwake.work SET worker = 'dead:1' WHERE token = 7; SELECT pgwake.end_leases('{dead:1}', '{0}')",
+        );
+        assert_eq!(claim_many(&db, 2, 0), tenant);
+    }
+}
