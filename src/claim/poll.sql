@@ -14,6 +14,7 @@ CREATE FUNCTION poll(
     _queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _poison_policy text,
     _token bigint, _lease float8, _worker text, _batch_count integer, _batch_bytes bigint, _with_stats boolean,
     _resume integer, _resume_at timestamptz, _resume_id bigint, _latest timestamptz DEFAULT NULL,
+    _is_own boolean DEFAULT true, -- false in a caller's transaction, whose settings and durability must stay as they are
     OUT ids bigint[], OUT due_ats timestamptz[], OUT payloads bytea[], OUT max_attempts integer[], OUT jobs text[],
     OUT tenants text[], OUT keys text[], OUT places tid[],
     OUT details text[],          -- see details_of
@@ -26,7 +27,7 @@ CREATE FUNCTION poll(
     OUT backlog bigint, OUT backlog_age float8, OUT add_rate float8, OUT dispatch_rate float8)
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
-    _ignored text := begin_own_transaction();
+    _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
     _lane bigint := lane_of(_queue, _keyed);
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
     _claim claim_state;
@@ -155,7 +156,7 @@ BEGIN
             END IF;
         END IF;
         -- The commit waits until a large reply has been read, so a frozen client would keep the claim lock for ever.
-        IF _is_serial AND _claim.bytes + 100 * cardinality(ids) > 16384 THEN
+        IF _is_serial AND _is_own AND _claim.bytes + 100 * cardinality(ids) > 16384 THEN
             _ignored := set_config('tcp_user_timeout', '5000', true);
         END IF;
         start_order := nullif(start_order, ids);
@@ -205,7 +206,7 @@ BEGIN
 
     -- A crash may forget a plain claim: its token is then worthless, and the task runs again. A key's claim must last,
     -- or the key could have two holders, and so must one that counts against a limit or reports a death.
-    IF deaths IS NULL AND (ids IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
+    IF _is_own AND deaths IS NULL AND (ids IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;
 END $$;

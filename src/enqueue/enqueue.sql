@@ -185,3 +185,18 @@ LANGUAGE sql
 RETURN enqueue(queue, convert_to(payload, 'UTF8'), key, delay, run_at, priority, max_attempts, dedup_key, dedup_window,
                keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group,
                require_success);
+
+-- Public: the same, with the payload stored as JSON text, which is what a typed job reads.
+CREATE OR REPLACE FUNCTION enqueue(
+    queue text, payload jsonb, key text DEFAULT NULL, delay interval DEFAULT NULL,
+    run_at timestamptz DEFAULT NULL, priority integer DEFAULT NULL, max_attempts integer DEFAULT NULL,
+    dedup_key text DEFAULT NULL, dedup_window interval DEFAULT NULL, keep interval DEFAULT NULL,
+    notify boolean DEFAULT true, job text DEFAULT NULL, headers jsonb DEFAULT NULL, tenant text DEFAULT NULL,
+    on_duplicate text DEFAULT 'keep', max_delay interval DEFAULT NULL, expires_in interval DEFAULT NULL,
+    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL,
+    require_success boolean DEFAULT NULL)
+RETURNS bigint
+LANGUAGE sql
+RETURN enqueue(queue, payload::text, key, delay, run_at, priority, max_attempts, dedup_key, dedup_window,
+               keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group,
+               require_success);

@@ -45,6 +45,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("../admin/repair.sql"),
     include_str!("../upkeep/heartbeat.sql"),
     include_str!("../upkeep/upkeep.sql"),
+    include_str!("../claim/consumer.sql"),
     include_str!("../holder/takeover.sql"),
     include_str!("../runs/tables.sql"),
     include_str!("../runs/runs.sql"),

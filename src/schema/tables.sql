@@ -359,7 +359,7 @@ CREATE TABLE rollup (
 
 CREATE INDEX rollup_outdated ON rollup (delete_at);
 
--- When each periodic step of the metrics last ran.
+-- When each periodic step of the metrics last ran, and when a queue's SQL consumers next owe it upkeep.
 CREATE TABLE metric_step (name text COLLATE "C" PRIMARY KEY, ran_at timestamptz NOT NULL);
 
 -- The latest heartbeat of each worker. A process may run several.

@@ -233,14 +233,22 @@ BEGIN
     RETURN _outcome;
 END $$;
 
+CREATE FUNCTION refuse_lost_claim(_id bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'pgwake: claim % was settled, cancelled or claimed again', _id USING ERRCODE = 'PW001';
+END $$;
+
 -- Public: acks a claim. A lost claim is an error, so that its transaction commits nothing.
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result bytea DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    IF octet_length(result) > 67108864 THEN
+    IF id IS NULL OR token IS NULL THEN
+        PERFORM refuse('id and token must not be NULL');
+    ELSIF octet_length(result) > 67108864 THEN
         PERFORM refuse('result must be at most 67108864 bytes long');
     ELSIF ack_claim(id, token, result, _waits => true) <> 'done' THEN
-        RAISE 'pgwake: claim % was settled, cancelled or claimed again', id USING ERRCODE = 'PW001';
+        PERFORM refuse_lost_claim(id);
     END IF;
 END $$;
 

@@ -49,10 +49,10 @@ END $$;
 
 -- One round of upkeep for a consumer of _queues. `needed_in` is the seconds until the next is needed: 0 if work is left,
 -- and NULL if none is in sight. A step that fails is undone and named in `problem`, and the others still run.
-CREATE FUNCTION do_upkeep(_queues text[], _samples boolean DEFAULT false, OUT needed_in float8, OUT problem text)
+CREATE FUNCTION do_upkeep(_queues text[], _samples boolean DEFAULT false, _is_own boolean DEFAULT true, OUT needed_in float8, OUT problem text)
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
-    _ignored text := begin_own_transaction();
+    _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
     _limit constant integer := 1000;
     _now timestamptz := clock();
     _next timestamptz;
