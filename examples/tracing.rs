@@ -2,17 +2,30 @@
 //!
 //! With OpenTelemetry, inject and extract the same header with its `TraceContextPropagator`.
 
-use pgwake::{LocalServer, NewTask, Task, Worker};
+use std::cell::RefCell;
+
+use pgwake::{Broker, LocalServer, NewTask, Task, Worker};
+
+thread_local! {
+    /// The W3C trace context of the request that this thread is serving.
+    static TRACE: RefCell<Option<String>> = const { RefCell::new(None) };
+}
 
 fn main() -> pgwake::Result<()> {
     tracing_subscriber::fmt().with_ansi(false).without_time().init();
-    let emails = LocalServer::isolated_broker()?.queue("emails")?;
+    let server = LocalServer::temporary()?;
+    let broker = Broker::builder(server.url())
+        .on_enqueue(|_| TRACE.with_borrow(|trace| trace.clone().map(|trace| ("traceparent", trace))))
+        .connect()?;
+    broker.migrate()?;
+    let emails = broker.queue("emails")?;
 
-    // A web service would take this W3C trace context from the request that it is serving.
+    // A web service would take this from the request.
     let traceparent = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
+    TRACE.set(Some(traceparent.into()));
     tracing::info_span!("request", traceparent).in_scope(|| {
         tracing::info!("enqueueing");
-        emails.enqueue(NewTask::new("ann@example.com").job_name("welcome").header("traceparent", traceparent))
+        emails.enqueue(NewTask::new("ann@example.com").job_name("welcome"))
     })?;
 
     Worker::pool()

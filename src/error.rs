@@ -48,6 +48,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     source: Option<Arc<dyn StdError + Send + Sync>>,
+    sqlstate: Option<String>,
     /// The statement was sent and may have been committed.
     in_doubt: bool,
 }
@@ -77,12 +78,11 @@ impl Error {
 
     /// The server's five-character code, if the server raised the error.
     pub fn sqlstate(&self) -> Option<&str> {
-        let driver = self.0.source.as_ref()?.downcast_ref::<postgres::Error>()?;
-        driver.code().map(postgres::error::SqlState::code)
+        self.0.sqlstate.as_deref()
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, message: message.into(), source: None, in_doubt: false }))
+        Self(Box::new(Inner { kind, message: message.into(), source: None, sqlstate: None, in_doubt: false }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -105,6 +105,7 @@ impl Error {
     pub(crate) fn caused_by(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
         let source = source.into();
         let mut error = Self::new(kind, with_causes(&*source));
+        error.0.sqlstate = source.downcast_ref().and_then(postgres::Error::code).map(|code| code.code().into());
         error.0.source = Some(source.into());
         error
     }
@@ -114,13 +115,22 @@ impl Error {
         let Some(server) = error.as_db_error() else {
             return Self::caused_by(ErrorKind::Unavailable, error).in_doubt();
         };
-        let code = server.code().code();
-        let kind = kind_of(code);
+        let ends_session = server.parsed_severity() != Some(postgres::error::Severity::Error);
+        Self::from_server(server.code().code(), server.message(), ends_session).with_source(error)
+    }
+
+    /// Classifies an error that the server raised.
+    pub(crate) fn from_server(code: &str, message: &str, ends_session: bool) -> Self {
         // An ERROR rolls the statement back. A session that ends, or a pooler that loses its server,
         // may do so after the commit.
-        let in_doubt = code.starts_with("08") || server.parsed_severity() != Some(postgres::error::Severity::Error);
-        let message = format!("{} (SQLSTATE {code})", server.message());
-        Self(Box::new(Inner { kind, message, source: Some(Arc::new(error)), in_doubt }))
+        let in_doubt = code.starts_with("08") || ends_session;
+        let message = format!("{message} (SQLSTATE {code})");
+        Self(Box::new(Inner { kind: kind_of(code), message, source: None, sqlstate: Some(code.into()), in_doubt }))
+    }
+
+    pub(crate) fn with_source(mut self, source: impl StdError + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Arc::new(source));
+        self
     }
 
     /// Says what was being done.

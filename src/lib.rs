@@ -37,6 +37,7 @@
 //! |---|---|
 //! | keep each key's messages in order | [`KeyedQueue`], [`Batch`], [`Message`] |
 //! | commit your writes or the next tasks with the ack | [`Claim::ack_transaction`], [`PerThread`], [`Claim::follow_up`], [`Envelope`] |
+//! | use your own connection, of Diesel or any other driver | [`Executor`], [`Transactional`], [`EnqueueStatement`] |
 //! | handle many tasks in one call | [`BulkHandler`], [`BulkFailures`] |
 //! | wait for a result | [`Broker::wait`], [`Outcome`] |
 //! | run a task after others | [`NewGroup`], [`Group`], [`GroupInfo`] |
@@ -90,6 +91,7 @@
 //! | `tls` | TLS on rustls, with libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` |
 //! | `json` | typed payloads and jobs, through serde; it turns on `anyhow` |
 //! | `anyhow` | a permanent cause stays permanent under `anyhow`'s context |
+//! | `diesel` | the calls that end in `_in`, and `ack_transaction`, take Diesel's `PgConnection` |
 //! | `cron` | schedules by cron expression and time zone |
 //! | `local` | `LocalServer`, a private PostgreSQL for tests and tools, on Unix |
 //! | `web` | `Dashboard`, the web dashboard with `/metrics` and `/healthz` |
@@ -139,6 +141,8 @@ pub use backoff::Backoff;
 pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
 pub use broker::{Broker, BrokerBuilder, Keyed, KeyedQueue, Kind, Plain, Queue, Stats};
 pub use claim::Watch;
+pub use db::{Executor, Transactional};
+pub use enqueue::EnqueueStatement;
 pub use error::{Error, ErrorKind, Result, with_causes};
 pub use group::{Group, GroupInfo, GroupState, NewGroup};
 pub use lease::{Batch, Claim, PollInfo, Receipt, Stop, Task};
@@ -177,5 +181,7 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/timing.md")]
+#[doc = include_str!("../docs/recipes.md")]
+#[cfg_attr(feature = "diesel", doc = include_str!("../docs/drivers.md"))]
 #[cfg_attr(feature = "web", doc = include_str!("../docs/dashboard.md"))]
 struct Manual;

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use postgres::GenericClient;
 use postgres::types::Type;
 
-use crate::db::{Deadline, JsonObject, Retry, column};
+use crate::db::{Deadline, Executor, JsonObject, Retry, column};
 use crate::error::{Error, Result};
 use crate::settle::SettleResult;
 use crate::store::Store;
@@ -30,8 +29,8 @@ impl Store {
         ))
     }
 
-    pub fn cancel_in(&self, client: &mut impl GenericClient, id: TaskId) -> Result<bool> {
-        column(&self.wrote(self.schema.query_in(client, "SELECT pgwake.cancel($1)", &[(&id.get(), Type::INT8)]))?, 0)
+    pub fn cancel_in<D>(&self, client: &mut impl Executor<D>, id: TaskId) -> Result<bool> {
+        self.wrote(self.schema.query_in(client, "SELECT pgwake.cancel($1)", &[(&id.get(), Type::INT8)]))?.get(0)
     }
 
     pub fn set_paused(&self, queue: &str, paused: bool) -> Result<()> {

@@ -1,10 +1,9 @@
 //! Reading and changing one task, by its id.
 
-use postgres::GenericClient;
-
 use super::reschedule::Reschedule;
 use super::task_info::TaskInfo;
 use crate::broker::Broker;
+use crate::db::Executor;
 use crate::error::Result;
 use crate::task::TaskId;
 
@@ -24,7 +23,7 @@ impl Broker {
     }
 
     /// Cancels as part of your transaction. In a hand-off, ack first.
-    pub fn cancel_in(&self, client: &mut impl GenericClient, id: TaskId) -> Result<bool> {
+    pub fn cancel_in<D>(&self, client: &mut impl Executor<D>, id: TaskId) -> Result<bool> {
         self.store().cancel_in(client, id).map_err(|error| error.context(format_args!("cancelling task {id}")))
     }
 

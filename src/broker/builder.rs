@@ -11,6 +11,7 @@ use crate::bounds::{check_count, check_span};
 use crate::db::{Connector, Dialer, Pool, StuckThreads, Target};
 use crate::error::Result;
 use crate::store::{Schema, Store};
+use crate::task::{EnqueueHook, Envelope};
 use crate::wake::{Notifier, NotifierOptions};
 
 /// The options of a [`Broker`]. They are checked by [`connect`](Self::connect).
@@ -30,6 +31,7 @@ pub struct BrokerBuilder {
     url: String,
     listener_url: Option<String>,
     connector: Option<Connector>,
+    enqueue_hooks: Vec<EnqueueHook>,
     schema: String,
     listen: bool,
     poll_backoff: Backoff,
@@ -59,6 +61,7 @@ impl Broker {
             url: url.into(),
             listener_url: None,
             connector: None,
+            enqueue_hooks: Vec::new(),
             schema: "pgwake".into(),
             listen: true,
             poll_backoff: Backoff::default(),
@@ -147,6 +150,34 @@ impl BrokerBuilder {
         Self { connector: Some(Arc::new(connector)), ..self }
     }
 
+    /// Adds the headers that `hook` returns to every task of this broker, such as the current trace context.
+    /// [`around`](crate::PoolBuilder::around) is its twin for handlers.
+    ///
+    /// It runs on the calling thread when a task is addressed to a queue: in every enqueue, and in
+    /// [`envelope`](crate::Queue::envelope) for a follow-up or a group's member. A header that the task has, or got from
+    /// an earlier hook, stays. The ticks of a stored schedule are made by the database, and get no such headers.
+    ///
+    /// # Example
+    ///
+    /// ```no_run
+    /// # fn current_trace() -> Option<String> { None }
+    /// let broker = pgwake::Broker::builder("postgres://localhost/app")
+    ///     .on_enqueue(|_| current_trace().map(|trace| ("traceparent", trace)))
+    ///     .connect()?;
+    /// # Ok::<(), pgwake::Error>(())
+    /// ```
+    pub fn on_enqueue<H, N, V>(mut self, hook: impl Fn(&Envelope) -> H + Send + Sync + 'static) -> Self
+    where
+        H: IntoIterator<Item = (N, V)>,
+        N: Into<String>,
+        V: Into<String>,
+    {
+        let owned =
+            move |task: &Envelope| hook(task).into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        self.enqueue_hooks.push(Arc::new(owned));
+        self
+    }
+
     /// Makes the broker, and tries the server once, for at most the [grace](Self::grace).
     ///
     /// A server that is down is no error, so a service can start before its database: there is a
@@ -193,7 +224,7 @@ impl BrokerBuilder {
             check_every: self.listener_check,
             safety_poll: self.safety_poll,
         });
-        let store = Store::new(schema, pool, self.timeout, self.grace);
+        let store = Store::new(schema, pool, self.enqueue_hooks, self.timeout, self.grace);
         Ok(Broker::new(Context::new(store, notifier, self.poll_backoff)))
     }
 }

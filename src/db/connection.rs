@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fallible_iterator::FallibleIterator;
 use postgres::row::RowIndex;
 use postgres::types::{FromSql, Type};
-use postgres::{Client, GenericClient, Row};
+use postgres::{Client, Row};
 
 use super::params::Param;
 use super::prepared::{PreparedStatements, is_outdated};
@@ -157,12 +157,6 @@ pub(super) fn classify(error: postgres::Error) -> Error {
 
 fn read_only() -> Error {
     Error::new(ErrorKind::Unavailable, "the server is read-only")
-}
-
-/// Runs a write on the caller's own connection. Outside a transaction, a lost reply may follow its commit.
-pub(crate) fn query(client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
-    let row = client.query_typed_one(sql, params).map_err(Error::from_driver);
-    row.map_err(|error| if error.is_in_doubt() { error.outcome_unknown() } else { error })
 }
 
 pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: impl RowIndex + Display) -> Result<T> {

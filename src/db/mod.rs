@@ -3,6 +3,7 @@
 
 mod connect;
 mod connection;
+mod driver;
 mod json;
 mod params;
 mod pool;
@@ -12,7 +13,9 @@ mod retry;
 #[cfg(all(unix, feature = "local"))]
 pub(crate) use connect::PRIVATE_SOCKET_PREFIX;
 pub(crate) use connect::{Connector, Dialer, StuckThreads, Target};
-pub(crate) use connection::{Connection, column, query, quote_identifier};
+pub(crate) use connection::{Connection, column, quote_identifier};
+pub(crate) use driver::Reply;
+pub use driver::{Executor, Transactional};
 pub(crate) use json::JsonObject;
 pub(crate) use params::{Param, Params};
 pub(crate) use pool::{Batcher, Pool, Statement, Urgency};

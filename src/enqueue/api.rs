@@ -1,8 +1,7 @@
 //! Enqueueing, for both kinds of queue.
 
-use postgres::GenericClient;
-
 use crate::broker::{Keyed, Kind, Plain, Queue};
+use crate::db::Executor;
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::{Enqueued, Envelope, NewTask};
 
@@ -47,14 +46,14 @@ impl Queue<Plain> {
     /// transaction.commit()?;
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn enqueue_in(&self, client: &mut impl GenericClient, task: impl Into<NewTask>) -> Result<Enqueued> {
+    pub fn enqueue_in<D>(&self, client: &mut impl Executor<D>, task: impl Into<NewTask>) -> Result<Enqueued> {
         only(self.enqueue_many_in(client, [task])?)
     }
 
     /// Adds many tasks as part of your transaction, in one statement.
-    pub fn enqueue_many_in(
+    pub fn enqueue_many_in<D>(
         &self,
-        client: &mut impl GenericClient,
+        client: &mut impl Executor<D>,
         tasks: impl IntoIterator<Item = impl Into<NewTask>>,
     ) -> Result<Vec<Enqueued>> {
         self.send_in(client, tasks.into_iter().map(|task| self.envelope(task)))
@@ -83,9 +82,9 @@ impl Queue<Keyed> {
     }
 
     /// Adds a message as part of your transaction.
-    pub fn enqueue_in(
+    pub fn enqueue_in<D>(
         &self,
-        client: &mut impl GenericClient,
+        client: &mut impl Executor<D>,
         key: impl Into<String>,
         message: impl Into<NewTask>,
     ) -> Result<Enqueued> {
@@ -93,9 +92,9 @@ impl Queue<Keyed> {
     }
 
     /// Adds many messages as part of your transaction, in one statement.
-    pub fn enqueue_many_in(
+    pub fn enqueue_many_in<D>(
         &self,
-        client: &mut impl GenericClient,
+        client: &mut impl Executor<D>,
         messages: impl IntoIterator<Item = (impl Into<String>, impl Into<NewTask>)>,
     ) -> Result<Vec<Enqueued>> {
         self.send_in(client, messages.into_iter().map(|(key, message)| self.envelope(key, message)))
@@ -109,14 +108,19 @@ impl Queue<Keyed> {
 
 impl<K: Kind> Queue<K> {
     fn address(&self, key: Option<String>, task: NewTask) -> Envelope {
-        Envelope { schema: self.store().schema.name.clone(), queue: self.shared_name(), key, task }
+        let envelope = Envelope { schema: self.store().schema.name.clone(), queue: self.shared_name(), key, task };
+        self.store().enqueue_hooks.iter().fold(envelope, Envelope::with_hook_headers)
     }
 
     fn send(&self, tasks: impl Iterator<Item = Envelope>) -> Result<Vec<Enqueued>> {
         self.store().enqueue(self.store().default_deadline(), tasks).map_err(self.doing("enqueueing to"))
     }
 
-    fn send_in(&self, client: &mut impl GenericClient, tasks: impl Iterator<Item = Envelope>) -> Result<Vec<Enqueued>> {
+    fn send_in<D>(
+        &self,
+        client: &mut impl Executor<D>,
+        tasks: impl Iterator<Item = Envelope>,
+    ) -> Result<Vec<Enqueued>> {
         self.store().enqueue_in(client, tasks).map_err(self.doing("enqueueing to"))
     }
 }

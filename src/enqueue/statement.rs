@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use postgres::GenericClient;
 use postgres::types::Type;
 
 use super::options::options_of;
 use crate::bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS};
-use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Executor, Params, Reply, Retry, Statement, Urgency};
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store, split_replies};
 use crate::task::{Enqueued, Envelope, NewTask, OnDuplicate};
@@ -43,11 +42,12 @@ pub(crate) fn enqueue_call<'a>(params: &mut Params<'a>, tasks: &[&'a Envelope], 
     )
 }
 
-pub(crate) fn enqueued(row: &postgres::Row) -> Result<Vec<Enqueued>> {
-    let mut duplicates = column::<Option<Vec<Option<&str>>>>(row, "duplicates")?.unwrap_or_default().into_iter();
+/// Reads the columns `ids` and `duplicates` of `enqueue_many`.
+pub(crate) fn enqueued(row: &Reply) -> Result<Vec<Enqueued>> {
+    let mut duplicates = row.get::<Option<Vec<Option<&str>>>>(1)?.unwrap_or_default().into_iter();
     let action = |word| if word == "replaced" { OnDuplicate::Replace } else { OnDuplicate::Keep };
     let enqueued = |id: i64| Enqueued { id: id.into(), duplicate: duplicates.next().flatten().map(action) };
-    Ok(column::<Vec<i64>>(row, "ids")?.into_iter().map(enqueued).collect())
+    Ok(row.get::<Vec<i64>>(0)?.into_iter().map(enqueued).collect())
 }
 
 struct Enqueuer(Schema);
@@ -63,7 +63,7 @@ impl Statement for Enqueuer {
         let mut params = Params::default();
         let sql = format!("SELECT * FROM {}", enqueue_call(&mut params, &tasks, Locks::Refuse));
         let row = self.0.query_public(connection, &sql, &params.list())?;
-        Ok(split_replies(requests, enqueued(&row)?))
+        Ok(split_replies(requests, enqueued(&row.into())?))
     }
 
     fn bytes(request: &Vec<Envelope>) -> usize {
@@ -123,9 +123,9 @@ impl Store {
         })
     }
 
-    pub fn enqueue_in(
+    pub fn enqueue_in<D>(
         &self,
-        client: &mut impl GenericClient,
+        client: &mut impl Executor<D>,
         tasks: impl IntoIterator<Item = Envelope>,
     ) -> Result<Vec<Enqueued>> {
         let tasks = self.check_batch(tasks)?;

@@ -1,12 +1,11 @@
 //! The calls that create and list groups.
 
-use postgres::GenericClient;
-
 use super::handle::Group;
 use super::info::GroupInfo;
 use super::new_group::NewGroup;
 use crate::bounds::{MAX_PAGE_SIZE, check_count};
 use crate::broker::{Broker, Kind};
+use crate::db::Executor;
 use crate::error::{Error, Result};
 use crate::lease::Claim;
 use crate::task::GroupId;
@@ -28,7 +27,7 @@ impl Broker {
     }
 
     /// Opens a group as part of your transaction. Others can use it once that has committed.
-    pub fn open_group_in(&self, client: &mut impl GenericClient, group: NewGroup) -> Result<Group> {
+    pub fn open_group_in<D>(&self, client: &mut impl Executor<D>, group: NewGroup) -> Result<Group> {
         self.create_group_in(client, group, false).map_err(|error| error.context("opening a group"))
     }
 
@@ -43,7 +42,7 @@ impl Broker {
     }
 
     /// Stores a closed group with its members and followers as part of your transaction.
-    pub fn enqueue_group_in(&self, client: &mut impl GenericClient, group: NewGroup) -> Result<Group> {
+    pub fn enqueue_group_in<D>(&self, client: &mut impl Executor<D>, group: NewGroup) -> Result<Group> {
         self.create_group_in(client, group, true).map_err(|error| error.context("enqueueing a group"))
     }
 
@@ -83,7 +82,7 @@ impl Broker {
         Ok(self.group(id))
     }
 
-    fn create_group_in(&self, client: &mut impl GenericClient, group: NewGroup, is_closed: bool) -> Result<Group> {
+    fn create_group_in<D>(&self, client: &mut impl Executor<D>, group: NewGroup, is_closed: bool) -> Result<Group> {
         group.check()?;
         let id = self.store().next_group_id_in(client)?;
         match group.into_tasks(id, is_closed) {

@@ -3,14 +3,13 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use postgres::GenericClient;
-
 use super::info::{GroupInfo, GroupState};
 use super::statement::GroupTasks;
 use crate::admin::TaskInfo;
 use crate::bounds::{MAX_PAGE_SIZE, check_count};
 use crate::broker::Broker;
 use crate::db::Deadline;
+use crate::db::Executor;
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::task::{GroupId, TaskId};
@@ -65,7 +64,7 @@ impl Group {
     }
 
     /// Closes the group as part of your transaction.
-    pub fn close_in(&self, client: &mut impl GenericClient) -> Result<()> {
+    pub fn close_in<D>(&self, client: &mut impl Executor<D>) -> Result<()> {
         self.store().close_group_in(client, self.id).map_err(self.doing("closing"))
     }
 

@@ -1,11 +1,11 @@
 //! The statements that create, close, cancel and read groups.
 
+use postgres::Row;
 use postgres::types::Type;
-use postgres::{GenericClient, Row};
 
 use super::info::GroupInfo;
 use crate::admin::{BulkAction, TaskInfo};
-use crate::db::{Connection, Deadline, Params, Retry, column};
+use crate::db::{Connection, Deadline, Executor, Params, Retry, column};
 use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store};
@@ -98,8 +98,8 @@ impl Store {
         })
     }
 
-    pub fn next_group_id_in(&self, client: &mut impl GenericClient) -> Result<GroupId> {
-        column::<i64>(&self.schema.query_in(client, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
+    pub fn next_group_id_in<D>(&self, client: &mut impl Executor<D>) -> Result<GroupId> {
+        self.schema.query_in(client, "SELECT pgwake.next_group_id()", &[])?.get::<i64>(0).map(GroupId::from)
     }
 
     pub fn create_empty_group(&self, deadline: Deadline<'_>, record: GroupRecord) -> Result<()> {
@@ -113,7 +113,7 @@ impl Store {
         })
     }
 
-    pub fn create_empty_group_in(&self, client: &mut impl GenericClient, record: &GroupRecord) -> Result<()> {
+    pub fn create_empty_group_in<D>(&self, client: &mut impl Executor<D>, record: &GroupRecord) -> Result<()> {
         let mut params = Params::default();
         self.schema.query_in(client, &create_statement(&mut params, record), &params.list()).map(drop)
     }
@@ -124,7 +124,7 @@ impl Store {
         }))
     }
 
-    pub fn close_group_in(&self, client: &mut impl GenericClient, id: GroupId) -> Result<()> {
+    pub fn close_group_in<D>(&self, client: &mut impl Executor<D>, id: GroupId) -> Result<()> {
         self.wrote(self.schema.query_in(client, "SELECT pgwake.close_group($1)", &[(&id.get(), Type::INT8)])).map(drop)
     }
 

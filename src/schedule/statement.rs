@@ -142,6 +142,7 @@ impl Store {
     }
 
     pub fn set_schedule(&self, name: &str, schedule: Schedule, task: Envelope) -> Result<ScheduleInfo> {
+        let task = task.without_hook_headers();
         self.check_envelope(&task).and_then(|()| check_stored(&task.task))?;
         let name = name.to_owned();
         self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
@@ -174,7 +175,7 @@ impl Store {
         self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
             let row =
                 schema.query_one(connection, "SELECT * FROM pgwake.run_schedule_now($1)", &[(&name, Type::TEXT)])?;
-            Ok(enqueued(&row)?.pop())
+            Ok(enqueued(&row.into())?.pop())
         }))
     }
 

@@ -3,13 +3,12 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use postgres::GenericClient;
-
 use super::settlement::{Action, SettleResult, Settlement};
 use super::transaction::ACK_AFTER_ROLLBACK;
 use crate::bounds::{MAX_ENQUEUE_TASKS, storable};
 use crate::broker::Kind;
 use crate::db::Deadline;
+use crate::db::Executor;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lease::{AckTransaction, Claim, Staged, Stop};
 use crate::store::Store;
@@ -93,13 +92,13 @@ impl<K: Kind> Claim<K> {
     /// }
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+    pub fn ack_in<D>(&self, client: &mut impl Executor<D>) -> Result<()> {
         self.send_ack_in(client).inspect_err(|_| self.staged.lock().ack_in_failed = true)?;
         self.lease.mark_maybe_acked();
         Ok(())
     }
 
-    pub(super) fn send_ack_in(&self, client: &mut impl GenericClient) -> Result<()> {
+    pub(super) fn send_ack_in<D>(&self, client: &mut impl Executor<D>) -> Result<()> {
         let Staged { result, follow_ups, .. } = self.staged.lock().clone();
         let ack = self.lease.settlement(Action::Ack { result });
         self.apply("acking", SettleResult::Done, |store| {

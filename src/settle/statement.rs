@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use postgres::Row;
 use postgres::types::Type;
-use postgres::{GenericClient, Row};
 
 use super::settlement::{Action, SettleResult, Settlement};
-use crate::db::{Batcher, Connection, Deadline, Params, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Deadline, Executor, Params, Retry, Statement, Urgency, column};
 use crate::enqueue::{Locks, enqueue_call};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Schema, Store, sparse, split_replies};
@@ -161,7 +161,7 @@ impl Store {
     }
 
     /// Acks and enqueues the follow-ups in the caller's transaction. A lost claim aborts that transaction.
-    pub fn ack_in(&self, client: &mut impl GenericClient, ack: &Settlement, follow_ups: Vec<Envelope>) -> Result<()> {
+    pub fn ack_in<D>(&self, client: &mut impl Executor<D>, ack: &Settlement, follow_ups: Vec<Envelope>) -> Result<()> {
         let follow_ups = self.check_batch(follow_ups)?;
         let mut params = Params::default();
         let enqueue = match follow_ups.is_empty() {

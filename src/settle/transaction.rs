@@ -1,8 +1,7 @@
 //! Acking in a transaction that the library commits.
 
-use postgres::{Client, Transaction};
-
 use crate::broker::Kind;
+use crate::db::Transactional;
 use crate::error::Error;
 use crate::lease::{AckTransaction, Claim};
 
@@ -12,6 +11,8 @@ pub(crate) const ACK_AFTER_ROLLBACK: &str =
 impl<K: Kind> Claim<K> {
     /// Runs `body` in a transaction on `client`, acks in that transaction, and commits. So your writes, any
     /// [result](Self::set_result) and [follow-ups](Self::follow_up), and the ack take effect together or not at all.
+    ///
+    /// `client` is a `postgres::Client`, or with the feature `diesel` a `PgConnection` that is not in a transaction.
     ///
     /// After an error you may call it again. Until such a call succeeds, the task cannot be acked: if a
     /// worker's handler ignores the error and returns `Ok`, the attempt fails.
@@ -34,13 +35,14 @@ impl<K: Kind> Claim<K> {
     ///     })
     /// }
     /// ```
-    pub fn ack_transaction<T, E>(
+    pub fn ack_transaction<T, E, C, D>(
         &self,
-        client: &mut Client,
-        body: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
+        client: &mut C,
+        body: impl FnOnce(&mut C::Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E>
     where
-        E: From<Error> + From<postgres::Error>,
+        C: Transactional<D>,
+        E: From<Error> + From<C::Error>,
     {
         let before = {
             let mut staged = self.staged.lock();
@@ -51,10 +53,9 @@ impl<K: Kind> Claim<K> {
             staged.transaction = Some(AckTransaction::Failed);
             staged.clone()
         };
-        let result = client.transaction().map_err(E::from).and_then(|mut transaction| {
-            let value = body(&mut transaction)?;
-            self.send_ack_in(&mut transaction)?;
-            transaction.commit()?;
+        let result = client.transact(|transaction| {
+            let value = body(transaction)?;
+            self.send_ack_in(transaction)?;
             Ok(value)
         });
         match result {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use crate::db::{Connection, Deadline, Pool, Retry, Urgency};
 use crate::error::{Error, Result};
 use crate::parts::Parts;
+use crate::task::EnqueueHook;
 use crate::time::after;
 
 pub(crate) struct Store {
@@ -18,6 +19,7 @@ pub(crate) struct Store {
     pub pool: Arc<Pool>,
     /// What the statements of other folders keep between calls, such as their batchers.
     pub parts: Parts,
+    pub enqueue_hooks: Vec<EnqueueHook>,
     pub timeout: Duration,
     grace: Duration,
     closed: AtomicBool,
@@ -25,8 +27,23 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub fn new(schema: Schema, pool: Arc<Pool>, timeout: Duration, grace: Duration) -> Self {
-        Self { schema, pool, parts: Parts::default(), timeout, grace, closed: false.into(), writes: 0.into() }
+    pub fn new(
+        schema: Schema,
+        pool: Arc<Pool>,
+        enqueue_hooks: Vec<EnqueueHook>,
+        timeout: Duration,
+        grace: Duration,
+    ) -> Self {
+        Self {
+            schema,
+            pool,
+            parts: Parts::default(),
+            enqueue_hooks,
+            timeout,
+            grace,
+            closed: false.into(),
+            writes: 0.into(),
+        }
     }
 
     /// The deadline of a call that takes no timeout.

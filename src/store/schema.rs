@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use postgres::{GenericClient, Row};
+use postgres::Row;
 
 use crate::bounds::{MAX_IDENTIFIER_BYTES, check_name};
-use crate::db;
-use crate::db::{Connection, Param, column, quote_identifier};
+use crate::db::{Connection, Executor, Param, Reply, column, quote_identifier};
 use crate::error::{Error, ErrorKind, Result};
 use crate::task::{GroupId, TaskId};
 use crate::wake::Topic;
@@ -73,11 +72,15 @@ impl Schema {
     }
 
     /// Runs a statement that yields one row on the caller's own connection.
-    pub(crate) fn query_in(&self, client: &mut impl GenericClient, sql: &str, params: &[Param<'_>]) -> Result<Row> {
+    pub(crate) fn query_in<D>(&self, client: &mut impl Executor<D>, sql: &str, params: &[Param<'_>]) -> Result<Reply> {
         // The caller's transaction is aborted by now, so the schema cannot be asked which of the two is too old.
         let advice = "the schema is missing or has another format; run `pgwake migrate`, or upgrade this program";
-        db::query(client, &self.qualify(sql), params)
-            .map_err(|error| if is_missing(&error) { error.explained(ErrorKind::Schema, advice) } else { error })
+        client.query_row(&self.qualify(sql), params).map_err(|error| match error {
+            // Outside a transaction, a lost reply may follow the statement's commit.
+            error if error.is_in_doubt() => error.outcome_unknown(),
+            error if is_missing(&error) => error.explained(ErrorKind::Schema, advice),
+            error => error,
+        })
     }
 
     /// Reads the stored format, or 0 if the schema is not installed. A newer format than this library's is an error.

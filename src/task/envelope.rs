@@ -89,6 +89,10 @@ impl Envelope {
         if self.key.is_some() && self.task.options().on_duplicate == OnDuplicate::Replace {
             return Err(Error::invalid("on_duplicate Replace cannot be used in a keyed queue"));
         }
+        if let Some(own) = self.task.options().only_queue.filter(|&own| own != self.queue()) {
+            let job = self.job_name().unwrap_or_default();
+            return Err(Error::invalid(format!("job {job:?} belongs in queue {own:?}, not in {:?}", self.queue())));
+        }
         self.key().map_or(Ok(()), |key| check_name("key", key, MAX_NAME_BYTES))?;
         self.task.check()
     }

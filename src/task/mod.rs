@@ -2,6 +2,7 @@
 
 mod envelope;
 mod headers;
+mod hook;
 mod id;
 mod message;
 mod new_task;
@@ -13,6 +14,7 @@ use std::fmt;
 pub use envelope::{Enqueued, Envelope};
 pub(crate) use headers::Headers;
 pub use headers::{MAX_HEADER_BYTES, MAX_HEADERS};
+pub(crate) use hook::EnqueueHook;
 pub use id::{GroupId, TaskId};
 pub(crate) use message::Details;
 pub use message::{Message, Progress};

@@ -30,6 +30,10 @@ pub(crate) enum Expiry {
 pub(crate) struct Options {
     pub job: Option<String>,
     pub headers: Headers,
+    /// The names of the headers that the broker's hook added.
+    pub hook_headers: Vec<String>,
+    /// The one queue that the task's job type allows.
+    pub only_queue: Option<&'static str>,
     pub tenant: Option<String>,
     pub on_duplicate: OnDuplicate,
     pub max_delay: Option<Duration>,
@@ -53,6 +57,8 @@ pub(crate) struct GroupRecord {
 static NO_OPTIONS: Options = Options {
     job: None,
     headers: Headers::new(),
+    hook_headers: Vec::new(),
+    only_queue: None,
     tenant: None,
     on_duplicate: OnDuplicate::Keep,
     max_delay: None,
@@ -145,7 +151,7 @@ impl NewTask {
         self.with(|options| options.new_group = Some(Box::new(record)))
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
         change(self.options.get_or_insert_with(|| Box::new(NO_OPTIONS.clone())));
         self
     }

@@ -97,6 +97,7 @@ fn the_service_handles_its_queues_and_stops_cleanly_on_sigterm() {
 }
 
 #[test]
+#[cfg(feature = "diesel")]
 fn a_diesel_transaction_enqueues_and_acks() {
     let mut site = Site::new("diesel");
     assert_eq!(

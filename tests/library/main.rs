@@ -8,7 +8,10 @@ mod control;
 mod debounce;
 mod dedup;
 mod details;
+#[cfg(feature = "diesel")]
+mod diesel;
 mod drift;
+mod enqueue_hook;
 mod estimates;
 mod examples;
 mod expiry;
@@ -36,6 +39,7 @@ mod router;
 mod schema;
 mod search;
 mod settling;
+mod sql_consumer;
 mod stats;
 mod stored_schedules;
 mod task_details;

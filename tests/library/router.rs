@@ -108,3 +108,38 @@ fn a_wrapper_around_a_faulty_router_runs_neither_route() {
     let failure = wrapper(&Task::detached_builder("1").job_name("add").build()).unwrap_err();
     assert!(!failure.is_permanent() && failure.message().unwrap().contains("two routes"), "{failure:?}");
 }
+
+#[derive(Serialize, Deserialize)]
+struct Mail {
+    to: String,
+}
+
+impl Job for Mail {
+    const NAME: &'static str = "mail";
+    const FORMER_NAMES: &'static [&'static str] = &["email"];
+    const QUEUE: Option<&'static str> = Some("q");
+}
+
+#[test]
+fn a_job_that_names_its_queue_is_refused_by_any_other() {
+    let db = Db::new();
+    let (task, other) = (NewTask::job(&Mail { to: "ann".into() }).unwrap(), db.broker.queue("other").unwrap());
+    let error = other.enqueue(task.clone()).unwrap_err().to_string();
+    assert!(error.contains(r#"job "mail" belongs in queue "q", not in "other""#), "{error}");
+    assert!(other.envelope(task.clone()).statement().is_err());
+    assert!(db.broker.set_schedule("s", pgwake::Schedule::every(NEVER), other.envelope(task.clone())).is_err());
+    db.queue().enqueue(task).unwrap();
+    assert_eq!(db.count("tasks"), 1);
+}
+
+#[test]
+fn a_jsonb_payload_reaches_its_job_under_a_former_name_too() {
+    let db = Db::new();
+    db.execute("SELECT pgwake.enqueue('q', jsonb_build_object('to', name || ' é'), job => name) FROM unnest('{mail, email}'::text[]) name");
+    let (log, lines) = unbounded();
+    let router = Router::new().job(move |mail: Mail, _: &Task| Ok(log.send(mail.to)?));
+    Worker::pool().threads(1).queue(&db.queue(), router).run_until_empty().unwrap();
+    assert_eq!(Vec::from_iter(lines.try_iter()), ["mail é", "email é"]);
+    let clash = Router::new().raw("email", |_, _: &Task| Ok(())).job(|_: Mail, _| Ok(()));
+    assert!(pgwake::Handler::check(&clash).unwrap_err().to_string().contains("two routes"));
+}

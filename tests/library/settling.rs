@@ -74,3 +74,13 @@ fn an_ack_that_the_server_refuses_holds_up_no_other() {
     assert!(worker.wait_until_empty(LONG).unwrap());
     assert_eq!(worker.snapshot().count(Ending::Done), 40);
 }
+
+#[test]
+fn ack_transaction_takes_a_client_behind_a_guard() {
+    let db = Db::new();
+    db.queue().enqueue("x").unwrap();
+    let client = std::sync::Mutex::new(db.client());
+    let acked: anyhow::Result<u64> = fetch(&db.queue())
+        .ack_transaction(&mut client.lock().unwrap(), |transaction| Ok(transaction.execute("SELECT", &[])?));
+    assert_eq!((acked.unwrap(), db.count("tasks")), (1, 0));
+}

@@ -32,6 +32,12 @@ pub trait Job {
     /// The name that is stored with each task. Tasks that are waiting keep the old one if you change it.
     const NAME: &'static str;
 
+    /// The names that this job has had before. A router passes their tasks to the same handler.
+    const FORMER_NAMES: &'static [&'static str] = &[];
+
+    /// The one queue whose workers know this job. An enqueue of [`NewTask::job`] to any other is refused.
+    const QUEUE: Option<&'static str> = None;
+
     /// The [`max_attempts`](NewTask::max_attempts) that [`NewTask::job`] starts with.
     const MAX_ATTEMPTS: Option<u32> = None;
 
@@ -52,7 +58,7 @@ impl NewTask {
     ///
     /// [`Payload`](crate::ErrorKind::Payload) if `job` has no JSON form.
     pub fn job<J: Job + Serialize>(job: &J) -> Result<Self> {
-        let mut task = Self::json(job)?.job_name(J::NAME);
+        let mut task = Self::json(job)?.job_name(J::NAME).with(|options| options.only_queue = J::QUEUE);
         (task.max_attempts, task.priority) = (J::MAX_ATTEMPTS, J::PRIORITY);
         Ok(task)
     }

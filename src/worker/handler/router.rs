@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::call::{Handler, catch_panic};
@@ -50,7 +51,7 @@ pub struct Router<K: Kind = Plain> {
 type RouteFn<K> = dyn Fn(&[u8], &Claim<K>) -> Result<(), Failure> + Send + Sync;
 
 struct Route<K: Kind> {
-    handler: Box<RouteFn<K>>,
+    handler: Arc<RouteFn<K>>,
     timeout: Option<Duration>,
     backoff: Option<Backoff>,
 }
@@ -61,7 +62,8 @@ impl<K: Kind> Router<K> {
         Self { routes: BTreeMap::new(), fallback: None, mistake: None }
     }
 
-    /// Routes the tasks of one [`Job`] type to `handler`, which gets the parsed payload. Needs the `json` feature.
+    /// Routes the tasks of one [`Job`] type to `handler`, under its name and its former names. `handler` gets the
+    /// parsed payload. Needs the `json` feature.
     ///
     /// # Example
     ///
@@ -83,7 +85,10 @@ impl<K: Kind> Router<K> {
             Ok(job) => handler(job, claim),
             Err(error) => Err(format!("this worker cannot parse the payload of job {:?}: {error}", J::NAME).into()),
         };
-        self.route(J::NAME, Route { handler: Box::new(parsing), timeout: J::TIMEOUT, backoff: J::BACKOFF })
+        let handler: Arc<RouteFn<K>> = Arc::new(parsing);
+        std::iter::once(&J::NAME).chain(J::FORMER_NAMES).fold(self, |router, name| {
+            router.route(name, Route { handler: handler.clone(), timeout: J::TIMEOUT, backoff: J::BACKOFF })
+        })
     }
 
     /// As [`job`](Self::job), but also lends `handler` this thread's value of `state`. Needs the `json` feature.
@@ -133,7 +138,7 @@ impl<K: Kind> Router<K> {
 
 impl<K: Kind> Route<K> {
     fn plain(handler: impl Fn(&[u8], &Claim<K>) -> Result<(), Failure> + Send + Sync + 'static) -> Self {
-        Self { handler: Box::new(handler), timeout: None, backoff: None }
+        Self { handler: Arc::new(handler), timeout: None, backoff: None }
     }
 
     fn check(&self) -> Result<()> {
