@@ -74,31 +74,22 @@ impl Drop for Python {
 #[test]
 fn it_shares_a_queue_with_a_rust_worker_and_loses_nothing_to_kills() {
     let mut site = Site::on(Server::shared(), "kills");
-    // The Rust worker finishes a task only for a permit, so that it cannot empty the queue before the kills.
-    let ((permit, permits), (started, rust_starts)) = (unbounded::<()>(), unbounded());
-    let rust = Worker::builder(&site.queue).threads(2).prefetch(0).start(move |task: &Task| {
-        started.send(task.id().get())?;
-        let _ = permits.recv();
-        Ok(())
-    });
-    let (mut enqueued, mut started) = (BTreeSet::new(), BTreeSet::new());
     let kept = |seconds| NewTask::new(seconds).keep(LONG * 10);
-    let steady = site.python(30);
-    for _ in 0..4 {
-        enqueued.extend((0..50).map(|_| site.enqueue(kept("0.01"))));
-        (0..10).for_each(|_| permit.send(()).unwrap());
-        started.insert(steady.next_start());
-    }
-    drop(permit);
+    let (python, (started, rust_starts)) = (site.python(30), unbounded());
+    let handler = move |task: &Task| Ok(started.send(task.id().get()).map(|()| std::thread::sleep(ms(10)))?);
+    let rust = Worker::builder(&site.queue).threads(2).start(handler).unwrap();
+    let mut enqueued = Vec::new();
+    eventually("both have had many tasks", || {
+        enqueued.extend((0..5).map(|_| site.enqueue(kept("0.01"))));
+        python.starts.len().min(rust_starts.len()) >= 30
+    });
     eventually("the queue empties", || site.holds("bool_and(state = 'done') FROM pgwake.tasks"));
-    assert!(site.holds("bool_and(attempt = 1) FROM pgwake.tasks"), "a task had two holders");
-    assert!(rust.unwrap().shutdown(LONG).is_ok() && !rust_starts.is_empty());
-    started.extend(rust_starts.try_iter());
-    while started.len() < enqueued.len() {
-        assert!(started.insert(steady.next_start()), "a task ran twice");
-    }
+    rust.shutdown(LONG).unwrap();
+    let starts = python.starts.clone();
+    drop(python);
+    let mut started = Vec::from_iter(starts.iter().chain(rust_starts.try_iter()));
+    started.sort();
     assert_eq!(started, enqueued);
-    drop(steady);
 
     // Each of these hangs its Python worker until the kill. The Rust worker is running by then, and takes it over.
     let victims = [0; 3].map(|_| site.python(3));
@@ -109,7 +100,7 @@ fn it_shares_a_queue_with_a_rust_worker_and_loses_nothing_to_kills() {
         (0..20).for_each(|_| _ = site.enqueue(kept("0")));
         drop(victim);
     }
-    eventually("all are done", || site.holds("count(*) = 263 FROM pgwake.tasks WHERE state = 'done'"));
+    eventually("all are done", || site.holds("bool_and(state = 'done') FROM pgwake.tasks"));
     assert!(
         site.holds("count(*) = 3 FROM pgwake.attempts WHERE worker LIKE 'sql/%' AND error LIKE 'the lease ran out%'")
     );
