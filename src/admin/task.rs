@@ -29,11 +29,12 @@ impl Broker {
 
     /// Makes a dead task ready again, with all its attempts. Returns `false` if it is not dead.
     ///
-    /// A keyed message goes to the end of its key.
+    /// A keyed message goes before the waiting messages of its key.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if an unfinished task has taken its dedup key since.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it has expired, its group was cancelled, an unfinished task
+    /// has its dedup key, or its schedule allows one task at a time and has one. It then stays dead.
     pub fn retry(&self, id: TaskId) -> Result<bool> {
         self.store().retry_dead(id).map_err(|error| error.context(format_args!("retrying task {id}")))
     }

@@ -13,7 +13,10 @@ impl<K: Kind> Queue<K> {
     /// Whether any task of this handle's kind is scheduled, ready or running.
     pub fn has_unfinished(&self) -> Result<bool> {
         let contents = self.store().queue_contents(self.store().default_deadline(), &[(self.name().into(), K::KEYED)]);
-        Ok(contents.map_err(self.doing("reading"))?.iter().any(|contents| contents.has_own_kind))
+        Ok(contents
+            .map_err(self.doing("reading"))?
+            .iter()
+            .any(|contents| contents.has_own_kind || contents.has_stuck_followers))
     }
 
     /// The lowest of `ids` that belongs to an unfinished task of this queue and kind. A task that was enqueued for

@@ -37,9 +37,7 @@ BEGIN
     END LOOP;
     IF _ids IS NOT NULL THEN
         _outcomes := settle_claims(_ids, _tokens, array_fill('lapse'::text, ARRAY[cardinality(_ids)]), NULL, NULL, NULL, _waits => false);
-        claim.deaths := claim.deaths || ARRAY(
-            SELECT unnest(ARRAY[id::text, attempt::text, readable(job), readable(tenant), readable(key)])
-            FROM finished WHERE id = ANY (_ids) AND state = 'dead');
+        claim.deaths := claim.deaths || deaths_among(_ids);
         claim.effort := claim.effort + _ended;
         claim.has_tidied := claim.has_tidied OR _outcomes && '{retry, dead}';
         -- Settling has deleted the rows of these keys, which the round still holds.

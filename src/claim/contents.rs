@@ -9,10 +9,12 @@ use crate::error::Result;
 use crate::store::Store;
 
 pub(crate) struct QueueContents {
-    /// Whether there is unfinished work of the kind that was asked about.
+    /// Whether there is unfinished work of the kind that was asked about, not counting stuck followers.
     pub has_own_kind: bool,
     pub has_other_kind: bool,
     pub paused: bool,
+    /// Whether there are tasks that only a retry of a group's dead members can release.
+    pub has_stuck_followers: bool,
 }
 
 impl Store {
@@ -27,6 +29,7 @@ impl Store {
                     has_own_kind: column(row, 0)?,
                     has_other_kind: column(row, 1)?,
                     paused: column(row, 2)?,
+                    has_stuck_followers: column(row, 3)?,
                 })
             };
             rows.iter().map(contents).collect()

@@ -12,7 +12,7 @@ use super::statement::{ClaimRequest, ClaimResult, Demand};
 use crate::broker::{Kind, Queue};
 use crate::db::Deadline;
 use crate::error::Result;
-use crate::lease::{Claim, Lease, PollInfo};
+use crate::lease::{Claim, Lease, PollInfo, Subject};
 use crate::time::after;
 use crate::wake::{PollHint, WaitMode};
 
@@ -56,6 +56,8 @@ pub(crate) struct Fetch<'a, K: Kind> {
     queue: &'a Queue<K>,
     began: Instant,
     saw_empty: bool,
+    /// The tasks that the last poll found with their last lease run out.
+    pub deaths: Vec<Subject>,
 }
 
 impl<'a, K: Kind> Fetch<'a, K> {
@@ -65,7 +67,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
 
     /// Continues a wait that started at `began`. `saw_empty` is whether it has already found this queue empty.
     pub fn resume(queue: &'a Queue<K>, began: Instant, saw_empty: bool) -> Self {
-        Self { queue, began, saw_empty }
+        Self { queue, began, saw_empty, deaths: Vec::new() }
     }
 
     /// Sends one claim statement. `deadline` is when the caller stops waiting, so a rescan is not put off past it.
@@ -80,6 +82,7 @@ impl<'a, K: Kind> Fetch<'a, K> {
         let (slept, renewer) = (self.began.elapsed(), queue.context().renewer());
         let cancellations = renewer.cancellations();
         let result = self.claim(limit, demand, deadline)?;
+        self.deaths = result.deaths;
         let maintenance = queue.context().maintenance();
         if !result.claims.is_empty() {
             maintenance.note_activity();

@@ -96,6 +96,8 @@ fn unusual_from(row: &Row, sent: Instant) -> Result<HashMap<i64, Unusual>> {
             "expires_in" => details.expires_at = Some(after(sent, from_seconds(number(value)?))),
             "group" => details.group = Some(GroupId::from(number::<i64>(value)?)),
             "after_group" => details.after_group = Some(GroupId::from(number::<i64>(value)?)),
+            "dead_task" => details.dead_task = Some(TaskId::from(number::<i64>(value)?)),
+            "dead_error" => details.dead_error = Some(value.into()),
             "progress_count" => details.progress = Progress::from_columns(Some(number(value)?), None),
             "progress_note" => details.progress.iter_mut().for_each(|progress| progress.note = value.into()),
             _ => name

@@ -42,7 +42,7 @@ CREATE TYPE claim_state AS (
     places        tid[],      -- their rows
     -- What the reply must say.
     poison_id     bigint,     -- the one poison candidate among the leases
-    deaths        text[],     -- five values for each task that died of a lapsed lease: id, attempt, job, tenant, key
+    deaths        text[],     -- the tasks that died of a lapsed lease: see deaths_among
     has_tidied    boolean,    -- it may have made a task ready where its scan will not find it
     contended     boolean     -- it passed over work that another transaction has locked
 );

@@ -16,6 +16,7 @@ use crate::db::{Batcher, Connection, Deadline, Param, Retry, Statement, Urgency,
 use crate::error::Result;
 use crate::holder::new_token;
 use crate::host::process_name;
+use crate::lease::{Subject, log_deaths};
 use crate::random::noise;
 use crate::settle::{Settlement, Settler};
 use crate::store::{Schema, Store};
@@ -67,6 +68,8 @@ pub(crate) struct ClaimRequest {
 
 pub(crate) struct ClaimResult {
     pub claims: Vec<Claimed>,
+    /// The tasks that it found with their last lease run out. They have been logged.
+    pub deaths: Vec<Subject>,
     pub hint: PollHint,
     pub stats: Option<Stats>,
     /// When the statement was sent. The leases last at least from then.
@@ -143,13 +146,13 @@ impl Statement for ClaimStatement {
         let demand = Demand { now: requests.iter().map(|request| request.demand.now).sum(), ..first.demand };
         let deadline = requests.iter().map(|request| request.deadline).fold(first.deadline, Instant::min);
         let renews = requests.iter().any(|request| request.renews);
-        let ClaimResult { claims, hint, stats, sent, clock_stepped } =
+        let ClaimResult { claims, mut deaths, hint, stats, sent, clock_stepped } =
             self.poll(connection, demand, deadline, renews)?;
 
         let mut claims = claims.into_iter();
         let split_replies = |request: &&ClaimRequest| {
             let claims: Vec<_> = claims.by_ref().take(request.demand.now + request.demand.ahead).collect();
-            ClaimResult { claims, hint, stats, sent, clock_stepped }
+            ClaimResult { claims, deaths: std::mem::take(&mut deaths), hint, stats, sent, clock_stepped }
         };
         Ok(requests.iter().map(split_replies).collect())
     }
@@ -203,6 +206,7 @@ impl ClaimStatement {
         if latest.is_some() && column::<Option<SystemTime>>(&row, "claimed_at")?.is_none() {
             return Ok(ClaimResult {
                 claims: Vec::new(),
+                deaths: Vec::new(),
                 hint: PollHint::Rescan,
                 stats: None,
                 sent,
@@ -225,6 +229,7 @@ impl ClaimStatement {
         let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
         Ok(ClaimResult {
             claims: claims_from(&row, token, sent)?,
+            deaths: log_deaths(&row)?,
             hint,
             stats: column::<Option<i64>>(&row, "backlog")?.map(|_| stats_from(&row)).transpose()?,
             sent,

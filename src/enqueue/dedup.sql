@@ -17,7 +17,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _key text := _options ->> 'dedup_key';
     _scope text := dedup_scope(_tenant, _job);
-    _window_end timestamptz := clock() + bounded(coalesce((_options ->> 'dedup_window')::float8, 0));
+    -- No window is stored as -infinity, since the present would become a window when the clock is set back.
+    _window_end timestamptz := coalesce(clock() + bounded((_options ->> 'dedup_window')::float8), '-infinity');
     _taken dedup;
 BEGIN
     -- Another transaction may free or take the key between any two statements. The loop then tries again.
@@ -62,7 +63,7 @@ BEGIN
     WITH freed AS MATERIALIZED (
         SELECT *, greatest(window_end, busy_until, CASE WHEN can_be_retried THEN 'infinity'::timestamptz END) AS forget_at
         FROM (SELECT d.ctid AS place, _ending = 'dead' AND w.is_replacement AS can_be_retried,
-                     CASE WHEN _ending IN ('done', 'dead') THEN d.window_end ELSE _now END AS window_end,
+                     CASE WHEN _ending IN ('done', 'dead') THEN d.window_end ELSE '-infinity' END AS window_end,
                      greatest(d.busy_until, CASE WHEN _ending = 'cancelled' THEN w.lease_until END) AS busy_until
               FROM unnest(_holders) w, LATERAL (
                   SELECT ctid, window_end, busy_until FROM dedup

@@ -32,6 +32,14 @@ pub(crate) fn options_of(envelope: &Envelope, queue: &str) -> JsonObject {
         .value("after_group", more.after_group)
         .value("require_success", more.require_success)
         .value("new_group", more.new_group.as_deref().map(new_group))
+        .value("on_dead", envelope.on_dead().map(on_dead))
+}
+
+/// The task is described whole. No queue has the empty name, so its own is always among its options.
+fn on_dead(envelope: &Envelope) -> JsonObject {
+    let digits = envelope.payload().iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    let payload = String::from_iter(digits.filter_map(|digit| char::from_digit(digit.into(), 16)));
+    options_of(envelope, "").text("payload", Some(&payload))
 }
 
 fn new_group(record: &GroupRecord) -> JsonObject {

@@ -114,7 +114,8 @@ CREATE FUNCTION check_death_tasks(_on_dead jsonb[]) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
     PERFORM refuse(CASE
-        WHEN NOT task ?& '{queue, payload}' THEN 'on_dead needs a queue and a payload'
+        WHEN num_nulls(task ->> 'queue', task ->> 'payload') > 0 THEN 'on_dead needs a queue and a payload'
+        WHEN length(task ->> 'payload') > 2097152 THEN 'the payload of on_dead must be at most 1048576 bytes long'
         WHEN task ?| '{dedup_key, group_id, after_group, new_group}' THEN 'the task of on_dead cannot have a dedup key or a group' END)
     FROM unnest(_on_dead) task;
     PERFORM death_tasks(_on_dead);

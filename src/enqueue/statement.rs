@@ -79,10 +79,11 @@ impl Store {
     /// Checks a task's options, and that its envelope was made by this broker.
     pub fn check_envelope(&self, task: &Envelope) -> Result<()> {
         task.check()?;
-        if !Arc::ptr_eq(&task.schema, &self.schema.name) {
-            return Err(Error::invalid(format!("the queue {:?} belongs to another broker", task.queue)));
+        let mut chain = std::iter::successors(Some(task), |task| task.on_dead());
+        match chain.find(|task| !Arc::ptr_eq(&task.schema, &self.schema.name)) {
+            Some(task) => Err(Error::invalid(format!("the queue {:?} belongs to another broker", task.queue))),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// Collects tasks for one statement. It fails at the first task that is invalid or past a bound.

@@ -142,6 +142,10 @@ BEGIN
     -- The trigger fires for every row, and its first call deletes them all.
     IF NOT EXISTS (SELECT FROM group_change WHERE ctid = NEW.ctid) THEN
         RETURN NULL;
+    ELSIF pg_trigger_depth() > 1 THEN
+        -- This tells defer_group_changes that the trigger was not deferred.
+        DELETE FROM group_change WHERE ctid = NEW.ctid;
+        RETURN NULL;
     END IF;
     WITH own AS (DELETE FROM group_change c WHERE xact = pg_current_xact_id() RETURNING c)
     SELECT array_agg(c), bool_or((c).waits_for IS NOT NULL) INTO _changes, _has_edges FROM own;
@@ -168,12 +172,24 @@ END $$;
 
 -- SET CONSTRAINTS ALL IMMEDIATE fires a caller's deferred triggers long before its commit. Counting then would hold up
 -- the group's other acks, and could finish it between an ack and the members that the same handler adds. So in a caller's
--- transaction this trigger only defers a second one, which that statement no longer fires.
+-- transaction this trigger only queues the second one. If that fires at once, this is not the commit, and the trigger defers
+-- itself again with an empty change.
 CREATE FUNCTION defer_group_changes() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+DECLARE
+    _place tid;
 BEGIN
-    SET CONSTRAINTS apply_group_changes DEFERRED;
-    INSERT INTO group_change (group_id) SELECT NULL WHERE notify_alone() IS NOT NULL;
+    -- While such an empty change waits, it stands for the rest. They would take the deferred trigger for a sign of the commit.
+    IF current_setting('pgwake.deferred_' || TG_RELID, true) NOT IN ('', NEW.ctid::text) THEN
+        RETURN NULL;
+    END IF;
+    PERFORM set_config('pgwake.deferred_' || TG_RELID, '', true);
+    INSERT INTO group_change (group_id) SELECT NULL WHERE notify_alone() IS NOT NULL RETURNING ctid INTO _place;
+    IF NOT EXISTS (SELECT FROM group_change WHERE ctid = _place) THEN
+        SET CONSTRAINTS defer_group_changes, apply_group_changes DEFERRED;
+        INSERT INTO group_change (group_id) VALUES (NEW.group_id) RETURNING ctid INTO _place;
+        PERFORM set_config('pgwake.deferred_' || TG_RELID, _place::text, true);
+    END IF;
     RETURN NULL;
 END $$;
 

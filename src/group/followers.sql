@@ -90,3 +90,19 @@ BEGIN
         )
         SELECT task_id FROM stuck);
 END $$;
+
+-- Of the given groups, `waiting` are those that have a member which still follows a group. `stuck` are those that are
+-- closed and have only stuck followers left, so that they cannot finish until another group is retried.
+CREATE FUNCTION blocked_groups(_ids bigint[], OUT waiting bigint[], OUT stuck bigint[])
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    waiting := ARRAY(SELECT id FROM unnest(_ids) id, LATERAL (
+        SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f);
+    stuck := '{}';
+    IF waiting <> '{}' THEN
+        stuck := ARRAY(
+            SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
+            WHERE (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
+            HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL));
+    END IF;
+END $$;

@@ -1,5 +1,6 @@
 //! The handle to one group.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -16,8 +17,11 @@ use crate::task::{GroupId, TaskId};
 use crate::time::after;
 use crate::wake::{PollHint, WaitMode};
 
+/// No notification says that a group has become stuck behind another, so a wait for one that may asks this often.
+const STUCK_CHECK: Duration = Duration::from_secs(1);
+
 /// A set of tasks that other tasks can wait for. It finishes once it is closed and every member is done,
-/// dead, cancelled, expired or purged. The transaction that finishes it also releases its followers.
+/// dead, cancelled, expired or purged. The transaction that makes it succeed also releases its followers.
 ///
 /// The handle is only an id and a broker. Dropping it neither closes nor cancels the group.
 ///
@@ -68,13 +72,13 @@ impl Group {
         self.store().close_group_in(client, self.id).map_err(self.doing("closing"))
     }
 
-    /// The group's state and counts, or `None` if the id is wrong or the group was cleaned up. It costs the
-    /// same however many members there are.
+    /// The group's state and counts, or `None` if the id is wrong or the group was cleaned up. The counts
+    /// cost the same however many members there are.
     pub fn info(&self) -> Result<Option<GroupInfo>> {
         self.store().group(self.store().default_deadline(), self.id).map_err(self.doing("reading"))
     }
 
-    /// Blocks until the group has finished, or returns `None` after `timeout`.
+    /// Blocks until the group has succeeded or [failed](GroupInfo::has_failed), or returns `None` after `timeout`.
     ///
     /// # Errors
     ///
@@ -86,15 +90,17 @@ impl Group {
         let call_deadline = Deadline { interrupt: Some(waiters.closed()), ..self.store().deadline_at(deadline) };
         let waited: Result<_> = waiters.wait(deadline, WaitMode::Poll, || {
             let info = self.store().group(call_deadline, self.id)?.ok_or_else(Error::unknown_group)?;
-            Ok(((info.state() == GroupState::Finished).then_some(info), PollHint::default()))
+            let may_get_stuck = info.has_waiting_members || info.state() == GroupState::Open;
+            let hint = if may_get_stuck { PollHint::At(STUCK_CHECK) } else { PollHint::default() };
+            Ok(((info.has_succeeded() || info.has_failed()).then_some(info), hint))
         });
         waited.map_err(self.doing("waiting for"))
     }
 
     /// Closes the group to everyone and [cancels](Broker::cancel) its unfinished members. Returns how many.
     ///
-    /// The group then finishes without success. Its followers are released, except those that
-    /// [require success](crate::NewTask::require_success). A group that has finished is left as it is.
+    /// The group then finishes without success. Its followers are cancelled, except those that don't
+    /// [require success](crate::NewTask::require_success). A group that has succeeded is left as it is.
     ///
     /// Members are cancelled 500 to a transaction. After an error, call this again to cancel the rest.
     ///
@@ -107,14 +113,27 @@ impl Group {
 
     /// Makes the dead members ready again, with all their attempts. Returns how many.
     ///
-    /// A finished group becomes unfinished, so it can be waited for and followed again. Followers that were
-    /// already released or cancelled do not run again.
+    /// A finished group becomes unfinished, and its waiting followers run once every member is done. Followers
+    /// that were already released or cancelled do not run again.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such group, if it was cancelled, or if a member's
+    /// [retry is refused](Broker::retry). The other members have then been retried.
+    pub fn retry_dead(&self) -> Result<u64> {
+        self.store().retry_dead_members(self.id).map_err(self.doing("retrying the dead members of"))
+    }
+
+    /// The whole [results](crate::Claim::set_result) of the members that are done and have one, by the members' ids.
+    ///
+    /// They are stored for as long as the group is [kept](crate::NewGroup::keep), with no need for
+    /// [`NewTask::keep`](crate::NewTask::keep). Each 10,000 results or 64 MiB get a timeout of their own.
     ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such group.
-    pub fn retry_dead(&self) -> Result<u64> {
-        self.store().retry_dead_members(self.id).map_err(self.doing("retrying the dead members of"))
+    pub fn results(&self) -> Result<BTreeMap<TaskId, Vec<u8>>> {
+        self.store().group_results(self.id).map_err(self.doing("reading the results of"))
     }
 
     /// Up to `size` of the dead, cancelled and expired members that are still stored, in the order of their

@@ -41,6 +41,10 @@ pub struct GroupInfo {
     pub(crate) name: Option<String>,
     pub(crate) has_succeeded: bool,
     pub(crate) is_cancelled: bool,
+    /// Some member still follows another group.
+    pub(crate) has_waiting_members: bool,
+    /// It is closed, and all its unfinished members wait for the retry of another group.
+    pub(crate) is_stuck: bool,
     pub(crate) unfinished: u64,
     pub(crate) done: u64,
     pub(crate) dead: u64,
@@ -77,6 +81,12 @@ impl GroupInfo {
     /// Whether it has finished with every member done, and was not cancelled.
     pub fn has_succeeded(&self) -> bool {
         self.has_succeeded
+    }
+
+    /// Whether it has ended without success. Either it has finished, or all its unfinished members wait for an earlier
+    /// group that has dead members. [Retrying](crate::Group::retry_dead) dead members can still make it succeed.
+    pub fn has_failed(&self) -> bool {
+        self.is_stuck || (self.finished_at.is_some() && !self.has_succeeded)
     }
 
     /// Whether the group as a whole was [cancelled](crate::Group::cancel).
@@ -119,7 +129,7 @@ impl GroupInfo {
         self.expired
     }
 
-    /// Members that were purged before they had finished.
+    /// Members that were purged while they were unfinished or dead.
     pub fn purged(&self) -> u64 {
         self.purged
     }

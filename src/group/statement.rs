@@ -1,5 +1,7 @@
 //! The statements that create, close, cancel and read groups.
 
+use std::collections::BTreeMap;
+
 use postgres::Row;
 use postgres::types::Type;
 
@@ -15,10 +17,22 @@ use crate::time::{from_seconds, to_seconds};
 /// The number of members in each transaction of a cancel or a retry.
 const STEP: usize = 500;
 
-/// The columns of the view `groups` that [`group_from`] reads.
+/// The most results in one reply, which also ends at 64 MiB.
+const RESULTS_PAGE: i32 = 10_000;
+
+/// The columns that [`group_from`] reads.
 const COLUMNS: &str = "id, pgwake.readable(name) AS name, succeeded IS TRUE AS succeeded, unfinished, done, dead, \
     cancelled, expired, purged, followers, pg_catalog.date_part('epoch', age) AS age, created_at, closed_at, \
-    cancelled_at IS NOT NULL AS is_cancelled, finished_at";
+    cancelled_at IS NOT NULL AS is_cancelled, finished_at, id = ANY (waiting) AS has_waiting_members, \
+    id = ANY (stuck) AS is_stuck";
+
+/// The query for the groups whose ids the SQL array `ids` has, the newest first.
+fn groups_query(ids: &str) -> String {
+    format!(
+        "SELECT {COLUMNS} FROM (SELECT {ids} AS ids OFFSET 0) given, pgwake.blocked_groups(ids), pgwake.read_groups(ids) \
+         ORDER BY id DESC"
+    )
+}
 
 /// Which of a group's tasks to list.
 #[derive(Clone, Copy)]
@@ -47,6 +61,8 @@ fn group_from(row: &Row) -> Result<GroupInfo> {
         name: column(row, "name")?,
         has_succeeded: column(row, "succeeded")?,
         is_cancelled: column(row, "is_cancelled")?,
+        has_waiting_members: column(row, "has_waiting_members")?,
+        is_stuck: column(row, "is_stuck")?,
         unfinished: count("unfinished")?,
         done: count("done")?,
         dead: count("dead")?,
@@ -153,26 +169,50 @@ impl Store {
         kind: GroupTasks,
         action: BulkAction,
     ) -> Result<u64> {
-        let (mut total, mut after) = (0, 0);
+        let (mut total, mut after, mut refusal) = (0, 0, None);
         loop {
             let ids = self.call(deadline, Retry::Harmless, move |schema, connection| {
                 schema.group_task_ids(connection, id, kind, STEP, after)
             })?;
-            let Some(&last) = ids.last() else { return Ok(total) };
-            total += self.apply(
-                deadline,
-                action,
-                ids,
-                State::ALL.iter().map(|state| state.as_str()).collect(),
-                Locks::Wait,
-            )?;
-            (after, deadline) = (last, self.default_deadline());
+            let Some(&last) = ids.last() else { break };
+            let states = State::ALL.iter().map(|state| state.as_str()).collect();
+            let changed = self.apply(deadline, action, ids.clone(), states, Locks::Wait)?;
+            if action == BulkAction::Retry && changed < ids.len() as u64 && refusal.is_none() {
+                refusal = self.retry_problem(deadline, ids)?;
+            }
+            (total, after, deadline) = (total + changed, last, self.default_deadline());
+        }
+        refusal.map_or(Ok(total), |why| Err(Error::invalid(format!("{total} were retried, but one stays dead: {why}"))))
+    }
+
+    fn retry_problem(&self, deadline: Deadline<'_>, ids: Vec<i64>) -> Result<Option<String>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            column(&schema.query_one(connection, "SELECT pgwake.retry_problem($1)", &[(&ids, Type::INT8_ARRAY)])?, 0)
+        })
+    }
+
+    /// Reads a page at a time. Each gets a new timeout, or no large group could be read.
+    pub fn group_results(&self, id: GroupId) -> Result<BTreeMap<TaskId, Vec<u8>>> {
+        let mut results = BTreeMap::<TaskId, Vec<u8>>::new();
+        loop {
+            let after = results.last_key_value().map_or(0, |(id, _)| id.get());
+            let page = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+                let params =
+                    [(&id.get() as _, Type::INT8), (&after as _, Type::INT8), (&RESULTS_PAGE as _, Type::INT4)];
+                let rows = schema.query(connection, "SELECT * FROM pgwake.group_results($1, $2, $3)", &params)?;
+                let result = |row| Ok((TaskId::from(column::<i64>(row, 0)?), column::<Vec<u8>>(row, 1)?));
+                rows.iter().map(result).collect::<Result<Vec<_>>>()
+            })?;
+            if page.is_empty() {
+                return Ok(results);
+            }
+            results.extend(page);
         }
     }
 
     pub fn group(&self, deadline: Deadline<'_>, id: GroupId) -> Result<Option<GroupInfo>> {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let sql = format!("SELECT {COLUMNS} FROM pgwake.read_groups(ARRAY[$1])");
+            let sql = groups_query("ARRAY[$1]");
             schema.query(connection, &sql, &[(&id.get(), Type::INT8)])?.first().map(group_from).transpose()
         })
     }
@@ -180,7 +220,7 @@ impl Store {
     pub fn list_groups(&self, size: usize, before: Option<GroupId>, only_unfinished: bool) -> Result<Vec<GroupInfo>> {
         let (before, size) = (before.map_or(i64::MAX, GroupId::get), i32::try_from(size).unwrap_or(i32::MAX));
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let sql = format!("SELECT {COLUMNS} FROM pgwake.read_groups(pgwake.group_page($1, $2, $3))");
+            let sql = groups_query("pgwake.group_page($1, $2, $3)");
             let params = [(&before as _, Type::INT8), (&size as _, Type::INT4), (&only_unfinished as _, Type::BOOL)];
             schema.query(connection, &sql, &params)?.iter().map(group_from).collect()
         })

@@ -146,8 +146,8 @@ impl<K: Kind> Claim<K> {
         self.lease.sleep(time)
     }
 
-    /// Sets the result that the ack will store, for tasks whose outcome is [kept](crate::NewTask::keep).
-    /// In a batch, each such message gets it.
+    /// Sets the result that the ack will store, for tasks whose outcome is [kept](crate::NewTask::keep) and for
+    /// [members of groups](crate::Group::results). In a batch, each such message gets it.
     ///
     /// # Errors
     ///

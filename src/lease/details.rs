@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use super::claim::Claim;
 use crate::broker::Kind;
-use crate::task::{GroupId, Message, Progress};
+use crate::task::{GroupId, Message, Progress, TaskId};
 
 impl<K: Kind> Claim<K> {
     fn first(&self) -> Option<&Message> {
@@ -50,6 +50,17 @@ impl<K: Kind> Claim<K> {
     /// The group that the task waited for.
     pub fn after_group(&self) -> Option<GroupId> {
         self.first()?.after_group()
+    }
+
+    /// The task whose [death](crate::NewTask::on_dead) enqueued this one. [`Broker::task`](crate::Broker::task) reads
+    /// it for as long as it is stored.
+    pub fn dead_task(&self) -> Option<TaskId> {
+        self.first()?.dead_task()
+    }
+
+    /// The error of which [that task](Self::dead_task) died.
+    pub fn dead_error(&self) -> Option<&str> {
+        self.first()?.dead_error()
     }
 
     /// The progress that an earlier attempt last reported, from which this one can resume.

@@ -1,6 +1,7 @@
 //! A task while a consumer holds it: what the holder sees, and the renewal of its lease.
 
 mod claim;
+mod deaths;
 mod details;
 #[cfg(feature = "json")]
 mod json;
@@ -11,11 +12,14 @@ mod receipt;
 mod renew;
 mod renewer;
 mod state;
+mod subject;
 
 pub(crate) use claim::{AckTransaction, Handled, Staged};
 pub use claim::{Batch, Claim, Task};
+pub(crate) use deaths::{LAPSED, log_deaths};
 pub(crate) use place::Place;
 pub use poll_info::PollInfo;
 pub use receipt::Receipt;
 pub(crate) use state::Lease;
 pub use state::Stop;
+pub(crate) use subject::Subject;

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::settings::{Limits, TenantLimits};
+use super::statement::Unset;
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::broker::{Kind, Queue};
 use crate::error::Result;
@@ -18,7 +19,20 @@ impl<K: Kind> Queue<K> {
     ///
     /// A limit that is zero or out of range, in which case nothing has changed.
     pub fn set_limits(&self, limits: Limits) -> Result<()> {
-        limits.check().and_then(|()| self.store().set_limits(self.name(), limits)).map_err(self.doing("limiting"))
+        self.store_limits(limits, Unset::Removed)
+    }
+
+    /// As [`set_limits`](Self::set_limits), but the limits that `limits` does not name stay as they are. So two
+    /// changes of different limits at the same time both take effect.
+    pub fn change_limits(&self, limits: Limits) -> Result<()> {
+        self.store_limits(limits, Unset::Kept)
+    }
+
+    fn store_limits(&self, limits: Limits, unset: Unset) -> Result<()> {
+        limits
+            .check()
+            .and_then(|()| self.store().set_limits(self.name(), limits, unset))
+            .map_err(self.doing("limiting"))
     }
 
     /// The queue's limits.
@@ -32,9 +46,18 @@ impl<K: Kind> Queue<K> {
     ///
     /// A bad name, or a limit that is zero or out of range.
     pub fn set_tenant_limits(&self, tenant: &str, limits: TenantLimits) -> Result<()> {
+        self.store_tenant_limits(tenant, limits, Unset::Removed)
+    }
+
+    /// As [`set_tenant_limits`](Self::set_tenant_limits), but the overrides that `limits` does not name stay as they are.
+    pub fn change_tenant_limits(&self, tenant: &str, limits: TenantLimits) -> Result<()> {
+        self.store_tenant_limits(tenant, limits, Unset::Kept)
+    }
+
+    fn store_tenant_limits(&self, tenant: &str, limits: TenantLimits, unset: Unset) -> Result<()> {
         check_tenant(tenant)
             .and_then(|()| limits.check())
-            .and_then(|()| self.store().set_tenant_limits(self.name(), tenant, limits))
+            .and_then(|()| self.store().set_tenant_limits(self.name(), tenant, limits, unset))
             .map_err(self.doing("limiting a tenant of"))
     }
 

@@ -1,5 +1,6 @@
 //! The statements that set and read limits.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use postgres::Row;
@@ -14,24 +15,42 @@ use crate::store::Store;
 use crate::task::TaskId;
 use crate::time::{from_seconds, to_seconds};
 
+/// What becomes of the stored limits that a change leaves unset.
+#[derive(Clone, Copy)]
+pub(crate) enum Unset {
+    Removed,
+    Kept,
+}
+
+impl Unset {
+    fn count(self, change: JsonObject, name: &str, value: Option<impl Display>) -> JsonObject {
+        match self {
+            Self::Removed => change.setting(name, value),
+            Self::Kept => change.value(name, value),
+        }
+    }
+
+    fn rate(self, change: JsonObject, name: &str, rate: Option<Rate>) -> JsonObject {
+        let change = self.count(change, &format!("{name}_count"), rate.map(|rate| rate.count));
+        self.count(change, &format!("{name}_period"), rate.map(|rate| to_seconds(rate.period)))
+    }
+}
+
 impl Store {
-    pub fn set_limits(&self, queue: &str, limits: Limits) -> Result<()> {
+    pub fn set_limits(&self, queue: &str, limits: Limits, unset: Unset) -> Result<()> {
         let deadline = self.default_deadline();
-        let change = JsonObject::default()
-            .setting("concurrency", limits.concurrency)
-            .setting("tenant_concurrency", limits.tenant_concurrency);
-        self.change_queue(
-            deadline,
-            queue,
-            with_rate(with_rate(change, "rate", limits.rate), "tenant_rate", limits.tenant_rate),
-        )?;
+        let change = unset.count(JsonObject::default(), "concurrency", limits.concurrency);
+        let change = unset.count(change, "tenant_concurrency", limits.tenant_concurrency);
+        let change = unset.rate(change, "rate", limits.rate);
+        self.change_queue(deadline, queue, unset.rate(change, "tenant_rate", limits.tenant_rate))?;
         self.count_older_leases(deadline, queue, limits.concurrency.or(limits.tenant_concurrency))
     }
 
-    pub fn set_tenant_limits(&self, queue: &str, tenant: &str, limits: TenantLimits) -> Result<()> {
+    pub fn set_tenant_limits(&self, queue: &str, tenant: &str, limits: TenantLimits, unset: Unset) -> Result<()> {
         let deadline = self.default_deadline();
-        let change = JsonObject::default().setting("weight", limits.weight).setting("concurrency", limits.concurrency);
-        self.change_scope(deadline, queue, Some(tenant), with_rate(change, "rate", limits.rate))?;
+        let change = unset.count(JsonObject::default(), "weight", limits.weight);
+        let change = unset.count(change, "concurrency", limits.concurrency);
+        self.change_scope(deadline, queue, Some(tenant), unset.rate(change, "rate", limits.rate))?;
         self.count_older_leases(deadline, queue, limits.concurrency)
     }
 
@@ -132,11 +151,6 @@ impl Store {
             schema.query(connection, "SELECT pgwake.count_older_leases($1)", &[(&queue, Type::TEXT)]).map(drop)
         })
     }
-}
-
-fn with_rate(change: JsonObject, name: &str, rate: Option<Rate>) -> JsonObject {
-    let change = change.setting(&format!("{name}_count"), rate.map(|rate| rate.count));
-    change.setting(&format!("{name}_period"), rate.map(|rate| to_seconds(rate.period)))
 }
 
 fn count_from(row: &Row, name: &str) -> Result<Option<u32>> {

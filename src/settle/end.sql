@@ -59,6 +59,14 @@ BEGIN
     END IF;
 END $$;
 
+-- Five values for each of these tasks that is dead, by which a client reports it. lease/deaths.rs reads them.
+CREATE FUNCTION deaths_among(_ids bigint[]) RETURNS text[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT unnest(ARRAY[id::text, attempt::text, readable(queue), readable(job), readable(tenant)])
+                 FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
+END $$;
+
 -- Ends those of the given tasks that are in one of _states, whoever holds them, and returns how many. Without _waits, it
 -- leaves out the ones that another transaction has locked.
 CREATE FUNCTION remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean, _error text DEFAULT NULL) RETURNS integer
@@ -68,7 +76,14 @@ DECLARE
     _now timestamptz := clock();
     _found record;
     _batch record;
+    _spent integer;
 BEGIN
+    -- A task whose last lease has run out has died, and an expiry that came meanwhile must not hide that.
+    IF _ending = 'expired' THEN
+        SELECT cardinality(settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false))
+        INTO _spent FROM work WHERE id = ANY (_locked) AND lease_until <= _now AND attempt >= max_attempts AND has_expired(start_by, _now)
+        HAVING count(*) > 0;
+    END IF;
     SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
     FROM work WHERE id = ANY (_locked) AND state_of(scan_at, due_at, is_timer, lease_until) = ANY (_states)
       AND (_ending <> 'expired' OR has_expired(start_by, _now));
@@ -91,7 +106,7 @@ BEGIN
     IF _found.ids IS NOT NULL THEN
         PERFORM end_tasks(_found.ids, _ending, _error);
     END IF;
-    RETURN coalesce(cardinality(_found.ids), 0);
+    RETURN coalesce(cardinality(_found.ids), 0) + coalesce(_spent, 0);
 END $$;
 
 -- Deletes finished tasks that the caller has locked, with their history. With _erases, it also deletes a dedup key whose

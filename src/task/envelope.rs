@@ -94,7 +94,8 @@ impl Envelope {
             return Err(Error::invalid(format!("job {job:?} belongs in queue {own:?}, not in {:?}", self.queue())));
         }
         self.key().map_or(Ok(()), |key| check_name("key", key, MAX_NAME_BYTES))?;
-        self.task.check()
+        self.task.check()?;
+        self.check_on_dead()
     }
 
     /// About how much of a statement it fills.
@@ -103,6 +104,7 @@ impl Envelope {
         self.payload().len()
             + names.into_iter().flatten().map(str::len).sum::<usize>()
             + self.task.options().headers.bytes()
+            + self.on_dead().map_or(0, |next| 2 * next.bytes())
     }
 }
 

@@ -20,8 +20,10 @@ impl Envelope {
     /// The task as its caller made it. A stored schedule keeps this, or every tick would carry the trace of the
     /// request that stored it.
     pub(crate) fn without_hook_headers(self) -> Self {
-        let task =
-            self.task.with(|options| options.hook_headers.drain(..).for_each(|name| options.headers.remove(&name)));
+        let task = self.task.with(|options| {
+            options.hook_headers.drain(..).for_each(|name| options.headers.remove(&name));
+            options.on_dead = options.on_dead.take().map(|next| Box::new(next.without_hook_headers()));
+        });
         Self { task, ..self }
     }
 }

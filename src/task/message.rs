@@ -32,6 +32,8 @@ pub(crate) struct Details {
     pub group: Option<GroupId>,
     pub after_group: Option<GroupId>,
     pub progress: Option<Progress>,
+    pub dead_task: Option<TaskId>,
+    pub dead_error: Option<String>,
 }
 
 impl Details {
@@ -100,6 +102,16 @@ impl Message {
     /// The group that it waited for.
     pub fn after_group(&self) -> Option<GroupId> {
         self.details.as_ref()?.after_group
+    }
+
+    /// The task whose [death](crate::NewTask::on_dead) enqueued it.
+    pub fn dead_task(&self) -> Option<TaskId> {
+        self.details.as_ref()?.dead_task
+    }
+
+    /// The error of which that task died.
+    pub fn dead_error(&self) -> Option<&str> {
+        self.details.as_ref()?.dead_error.as_deref()
     }
 
     /// The progress that an earlier attempt last [reported](crate::Claim::report_progress).

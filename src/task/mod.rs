@@ -6,6 +6,7 @@ mod hook;
 mod id;
 mod message;
 mod new_task;
+mod on_dead;
 mod options;
 mod state;
 

@@ -65,7 +65,7 @@ impl NewTask {
         Self { max_attempts: Some(attempts), ..self }
     }
 
-    /// Skips this task if an unfinished one in the same queue has the same dedup key, or else
+    /// Skips this task if an unfinished one has the same queue, tenant, job name and dedup key, or else
     /// [replaces](Self::on_duplicate) that one.
     pub fn dedup_key(self, key: impl Into<String>) -> Self {
         Self { dedup_key: Some(key.into()), ..self }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use super::envelope::Envelope;
 use super::headers::Headers;
 use super::id::GroupId;
 use super::new_task::NewTask;
@@ -43,6 +44,7 @@ pub(crate) struct Options {
     pub require_success: Option<bool>,
     /// A group that is created by the statement which enqueues this task.
     pub new_group: Option<Box<GroupRecord>>,
+    pub on_dead: Option<Box<Envelope>>,
 }
 
 /// What the database stores of a new group.
@@ -67,6 +69,7 @@ static NO_OPTIONS: Options = Options {
     after_group: None,
     require_success: None,
     new_group: None,
+    on_dead: None,
 };
 
 impl NewTask {

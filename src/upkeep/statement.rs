@@ -9,6 +9,7 @@ use postgres::types::Type;
 use super::heartbeat::heartbeat_call;
 use crate::db::{Deadline, Params, Retry, column};
 use crate::error::Result;
+use crate::lease::log_deaths;
 use crate::store::Store;
 use crate::time::from_seconds;
 
@@ -27,16 +28,19 @@ impl Store {
                 let mut params = Params::default();
                 let (names, heartbeats) =
                     (params.add(&queues, Type::TEXT_ARRAY), heartbeat_call(&mut params, &heartbeats));
-                let sql = format!("SELECT needed_in, {heartbeats}, problem FROM pgwake.do_upkeep({names}, {samples})");
+                let sql = format!(
+                    "SELECT needed_in, {heartbeats}, problem, deaths FROM pgwake.do_upkeep({names}, {samples})"
+                );
                 let row = match schema.query_one(connection, &sql, &params.list()) {
                     // Upkeep must go on even if, say, the database's encoding cannot store a worker's label.
                     Err(error) if !error.is_transient() => {
                         log::debug!("the upkeep is tried again without heartbeats: {error}");
-                        let sql = "SELECT needed_in, NULL::integer, problem FROM pgwake.do_upkeep($1)";
+                        let sql = "SELECT needed_in, NULL::integer, problem, deaths FROM pgwake.do_upkeep($1)";
                         schema.query_one(connection, sql, &[(&queues, Type::TEXT_ARRAY)])?
                     }
                     row => row?,
                 };
+                log_deaths(&row)?;
                 let needed_in = column::<Option<f64>>(&row, 0)?.map(from_seconds);
                 Ok((needed_in, column::<Option<i32>>(&row, 1)?, column::<Option<String>>(&row, 2)?))
             })?;

@@ -1,18 +1,23 @@
 -- Upkeep. Every broker that consumes a queue calls do_upkeep from one thread. There is no leader, so each step skips the
 -- rows that another broker has locked. Each does a bounded amount of work, and returns when it is next needed.
 
--- Claims skip a task that has expired, and this ends it.
-CREATE FUNCTION expire_tasks(_limit integer) RETURNS timestamptz
+-- Claims skip a task that has expired, and this ends it. `deaths` has those whose last lease had run out.
+CREATE FUNCTION expire_tasks(_limit integer, OUT next_at timestamptz, OUT deaths text[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
     _ids bigint[] := ARRAY(SELECT id FROM work WHERE start_by <= _now AND (lease_until > _now) IS NOT TRUE ORDER BY start_by LIMIT _limit);
+    _locked bigint[];
 BEGIN
-    IF _ids <> '{}' AND remove_tasks(_ids, '{scheduled, ready}', 'expired', _waits => false) > 0 AND cardinality(_ids) = _limit THEN
-        RETURN _now;
+    IF _ids <> '{}' THEN
+        _locked := lock_tasks(_ids, false);
+        IF remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) > 0 AND cardinality(_ids) = _limit THEN
+            next_at := _now;
+        END IF;
+        deaths := deaths_among(_locked);
     END IF;
     -- Tasks that expire one after the other are ended together, a second at a time.
-    RETURN (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1);
+    next_at := coalesce(next_at, (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1));
 END $$;
 
 -- Deletes up to _limit rows of each kind that is no longer needed. Returns whether more may be left.
@@ -49,7 +54,8 @@ END $$;
 
 -- One round of upkeep for a consumer of _queues. `needed_in` is the seconds until the next is needed: 0 if work is left,
 -- and NULL if none is in sight. A step that fails is undone and named in `problem`, and the others still run.
-CREATE FUNCTION do_upkeep(_queues text[], _samples boolean DEFAULT false, _is_own boolean DEFAULT true, OUT needed_in float8, OUT problem text)
+CREATE FUNCTION do_upkeep(
+    _queues text[], _samples boolean DEFAULT false, _is_own boolean DEFAULT true, OUT needed_in float8, OUT problem text, OUT deaths text[])
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
@@ -57,18 +63,23 @@ DECLARE
     _now timestamptz := clock();
     _next timestamptz;
     _step text;
+    _expiry record;
 BEGIN
     PERFORM refuse_read_only() WHERE current_setting('transaction_read_only') = 'on';
     FOREACH _step IN ARRAY '{clean-up, expiry, turns, limits, schedules, groups, metrics, samples}'::text[] LOOP
         BEGIN
             _next := least(_next, CASE _step
                 WHEN 'clean-up' THEN CASE WHEN delete_outdated(_queues, _limit) THEN _now END
-                WHEN 'expiry' THEN expire_tasks(_limit)
                 WHEN 'turns' THEN CASE WHEN delete_idle_turns(_queues, _limit) THEN _now END
                 WHEN 'limits' THEN CASE WHEN forget_idle_scopes(_limit) THEN _now END
                 WHEN 'schedules' THEN tick_stored_schedules(_queues)
                 WHEN 'groups' THEN maintain_groups(_limit)
                 WHEN 'metrics' THEN CASE WHEN fold_metrics('2 seconds') THEN _now END END);
+            IF _step = 'expiry' THEN
+                _expiry := expire_tasks(_limit);
+                _next := least(_next, _expiry.next_at);
+                deaths := _expiry.deaths;
+            END IF;
             PERFORM sample_backlogs() WHERE _step = 'samples' AND _samples;
         EXCEPTION
             WHEN lock_not_available OR deadlock_detected THEN _next := least(_next, _now + interval '1 second');

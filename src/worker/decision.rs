@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::event::Ending;
 use super::handler::{Failure, Reason};
-use super::subject::Subject;
 use crate::bounds::storable;
 use crate::broker::{Kind, Queue};
 use crate::error::Result;
+use crate::lease::Subject;
 use crate::lease::{AckTransaction, Claim};
 use crate::settle::{ACK_AFTER_ROLLBACK, Action, PartialSettlement, SettleResult, Settlement};
 use crate::store::Store;

@@ -15,7 +15,7 @@ pub enum Ending {
     Done,
     /// It failed, and will be tried again.
     Retry,
-    /// It failed, and is dead.
+    /// It failed, and is dead. If its last lease ran out, the worker whose claim finds that reports it.
     Dead,
     /// Its handler put it off.
     Snoozed,
@@ -56,7 +56,7 @@ pub enum Event<'a> {
         attempt: u32,
         /// What became of it.
         ending: Ending,
-        /// How long its handler ran.
+        /// How long its handler ran, or zero for a lease that ran out.
         ran_for: Duration,
         /// Why it failed, if it did.
         error: Option<&'a str>,
@@ -108,10 +108,12 @@ pub enum Obstacle {
     KeyedMessages,
     /// The worker serves the keyed queue, and the plain queue of the same name has unfinished tasks.
     PlainTasks,
+    /// Only followers are left, and they wait for a [retry](crate::Group::retry_dead) of a group's dead members.
+    FailedGroup,
 }
 
 impl Obstacle {
-    pub(super) const ALL: [Self; 3] = [Self::Paused, Self::KeyedMessages, Self::PlainTasks];
+    pub(super) const ALL: [Self; 4] = [Self::Paused, Self::KeyedMessages, Self::PlainTasks, Self::FailedGroup];
 }
 
 impl fmt::Display for Obstacle {
@@ -120,6 +122,7 @@ impl fmt::Display for Obstacle {
             Self::Paused => "is paused, so its tasks wait until it is resumed",
             Self::KeyedMessages => "has messages with keys, which only a keyed worker takes",
             Self::PlainTasks => "has tasks without keys, which a keyed worker does not take",
+            Self::FailedGroup => "has followers of a failed group, which wait until its dead members are retried",
         })
     }
 }

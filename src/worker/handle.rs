@@ -124,7 +124,8 @@ impl Worker {
     /// # Errors
     ///
     /// As for [`wait`](Self::wait), or [`InvalidInput`](crate::ErrorKind::InvalidInput) if all that is left in
-    /// a queue is work of the other kind, such as keyed messages for a worker of the plain queue.
+    /// a queue is work of the other kind, such as keyed messages for a worker of the plain queue, or followers that
+    /// wait for the retry of a [failed group](crate::GroupInfo::has_failed).
     pub fn wait_until_empty(&self, timeout: Duration) -> Result<bool> {
         self.shared().wait_until_empty(after(Instant::now(), timeout))
     }

@@ -19,7 +19,6 @@ mod pool;
 mod runner;
 mod snapshot;
 mod state;
-mod subject;
 mod threads;
 
 pub use builder::WorkerBuilder;

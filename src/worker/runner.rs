@@ -10,14 +10,13 @@ use super::decision::Decision;
 use super::event::Obstacle;
 use super::handler::{AnyHandler, AroundHook, BulkFailures, Failure, Form, HandlerCall, catch_panic};
 use super::options::QueueOptions;
-use super::subject::Subject;
 use crate::backoff::Backoff;
 use crate::bounds::storable;
 use crate::broker::{Context, Kind, Queue, Stats};
 use crate::claim::{Demand, Fetch};
 use crate::db::Deadline;
 use crate::error::Result;
-use crate::lease::{Claim, Lease, PollInfo};
+use crate::lease::{Claim, Lease, PollInfo, Subject};
 use crate::settle::Action;
 use crate::store::Store;
 use crate::time::{CENTURY, after};
@@ -63,6 +62,8 @@ impl ClaimRecord {
 #[derive(Default)]
 pub(super) struct Fetched {
     pub claims: Vec<(ClaimRecord, AnyClaim)>,
+    /// The tasks that the claim found with their last lease run out.
+    pub deaths: Vec<Subject>,
     pub hint: PollHint,
     /// The poll data of the first claim.
     pub info: Option<PollInfo>,
@@ -154,7 +155,7 @@ impl<K: Kind, H: AnyHandler<K>> Runner for TypedRunner<K, H> {
             };
             (record, claim as AnyClaim)
         };
-        Ok(Fetched { claims: claims.into_iter().map(erase).collect(), hint, info })
+        Ok(Fetched { claims: claims.into_iter().map(erase).collect(), deaths: fetch.deaths, hint, info })
     }
 
     fn run(&self, claims: &mut Vec<AnyClaim>, around: Option<&AroundHook>, decisions: &mut Vec<Decision>) {

@@ -60,3 +60,23 @@ fn a_wrong_id_is_named_and_a_name_cannot_steer_the_terminal() {
     let id = open(&cli, "--name \x1b[2J");
     assert!(!(cli.ok("group list") + &cli.ok(&format!("group show {id}"))).contains('\x1b'));
 }
+
+#[test]
+fn nothing_hangs_behind_a_failed_group_and_the_follower_reads_the_results() {
+    let cli = Cli::new();
+    let (first, second) = (open(&cli, ""), open(&cli, ""));
+    cli.ok(&format!("enqueue q good bad --max-attempts 1 --group {first}"));
+    cli.ok(&format!("enqueue next bind --after-group {first} --group {second}"));
+    [first, second].iter().for_each(|id| drop(cli.ok(&format!("group close {id}"))));
+    let (follower, waiter) = ("work next --until-empty -- printenv PGWAKE_AFTER_GROUP", format!("group wait {second}"));
+    let waiting = [follower, &waiter].map(|command| start(&mut cli.command(command)));
+    run(&mut cli.worker("--until-empty", r#"echo "$1"; test "$1" = good"#)).exits(3);
+    waiting.into_iter().for_each(|command| drop(command.finish().exits(3).says("failed")));
+    assert_eq!(cli.ok("group list --all").matches("(failed)").count(), 2);
+
+    cli.ok(&format!("group retry {first}"));
+    run(&mut cli.worker("--until-empty", "echo mended")).exits(0);
+    assert_eq!(cli.ok(follower), format!("{first}\n"));
+    assert_eq!(cli.ok(&format!("group results {first}")), "good\nmended\n");
+    cli.ok(&waiter);
+}

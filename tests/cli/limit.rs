@@ -86,3 +86,21 @@ fn stats_and_show_say_what_holds_work_back() {
     cli.ok("limit q --resume");
     assert_eq!(objects(&cli.ok("stats --json"))[0]["held_back"], Value::Null);
 }
+
+#[test]
+fn two_changes_at_the_same_time_both_take_effect() {
+    let cli = Cli::new();
+    let mut holder = cli.db.client();
+    cli.db.execute_in(&mut holder, r#"BEGIN; SELECT pgwake.change_queue('q', '{"concurrency": 5}')"#);
+    cli.db.execute_in(&mut holder, r#"SELECT pgwake.change_scope('q', 'acme', '{"weight": 3}')"#);
+    let commands = ["limit q --rate 20/s", "limit q --tenant acme --concurrency 2"];
+    let changes = commands.map(|command| crate::harness::start(&mut cli.command(command)));
+    let pid: i32 = holder.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
+    let blocked = format!("SELECT count(*) FROM pg_stat_activity WHERE {pid} = ANY (pg_blocking_pids(pid))");
+    crate::support::eventually("both wait for the open change", || cli.db.value::<i64>(&blocked) == 2);
+    holder.batch_execute("COMMIT").unwrap();
+    changes.into_iter().for_each(|change| drop(change.finish().exits(0)));
+    let queue = cli.db.queue();
+    assert_eq!(queue.limits().unwrap(), Limits::new().concurrency(5).rate(20, ms(1000)));
+    assert_eq!(queue.tenant_settings("acme").unwrap().limits(), TenantLimits::new().weight(3).concurrency(2));
+}

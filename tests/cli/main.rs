@@ -7,6 +7,7 @@ mod support;
 
 mod admin;
 mod children;
+mod deaths;
 mod doctor;
 mod enqueue;
 mod group;

@@ -4,7 +4,9 @@
 mod support;
 
 mod bursts;
+mod clock;
 mod control;
+mod deaths;
 mod debounce;
 mod dedup;
 mod details;
@@ -34,6 +36,7 @@ mod pool;
 mod renewal;
 mod repair;
 mod reschedule;
+mod retry;
 #[cfg(feature = "json")]
 mod router;
 mod schema;
@@ -44,5 +47,6 @@ mod stats;
 mod stored_schedules;
 mod task_details;
 mod upgrade;
+mod upkeep;
 mod waking;
 mod worker;

@@ -196,3 +196,12 @@ fn dead_tasks_are_grouped_by_error() {
     let pattern = "SELECT pgwake.error_pattern('no user 0b9f1c2e-77aa-4c1d-9e0f-a1b2c3d4e5f6 at 10.0.0.17')";
     assert_eq!(db.value::<String>(pattern), "no user # at #.#.#.#");
 }
+
+#[test]
+fn an_error_is_found_in_any_case_although_the_server_has_no_locale() {
+    let db = Db::new();
+    db.queue().enqueue("x").unwrap();
+    crate::support::db::fetch(&db.queue()).fail_permanently("Échec (a.b)").unwrap();
+    let found = |text| db.broker.search(&Filter::new().error_contains(text), 9, None).unwrap().tasks().len();
+    assert_eq!(["échec", "ÉCHEC (A.", "echec", "(a.b.)"].map(found), [1, 1, 0, 0]);
+}

@@ -69,7 +69,10 @@ struct Selection {
 
 pub fn retry(args: &RetryArgs, database: &Database, format: Format) -> Result<Exit> {
     if !args.ids.is_empty() {
-        return admin::RETRY.apply(&args.ids, database, format);
+        // A worker may take each message as soon as it is retried, so a key keeps its order only if the oldest goes first.
+        let mut ids = args.ids.clone();
+        ids.sort_unstable();
+        return admin::RETRY.apply(&ids, database, format);
     }
     let selection = &args.selection;
     let request = Request { action: BulkAction::Retry, verb: "retry", participle: "retried", selection, name: None };
@@ -124,9 +127,14 @@ impl Request<'_> {
             .with_context(|| format!("stopped after it had {participle} {}", text::tasks(bulk.count())))?;
         let message = format!("{participle} {} {scope}", text::tasks(count));
         format.confirm(message, &json!({ "queue": queue, "count": count }))?;
+        let skipped = text::tasks(bulk.skipped());
+        ensure!(
+            bulk.skipped() == 0 || action != BulkAction::Retry,
+            "skipped {skipped} that had changed or expired, or whose dedup key, schedule or cancelled group forbids a \
+             retry; `pgwake retry ID` says which"
+        );
         if bulk.skipped() > 0 {
-            let dedup = if action == BulkAction::Retry { ", or whose dedup key is taken" } else { "" };
-            output::say(format!("skipped {} that were locked or had changed{dedup}", text::tasks(bulk.skipped())));
+            output::say(format!("skipped {skipped} that were locked or had changed"));
         }
         Ok(Exit::Success)
     }

@@ -11,7 +11,7 @@ pub enum Exit {
     Success = 0,
     Error = 1,
     Usage = 2,
-    /// The awaited task is dead, or the emptied queue has dead tasks.
+    /// The awaited task is dead, or the emptied queue has dead tasks or followers that wait for their retry.
     Dead = 3,
     /// The awaited task was cancelled.
     Cancelled = 4,

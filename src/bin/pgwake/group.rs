@@ -41,9 +41,11 @@ pub enum Command {
     Close(Id),
     /// Show a group's state and counts
     Show(Id),
-    /// Wait until a group has finished
-    #[command(after_help = "Exit status: 0 every member is done, 1 error or unknown id, 3 a member is dead, \
-        4 the group or a member was cancelled, expired or purged, 5 timed out.")]
+    /// Wait until a group has succeeded or failed
+    #[command(
+        after_help = "Exit status: 0 every member is done, 1 error or unknown id, 3 a member is dead or waits for a group that has one, \
+        4 the group or a member was cancelled, expired or purged, 5 timed out."
+    )]
     Wait {
         #[command(flatten)]
         group: Id,
@@ -57,6 +59,8 @@ pub enum Command {
     Retry(Id),
     /// List a group's dead, cancelled and expired members
     Failures(Id),
+    /// Print the results of a group's done members, in the order of their ids
+    Results(Id),
     /// List the unfinished groups, the newest first
     List {
         /// List the finished ones too
@@ -96,6 +100,18 @@ pub fn run(command: Command, database: &Database, format: Format) -> Result<Exit
         Command::Cancel(Id { id }) => confirm_count("cancelled", id, database.open()?.group(id).cancel()?, format)?,
         Command::Retry(Id { id }) => confirm_count("retried", id, database.open()?.group(id).retry_dead()?, format)?,
         Command::Failures(Id { id }) => failures(&database.open()?.group(id), format)?,
+        Command::Results(Id { id }) => {
+            for (member, result) in database.open()?.group(id).results()? {
+                match format {
+                    Format::Text => output::write(result)?,
+                    Format::Json => {
+                        let mut object = json!({ "id": member.get() });
+                        text::insert_bytes(&mut object, "result", Some(&result));
+                        output::json(&object)?;
+                    }
+                }
+            }
+        }
         Command::List { all } => list(&database.open()?, all, format)?,
     }
     Ok(Exit::Success)
@@ -118,7 +134,7 @@ fn wait(id: GroupId, timeout: Option<Duration>, database: &Database, format: For
     let (group, start) = (broker.group(id), Instant::now());
     let bar = output::progress_bar("[{bar:30}] {human_pos}/{human_len} members finished")?;
     let mut info = read(&group)?;
-    while info.state() != GroupState::Finished {
+    while !info.has_succeeded() && !info.has_failed() {
         bar.set_length(info.members());
         bar.set_position(info.members() - info.unfinished());
         let left = timeout.unwrap_or(Duration::MAX).saturating_sub(start.elapsed());
@@ -129,13 +145,23 @@ fn wait(id: GroupId, timeout: Option<Duration>, database: &Database, format: For
         info = finished.map_or_else(|| read(&group), Ok)?;
     }
     drop(bar);
-    format.confirm(format_args!("group {id} is {}: {}", info.state(), counts(&info)), &object(&info))?;
+    format.confirm(format_args!("group {id} is {}: {}", state(&info), counts(&info)), &object(&info))?;
     Ok(match info.state() {
         GroupState::Finished if info.has_succeeded() => Exit::Success,
         GroupState::Finished if info.dead() > 0 && !info.is_cancelled() => Exit::Dead,
         GroupState::Finished => Exit::Cancelled,
+        _ if info.has_failed() => Exit::Dead,
         _ => Exit::Unfinished,
     })
+}
+
+/// A group that has ended without success must not read as merely finished or closed.
+fn state(info: &GroupInfo) -> String {
+    match (info.is_cancelled(), info.has_failed()) {
+        (true, _) => format!("{} (cancelled)", info.state()),
+        (false, true) => format!("{} (failed)", info.state()),
+        (false, false) => info.state().to_string(),
+    }
 }
 
 fn list(broker: &Broker, all: bool, format: Format) -> Result<()> {
@@ -152,7 +178,7 @@ fn list(broker: &Broker, all: bool, format: Format) -> Result<()> {
     let row = |info: &GroupInfo| {
         [
             info.id().to_string(),
-            info.state().to_string(),
+            state(info),
             time::brief(info.age()),
             text::count(info.members()),
             text::count(info.unfinished()),
@@ -225,7 +251,7 @@ fn sheet(info: &GroupInfo) -> String {
     let fields = [
         ("id", Some(info.id().to_string())),
         ("name", info.name().map(text::line)),
-        ("state", Some(format!("{}{}", info.state(), if info.is_cancelled() { " (cancelled)" } else { "" }))),
+        ("state", Some(state(info))),
         ("members", Some(counts(info))),
         ("followers", Some(format!("{} waiting", text::count(info.followers())))),
         ("opened", Some(format!("{} ({} ago)", time::local(info.created_at()), time::brief(info.age())))),
@@ -241,6 +267,7 @@ fn object(info: &GroupInfo) -> Value {
         "name": info.name(),
         "state": info.state().as_str(),
         "succeeded": (info.state() == GroupState::Finished).then_some(info.has_succeeded()),
+        "has_failed": info.has_failed(),
         "is_cancelled": info.is_cancelled(),
         "members": info.members(),
         "unfinished": info.unfinished(),

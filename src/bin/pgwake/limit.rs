@@ -120,12 +120,12 @@ impl Args {
 
     fn change_queue(&self, queue: &Queue) -> pgwake::Result<()> {
         if self.sets_limits() {
-            let mut limits = if self.clear { Limits::new() } else { queue.limits()? };
+            let mut limits = Limits::new();
             limits = self.concurrency.map_or(limits, |count| limits.concurrency(count));
             limits = self.rate.map_or(limits, |(count, period)| limits.rate(count, period));
             limits = self.tenant_concurrency.map_or(limits, |count| limits.tenant_concurrency(count));
             limits = self.tenant_rate.map_or(limits, |(count, period)| limits.tenant_rate(count, period));
-            queue.set_limits(limits)?;
+            if self.clear { queue.set_limits(limits) } else { queue.change_limits(limits) }?;
         }
         if self.resume {
             queue.end_hold()?;
@@ -135,11 +135,14 @@ impl Args {
 
     fn change_tenant(&self, queue: &Queue, tenant: &str) -> pgwake::Result<()> {
         if self.sets_limits() {
-            let mut limits = if self.clear { TenantLimits::new() } else { queue.tenant_settings(tenant)?.limits() };
+            let mut limits = TenantLimits::new();
             limits = self.weight.map_or(limits, |weight| limits.weight(weight));
             limits = self.concurrency.map_or(limits, |count| limits.concurrency(count));
             limits = self.rate.map_or(limits, |(count, period)| limits.rate(count, period));
-            queue.set_tenant_limits(tenant, limits)?;
+            match self.clear {
+                true => queue.set_tenant_limits(tenant, limits)?,
+                false => queue.change_tenant_limits(tenant, limits)?,
+            }
         }
         if self.pause {
             queue.pause_tenant(tenant)?;

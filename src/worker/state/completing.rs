@@ -90,11 +90,15 @@ impl WorkerState {
         self.offer_capacity(now);
     }
 
-    pub(super) fn count_ending(&mut self, id: QueueId, record: &ClaimRecord, ending: Ending) {
+    pub(super) fn count(&mut self, id: QueueId, ending: Ending) {
         self.counts.add(ending);
         if let Some(queue) = self.queues.get_mut(&id) {
             queue.counts.add(ending);
         }
+    }
+
+    pub(super) fn count_ending(&mut self, id: QueueId, record: &ClaimRecord, ending: Ending) {
+        self.count(id, ending);
         // Another task that may crash the process is allowed only after this one's ack has committed, or the
         // crash could lose that ack.
         self.has_poison_candidate &= !record.poison_candidate;

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use super::{BrokerId, QueueId, WorkerState};
 use crate::error::Result;
 use crate::lease::Stop;
+use crate::lease::Subject;
 use crate::settle::Settlement;
 use crate::task::TaskId;
 use crate::time::after;
 use crate::worker::event::Ending;
 use crate::worker::runner::{AnyClaim, ClaimRecord, Runner, ServedQueue};
-use crate::worker::subject::Subject;
 
 /// While a queue's buffer is longer than this, only every eighth finished task leads to a check for room. One
 /// task more or less cannot change the answer by much, and the check costs more than a fast task.

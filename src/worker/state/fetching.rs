@@ -9,6 +9,7 @@ use crate::claim::{Demand, PoisonPolicy};
 use crate::error::{Error, ErrorKind};
 use crate::time::{CENTURY, after};
 use crate::wake::{Notice, PollHint};
+use crate::worker::event::Ending;
 use crate::worker::policy::Scaler;
 use crate::worker::runner::{Fetched, Runner, ServedQueue};
 
@@ -129,7 +130,8 @@ impl WorkerState {
 
     /// Returns whether the fetcher should tell the other workers that the queue is empty.
     pub fn claim_succeeded(&mut self, order: &ClaimOrder, fetched: Fetched, now: Instant, noise: f64) -> bool {
-        let Fetched { claims, hint, .. } = fetched;
+        let Fetched { claims, deaths, hint, .. } = fetched;
+        deaths.iter().for_each(|_| self.count(order.id, Ending::Dead));
         self.end_claim(order, claims.iter().any(|(record, _)| record.poison_candidate));
         let Some(queue) = self.queues.get_mut(&order.id) else { return false };
         let (found, workers) = (!claims.is_empty(), queue.served.store().similar_workers());

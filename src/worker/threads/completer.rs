@@ -9,6 +9,7 @@ use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
+use crate::lease::Subject;
 use crate::settle::{SettleResult, Settlement};
 use crate::store::Store;
 use crate::thread::spawn;
@@ -17,7 +18,6 @@ use crate::worker::event::Ending;
 use crate::worker::policy::Refused;
 use crate::worker::runner::ServedQueue;
 use crate::worker::state::{BrokerId, CompleterStep, SettleBatch, Unsettled, WorkerState};
-use crate::worker::subject::Subject;
 
 /// The pauses before a settlement whose row was locked is tried again. The lock is usually a claim's, which is
 /// about to commit, and under a concurrency limit the task's slot stays taken meanwhile.

@@ -35,6 +35,9 @@ impl Leftovers {
             if contents.paused && contents.has_own_kind {
                 leftovers.obstacles.push((queue.name.clone(), Obstacle::Paused));
             }
+            if contents.has_stuck_followers && !contents.has_own_kind {
+                leftovers.obstacles.push((queue.name.clone(), Obstacle::FailedGroup));
+            }
             if contents.has_other_kind && !served.contains(&(queue.name.clone(), !queue.keyed)) {
                 let obstacle = if queue.keyed { Obstacle::PlainTasks } else { Obstacle::KeyedMessages };
                 leftovers.obstacles.push((queue.name.clone(), obstacle));
@@ -83,7 +86,7 @@ impl Shared {
 
     fn is_empty(&self) -> Result<bool> {
         let (brokers, counts) = self.read(|state| (state.served_queues(), state.counts()));
-        let mut other_kind = None;
+        let mut blocked = None;
         for (broker, queues) in &brokers {
             let Some(store) = queues.first().map(|queue| queue.store()) else { continue };
             let leftovers = match Leftovers::of(queues, store.deadline_at(Instant::now())) {
@@ -97,13 +100,13 @@ impl Shared {
             if leftovers.unfinished {
                 return Ok(false);
             }
-            other_kind = other_kind.or(leftovers.obstacles.into_iter().next());
+            blocked = blocked.or(leftovers.obstacles.into_iter().next());
         }
         // Brokers are asked in turn, so a handler may meanwhile have enqueued to one that had answered.
         if !self.read(|state| state.is_quiet() && state.counts() == counts) {
             return Ok(false);
         }
-        other_kind.map_or(Ok(true), |(queue, obstacle)| {
+        blocked.map_or(Ok(true), |(queue, obstacle)| {
             Err(Error::invalid(format!("queue {queue:?} is not empty: it {obstacle}")))
         })
     }

@@ -10,10 +10,10 @@ use super::shared::Shared;
 use crate::claim::Demand;
 use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
-use crate::lease::PollInfo;
+use crate::lease::{LAPSED, PollInfo};
 use crate::random::noise;
 use crate::wake::PollHint;
-use crate::worker::event::Event;
+use crate::worker::event::{Ending, Event};
 use crate::worker::policy::Scaler;
 use crate::worker::runner::ServedQueue;
 use crate::worker::state::{BrokerId, ClaimOrder, FetcherStep, QueueId, Waker};
@@ -88,6 +88,9 @@ impl Fetcher {
                 return self.on_error(&error.context(format_args!("claiming from queue {:?}", order.queue.name)));
             }
         };
+        for dead in &fetched.deaths {
+            self.shared.emit_ending(&order.queue.name, dead, Ending::Dead, Duration::ZERO, Some(LAPSED));
+        }
         let (info, count, hint) = (fetched.info, fetched.claims.len(), fetched.hint);
         if let Some(info) = info {
             self.shared.emit(Event::Claimed { queue: &order.queue.name, count, info });

@@ -8,10 +8,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::spare::SpareThreads;
 use crate::error::{Error, ErrorKind};
+use crate::lease::Subject;
 use crate::worker::event::{Ending, Event};
 use crate::worker::handler::AroundHook;
 use crate::worker::state::{BrokerId, Effects, WorkerState};
-use crate::worker::subject::Subject;
 
 /// How long a worker that has run puts up with refused logins. When a password is rotated, the server often has the
 /// new one before the worker's password file does.
@@ -131,7 +131,7 @@ impl Shared {
         lasted.is_some_and(|time| time >= LOGIN_PATIENCE)
     }
 
-    /// Tells the log and the event hook what became of a task. Every ending goes through here.
+    /// Tells the log and the event hook what became of a task that this worker held.
     pub fn report_ending(
         &self,
         queue: &str,
@@ -148,6 +148,11 @@ impl Shared {
             (Ending::Unconfirmed, _) => log::warn!("{task} could not be settled, and may run again"),
             _ => {}
         }
+        self.emit_ending(queue, subject, ending, ran_for, error);
+    }
+
+    /// Tells only the event hook. A death by a lapsed lease has been logged by the claim that found it.
+    pub fn emit_ending(&self, queue: &str, subject: &Subject, ending: Ending, ran_for: Duration, error: Option<&str>) {
         let (id, job_name, tenant, attempt) = (subject.id, subject.job_name(), subject.tenant(), subject.attempt);
         self.emit(Event::Ended { queue, id, job_name, tenant, attempt, ending, ran_for, error });
     }

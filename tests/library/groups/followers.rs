@@ -140,3 +140,24 @@ fn a_cycle_is_refused_until_one_of_its_links_is_cancelled() {
     db.queue().enqueue(link(&c, &b)).unwrap();
     assert_refused(db.queue().enqueue(link(&b, &a)), "cycle");
 }
+
+#[test]
+fn a_link_at_either_end_of_a_chain_does_not_walk_the_chain() {
+    let db = Db::new();
+    db.execute(
+        "CREATE TABLE pgwake.chain AS SELECT n, pgwake.open_group() AS id FROM generate_series(0, 201) n;
+         SELECT pgwake.enqueue('q', 'link', after_group => a.id, group_id => b.id)
+         FROM pgwake.chain a JOIN pgwake.chain b ON b.n = a.n + 1 WHERE a.n BETWEEN 1 AND 199",
+    );
+    for n in [0, 200] {
+        let mut client = begin(&db, "READ COMMITTED");
+        let link = format!(
+            "SELECT pgwake.enqueue('q', 'link', after_group => a.id, group_id => b.id)
+             FROM pgwake.chain a, pgwake.chain b WHERE a.n = {n} AND b.n = {n} + 1"
+        );
+        db.execute_in(&mut client, &link);
+        let read = "SELECT idx_scan + seq_tup_read FROM pg_stat_xact_user_tables WHERE relid = 'pgwake.group_follower'::regclass";
+        let lookups: i64 = client.query_one(&db.sql(read), &[]).unwrap().get(0);
+        assert!((1..10).contains(&lookups), "{lookups} lookups");
+    }
+}

@@ -1,9 +1,11 @@
 //! Groups: fan-out and fan-in.
 
 mod control;
+mod failure;
 mod followers;
 mod members;
 mod races;
+mod results;
 
 use pgwake::postgres::Client;
 use pgwake::{ErrorKind, Group, GroupInfo, NewGroup, NewTask, Queue, Task};

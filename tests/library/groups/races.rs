@@ -231,3 +231,18 @@ fn workers_of_several_brokers_drain_overlapping_groups_and_each_follower_sees_it
     assert_eq!(["work", "group_change", "group_follower"].map(|table| db.count(table)), [0; 3]);
     drop(workers);
 }
+
+#[test]
+fn an_open_transaction_that_has_set_its_constraints_immediate_holds_up_no_other_ack() {
+    let db = Db::new();
+    let group = fan_in(&db, 3);
+    let [before, after, other] = [(); 3].map(|()| fetch(&db.queue()));
+    let mut open = acking(&db, &before);
+    open.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").unwrap();
+    after.ack_in(&mut open).unwrap();
+    open.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").unwrap();
+    other.ack().unwrap();
+    assert_eq!(info(&group).unfinished(), 2);
+    commit(open).unwrap();
+    assert_released_once(&db);
+}

@@ -63,7 +63,7 @@ impl Item {
         matches!(self.phase, Phase::Ready | Phase::Lapsed)
     }
 
-    fn is_spent(&self) -> bool {
+    pub fn is_spent(&self) -> bool {
         self.phase == Phase::Lapsed && self.attempt >= self.max_attempts
     }
 

@@ -337,17 +337,21 @@ impl Waits {
         self.end_waits();
         let can_expire = |id: &i64| self.is_unfinished(*id) && self.phase(*id) != Phase::Running;
         let expiring = Vec::from_iter(self.overdue.iter().copied().filter(can_expire));
+        // A task whose last lease has run out dies, unless it was replaced.
+        let is_spent = |id: &i64| self.run.oracle.items.get(id).is_some_and(Item::is_spent);
+        let spent = Vec::from_iter(expiring.iter().copied().filter(is_spent));
+        self.run.oracle.notice_burials(|id| spent.contains(&id));
         self.cancel(&expiring);
         self.end_waits();
         for &id in &expiring {
             // The broker's own upkeep may have the task locked.
             eventually("the task expires", || {
                 self.run.db.execute_in(&mut self.run.client, "SELECT pgwake.do_upkeep('{q, k}')");
-                self.run.view().iter().any(|row| row.0 == id && row.1 == "cancelled")
+                self.run.view().iter().any(|row| row.0 == id && ["cancelled", "dead"].contains(&&*row.1))
             });
             self.seen.insert("an expiry");
         }
-        self.expired.extend(expiring);
+        self.expired.extend(expiring.into_iter().filter(|id| !spent.contains(id)));
 
         let mut expected = self.run.oracle.view();
         expected.extend(self.held_back.keys().map(|&id| (id, "scheduled".into(), 0)));

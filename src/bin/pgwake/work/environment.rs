@@ -31,6 +31,9 @@ impl Environment {
             ("PGWAKE_KEY", job.key),
             ("PGWAKE_JOB", claim.job_name().unwrap_or_default()),
             ("PGWAKE_TENANT", claim.tenant().unwrap_or_default()),
+            ("PGWAKE_AFTER_GROUP", claim.after_group().map(|id| id.to_string()).unwrap_or_default().as_str()),
+            ("PGWAKE_DEAD_TASK", claim.dead_task().map(|id| id.to_string()).unwrap_or_default().as_str()),
+            ("PGWAKE_DEAD_ERROR", claim.dead_error().unwrap_or_default()),
             ("PGWAKE_HEADERS", Value::from_iter(claim.headers()).to_string().as_str()),
         ]);
         self.inherited_headers.iter().for_each(|name| _ = command.env_remove(name));

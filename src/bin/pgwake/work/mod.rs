@@ -42,7 +42,8 @@ use crate::{known, parse, text};
 #[derive(clap::Args)]
 #[command(after_help = "\
 The command gets the payload on standard input, and PGWAKE_TASK_ID, PGWAKE_ATTEMPT, PGWAKE_QUEUE, PGWAKE_KEY, \
-PGWAKE_JOB, PGWAKE_TENANT and PGWAKE_HEADER_* in its environment. Exit status 0 means done; anything else fails the attempt.")]
+PGWAKE_JOB, PGWAKE_TENANT, PGWAKE_AFTER_GROUP, PGWAKE_DEAD_TASK, PGWAKE_DEAD_ERROR and PGWAKE_HEADER_* in its \
+environment. Exit status 0 means done; anything else fails the attempt.")]
 pub struct Args {
     /// The queues, which share the jobs evenly
     #[arg(value_name = "QUEUE", required = true, value_parser = parse::name)]
@@ -81,8 +82,8 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
         }
         runner.summarize(&last, &[], "")?;
         Ok(match emptied? {
-            Some(queues) => judge(runner, &queues),
-            None if runner.has_halted() => judge(runner, &runner.describe_queues()?),
+            Some(queues) => judge(runner, &queues)?,
+            None if runner.has_halted() => judge(runner, &runner.describe_queues()?)?,
             None if until_empty => Exit::Unfinished,
             None => Exit::Success,
         })
@@ -92,7 +93,7 @@ pub fn run(args: Args, database: &Database, format: Format) -> Result<Exit> {
 /// Waits until no task is left that this worker could run, and describes the queues then. Returns `None` if the
 /// worker stops first.
 fn await_empty(runner: &Runner, worker: &Worker) -> Result<Option<Vec<QueueInfo>>> {
-    // The worker answers with this error when only work of the other kind is left, which `judge` reports.
+    // The worker answers with this error when it can run none of the work that is left, which `judge` reports.
     let is_out_of_work = |timeout| match worker.wait_until_empty(timeout) {
         Err(error) if error.kind() == pgwake::ErrorKind::InvalidInput => {
             worker.wait(Duration::ZERO).map(|stopping| !stopping)
@@ -101,7 +102,7 @@ fn await_empty(runner: &Runner, worker: &Worker) -> Result<Option<Vec<QueueInfo>
     };
     while is_out_of_work(Duration::MAX)? {
         let queues = runner.describe_queues()?;
-        // Unfinished tasks are of the other kind, unless they have only just arrived.
+        // Unfinished tasks are of the other kind or follow a failed group, unless they have only just arrived.
         if queues.iter().all(|queue| progress::unfinished(queue) == 0) || is_out_of_work(Duration::ZERO)? {
             return Ok(Some(queues));
         }
@@ -110,7 +111,7 @@ fn await_empty(runner: &Runner, worker: &Worker) -> Result<Option<Vec<QueueInfo>
 }
 
 /// A batch has succeeded if none of its tasks is unfinished or dead, whichever worker ran them.
-fn judge(runner: &Runner, queues: &[QueueInfo]) -> Exit {
+fn judge(runner: &Runner, queues: &[QueueInfo]) -> Result<Exit> {
     let mut exit = Exit::Success;
     for queue in queues.iter().filter(|queue| queue.dead() > 0) {
         let (name, dead) = (queue.name(), text::tasks(queue.dead()));
@@ -120,6 +121,12 @@ fn judge(runner: &Runner, queues: &[QueueInfo]) -> Exit {
     }
     for queue in queues.iter().filter(|queue| progress::unfinished(queue) > 0) {
         let (name, left) = (queue.name(), text::tasks(progress::unfinished(queue)));
+        // The worker has run out of work, so tasks of its own kind can only be followers that wait for a retry.
+        if !runner.has_halted() && has_own_kind(runner, name)? {
+            runner.printer.say(format_args!("queue {name:?} has {left} left, behind a failed group"));
+            exit = Exit::Dead;
+            continue;
+        }
         let reason = match (runner.has_halted(), runner.keyed) {
             (true, _) => "",
             (false, true) => ", for a worker without --keyed",
@@ -128,5 +135,12 @@ fn judge(runner: &Runner, queues: &[QueueInfo]) -> Exit {
         runner.printer.say(format_args!("queue {name:?} has {left} left{reason}"));
         exit = Exit::Unfinished;
     }
-    exit
+    Ok(exit)
+}
+
+fn has_own_kind(runner: &Runner, queue: &str) -> pgwake::Result<bool> {
+    match runner.keyed {
+        true => runner.broker.keyed_queue(queue)?.has_unfinished(),
+        false => runner.broker.queue(queue)?.has_unfinished(),
+    }
 }

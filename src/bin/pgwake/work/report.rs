@@ -17,6 +17,9 @@ impl Runner {
             // The library has just logged the obstacle, in words that name no command.
             return self.printer.say(match obstacle {
                 Obstacle::Paused => format!("`{}` resumes it", self.hints.resume(queue)),
+                Obstacle::FailedGroup => {
+                    "`pgwake group list --all` shows the group, and `pgwake group retry ID` retries it".into()
+                }
                 _ => format!("they need a worker {} --keyed", if self.keyed { "without" } else { "with" }),
             });
         }

@@ -162,10 +162,9 @@ impl Runner {
     /// Stores `--rate` with each queue, so that it holds for all workers together. Other limits stay as they are.
     fn apply_rate(&self) -> pgwake::Result<()> {
         let Some((count, period)) = self.options.rate else { return Ok(()) };
-        self.queues.iter().try_for_each(|name| {
-            let queue = self.broker.queue(name)?;
-            queue.set_limits(queue.limits()?.rate(count, period))
-        })
+        self.queues
+            .iter()
+            .try_for_each(|name| self.broker.queue(name)?.change_limits(pgwake::Limits::new().rate(count, period)))
     }
 
     pub fn configure<K: Kind>(&self, queue: Queue<K>) -> Queue<K> {

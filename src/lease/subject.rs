@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::claim::Claim;
 use crate::broker::Kind;
-use crate::lease::Claim;
 use crate::task::{Details, TaskId};
 
 /// What a worker remembers of a task for its reports, after the handler has consumed the claim.
