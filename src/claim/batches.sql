@@ -1,10 +1,5 @@
 -- The steps of a claim that only keyed queues need. lease/keys.sql explains parking and the keys' locks.
 
--- Whether a message may share a batch. A neighbour's failure then costs it one attempt at most, and never its last.
-CREATE FUNCTION can_batch(_attempt integer, _max_attempts integer) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN _attempt = 0 AND _max_attempts > 1;
-
 -- Locks the keys of the round's candidates. Keys that others have locked are left out for the rest of the claim.
 CREATE FUNCTION open_keys(_claim claim_state) RETURNS claim_state
 LANGUAGE plpgsql AS $$

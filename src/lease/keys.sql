@@ -14,6 +14,11 @@
 CREATE FUNCTION in_line() RETURNS timestamptz LANGUAGE sql IMMUTABLE RETURN timestamptz '1970-01-01 00:00+00';
 CREATE FUNCTION handed_back(_order_id bigint) RETURNS bigint LANGUAGE sql IMMUTABLE RETURN _order_id - (1::bigint << 62);
 
+-- Whether a message may share a batch. A neighbour's failure then costs it one attempt at most, and never its last.
+CREATE FUNCTION can_batch(_attempt integer, _max_attempts integer) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _attempt = 0 AND _max_attempts > 1;
+
 -- Up to _count of the first messages in line and as many timers. ORDER BY at, order_id gives the key's order.
 CREATE FUNCTION key_front(_queue text, _key text, _count integer, _now timestamptz)
 RETURNS TABLE (id bigint, at timestamptz, order_id bigint, is_due boolean, attempt integer, max_attempts integer,
@@ -25,7 +30,11 @@ LANGUAGE sql STABLE AS $$
                 ELSE least(_now, max(due_at) FILTER (WHERE order_id > 0) OVER (ORDER BY order_id ROWS UNBOUNDED PRECEDING)) END,
            order_id, is_due(scan_at, due_at, is_timer, _now), attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
     FROM (SELECT * FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
-          ORDER BY order_id LIMIT _count) line
+          -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
+          ORDER BY order_id LIMIT CASE WHEN _count > 1 AND (
+              SELECT can_batch(attempt, max_attempts) FROM work
+              WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
+              ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
     UNION ALL
     (SELECT id, order_at, order_id, order_at <= _now, attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
      FROM work WHERE queue = _queue AND key = _key AND order_at > in_line() AND order_at < 'infinity' AND NOT has_expired(start_by, _now)
