@@ -36,8 +36,8 @@ const DISK_FULL: &str = "the disk is full; free at least 100 MB, or choose a dir
 fn out_of_reach() -> Error {
     Error::invalid(
         "it is running, but its socket is out of reach: the temporary directory was cleaned, or the server belongs to \
-         another container or to a hard-linked copy; let the commands that are using it end, or interrupt them, and \
-         then try again",
+         an older pgwake, another container or a hard-linked copy; let the commands that are using it end, or interrupt \
+         them, and then try again",
     )
 }
 

@@ -165,9 +165,14 @@ impl Run {
         let session = &self.0;
         // An empty list says nothing about the work of an earlier one. It may only mean that its source failed.
         let forgets = !session.options.is_kept && (*session.lines.lock() > 0 || !session.is_resumed);
-        if forgets && !session.forget()? {
+        let mut is_forgotten = forgets && session.forget()?;
+        if forgets && !is_forgotten {
             session.in_steps("SELECT pgwake.spend_inputs($1, $2, $3)", &[])?;
-        } else if forgets && let Err(error) = session.clear_away() {
+            // Processes that end together each see the other at work, so each asks again once it has left.
+            session.leave();
+            is_forgotten = session.forget_if_alone()?;
+        }
+        if is_forgotten && let Err(error) = session.clear_away() {
             log::debug!("the forgotten run's rows stay until a run is opened: {error}");
         }
         self.leave();
@@ -308,6 +313,10 @@ impl Session {
     /// Returns `false`, and forgets nothing, if other processes are working on the run.
     fn forget(&self) -> Result<bool> {
         self.end_expired(&self.heartbeat()?.0)?;
+        self.forget_if_alone()
+    }
+
+    fn forget_if_alone(&self) -> Result<bool> {
         let forgot = query(self.store(), "SELECT pgwake.forget_run($1, $2)", vec![int8(self.run), int8(self.id)])?;
         let is_forgotten = value(&forgot)? == Some(true);
         *self.has_left.lock() |= is_forgotten;

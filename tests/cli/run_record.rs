@@ -229,3 +229,29 @@ fn a_run_of_release_0_2_0_resumes_unless_it_had_succeeded() {
         assert_eq!(ran(&cli), expected);
     }
 }
+
+#[test]
+fn a_directory_that_the_jobs_write_to_does_not_make_them_run_again() {
+    let cli = Cli::new();
+    std::fs::create_dir(cli.path("out")).unwrap();
+    for expected in ["a b", ""] {
+        let script = r#"echo "$1" >> ran; sleep 0.02; touch "$2/$1""#;
+        run(&mut cli.runner("a,out\nb,out\n", "-j 1 --name n --colsep ,", script)).exits(0);
+        assert_eq!(ran(&cli), expected);
+    }
+}
+
+#[test]
+fn a_run_that_has_printed_a_failure_does_not_end_with_0_when_an_operator_retries_it() {
+    let cli = Cli::new();
+    let command =
+        || cli.runner("bad\nslow\n", "-j 1 -k --name n", &format!(r#"[ "$1" != slow ] || {{ {GATE}; }}; {JOB}"#));
+    let running = start(&mut command());
+    crate::support::eventually("the failure is recorded", || cli.db.count("tasks WHERE state = 'dead'") == 1);
+    running.await_output("out bad");
+    cli.write("fixed", "");
+    cli.ok("retry --queue run-n");
+    cli.write("go", "");
+    running.finish().exits(5);
+    assert_eq!(run(&mut command()).exits(0).stdout, "out bad\nout slow\n");
+}

@@ -5,7 +5,7 @@
 //! an uninterrupted one would, and a kill loses nothing that was waiting for its turn.
 
 use std::collections::VecDeque;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +45,7 @@ pub struct Delivery {
 struct Printed {
     done: NumberSet,
     failed: NumberSet,
+    has_failures_output: bool,
 }
 
 impl Printed {
@@ -122,9 +123,18 @@ impl Delivery {
 
     /// Prints the output of a job that has ended here, unless this process has printed some for its input. Returns
     /// where it went, if it got there.
-    pub fn print_once(&self, runner: &Runner, job: Ended<'_>, streams: Streams) -> Result<Option<Shown>> {
+    pub fn print_once(&self, runner: &Runner, job: Ended<'_>, mut streams: Streams) -> Result<Option<Shown>> {
+        for (_, content) in streams.iter_mut().filter(|(stream, _)| matches!(stream, Stream::Out)) {
+            self.printed.lock().has_failures_output |=
+                job.state == InputState::Failed && content.seek(SeekFrom::End(0))? > 0;
+        }
         let is_first = self.printed.lock().of(job.state).insert(job.number);
         Ok((is_first && print(runner, job.input, streams)?).then(|| self.destination.mark()))
+    }
+
+    /// Whether standard output has something that a failed job wrote.
+    pub fn has_printed_a_failure(&self) -> bool {
+        self.printed.lock().has_failures_output
     }
 
     fn advance(&self, cursor: &mut Cursor, runner: &Runner, at_gap: AtGap) -> Result<()> {
@@ -206,7 +216,7 @@ fn download(result: &JobResult) -> Result<[SpooledTempFile; 2]> {
 pub fn print(runner: &Runner, input: &[u8], streams: Streams) -> Result<bool> {
     let mut parts = Vec::<Part>::new();
     for (stream, mut content) in streams {
-        if content.seek(std::io::SeekFrom::End(0))? > 0 {
+        if content.seek(SeekFrom::End(0))? > 0 {
             content.rewind()?;
             let content = if runner.options.tag {
                 tagged(content, &runner.template.columns.label(input)).context(CANNOT_SPOOL)?

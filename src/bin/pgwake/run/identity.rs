@@ -60,9 +60,10 @@ fn layout(columns: Columns) -> Option<&'static [u8]> {
 ///
 /// It leaves out the inode and its time of change, or copying or restoring a project would make every job run again.
 pub fn stamp(input: &[u8], columns: Columns) -> Option<i64> {
-    let files =
-        columns.decode(input).into_iter().filter_map(|cell| std::fs::metadata(OsStr::from_bytes(&cell.value)).ok());
-    let facts = files.filter(|file| file.is_file() || file.is_dir()).flat_map(|file| {
+    let cells = columns.decode(input);
+    let files = cells.iter().filter_map(|cell| std::fs::metadata(OsStr::from_bytes(&cell.value)).ok());
+    // Beside other values, a directory is mostly where the jobs write, so each job would make the earlier ones run again.
+    let facts = files.filter(|file| file.is_file() || (file.is_dir() && cells.len() == 1)).flat_map(|file| {
         let size = if file.is_dir() { 0 } else { file.len().cast_signed() };
         [size, file.mtime(), file.mtime_nsec()].map(i64::to_be_bytes)
     });

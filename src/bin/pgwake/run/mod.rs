@@ -148,7 +148,11 @@ impl Args {
 }
 
 fn open(broker: &Broker, options: RunOptions) -> Result<Option<Run>> {
+    let joins = options.role == Role::Join;
     Run::open(broker, options).map_err(|error| match error.kind() {
+        ErrorKind::InvalidInput if joins => {
+            anyhow!("{error}, which `pgwake runs` shows; repeat it whole, with any ::: lists and table options")
+        }
         ErrorKind::InvalidInput => {
             anyhow!("{error}, which `pgwake runs` shows; use another --name, or start over with --fresh")
         }

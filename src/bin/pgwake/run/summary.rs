@@ -62,6 +62,10 @@ pub fn conclude(handler: &Handler, last: &Snapshot, is_complete: bool) -> Result
     if progress.failed > 0 {
         return Ok(Exit::Dead);
     }
+    if delivery.has_printed_a_failure() {
+        runner.printer.say("every job is done, but the output above includes that of a failure which was then retried");
+        return Ok(unfinished(runner));
+    }
     // In either case output may be missing, which only a run that is remembered can print again.
     if runner.control.has_failed() || runner.control.phase() >= Phase::Overdue {
         return Ok(unfinished(runner));

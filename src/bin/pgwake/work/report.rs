@@ -16,7 +16,7 @@ impl Runner {
         if let Event::Blocked { queue, obstacle, .. } = event {
             // The library has just logged the obstacle, in words that name no command.
             return self.printer.say(match obstacle {
-                Obstacle::Paused => format!("`{}` resumes it", self.hints.resume(queue)),
+                Obstacle::Paused => format!("the queue is paused; `{}` resumes it", self.hints.resume(queue)),
                 Obstacle::FailedGroup => {
                     "`pgwake group list --all` shows the group, and `pgwake group retry ID` retries it".into()
                 }
