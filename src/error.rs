@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Payload,
     /// The caller's own closure failed. [`source`](StdError::source) is its error.
     Callback,
+    /// A step waits, so the handler must return. It will run again from the top, and no attempt is spent.
+    Suspended,
 }
 
 /// Any failure of this crate. Its text says what was being done and why that failed.
@@ -91,6 +93,10 @@ impl Error {
 
     pub(crate) fn locked() -> Self {
         Self::new(ErrorKind::Conflict, "an open transaction has the task locked")
+    }
+
+    pub(crate) fn suspended() -> Self {
+        Self::new(ErrorKind::Suspended, "the task is suspended at a step, and will run again from the top")
     }
 
     pub(crate) fn closed() -> Self {

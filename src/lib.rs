@@ -40,6 +40,7 @@
 //! | use your own connection, of Diesel or any other driver | [`Executor`], [`Transactional`], [`EnqueueStatement`] |
 //! | handle many tasks in one call | [`BulkHandler`], [`BulkFailures`] |
 //! | wait for a result | [`Broker::wait`], [`Outcome`] |
+//! | survive crashes, sleep for days, wait for a webhook | [`Task::step_bytes`] and the other steps, [`Broker::resolve`], [`GroupOutcome`], [`StepInfo`] |
 //! | run a task after others | [`NewGroup`], [`Group`], [`GroupInfo`] |
 //! | debounce or move a task | [`OnDuplicate`], [`Reschedule`] |
 //! | enqueue periodically | [`Schedule`], [`Periodic`], [`MissedTicks`], [`ScheduleInfo`] |
@@ -122,6 +123,7 @@ pub mod runs;
 mod schedule;
 mod schema;
 mod settle;
+mod steps;
 mod store;
 mod task;
 mod testing;
@@ -152,6 +154,7 @@ pub use local::LocalServer;
 pub use metrics::{Histogram, JobMetrics, Series, SeriesPoint, TaskCounts, WorkerInfo};
 pub use schedule::{MissedTicks, Periodic, Schedule, ScheduleInfo};
 pub use schema::Health;
+pub use steps::{GroupOutcome, MAX_STEP_BYTES, MAX_STEPS, StepInfo, StepKind};
 pub use task::{
     Enqueued, Envelope, Failed, GroupId, MAX_HEADER_BYTES, MAX_HEADERS, Message, NewTask, OnDuplicate, Progress, State,
     TaskId,
@@ -180,6 +183,7 @@ pub use {crossbeam_channel, postgres};
 #[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/operations.md")]
 #[doc = include_str!("../docs/schedules.md")]
+#[doc = include_str!("../docs/steps.md")]
 #[doc = include_str!("../docs/timing.md")]
 #[doc = include_str!("../docs/recipes.md")]
 #[cfg_attr(feature = "diesel", doc = include_str!("../docs/drivers.md"))]

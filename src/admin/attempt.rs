@@ -57,6 +57,12 @@ pub enum WaitReason {
     Retry,
     /// It waits for a group to finish.
     Group(GroupId),
+    /// It is suspended until a step's sleep ends.
+    Sleep,
+    /// It is suspended until a promise is resolved or the wait times out. [`Broker::steps`](crate::Broker::steps) names it.
+    Promise,
+    /// It is suspended until a task or group that it started has ended.
+    Child,
     /// It replaces a task that is still running.
     Predecessor,
     /// It is behind this message, which is the first of its key.
@@ -79,7 +85,8 @@ impl WaitReason {
         let id = waits_for.unwrap_or_default();
         let with_id = [Self::Group(id.into()), Self::Key(id.into())];
         let others = [Self::Delay, Self::Retry, Self::Predecessor, Self::Paused, Self::Limit, Self::Expired];
-        with_id.into_iter().chain(others).chain([Self::NoWorker, Self::Backlog]).find(|reason| reason.as_str() == name)
+        let rest = [Self::NoWorker, Self::Backlog, Self::Sleep, Self::Promise, Self::Child];
+        with_id.into_iter().chain(others).chain(rest).find(|reason| reason.as_str() == name)
     }
 
     /// A short name for programs, such as `no_worker`.
@@ -88,6 +95,9 @@ impl WaitReason {
             Self::Delay => "delay",
             Self::Retry => "retry",
             Self::Group(_) => "group",
+            Self::Sleep => "sleep",
+            Self::Promise => "promise",
+            Self::Child => "child",
             Self::Predecessor => "predecessor",
             Self::Key(_) => "key",
             Self::Paused => "paused",
@@ -105,6 +115,9 @@ impl fmt::Display for WaitReason {
             Self::Delay => f.write_str("its delay has not ended"),
             Self::Retry => f.write_str("it failed, and waits for its next attempt"),
             Self::Group(id) => write!(f, "it waits for group {id} to finish"),
+            Self::Sleep => f.write_str("it sleeps at a step"),
+            Self::Promise => f.write_str("it waits for a promise"),
+            Self::Child => f.write_str("it waits for a task or group that it started"),
             Self::Predecessor => f.write_str("it replaces a task that is still running"),
             Self::Key(id) => write!(f, "it is behind message {id} of the same key"),
             Self::Paused => f.write_str("its queue is paused"),

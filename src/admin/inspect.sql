@@ -9,7 +9,8 @@ DECLARE
 BEGIN
     SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
                 WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
-                WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled' THEN CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END
+                WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
+                    THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
                 WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
                 WHEN first <> _id THEN 'key' END,
            CASE WHEN scan_at = 'infinity' THEN (options ->> 'after_group')::bigint ELSE first END

@@ -107,6 +107,7 @@ BEGIN
         -- The task goes on waiting for its group or its predecessor, and the new time applies after that.
         UPDATE work SET due_at = _due_at, is_timer = _due_at > _now WHERE id = _id AND _due_at IS NOT NULL;
     ELSE
+        PERFORM reschedule_steps(_id, _due_at);
         -- A task that is due already keeps its place when it is made due now.
         PERFORM requeue_tasks(ARRAY[_id], ARRAY[CASE WHEN _due_at > _now OR NOT _task.is_due THEN _due_at END]);
     END IF;

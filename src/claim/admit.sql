@@ -136,7 +136,7 @@ BEGIN
                    ('expires_in', date_part('epoch', start_by - _now)::text), ('group', group_id::text),
                    ('after_group', options ->> 'after_group'), ('dead_task', options ->> 'dead_task'),
                    ('dead_error', options ->> 'dead_error'), ('progress_count', trail ->> 'progress_count'),
-                   ('progress_note', trail ->> 'progress_note')
+                   ('progress_note', trail ->> 'progress_note'), ('steps', trail ->> 'steps'), ('origin', trail ->> 'origin')
             UNION ALL
             SELECT 'header ' || h.key, h.value FROM jsonb_each_text(options -> 'headers') h) d (name, value)
         WHERE id = ANY (_ids) AND d.value IS NOT NULL);

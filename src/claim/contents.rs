@@ -42,7 +42,8 @@ impl Store {
         self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
             let sql = "SELECT pg_catalog.count(pgwake.reschedule_task(id, 0, NULL, NULL)) FROM ( \
                            SELECT id FROM pgwake.tasks WHERE queue = $1 AND (key IS NOT NULL) = $2 AND state = 'scheduled' \
-                           AND due_at > pgwake.clock() AND due_at < 'infinity' ORDER BY due_at, id) delayed";
+                           AND due_at > pgwake.clock() AND due_at < 'infinity' \
+                           AND (pgwake.suspended_for(id) <> 'sleep') IS NOT TRUE ORDER BY due_at, id) delayed";
             let row = schema.query_one(connection, sql, &[(&queue, Type::TEXT), (&keyed, Type::BOOL)])?;
             column(&row, 0).map(i64::unsigned_abs)
         }))

@@ -146,6 +146,7 @@ impl<K: Kind> Claim<K> {
             info,
             poison_candidate,
             staged: Mutex::default(),
+            journal: Default::default(),
         }
     }
 }

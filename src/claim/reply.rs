@@ -37,11 +37,12 @@ pub(super) fn claims_from(row: &Row, token: i64, sent: Instant) -> Result<Vec<Cl
 
     let tasks = array::<i64>(row, "ids")?.zip(array::<SystemTime>(row, "due_ats")?).map(|(id, due_at)| {
         let Unusual { retries, age, details } = unusual.remove(&id).unwrap_or_default();
+        let span = Duration::from_micros(age.unsigned_abs());
         let message = Message {
             id: id.into(),
             attempt: retries + 1,
             max_attempts: max_attempts.next().unwrap_or_default().unsigned_abs(),
-            created_at: due_at.checked_sub(age).unwrap_or(due_at),
+            created_at: if age < 0 { due_at.checked_add(span) } else { due_at.checked_sub(span) }.unwrap_or(due_at),
             payload: Payload(payloads.next().unwrap_or_default()),
             details: Details { job: jobs.next().flatten(), tenant: tenants.next().flatten(), ..details }.boxed(),
         };
@@ -77,8 +78,8 @@ pub(super) fn claims_from(row: &Row, token: i64, sent: Instant) -> Result<Vec<Cl
 #[derive(Default)]
 struct Unusual {
     retries: u32,
-    /// The time from the task's enqueue to its due time.
-    age: Duration,
+    /// The microseconds from the task's enqueue to its due time. They are exact, because the keys of steps depend on them.
+    age: i64,
     details: Details,
 }
 
@@ -92,7 +93,9 @@ fn unusual_from(row: &Row, sent: Instant) -> Result<HashMap<i64, Unusual>> {
         let Some((_, Unusual { retries, age, details })) = tasks.last_mut() else { continue };
         match name {
             "attempt" => *retries = number::<u32>(value)?.saturating_sub(1),
-            "age" => *age = from_seconds(number(value)?),
+            "age" => *age = (number::<f64>(value)? * 1e6).round() as i64,
+            "steps" => details.has_steps = true,
+            "origin" => details.origin = Some(number(value)?),
             "expires_in" => details.expires_at = Some(after(sent, from_seconds(number(value)?))),
             "group" => details.group = Some(GroupId::from(number::<i64>(value)?)),
             "after_group" => details.after_group = Some(GroupId::from(number::<i64>(value)?)),

@@ -60,9 +60,11 @@ BEGIN
     END IF;
 
     _due_at := least(_task.due_at, _target.created_at + bounded((_task.options ->> 'max_delay')::float8));
+    -- The new payload starts from the top, and `origin` gives its steps keys that the old payload's did not have.
+    PERFORM forget_steps(_target.id) WHERE _target.id = _holder_id AND _holder.trail ? 'steps';
     UPDATE work
     SET payload = _task.payload, priority = _task.priority, max_attempts = _task.max_attempts, start_by = _task.start_by,
-        options = _task.options, trail = NULL, attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
+        options = _task.options, trail = jsonb_build_object('origin', _task.id), attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
     WHERE id = _target.id;
     IF _target.scan_at < 'infinity' THEN
         -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that

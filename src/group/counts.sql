@@ -123,7 +123,7 @@ BEGIN
       AND (slot = 0 OR unfinished <> _share OR finished_at IS DISTINCT FROM _finished_at OR _change.cancels);
 
     IF _finished_at IS NOT NULL THEN
-        PERFORM notify('group:' || _id) WHERE _was_finished_at IS NULL;
+        PERFORM notify('group:' || _id), end_child_group(_id) WHERE _was_finished_at IS NULL;
         IF NOT release_followers(_id) THEN
             UPDATE group_counter SET upkeep_at = clock() + interval '1 second' WHERE group_id = _id AND slot = 0;
             PERFORM notify('maintenance') WHERE _was_finished_at IS NULL;

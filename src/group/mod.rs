@@ -9,6 +9,7 @@ mod statement;
 pub use handle::Group;
 pub use info::{GroupInfo, GroupState};
 pub use new_group::NewGroup;
+pub(crate) use statement::create_statement;
 
 use crate::error::Error;
 

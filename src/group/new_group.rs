@@ -63,7 +63,7 @@ impl NewGroup {
         self
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.name.as_ref().map_or(Ok(()), |name| check_name("name", name, MAX_NAME_BYTES))?;
         self.keep.map_or(Ok(()), |keep| check_span("keep", keep))?;
         if let Some(other) = self.members.iter().find_map(|member| member.task.options().group) {
@@ -77,7 +77,7 @@ impl NewGroup {
 
     /// The group's tasks, of which the first carries the group's record. So any statement that enqueues
     /// them also creates the group. The record is returned too, for a group that has no task.
-    pub(super) fn into_tasks(self, id: GroupId, is_closed: bool) -> (GroupRecord, Vec<Envelope>) {
+    pub(crate) fn into_tasks(self, id: GroupId, is_closed: bool) -> (GroupRecord, Vec<Envelope>) {
         let record = GroupRecord { id, name: self.name, keep: self.keep, is_closed };
         let members = self.members.into_iter().map(|member| Envelope { task: member.task.group(id), ..member });
         let followers = self.followers.into_iter().map(|task| Envelope { task: task.task.after_group(id), ..task });

@@ -77,7 +77,7 @@ fn group_from(row: &Row) -> Result<GroupInfo> {
     })
 }
 
-fn create_statement<'a>(params: &mut Params<'a>, record: &'a GroupRecord) -> String {
+pub(crate) fn create_statement<'a>(params: &mut Params<'a>, record: &'a GroupRecord) -> String {
     let (id, name) = (params.add(record.id.get(), Type::INT8), params.add(&record.name, Type::TEXT));
     let keep = params.add(record.keep.map(to_seconds), Type::FLOAT8);
     format!("SELECT pgwake.create_group({id}, {name}, {keep}, {})", record.is_closed)

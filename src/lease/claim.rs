@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::journal::Journal;
 use super::poll_info::PollInfo;
 use super::receipt::Receipt;
 use super::state::{Lease, Stop};
@@ -29,6 +30,7 @@ pub struct Claim<K: Kind> {
     pub(crate) info: PollInfo,
     pub(crate) poison_candidate: bool,
     pub(crate) staged: Mutex<Staged>,
+    pub(crate) journal: Journal,
 }
 
 /// One task of a [`Queue`], held under a lease. See [`Claim`] for all of its methods.
@@ -101,8 +103,10 @@ impl Claim<Keyed> {
 
 impl<K: Kind> Claim<K> {
     /// Which attempt this is, from 1. All messages of a batch are on the same one.
+    ///
+    /// Attempts count failures in a row, so this is 1 again once a [step](Task::step_bytes) has been stored.
     pub fn attempt(&self) -> u32 {
-        self.messages.first().map_or(1, Message::attempt)
+        self.messages.first().filter(|_| !self.journal.has_advanced()).map_or(1, Message::attempt)
     }
 
     /// How it came to be fetched.
@@ -189,6 +193,7 @@ impl<K: Kind> Claim<K> {
     }
 
     pub(crate) fn check_unacked(&self) -> Result<()> {
+        self.journal.check_outside_step()?;
         match self.lease.is_maybe_acked() {
             true => Err(Error::invalid("the task may already be acked, so it takes no result or follow-up")),
             false => Ok(()),

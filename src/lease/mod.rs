@@ -3,6 +3,7 @@
 mod claim;
 mod deaths;
 mod details;
+mod journal;
 #[cfg(feature = "json")]
 mod json;
 mod place;
@@ -17,6 +18,7 @@ mod subject;
 pub(crate) use claim::{AckTransaction, Handled, Staged};
 pub use claim::{Batch, Claim, Task};
 pub(crate) use deaths::{LAPSED, log_deaths};
+pub(crate) use journal::{Entries, StoredStep};
 pub(crate) use place::Place;
 pub use poll_info::PollInfo;
 pub use receipt::Receipt;

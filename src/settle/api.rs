@@ -31,6 +31,9 @@ impl<K: Kind> Claim<K> {
 
     /// Acks within the deadline that `deadline` gives, so that the acks of one call can share it.
     pub(crate) fn ack_by(self, deadline: impl Fn(&Store) -> Deadline<'static>) -> Result<()> {
+        if self.journal.is_suspended() {
+            return self.release(Duration::ZERO).and(Err(Error::suspended().context("acking")));
+        }
         match self.ack_transaction_state() {
             Some(AckTransaction::Committed) => return Ok(()),
             Some(AckTransaction::Failed) => return Err(Error::invalid(ACK_AFTER_ROLLBACK)),
@@ -99,6 +102,10 @@ impl<K: Kind> Claim<K> {
     }
 
     pub(super) fn send_ack_in<D>(&self, client: &mut impl Executor<D>) -> Result<()> {
+        if self.journal.is_suspended() {
+            return Err(Error::suspended().context("acking"));
+        }
+        self.journal.check_outside_step()?;
         let Staged { result, follow_ups, .. } = self.staged.lock().clone();
         let ack = self.lease.settlement(Action::Ack { result });
         self.apply("acking", SettleResult::Done, |store| {
@@ -160,6 +167,7 @@ impl<K: Kind> Claim<K> {
 
     /// Fails or releases the claim, except for the messages that were marked as handled.
     fn send(&self, store: &Store, action: Action) -> Result<SettleResult> {
+        let action = if self.journal.is_suspended() { Action::Release { delay: Duration::ZERO } } else { action };
         match self.partial_settlement(&action) {
             Some(part) => store.settle_part(&part),
             None => store.settle(store.default_deadline(), self.lease.settlement(action)),

@@ -36,6 +36,8 @@ BEGIN
     )
     SELECT count(notify('outcome:' || id)) FILTER (WHERE options ? 'keep') AS notified,
            count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
+               FILTER (WHERE trail ?| '{steps, parent}') AS steps,
            array_agg(ROW(id, queue, options ->> 'dedup_key', dedup_scope(tenant, job), lease_until, is_replacement(options))::dedup_holder)
                FILTER (WHERE options ? 'dedup_key') AS dedup_holders,
            array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
@@ -117,7 +119,7 @@ DECLARE
     _forgotten record;
 BEGIN
     WITH forgotten AS (
-        DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, tenant, job, group_id, options
+        DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, tenant, job, group_id, options, trail
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (_ids)
     ), keys AS MATERIALIZED (
@@ -130,7 +132,8 @@ BEGIN
         UPDATE dedup SET forget_at = greatest(window_end, busy_until)
         WHERE NOT _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) AND (forget_at = 'infinity') IS TRUE
     )
-    SELECT count(*) AS tasks, array_agg(group_id) FILTER (WHERE state = 'dead' AND group_id IS NOT NULL) AS groups
+    SELECT count(*) AS tasks, array_agg(group_id) FILTER (WHERE state = 'dead' AND group_id IS NOT NULL) AS groups,
+           count(forget_steps(id)) FILTER (WHERE trail ? 'steps') AS steps
     INTO _forgotten FROM forgotten;
     -- A dead member that is gone can never be retried, so its group's followers must stop waiting for that.
     INSERT INTO group_change (group_id, dead, purged) SELECT id, -count(*), count(*) FROM unnest(_forgotten.groups) id GROUP BY id;

@@ -47,7 +47,7 @@ BEGIN
     _claims := ARRAY(
         SELECT ROW(l.members, l.queue, l.key, c.action,
                    -- A task that is released with no delay keeps its place.
-                   CASE WHEN c.action = 'lapse' THEN l.lease_until
+                   CASE WHEN c.action = 'lapse' THEN l.lease_until WHEN c.suspended_until IS NOT NULL THEN c.suspended_until
                         WHEN c.action <> 'release' OR c.delay > 0 THEN _now + seconds(coalesce(c.delay, 0)) END,
                    c.error, c.result, is_replaced(successor_of(l.trail)) IS TRUE,
                    CASE WHEN l.members IS NULL THEN 'lost'
@@ -58,8 +58,14 @@ BEGIN
                         WHEN c.action = 'release' OR is_replaced(successor_of(l.trail)) OR cardinality(l.members) > 1 THEN 'retry'
                         WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead'
                         ELSE 'retry' END)::settlement
-        FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
-        LEFT JOIN held_lease(c.id, c.token) l ON true ORDER BY c.n);
+        FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY g (id, token, action, delay, error, result, n)
+        LEFT JOIN held_lease(g.id, g.token) l ON true
+        -- A claim that a step has told to suspend is released, whatever its holder made of that.
+        CROSS JOIN LATERAL (
+            SELECT g.id, g.delay, g.error, g.result, suspended_until, CASE WHEN suspended_until IS NULL THEN g.action ELSE 'release' END AS action
+            FROM (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
+                  OFFSET 0) s (suspended_until)) c
+        ORDER BY g.n);
     SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
 
     IF _all.has_keys THEN

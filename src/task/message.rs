@@ -34,6 +34,10 @@ pub(crate) struct Details {
     pub progress: Option<Progress>,
     pub dead_task: Option<TaskId>,
     pub dead_error: Option<String>,
+    /// Whether earlier attempts stored steps.
+    pub has_steps: bool,
+    /// The id that was drawn for the enqueue which replaced the payload, if one did.
+    pub origin: Option<i64>,
 }
 
 impl Details {

@@ -62,6 +62,7 @@ impl<K: Kind> Claim<K> {
             info: Default::default(),
             poison_candidate: false,
             staged: Default::default(),
+            journal: Default::default(),
         }
     }
 
@@ -126,6 +127,14 @@ impl<K: Kind> DetachedBuilder<K> {
         for message in &mut self.0.messages {
             change(Arc::make_mut(message.details.get_or_insert_default()));
         }
+        self
+    }
+}
+
+impl DetachedBuilder<Plain> {
+    /// [Resolves](crate::Broker::resolve) a promise for the task's steps. A wait for any other promise times out at once.
+    pub fn promise(self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.0.journal.lock().promises.insert(name.into(), value.as_ref().into());
         self
     }
 }

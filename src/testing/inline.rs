@@ -94,7 +94,7 @@ impl<K: Kind> Queue<K> {
 
     /// As [`run_inline`](Self::run_inline), but whenever no task is ready it [skips the delays](Self::make_due)
     /// and goes on. So it ends when every task is done or dead, without waiting for any retry. It does wait for a
-    /// rate limit or a hold.
+    /// rate limit or a hold. It skips the sleeps of steps, and once nothing else is left, their waits time out.
     ///
     /// # Errors
     ///
@@ -112,7 +112,9 @@ impl<K: Kind> Queue<K> {
             let ran = self.run_ready(handler)?;
             stuck = stuck.filter(|_| ran.is_empty());
             runs.extend(ran);
-            if self.make_due()? > 0 {
+            if self.make_due()? > 0
+                || (!K::KEYED && self.store().time_out_waits(self.name()).map_err(self.doing("draining"))?)
+            {
                 skips += 1;
                 if skips == MAX_SKIPS {
                     return Err(refuse(format!("tasks are still delayed after {MAX_SKIPS} skips")));
@@ -151,7 +153,7 @@ impl<K: Kind> Queue<K> {
         }
     }
 
-    /// Makes every task that waits for a delay or a retry due now, in the order in which they would have come
+    /// Makes every task that waits for a delay, a retry or a step's sleep due now, in the order in which they would have come
     /// due. Returns how many. It takes one transaction however many there are, so it is meant for tests.
     pub fn make_due(&self) -> Result<u64> {
         self.store().make_due(self.name(), K::KEYED).map_err(self.doing("skipping the delays of"))

@@ -66,7 +66,7 @@ DECLARE
     _expiry record;
 BEGIN
     PERFORM refuse_read_only() WHERE current_setting('transaction_read_only') = 'on';
-    FOREACH _step IN ARRAY '{clean-up, expiry, turns, limits, schedules, groups, metrics, samples}'::text[] LOOP
+    FOREACH _step IN ARRAY '{clean-up, expiry, turns, limits, schedules, groups, promises, metrics, samples}'::text[] LOOP
         BEGIN
             _next := least(_next, CASE _step
                 WHEN 'clean-up' THEN CASE WHEN delete_outdated(_queues, _limit) THEN _now END
@@ -74,6 +74,7 @@ BEGIN
                 WHEN 'limits' THEN CASE WHEN forget_idle_scopes(_limit) THEN _now END
                 WHEN 'schedules' THEN tick_stored_schedules(_queues)
                 WHEN 'groups' THEN maintain_groups(_limit)
+                WHEN 'promises' THEN maintain_promises(_limit)
                 WHEN 'metrics' THEN CASE WHEN fold_metrics('2 seconds') THEN _now END END);
             IF _step = 'expiry' THEN
                 _expiry := expire_tasks(_limit);

@@ -35,6 +35,7 @@ const fn confirmed(route: &'static str, run: Run, confirm: Confirm) -> Action {
 static ACTIONS: &[Action] = &[
     direct("retry", |context| each_task(context, Verb::Retry, Broker::retry)),
     direct("run", |context| each_task(context, Verb::RunNow, |broker, id| broker.reschedule(id, Reschedule::now()))),
+    direct("resolve", super::pages::resolve),
     confirmed("cancel", |context| each_task(context, Verb::Cancel, Broker::cancel), confirm::cancel_tasks),
 
     confirmed("retry-matching", |context| matching(context, Verb::Retry), |context| confirm::matching(context, Verb::Retry)),

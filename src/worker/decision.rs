@@ -44,6 +44,8 @@ impl Decision {
                 }
                 return Self { subject, request: Request::Committed(claim.take_ack().0) };
             }
+            // The database knows until when the task is suspended.
+            _ if claim.journal.is_suspended() => Failure::snooze(Duration::ZERO),
             (Some(AckTransaction::Failed), Ok(())) => Failure::from(ACK_AFTER_ROLLBACK),
             (None, Ok(())) if claim.lease().is_maybe_acked() => {
                 let settlement = claim.lease().settlement(claim.failure(ACK_NOT_COMMITTED.into())).unless_acked();

@@ -25,6 +25,7 @@ mod run_sharing;
 mod runs;
 mod schedule;
 mod signals;
+mod steps;
 mod throttle;
 mod usage;
 mod walk_through;

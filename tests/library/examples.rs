@@ -46,20 +46,25 @@ fn kill(mut child: Child) {
 }
 
 #[test]
+#[cfg(feature = "json")]
 fn every_order_completes_and_every_step_happens_once_although_workers_are_killed() {
     let mut site = Site::new("workflow");
     stdout_of(site.command("workflow").args(["start", "200"]));
     let mut rng = fastrand::Rng::with_seed(1);
     let mut workers = [0; 3].map(|_| site.command("workflow").arg("work").spawn().unwrap());
     // The kills follow the progress, so they land in mid-work on a machine of any speed.
-    for steps in (50..1100).step_by(100) {
-        eventually("the orders advance", || site.count("example_step") >= steps);
+    for steps in (20..400).step_by(40) {
+        eventually("the orders advance", || site.count("example_request") >= steps);
         std::thread::sleep(ms(rng.u64(..10)));
         kill(std::mem::replace(&mut workers[rng.usize(..3)], site.command("workflow").arg("work").spawn().unwrap()));
     }
     assert!(workers.iter_mut().all(|worker| worker.wait().unwrap().success()));
-    assert_eq!([site.count("example_step"), site.count("(SELECT DISTINCT * FROM example_step) s")], [200 * 6; 2]);
-    assert_eq!([site.count("example_event"), site.count("pgwake.tasks"), site.count("pgwake.work")], [200 * 8, 0, 0]);
+    let requests =
+        ["charge", "ship", "refund"].map(|action| site.count(&format!("example_request WHERE action = '{action}'")));
+    let orders =
+        ["shipped", "refunded"].map(|outcome| site.count(&format!("example_order WHERE outcome = '{outcome}'")));
+    assert_eq!((requests, orders), ([200, 200, 20], [180, 20]));
+    assert_eq!([site.count("pgwake.tasks"), site.count("pgwake.step")], [0, 0]);
 }
 
 #[test]

@@ -44,6 +44,8 @@ mod search;
 mod settling;
 mod sql_consumer;
 mod stats;
+#[cfg(feature = "json")]
+mod steps;
 mod stored_schedules;
 mod task_details;
 mod upgrade;

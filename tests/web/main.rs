@@ -12,3 +12,4 @@ mod command;
 mod metrics;
 mod pages;
 mod site;
+mod steps;

@@ -48,6 +48,8 @@ pub struct Action {
 
 pub const RETRY: Action = Action { call: Broker::retry, participle: "retried", refusal: "is unknown or not dead" };
 
+pub const RETRY_FROM_TOP: Action = Action { call: Broker::retry_from_top, ..RETRY };
+
 pub const CANCEL: Action =
     Action { call: Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished" };
 

@@ -56,6 +56,10 @@ pub enum Command {
     Work(crate::work::Args),
     /// Wait for a task that was enqueued with --keep, and print its result
     Wait(crate::wait::Args),
+    /// In a job, run a command once, and print its stored output in later attempts
+    Step(crate::steps::StepArgs),
+    /// Give a promise its value, and wake the tasks that wait for it
+    Resolve(crate::steps::ResolveArgs),
     /// Show each queue's backlog, rates and counts
     Stats(crate::stats::Args),
     /// List the workers of all machines

@@ -17,6 +17,9 @@ pub struct RetryArgs {
     /// The tasks; without ids, every dead task that the filter matches
     #[arg(value_name = "ID", required_unless_present_any = ["filter", "all"], conflicts_with_all = ["filter", "all", "dry_run"])]
     ids: Vec<TaskId>,
+    /// Forget the tasks' steps, so that all of them run again
+    #[arg(long, conflicts_with_all = ["filter", "all", "dry_run"])]
+    from_top: bool,
     #[command(flatten)]
     selection: Selection,
 }
@@ -72,7 +75,7 @@ pub fn retry(args: &RetryArgs, database: &Database, format: Format) -> Result<Ex
         // A worker may take each message as soon as it is retried, so a key keeps its order only if the oldest goes first.
         let mut ids = args.ids.clone();
         ids.sort_unstable();
-        return admin::RETRY.apply(&ids, database, format);
+        return if args.from_top { admin::RETRY_FROM_TOP } else { admin::RETRY }.apply(&ids, database, format);
     }
     let selection = &args.selection;
     let request = Request { action: BulkAction::Retry, verb: "retry", participle: "retried", selection, name: None };

@@ -31,6 +31,7 @@ mod schedule;
 mod shell;
 mod show;
 mod stats;
+mod steps;
 mod table;
 mod task_options;
 mod text;
@@ -62,8 +63,8 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         work::init::run_if_first_process()?;
     }
     let _server = match command {
-        // `run` starts the server itself, and the other two need none.
-        Command::Run(_) | Command::Completions { .. } | Command::Migrate { print: true, .. } => None,
+        // `run` starts the server itself, `step` uses its worker's, and the other two need none.
+        Command::Run(_) | Command::Step(_) | Command::Completions { .. } | Command::Migrate { print: true, .. } => None,
         _ => {
             local::find_default(&mut database);
             if !command.can_fill_a_new_database() {
@@ -81,6 +82,8 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Enqueue(args) => enqueue::run(&args, &database, format),
         Command::Work(args) => work::run(args, &database, format),
         Command::Wait(args) => wait::run(&args, &database, format),
+        Command::Step(args) => steps::step(&args),
+        Command::Resolve(args) => steps::resolve(&args, &database, format),
         Command::Stats(args) => stats::run(&args, &database, format),
         Command::Workers => workers::run(&database, format),
         Command::List(args) => list::run(&args, &database, format),

@@ -16,19 +16,21 @@ pub fn run(id: TaskId, database: &Database, format: Format) -> Result<Exit> {
     let task =
         task.with_context(|| format!("there is no task {id}: the id is wrong, or it is done and was not kept"))?;
     let held_back = broker.held_back(id)?;
+    let steps = broker.steps(id)?;
     match format {
         Format::Json => {
             let mut object = object(&task);
             object["attempts"] = task.attempts().iter().map(attempt_object).collect();
             object["held_back"] = held_back.map(|held_back| held_back.as_str()).into();
+            object["steps"] = steps.iter().map(crate::steps::object).collect();
             output::json(&object)?;
         }
-        Format::Text => output::write(sheet(&task, held_back))?,
+        Format::Text => output::write(sheet(&task, held_back, &steps))?,
     }
     Ok(Exit::Success)
 }
 
-fn sheet(task: &TaskInfo, held_back: Option<HeldBack>) -> String {
+fn sheet(task: &TaskInfo, held_back: Option<HeldBack>, steps: &[pgwake::StepInfo]) -> String {
     const LABEL: usize = 12;
     let headers = task.headers().map(|(name, value)| format!("{}: {}\n", text::line(name), text::line(value)));
     let progress =
@@ -55,6 +57,7 @@ fn sheet(task: &TaskInfo, held_back: Option<HeldBack>) -> String {
         ("lease ends", task.lease_until().map(time::local)),
         ("expires", task.expires_at().map(time::local)),
         ("finished", task.finished_at().map(time::local)),
+        ("steps", (!steps.is_empty()).then(|| steps.iter().map(crate::steps::describe).collect())),
         ("history", (!task.attempts().is_empty()).then(|| task.attempts().iter().map(attempt_text).collect())),
         ("headers", Some(String::from_iter(headers)).filter(|headers| !headers.is_empty())),
         ("payload", Some(text::lines(task.payload()))),

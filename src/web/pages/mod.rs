@@ -6,12 +6,14 @@ mod overview;
 mod queue;
 mod runs;
 mod schedules;
+mod steps;
 mod task;
 mod tasks;
 mod tenant;
 mod workers;
 
 pub(super) use self::groups::group_info;
+pub(super) use self::steps::resolve;
 pub(super) use self::task::download;
 use super::app::Context;
 use super::params::{Params, Url};

@@ -26,7 +26,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             div { p .note { (task.job_name().unwrap_or("Task")) } h1 { "#" (id.get()) " " (widgets::state(state)) } }
             .buttons {
                 @if state == State::Dead { (widgets::post_button(context, url("retry"), "Retry", "primary")) }
-                @if matches!(task.wait_reason(), Some(WaitReason::Delay | WaitReason::Retry)) {
+                @if matches!(task.wait_reason(), Some(WaitReason::Delay | WaitReason::Retry | WaitReason::Sleep)) {
                     (widgets::post_button(context, url("run"), "Run now", "primary"))
                 }
                 @if task.finished_at().is_none() { (widgets::confirm_button(context, url("cancel"), "Cancel", "danger")) }
@@ -37,6 +37,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             div {
                 (contents("payload", "Payload", task.payload()))
                 @if let Some(result) = task.result() { (contents("result", "Result", result)) }
+                (super::steps::card(context, &task)?)
                 (attempts(&task))
             }
             div {
@@ -80,7 +81,7 @@ fn why_not_running(context: &Context<'_>, task: &TaskInfo) -> Result<Option<Mark
             (_, Some(rule)) => { "it is held back by " (widgets::held_back(rule)) },
             (WaitReason::Group(id), _) => { "it waits for " (widgets::group_link(id)) " to finish" },
             (WaitReason::Key(id), _) => { "it is behind " (widgets::task_link(id)) ", which has the same key" },
-            (WaitReason::Delay | WaitReason::Retry, _) => {
+            (WaitReason::Delay | WaitReason::Retry | WaitReason::Sleep, _) => {
                 (reason.to_string())
                 @if let Some(due) = task.due_at() { ". It is due " (widgets::time(due)) }
             },

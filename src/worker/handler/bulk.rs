@@ -80,6 +80,7 @@ impl<K: Kind> BulkHandler<K> {
 
     /// Runs the handler. The returned result applies to each task that has no entry in `failures`.
     pub(crate) fn handle_all(&self, claims: &[Claim<K>], failures: &mut BulkFailures) -> Result<(), Failure> {
+        claims.iter().for_each(|claim| claim.journal.mark_in_bulk());
         let called = catch_unwind(AssertUnwindSafe(|| (self.handler)(claims, failures)));
         let failure = match called {
             Ok(Err(failure)) if failure.is_permanent() => failure,

@@ -89,6 +89,11 @@ impl Failure {
         }
     }
 
+    /// Wraps the failure of a step's closure.
+    pub(crate) fn into_error(self) -> Error {
+        Error::caused_by(crate::error::ErrorKind::Callback, Carried(self))
+    }
+
     /// Gives an ordinary failure this delay before its retry.
     pub(super) fn or_retry_after(self, delay: Duration) -> Self {
         if let Reason::Retry(why) = self.0 { Self(Reason::RetryAfter(why, delay)) } else { self }
@@ -100,6 +105,18 @@ impl Failure {
     }
 }
 
+/// A failure as the cause of an [`Error`], so that it is still permanent, delayed or a snooze when `?` converts it back.
+#[derive(Debug)]
+struct Carried(Failure);
+
+impl Display for Carried {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0.message().unwrap_or("it snoozed"))
+    }
+}
+
+impl StdError for Carried {}
+
 impl<E: Display + 'static> From<E> for Failure {
     fn from(error: E) -> Self {
         // Some wrappers skip the error that they wrap, so an I/O error's content is visited too.
@@ -109,6 +126,13 @@ impl<E: Display + 'static> From<E> for Failure {
         });
         if causes.clone().any(|cause| cause.downcast_ref() == Some(&Stop::Shutdown)) {
             Self::snooze(Duration::ZERO)
+        } else if let Some(Carried(Self(reason))) = causes.clone().find_map(|cause| cause.downcast_ref()) {
+            Self(match *reason {
+                Reason::Retry(_) => Reason::Retry(text_of(&error)),
+                Reason::RetryAfter(_, delay) => Reason::RetryAfter(text_of(&error), delay),
+                Reason::Permanent(_) => Reason::Permanent(text_of(&error)),
+                Reason::Snooze(delay) => Reason::Snooze(delay),
+            })
         } else if causes.any(is_permanent) {
             Self::permanent(error)
         } else {

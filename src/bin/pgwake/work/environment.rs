@@ -8,18 +8,28 @@ use pgwake::Kind;
 use serde_json::Value;
 
 use super::job::Job;
+use crate::database::Database;
+use crate::steps;
 
 const HEADER_PREFIX: &str = "PGWAKE_HEADER_";
 
 pub struct Environment {
     /// A worker that is itself a job has its own task's headers, which its jobs must not mistake for theirs.
     inherited_headers: Vec<OsString>,
+    /// Where `pgwake step` finds the worker's database.
+    database: [(&'static str, String); 2],
 }
 
 impl Environment {
-    pub fn new() -> Self {
+    pub fn new(database: &Database) -> Self {
         let names = std::env::vars_os().map(|(name, _)| name);
-        Self { inherited_headers: names.filter(|name| name.as_bytes().starts_with(HEADER_PREFIX.as_bytes())).collect() }
+        Self {
+            inherited_headers: names.filter(|name| name.as_bytes().starts_with(HEADER_PREFIX.as_bytes())).collect(),
+            database: [
+                (steps::URL, database.database_url.clone().unwrap_or_default()),
+                (steps::SCHEMA, database.schema.clone()),
+            ],
+        }
     }
 
     pub fn apply<K: Kind>(&self, command: &mut Command, job: &Job<'_, K>) {
@@ -36,6 +46,9 @@ impl Environment {
             ("PGWAKE_DEAD_ERROR", claim.dead_error().unwrap_or_default()),
             ("PGWAKE_HEADERS", Value::from_iter(claim.headers()).to_string().as_str()),
         ]);
+        command
+            .envs(self.database.clone())
+            .env(steps::TOKEN, job.step_token.map(|token| token.to_string()).unwrap_or_default());
         self.inherited_headers.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(claim.headers().map(|(name, value)| (header_variable(name), value)));
     }

@@ -42,19 +42,39 @@ pub struct Job<'a, K: Kind> {
     pub number: u64,
     /// Where a run wants its output.
     pub transcript: Option<&'a Transcript>,
+    /// A keyed message has none, since it cannot have steps.
+    pub step_token: Option<i64>,
 }
 
 impl<'a> Job<'a, Plain> {
     pub fn of_task(queue: &'a str, task: &'a Task) -> Self {
         let (id, number) = (task.id(), task.id().get().unsigned_abs());
-        Self { claim: task, id, queue, key: "", payload: task.payload(), number, transcript: None }
+        Self {
+            claim: task,
+            id,
+            queue,
+            key: "",
+            payload: task.payload(),
+            number,
+            transcript: None,
+            step_token: Some(task.step_token()),
+        }
     }
 }
 
 impl<'a> Job<'a, Keyed> {
     pub fn of_message(queue: &'a str, batch: &'a Batch, message: &'a Message) -> Self {
         let (id, number) = (message.id(), message.id().get().unsigned_abs());
-        Self { claim: batch, id, queue, key: batch.key(), payload: message.payload(), number, transcript: None }
+        Self {
+            claim: batch,
+            id,
+            queue,
+            key: batch.key(),
+            payload: message.payload(),
+            number,
+            transcript: None,
+            step_token: None,
+        }
     }
 }
 
@@ -202,7 +222,7 @@ impl Runner {
             self.tally.interrupted(self.control.phase());
             return failure;
         };
-        if !failure.is_permanent() && job.claim.attempt() < job.claim.max_attempts() {
+        if !failure.is_permanent() && self.has_attempts_left(job) {
             return failure;
         }
         if let Some(halt) = self.options.halt
@@ -215,6 +235,14 @@ impl Runner {
             self.printer.say(format_args!("halting: {} failed", text::jobs(halt.failures.get())));
         }
         Failure::permanent(why)
+    }
+
+    /// A step that the job stored has set its count of attempts back, which only the database knows.
+    fn has_attempts_left<K: Kind>(&self, job: &Job<'_, K>) -> bool {
+        let (attempt, last) = (job.claim.attempt(), job.claim.max_attempts());
+        let stored = || self.broker.task(job.id).ok().flatten();
+        attempt < last
+            || (attempt > 1 && job.step_token.is_some() && stored().is_some_and(|task| task.attempt() < last))
     }
 
     /// `wait` refuses a task whose outcome is not kept. After any other error, the outcome is assumed to be kept.

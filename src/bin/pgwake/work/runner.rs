@@ -105,7 +105,7 @@ impl Plan {
                 order: (options.keep_order && mode == Mode::Work).then(order).transpose()?,
                 job_log: options.joblog.as_deref().map(JobLog::open).transpose()?,
                 tally: Tally::default(),
-                environment: Environment::new(),
+                environment: Environment::new(database),
                 slots: Slots::default(),
                 hints: Hints::new(database),
                 control: control.clone(),
