@@ -30,6 +30,7 @@ mod runner;
 mod scaling;
 mod shapes;
 mod steady;
+mod steps;
 mod waiting;
 mod waking;
 
@@ -77,6 +78,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("run", runner::speed, InAll::Run, "`pgwake run` beside xargs and GNU parallel; the argument is the pgwake binary"),
     ("run-memory", runner::memory, InAll::Run, "the memory of `pgwake run` with 100,000 inputs and with a million"),
     ("run-start", runner::start, InAll::Run, "how soon `pgwake run` starts its first job"),
+    ("steps", steps::run, InAll::Run, "a step beside an enqueue, a resolve beside a pickup, and a million suspended tasks"),
     ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
 
     #[cfg(feature = "web")]

@@ -15,6 +15,7 @@ mod database;
 mod failover;
 mod faults;
 mod features;
+mod flows;
 mod ledger;
 mod operator;
 mod participant;

@@ -92,6 +92,11 @@ pub const FOLLOWER: u64 = 35;
 pub const REPLACED: u64 = 36;
 pub const EXPIRING: u64 = 37;
 
+// The sources of `flows.rs`.
+pub const STEP: u64 = 48;
+pub const TRANSACTIONAL_STEP: u64 = 49;
+pub const CHILD: u64 = 50;
+
 /// What a handler does with a task.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Job {
@@ -158,7 +163,8 @@ impl Number {
 
     pub fn job(self) -> Job {
         match (self.source(), self.serial() % 499, self.key()) {
-            (OPERATOR, ..) => Job::Answer,
+            (OPERATOR | CHILD, ..) => Job::Answer,
+            (TRANSACTIONAL_STEP, ..) => Job::Transact,
             (LIMITED | REPLACED, ..) => Job::Hold,
             (MEMBER | RATED, _, _) if self.serial() % 11 == 3 => Job::FailOnce,
             (PRODUCERS.., ..) => Job::Simple,

@@ -97,6 +97,7 @@ pub struct Process {
     pub keyed: KeyedQueue,
     pub limited: Queue,
     pub rated: Queue,
+    pub flows: Queue,
 }
 
 /// In a process that a run started, this performs its role until the run ends, and never returns.
@@ -123,6 +124,7 @@ fn run_role(config: &str) -> Result<()> {
         keyed: broker.keyed_queue("keyed")?.with_lease(LEASE).with_retry_backoff(retry),
         limited: broker.queue("limited")?.with_lease(LEASE).with_retry_backoff(retry),
         rated: broker.queue("rated")?.with_lease(LEASE).with_retry_backoff(retry),
+        flows: broker.queue("flows")?.with_lease(LEASE).with_retry_backoff(retry),
         broker,
         config,
     });

@@ -8,8 +8,8 @@ use crate::check::Violation;
 use crate::faults::History;
 use crate::ledger::{Entry, Fact, nanos};
 use crate::plan::{
-    CONCURRENCY, FOLLOWER, LEASE, LIMITED, MEMBER, Number, RATE, RATE_PERIOD, RATED, REPLACED, ROUND,
-    TENANT_CONCURRENCY,
+    CHILD, CONCURRENCY, FOLLOWER, LEASE, LIMITED, MEMBER, Number, RATE, RATE_PERIOD, RATED, REPLACED, ROUND, STEP,
+    TENANT_CONCURRENCY, TRANSACTIONAL_STEP,
 };
 
 /// How long a busy machine may take from the library's check of the expiry to the handler's first line.
@@ -45,6 +45,7 @@ impl Rules {
         self.check_replacements(history, &mut report);
         self.check_expiries(history, &mut report);
         let ran = |source| self.runs_of(source).count();
+        println!("{} steps, {} transactional steps and {} children", ran(STEP), ran(TRANSACTIONAL_STEP), ran(CHILD));
         println!(
             "{} tasks under a concurrency limit, at most {most_at_once} at once; {} under a rate limit\n\
              {} group members and {} followers, {} versions of replaced tasks, {} of {} expiring tasks in time",

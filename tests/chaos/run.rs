@@ -63,6 +63,8 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
     if plan.topology == Topology::Asynchronous {
         // If a group's close was lost, its followers wait until an operator closes it again.
         client.batch_execute("SELECT pgwake.close_group(id) FROM pgwake.groups WHERE state = 'open'")?;
+        // A flow whose promise was lost would wait for an hour.
+        client.batch_execute("SELECT pgwake.resolve(('x' || encode(payload, 'hex'))::bit(64)::bigint::text, payload) FROM pgwake.tasks WHERE queue = 'flows'")?;
     }
     let left = drain(&broker, &mut client, &mut participants)?;
     println!("drained after {:.0?}", began.elapsed());

@@ -41,11 +41,13 @@ pub fn work(process: &Arc<Process>) -> Result<()> {
     let _periodic = process.broker.schedule("ticks", Schedule::every(ms(100)), move |tick| {
         Ok(queue.envelope(Number::new(TICK, tick.duration_since(UNIX_EPOCH)?.as_millis() as u64).task()))
     })?;
+    let flow_process = process.clone();
     let workers = [
         start(process, &process.plain, of_task)?,
         start(process, &process.keyed, of_batch)?,
         start(process, &process.limited, of_task)?,
         start(process, &process.rated, of_task)?,
+        Worker::builder(&process.flows).threads(3).start(move |task| crate::flows::handle(&flow_process, task))?,
     ];
     let mut last_mode = WakeMode::Polling;
     loop {
@@ -175,7 +177,7 @@ fn effects(items: &Items) -> String {
 }
 
 /// Lends this thread's own connection, which is replaced after any failure.
-fn with_client(process: &Process, body: impl FnOnce(&mut Client) -> Result<(), Failure>) -> Result<(), Failure> {
+pub fn with_client(process: &Process, body: impl FnOnce(&mut Client) -> Result<(), Failure>) -> Result<(), Failure> {
     thread_local!(static CLIENT: RefCell<Option<Client>> = const { RefCell::new(None) });
     let connect = || {
         let client = Client::connect(&process.config.direct_url, NoTls);
