@@ -106,15 +106,14 @@ impl Task {
         call.key(origin.unwrap_or(self.id().get()), self.created_at())
     }
 
-    /// Checks that a new value fits, runs `store`, and then counts the step as stored.
-    pub(super) fn store_value(&self, value: &[u8], store: impl FnOnce() -> Result<()>) -> Result<()> {
-        let bytes = self.journal.lock().bytes;
-        check_totals(0, bytes + value.len())?;
-        store()?;
+    pub(super) fn check_fits(&self, value: &[u8]) -> Result<()> {
+        check_totals(0, self.journal.lock().bytes + value.len())
+    }
+
+    pub(super) fn count_stored(&self, value: &[u8]) {
         let mut entries = self.journal.lock();
         entries.bytes += value.len();
         entries.has_advanced = true;
-        Ok(())
     }
 }
 

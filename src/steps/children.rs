@@ -116,7 +116,7 @@ impl Task {
     fn spawn(&self, call: Call, spawn: Spawn) -> Result<i64> {
         let Some(store) = self.store() else { return self.follow_up_all(spawn.tasks).map(|()| 0) };
         let id = store.store_spawn(call, Spawn { tasks: store.check_batch(spawn.tasks)?, ..spawn })?;
-        self.journal.lock().has_advanced = true;
+        self.count_stored(&[]);
         Ok(id)
     }
 

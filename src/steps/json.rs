@@ -1,12 +1,13 @@
 //! Steps whose values are serde types, stored as JSON.
 
+use std::error::Error as StdError;
 use std::time::Duration;
 
-use postgres::{Client, Transaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::call::in_step;
+use crate::db::Transactional;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lease::Task;
 use crate::worker::Failure;
@@ -45,12 +46,15 @@ impl Task {
     /// # Errors
     ///
     /// As for `step_transaction_bytes`, and [`Payload`](ErrorKind::Payload) if the stored value is no `T`.
-    pub fn step_transaction<T: Serialize + DeserializeOwned>(
+    pub fn step_transaction<T: Serialize + DeserializeOwned, C, D>(
         &self,
-        client: &mut Client,
+        client: &mut C,
         name: &str,
-        body: impl FnOnce(&mut Transaction<'_>) -> Result<T, Failure>,
-    ) -> Result<T> {
+        body: impl FnOnce(&mut C::Transaction<'_>) -> Result<T, Failure>,
+    ) -> Result<T>
+    where
+        C: Transactional<D, Error: StdError + Send + Sync + 'static>,
+    {
         parse(name, &self.step_transaction_bytes(client, name, |transaction| write(&body(transaction)?))?)
     }
 

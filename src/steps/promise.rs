@@ -1,11 +1,10 @@
 //! Resolving promises.
 
-use postgres::GenericClient;
 use postgres::types::Type;
 
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::broker::Broker;
-use crate::db::{Retry, column};
+use crate::db::{Executor, Retry, column};
 use crate::error::{Error, Result};
 
 /// The SQL function `resolve` has the same bound.
@@ -38,14 +37,11 @@ impl Broker {
     }
 
     /// Resolves a promise as part of your transaction, at any isolation level. No task is locked or woken before it commits.
-    pub fn resolve_in(&self, client: &mut impl GenericClient, promise: &str, value: impl AsRef<[u8]>) -> Result<bool> {
+    pub fn resolve_in<D>(&self, client: &mut impl Executor<D>, promise: &str, value: impl AsRef<[u8]>) -> Result<bool> {
         let (store, value) = (self.store(), value.as_ref());
         let send = |()| {
             let sql = "SELECT pgwake.resolve($1, $2, false)";
-            column(
-                &store.wrote(store.schema.query_in(client, sql, &[(&promise, Type::TEXT), (&value, Type::BYTEA)]))?,
-                0,
-            )
+            store.wrote(store.schema.query_in(client, sql, &[(&promise, Type::TEXT), (&value, Type::BYTEA)]))?.get(0)
         };
         check(promise, value).and_then(send).map_err(resolving(promise))
     }

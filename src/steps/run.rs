@@ -1,11 +1,11 @@
 //! Steps that run a closure and store its value.
 
+use std::error::Error as StdError;
 use std::time::{Duration, Instant};
 
-use postgres::{Client, Transaction};
-
 use super::info::StepKind;
-use crate::error::{Error, Result};
+use crate::db::{Executor, Transactional};
+use crate::error::{BoxError, Error, ErrorKind, Result};
 use crate::lease::Task;
 use crate::worker::Failure;
 
@@ -45,9 +45,9 @@ impl Task {
                 return Ok(step.value.unwrap_or_default());
             }
             let (value, ran_for) = self.run_closure(|| body(&self.key_of(&call)).map_err(Into::into))?;
-            self.store_value(&value, || {
-                self.store().map_or(Ok(()), |store| store.store_step(call, value.clone(), ran_for))
-            })?;
+            self.check_fits(&value)?;
+            self.store().map_or(Ok(()), |store| store.store_step(call, value.clone(), ran_for))?;
+            self.count_stored(&value);
             Ok(value)
         })
     }
@@ -55,35 +55,38 @@ impl Task {
     /// As [`step_bytes`](Self::step_bytes), but `body` runs in a transaction on `client`, which also stores the step. So
     /// its writes, and the tasks that it [enqueues](crate::Queue::enqueue_in) there, take effect exactly once.
     ///
-    /// `client` must be connected to the queue's database.
+    /// `client` is a `postgres::Client`, or with the feature `diesel` a `PgConnection` that is not in a transaction. It must
+    /// be connected to the queue's database.
     ///
     /// # Errors
     ///
     /// As for `step_bytes`, or your connection's error. The transaction is then rolled back. Only a connection that breaks
     /// during the commit leaves open whether it committed, and in either case the writes and the step agree. Under
     /// REPEATABLE READ or SERIALIZABLE, a renewal of the lease during `body` is a [`Conflict`](crate::ErrorKind::Conflict).
-    pub fn step_transaction_bytes(
+    pub fn step_transaction_bytes<C, D>(
         &self,
-        client: &mut Client,
+        client: &mut C,
         name: &str,
-        body: impl FnOnce(&mut Transaction<'_>) -> Result<Vec<u8>, Failure>,
-    ) -> Result<Vec<u8>> {
+        body: impl FnOnce(&mut C::Transaction<'_>) -> Result<Vec<u8>, Failure>,
+    ) -> Result<Vec<u8>>
+    where
+        C: Transactional<D, Error: StdError + Send + Sync + 'static>,
+    {
         self.call_step(name, StepKind::Run, |call, finished| {
             if let Some(step) = finished {
                 return Ok(step.value.unwrap_or_default());
             }
-            let mut transaction = client.transaction().map_err(Error::from_driver)?;
-            let (value, ran_for) = self.run_closure(|| body(&mut transaction))?;
-            self.store_value(&value, || {
+            let committed = client.transact(|transaction| -> Result<_, BoxError> {
+                let (value, ran_for) = self.run_closure(|| body(transaction))?;
+                self.check_fits(&value)?;
                 match self.store() {
-                    Some(store) => store.store_step_in(&mut transaction, &call, &value, ran_for)?,
+                    Some(store) => store.store_step_in(transaction, &call, &value, ran_for)?,
                     // Committing a transaction that a swallowed error has aborted would roll it back and report success.
-                    None => transaction.batch_execute("SELECT").map_err(Error::from_driver)?,
+                    None => drop(transaction.query_row("SELECT 1", &[])?),
                 }
-                let committed = transaction.commit().map_err(Error::from_driver);
-                committed.map_err(|error| if error.is_in_doubt() { error.outcome_unknown() } else { error })
-            })?;
-            Ok(value)
+                Ok(value)
+            });
+            committed.map_err(classify).inspect(|value| self.count_stored(value))
         })
     }
 
@@ -101,5 +104,18 @@ impl Task {
         self.journal.lock().running.push(std::thread::current().id());
         let (_inside, began) = (Inside(self), Instant::now());
         Ok((body().map_err(Failure::into_error)?, began.elapsed()))
+    }
+}
+
+/// The error of a step's transaction: the library's own, or the driver's at the beginning or the commit.
+fn classify(error: BoxError) -> Error {
+    match error
+        .downcast::<Error>()
+        .map_err(|error| error.downcast::<postgres::Error>().map(|error| Error::from_driver(*error)))
+    {
+        Ok(own) => *own,
+        Err(Ok(driver)) if driver.is_in_doubt() => driver.outcome_unknown(),
+        Err(Ok(driver)) => driver,
+        Err(Err(other)) => Error::caused_by(ErrorKind::Database, other),
     }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use postgres::Row;
 use postgres::types::Type;
-use postgres::{GenericClient, Row};
 
 use super::call::Call;
 use super::info::StepKind;
-use crate::db::{Batcher, Connection, Param, Params, Retry, Statement, Urgency, column};
+use crate::db::{Batcher, Connection, Executor, Param, Params, Retry, Statement, Urgency, column};
 use crate::enqueue::{Locks, enqueue_call};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::create_statement;
@@ -108,9 +108,9 @@ impl Store {
         }
     }
 
-    pub(super) fn store_step_in(
+    pub(super) fn store_step_in<D>(
         &self,
-        client: &mut impl GenericClient,
+        client: &mut impl Executor<D>,
         call: &Call,
         value: &[u8],
         ran_for: Duration,

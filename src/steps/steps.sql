@@ -11,12 +11,6 @@ BEGIN
     WHERE id = ANY (_ids) AND (attempt > 1 OR (trail ? 'steps') IS NOT TRUE);
 END $$;
 
-CREATE FUNCTION refuse_lost_claim(_id bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'pgwake: claim % was settled, cancelled or claimed again', _id USING ERRCODE = 'PW001';
-END $$;
-
 -- Locks a claim's task, or raises an error if the claim is lost. On one of the library's connections it does not wait.
 CREATE FUNCTION lock_claim(_id bigint, _token bigint) RETURNS void
 LANGUAGE plpgsql AS $$

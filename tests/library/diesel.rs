@@ -89,3 +89,18 @@ fn errors_have_the_same_kinds_as_with_the_postgres_crate() {
     diesel::sql_query("SELECT pg_terminate_backend(pg_backend_pid())").execute(&mut connection).unwrap_err();
     assert_eq!(db.queue().enqueue_in(&mut connection, "x").unwrap_err().kind(), ErrorKind::OutcomeUnknown);
 }
+
+#[test]
+fn steps_and_promises_take_part_in_the_transaction() {
+    let db = Db::new();
+    db.queue().enqueue("x").unwrap();
+    let (task, mut connection) = (fetch(&db.queue()), connect(&db));
+    for commits in [false, true] {
+        let result = task.step_transaction_bytes(&mut connection, "a", |connection| {
+            assert!(db.broker.resolve_in(connection, "p", "yes")?);
+            if commits { Ok(Vec::new()) } else { Err("rolled back".into()) }
+        });
+        assert_eq!(result.is_ok(), commits);
+        assert_eq!([db.count("step"), db.count("promise")], [i64::from(commits); 2]);
+    }
+}

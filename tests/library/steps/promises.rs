@@ -104,6 +104,7 @@ fn merges(left: &[&'static str], right: &[&'static str]) -> Vec<Vec<&'static str
 fn no_order_of_commits_loses_a_wake_up() {
     let db = Db::new();
     let (mut resolver, mut holder, mut observer) = (db.client(), db.client(), db.client());
+    db.execute_in(&mut observer, &format!("SET search_path = {}", db.schema));
     db.move_clock("0");
     let resolving = ["snapshot", "resolve", "deliver", "commit resolve", "upkeep"];
     let suspending = ["wait", "commit wait", "suspend", "commit suspension"];
@@ -113,7 +114,7 @@ fn no_order_of_commits_loses_a_wake_up() {
     for (number, (level, order)) in cases.enumerate() {
         let id: i64 = db.value("SELECT pgwake.enqueue('q', 'x')");
         db.execute(&format!("UPDATE pgwake.work SET token = 1, attempt = 1, lease_until = 'infinity' WHERE id = {id}"));
-        // Each wait may be made to wait for the resolver's lock on its task, and is then sent again after the resolver's commit.
+        // A suspension that meets the resolver's lock on its task is sent again after the resolver's commit.
         let (mut deferred, mut has_committed, mut is_finished) = (Vec::new(), false, false);
         let mut events = std::collections::VecDeque::from_iter(order.iter().copied());
         while let Some(event) = events.pop_front() {
@@ -130,10 +131,7 @@ fn no_order_of_commits_loses_a_wake_up() {
                     deferred.drain(..).rev().for_each(|event| events.push_front(event));
                     has_committed = true;
                 }
-                "upkeep" => db.execute_in(
-                    &mut observer,
-                    "SET search_path = pgwake.; SELECT maintain_promises(10)".replace("pgwake.", &db.schema).as_str(),
-                ),
+                "upkeep" => db.execute_in(&mut observer, "SELECT maintain_promises(10)"),
                 "wait" => {
                     let sql = format!(
                         "SELECT is_finished FROM pgwake.await_step({id}, 1, 'a', 0, 'wait', 'p{number}', 9999999)"
