@@ -21,7 +21,7 @@ fn a_job_goes_on_from_the_step_that_failed() {
         let mut command =
             if is_run { cli.runner("x\n", "--max-attempts 2", FLOW) } else { cli.worker("--until-empty", FLOW) };
         if !is_run {
-            cli.enqueue("q x --max-attempts 2");
+            cli.enqueue("x --max-attempts 2");
         }
         // The job must find the worker's database although only flags name it.
         let flags = ["--database-url".into(), cli.db.server.url(), "--schema".into(), cli.db.schema.clone()];
@@ -49,10 +49,10 @@ fn a_job_goes_on_from_the_step_that_failed() {
 fn a_step_passes_on_its_status_and_is_refused_where_it_cannot_work() {
     let cli = Cli::new();
     cli.run("step a -- true").exits(2).says("must be in a job");
-    cli.enqueue("q x");
+    cli.enqueue("x");
     let script = "pgwake step a -- sh -c 'exit 7'; s=$?; pgwake step b -- pgwake step c -- true; echo $s $? > plain";
     run(&mut cli.worker("--until-empty", script)).exits(0).says("not inside another step");
-    cli.enqueue("q x --key k");
+    cli.enqueue("x --key k");
     run(&mut cli.worker("--until-empty --keyed", "pgwake step a -- true; echo $? > keyed"))
         .exits(0)
         .says("without --keyed");
@@ -62,7 +62,7 @@ fn a_step_passes_on_its_status_and_is_refused_where_it_cannot_work() {
 #[test]
 fn show_lists_the_steps_and_resolve_wakes_the_task() {
     let cli = Cli::new();
-    let id = cli.enqueue("q x");
+    let id = cli.enqueue("x");
     let task = fetch(&cli.db.queue());
     task.step_bytes("charge", |_| anyhow::Ok(b"ch_17\x1b[2J".into())).unwrap();
     assert_eq!(task.step_wait_bytes("paid", "payment/17", NEVER).unwrap_err().kind(), ErrorKind::Suspended);

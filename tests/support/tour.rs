@@ -52,6 +52,16 @@ pub fn tour(broker: &Broker) {
     assert!(group.wait(LONG).unwrap().unwrap().has_succeeded());
     fetch(&queue).ack().unwrap();
 
+    let promise = queue.enqueue("flow").unwrap().id().to_string();
+    let task = fetch(&queue);
+    task.step_bytes("run", |_| anyhow::Ok(b"first".into())).unwrap();
+    task.step_wait_bytes("wait", &promise, NEVER).unwrap_err();
+    task.release(Duration::ZERO).unwrap();
+    assert!(broker.resolve(&promise, "resolved").unwrap());
+    let task = fetch(&queue);
+    assert_eq!(task.step_bytes("run", |_| anyhow::Ok(b"second".into())).unwrap(), b"first");
+    task.ack().unwrap();
+
     let ticks = queue.clone();
     let _periodic = broker.schedule("tour", Schedule::every(ms(200)), move |_| Ok(ticks.envelope("tick"))).unwrap();
     assert_eq!(fetch(&queue).payload(), b"tick");
