@@ -27,8 +27,7 @@ pub fn configure(broker: &Broker, plan: Plan) -> Result<()> {
 
 pub fn enqueue(process: &Process) {
     let Process { config, .. } = process;
-    let steps =
-        [limited_burst, rated_burst, group_at_once, replacements, group_in_steps, expiring, crate::flows::enqueue];
+    let steps = [limited_burst, rated_burst, group_at_once, replacements, group_in_steps, expiring];
     for round in (0..).take_while(|&round| round < 2 || now() < config.began + nanos(config.plan.span())) {
         for step in steps {
             step(process, round);

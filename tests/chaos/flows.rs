@@ -6,13 +6,13 @@
 
 use pgwake::{Failure, Outcome, Stop, Task};
 
-use crate::ledger::{Entry, Fact, now};
+use crate::ledger::{Entry, Fact, nanos, now};
 use crate::plan::{CHILD, Number, ROUND, STEP, TRANSACTIONAL_STEP};
 use crate::process::Process;
 use crate::support::{NEVER, ms};
 use crate::worker::with_client;
 
-const FLOWS_PER_ROUND: u64 = 10;
+const FLOWS_PER_ROUND: u64 = 5;
 
 /// The numbers of a flow's first step, its transactional step, its child and its last step.
 fn numbers(flow: u64) -> [Number; 4] {
@@ -24,8 +24,16 @@ fn numbers(flow: u64) -> [Number; 4] {
     ]
 }
 
+pub fn enqueue(process: &Process) {
+    let end = process.config.began + nanos(process.config.plan.span());
+    for round in (0..).take_while(|&round| round < 2 || now() < end) {
+        enqueue_round(process, round);
+        std::thread::sleep(ms(250));
+    }
+}
+
 /// Starts some flows, and resolves their promises before, while and after they suspend.
-pub fn enqueue(process: &Process, round: u64) {
+fn enqueue_round(process: &Process, round: u64) {
     let flows = round * ROUND..round * ROUND + FLOWS_PER_ROUND;
     if process.call(|| process.flows.enqueue_many(flows.clone().map(|flow| Number(flow).task()))).is_ok() {
         process.ledger.note_all(flows.clone().flat_map(numbers).map(|number| Entry::new(Fact::Promised, number, 0)));

@@ -11,7 +11,7 @@ use pgwake::{Backoff, Broker, ErrorKind, KeyedQueue, Queue};
 use crate::ledger::{Fact, Ledger, nanos, now};
 use crate::plan::{GRACE, LEASE, Number, Plan, TIMEOUT, Topology};
 use crate::support::ms;
-use crate::{features, operator, producer, worker};
+use crate::{features, flows, operator, producer, worker};
 
 /// What the scheduler of a busy machine may add to a deadline. A stalled link lasts longer than a
 /// call's timeout, its grace and this together.
@@ -131,7 +131,10 @@ fn run_role(config: &str) -> Result<()> {
     match PARTICIPANTS[process.config.participant].0 {
         Role::Producer => producer::produce(&process)?,
         Role::Operator => operator::operate(&process),
-        Role::Features => features::enqueue(&process),
+        Role::Features => std::thread::scope(|scope| {
+            scope.spawn(|| flows::enqueue(&process));
+            features::enqueue(&process);
+        }),
         Role::Worker => worker::work(&process)?,
         Role::Fetcher => worker::fetch(&process),
     }
