@@ -116,7 +116,7 @@ fn show_prints_one_task_in_full() {
         "last_error": "first line\nsecond line", "created_at": null, "due_at": null, "finished_at": null,
         "job": null, "headers": {}, "held_back": null, "tenant": null, "dedup_key": null, "expires_at": null, "group_id": null,
         "after_group": null, "worker": null, "started_at": null, "lease_until": null, "progress_count": null,
-        "progress_note": null, "wait_reason": null, "attempts": null,
+        "progress_note": null, "wait_reason": null, "attempts": null, "steps": [],
     });
     assert_eq!(task, expected);
     cli.run("show 999").exits(1).says("there is no task 999");
