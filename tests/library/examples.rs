@@ -1,11 +1,10 @@
 //! The example programs, run as processes. `cargo test` builds them; with `--test`, add `--examples`.
 
-use std::process::{Child, Command};
+use std::process::Command;
 
 use pgwake::postgres::{Client, NoTls};
 
 use crate::support::server::Server;
-use crate::support::{eventually, ms};
 
 /// A database of its own, since the examples use the default schema.
 struct Site {
@@ -41,13 +40,12 @@ fn stdout_of(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn kill(mut child: Child) {
-    child.kill().and_then(|()| child.wait()).unwrap();
-}
-
 #[test]
 #[cfg(feature = "json")]
 fn every_order_completes_and_every_step_happens_once_although_workers_are_killed() {
+    use crate::support::{eventually, ms};
+
+    let kill = |mut child: std::process::Child| _ = child.kill().and_then(|()| child.wait()).unwrap();
     let mut site = Site::new("workflow");
     stdout_of(site.command("workflow").args(["start", "200"]));
     let mut rng = fastrand::Rng::with_seed(1);
