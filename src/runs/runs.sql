@@ -2,14 +2,18 @@
 
 -- ===== What a run needs of the store. Nothing below this part reads or writes the store's tables. =====
 
--- Enqueues a task for each input, and returns their ids in the same order.
-CREATE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs bytea[], _max_attempts integer)
+-- Enqueues a task for each input, and returns their ids in the same order. Each goes on from the steps of its dead task
+-- in _predecessors, if it has one there.
+CREATE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs bytea[], _max_attempts integer, _predecessors bigint[])
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (enqueue_many(_run.name, _inputs, ARRAY(
+DECLARE
+    _ids bigint[] := (enqueue_many(_run.name, _inputs, ARRAY(
         SELECT jsonb_build_object('max_attempts', _max_attempts, 'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
         FROM unnest(_numbers) number))).ids;
+BEGIN
+    PERFORM inherit_steps(id, predecessor) FROM unnest(_ids, _predecessors) t (id, predecessor);
+    RETURN _ids;
 END $$;
 
 -- Deletes those of the tasks that are not running, and leaves no trace of them.
@@ -251,11 +255,12 @@ BEGIN
         ), found AS MATERIALIZED (
             SELECT c.*, (i.known).number AS known_number, (i.known).state,
                    (i.known).task_id, coalesce(task_state((i.known).task_id) IN ('scheduled', 'ready', 'running'), false) AS has_task,
-                   (i.known).spent_at < _own.started_at OR ((i.known).state = 'failed' AND _retries_failed)
-                       OR ((i.known).stamp IS DISTINCT FROM c.stamp AND has_changed(i.known, c.stamp, _own.started_at)) AS is_outdated
+                   (i.known).spent_at < _own.started_at OR ((i.known).state = 'failed' AND _retries_failed) OR is_changed AS is_outdated,
+                   is_changed
             FROM counted c LEFT JOIN LATERAL (
                 SELECT run_input AS known FROM run_input
-                WHERE digest = c.digest AND run + 0 = _run.id AND occurrence = c.occurrence OFFSET 0) i ON true
+                WHERE digest = c.digest AND run + 0 = _run.id AND occurrence = c.occurrence OFFSET 0) i ON true,
+                LATERAL (SELECT (i.known).stamp IS DISTINCT FROM c.stamp AND has_changed(i.known, c.stamp, _own.started_at) AS is_changed) s
         ), judged AS MATERIALIZED (
             -- A failed input has a task again if `pgwake retry` revived it.
             SELECT *, coalesce(known_number, _run.last_number + _own.new_inputs
@@ -268,8 +273,9 @@ BEGIN
                    count(*) FILTER (WHERE new_state = 'pending' AND NOT has_task) OVER (ORDER BY n) AS rank
             FROM judged
         ), enqueued AS MATERIALIZED (
-            SELECT delete_input_tasks(array_agg(task_id) FILTER (WHERE task_id IS NOT NULL)),
-                   enqueue_inputs(_run, array_agg(number ORDER BY n), array_agg(input ORDER BY n), _max_attempts) AS ids
+            SELECT enqueue_inputs(_run, array_agg(number ORDER BY n), array_agg(input ORDER BY n), _max_attempts,
+                                  array_agg(CASE WHEN is_changed IS NOT TRUE THEN task_id END ORDER BY n)) AS ids,
+                   delete_input_tasks(array_agg(task_id) FILTER (WHERE task_id IS NOT NULL))
             FROM ranked WHERE needs_task
         ), inserted AS (
             INSERT INTO run_input (run, number, digest, occurrence, list, task_id, state, input)
@@ -351,15 +357,15 @@ BEGIN
     SELECT count(*) FILTER (WHERE has_task OR needs_task) AS unfinished,
            array_agg(number ORDER BY number) FILTER (WHERE needs_task) AS numbers,
            array_agg(input ORDER BY number) FILTER (WHERE needs_task) AS inputs,
-           array_agg(task_id) FILTER (WHERE needs_task AND task_id IS NOT NULL) AS old_tasks
+           array_agg(task_id ORDER BY number) FILTER (WHERE needs_task) AS old_tasks
     INTO _found
     FROM (SELECT number, input, task_id, coalesce(task_state(task_id), 'gone') AS task FROM run_input
           WHERE run = _run.id AND number > _after AND number <= _until AND state = 'pending'
             AND (list = _list OR is_on_list(_list, digest, occurrence)) OFFSET 0) i,
          LATERAL (SELECT task IN ('scheduled', 'ready', 'running') AS has_task) h,
          LATERAL (SELECT NOT has_task AND (task_id IS NULL OR task = 'dead' OR _overrides_operator) AS needs_task) n;
-    PERFORM delete_input_tasks(_found.old_tasks);
-    _ids := enqueue_inputs(_run, _found.numbers, _found.inputs, _max_attempts);
+    _ids := enqueue_inputs(_run, _found.numbers, _found.inputs, _max_attempts, _found.old_tasks);
+    PERFORM delete_input_tasks(array_remove(_found.old_tasks, NULL));
     UPDATE run_input i SET task_id = n.id
     FROM (SELECT id, (SELECT ctid FROM run_input WHERE run = _run.id AND number = u.number) AS place
           FROM unnest(_found.numbers, _ids) u (number, id) OFFSET 0) n

@@ -104,6 +104,21 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Gives the new task _id the steps of _predecessor, if that is dead, and what their keys are made from.
+CREATE FUNCTION inherit_steps(_id bigint, _predecessor bigint) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _dead record;
+BEGIN
+    SELECT created_at, coalesce((trail -> 'origin')::bigint, id) AS origin INTO _dead FROM finished
+    WHERE id = _predecessor AND (state = 'dead' AND trail ? 'steps') IS TRUE FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        UPDATE step SET task_id = _id WHERE task_id = _predecessor;
+        UPDATE work SET needs_finish = true, created_at = _dead.created_at, trail = jsonb_build_object('steps', true, 'origin', _dead.origin)
+        WHERE id = _id;
+    END IF;
+END $$;
+
 -- Revives a dead task without its steps, with the results of revive_tasks.
 CREATE FUNCTION revive_from_top(_id bigint, OUT revived integer, OUT problem text)
 LANGUAGE plpgsql {entry} AS $$

@@ -81,3 +81,19 @@ fn show_lists_the_steps_and_resolve_wakes_the_task() {
     cli.ok(&format!("retry --from-top {id}"));
     assert_eq!((cli.task(id).state(), cli.db.count("step")), (State::Ready, 0));
 }
+
+#[test]
+fn a_repeated_run_keeps_a_failed_jobs_steps_and_keys_unless_its_file_has_changed() {
+    let cli = Cli::new();
+    let script = "pgwake step a -- sh -c 'echo a >> calls' && pgwake step b -- sh -c 'echo $PGWAKE_STEP_KEY >> calls; [ -e go ]'";
+    cli.write("file", "old");
+    run(&mut cli.runner("file\n", "", script)).exits(3);
+    run(&mut cli.runner("file\n", "--retry-failed", script)).exits(3);
+    cli.write("file", "changed");
+    cli.write("go", "");
+    run(&mut cli.runner("file\n", "--retry-failed", script)).exits(0);
+    let calls = cli.await_file("calls");
+    let ["a", first, repeated, "a", fresh] = Vec::from_iter(calls.lines())[..] else { panic!("{calls}") };
+    assert!(first == repeated && first != fresh, "{calls}");
+    assert_eq!(cli.db.count("step"), 0);
+}
