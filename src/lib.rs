@@ -117,6 +117,8 @@ mod limits;
 #[cfg(all(feature = "local", unix))]
 mod local;
 mod metrics;
+#[cfg(feature = "web")]
+pub mod parse;
 mod parts;
 mod random;
 pub mod runs;
@@ -136,8 +138,8 @@ mod web;
 mod worker;
 
 pub use admin::{
-    Attempt, BulkAction, BulkOperation, Cursor, FailureGroup, FailureReport, Filter, MAX_SEARCH_TASKS, Outcome, Page,
-    QueueInfo, Reschedule, TaskInfo, WaitReason,
+    Attempt, BulkAction, BulkOperation, Correction, Cursor, FailureGroup, FailureReport, Filter, MAX_SEARCH_TASKS,
+    Outcome, Page, QueueInfo, Reschedule, TaskInfo, WaitReason,
 };
 pub use backoff::Backoff;
 pub use bounds::{MAX_ENQUEUE_BYTES, MAX_ENQUEUE_TASKS, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};

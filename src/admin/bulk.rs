@@ -1,15 +1,17 @@
 //! Retrying, cancelling or purging everything that a filter matches.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
 use super::cursor::Cursor;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use crate::broker::Broker;
+use crate::db::Deadline;
 use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::store::Store;
-use crate::task::State;
+use crate::task::{State, TaskId};
 
 /// The number of tasks in each transaction.
 const STEP: usize = 500;
@@ -20,9 +22,11 @@ const STEP: usize = 500;
 pub enum BulkAction {
     /// Makes dead tasks ready again, as [`Broker::retry`] does.
     Retry,
+    /// Makes tasks that wait for a delay or a retry due now, as [`Broker::reschedule`] does.
+    RunNow,
     /// Cancels unfinished tasks, as [`Broker::cancel`] does.
     Cancel,
-    /// Deletes tasks that are not running.
+    /// Deletes tasks that are not running, as [`Broker::delete`] does.
     Purge,
 }
 
@@ -31,6 +35,7 @@ impl BulkAction {
     pub const fn states(self) -> &'static [State] {
         match self {
             Self::Retry => &[State::Dead],
+            Self::RunNow => &[State::Scheduled],
             Self::Cancel => &[State::Running, State::Ready, State::Scheduled],
             Self::Purge => &[State::Ready, State::Scheduled, State::Dead, State::Cancelled, State::Done],
         }
@@ -39,6 +44,7 @@ impl BulkAction {
     fn refusal(self) -> Error {
         Error::invalid(match self {
             Self::Retry => "only dead tasks can be retried",
+            Self::RunNow => "only scheduled tasks can be run now",
             Self::Cancel => "finished tasks cannot be cancelled",
             Self::Purge => "running tasks cannot be purged; cancel them",
         })
@@ -54,21 +60,55 @@ pub struct BulkOperation {
     store: Arc<Store>,
     action: BulkAction,
     filter: Filter,
-    is_dry_run: bool,
+    mode: Mode,
+    /// The tasks that were found and have not been acted on, oldest first.
+    pending: VecDeque<i64>,
+    left_running: Vec<TaskId>,
     after: Option<Cursor>,
-    is_finished: bool,
+    is_search_over: bool,
     count: u64,
     skipped: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// Each step finds tasks and changes them.
+    Direct,
+    DryRun,
+    /// Each step changes tasks that a dry run found.
+    Confirmed,
+}
+
 impl BulkOperation {
     pub(crate) fn new(store: Arc<Store>, action: BulkAction, filter: Filter) -> Self {
-        Self { store, action, filter, is_dry_run: false, after: None, is_finished: false, count: 0, skipped: 0 }
+        Self {
+            store,
+            action,
+            filter,
+            mode: Mode::Direct,
+            pending: VecDeque::new(),
+            left_running: Vec::new(),
+            after: None,
+            is_search_over: false,
+            count: 0,
+            skipped: 0,
+        }
     }
 
     /// Only counts the tasks, and changes none. A step then examines [`MAX_SEARCH_TASKS`] tasks.
     pub fn dry_run(self) -> Self {
-        Self { is_dry_run: true, ..self }
+        Self { mode: Mode::DryRun, ..self }
+    }
+
+    /// Turns a dry run into the action on exactly the tasks that it has counted, which it remembers in 8 bytes each.
+    ///
+    /// Use it after asking someone, since other tasks may have come to match the filter meanwhile. A task that has
+    /// left the filter's states is [skipped](Self::skipped).
+    pub fn confirm(self) -> Self {
+        match self.mode {
+            Mode::DryRun => Self { mode: Mode::Confirmed, is_search_over: true, count: 0, ..self },
+            Mode::Direct | Mode::Confirmed => self,
+        }
     }
 
     /// Takes all remaining steps, and returns the [count](Self::count). After an error, it can be called again.
@@ -83,28 +123,58 @@ impl BulkOperation {
 
     /// Takes one step, and returns whether more are left. Use it to show progress, or to stop at a time limit.
     pub fn step(&mut self) -> Result<bool> {
-        if self.is_finished {
-            return Ok(false);
-        }
         let states = Vec::from_iter(self.action.states().iter().copied().filter(|&state| self.filter.allows(state)));
         if states.is_empty() {
             return Err(self.action.refusal());
         }
-        // The oldest go first, so that retried messages keep their order in their key.
-        let filter = Filter { states, newest_first: false, ..self.filter.clone() };
-        let size = if self.is_dry_run { MAX_SEARCH_TASKS } else { STEP };
-        let deadline = self.store.default_deadline();
-        let found = self.store.find(deadline, &filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
-        let matched = found.ids.len() as u64;
-        let changed = match self.is_dry_run || matched == 0 {
-            true => matched,
-            false => self.store.apply(deadline, self.action, found.ids, filter.state_names(), Locks::Refuse)?,
-        };
-        self.count += changed;
-        self.skipped += matched.saturating_sub(changed);
-        self.is_finished = found.next.is_none();
+        let (store, is_dry_run) = (self.store.clone(), self.mode == Mode::DryRun);
+        let deadline = store.default_deadline();
+        if !self.is_search_over && (is_dry_run || self.pending.is_empty()) {
+            self.find(deadline, states.clone())?;
+        }
+        if !is_dry_run && !self.pending.is_empty() {
+            self.change(deadline, &states)?;
+        }
+        Ok(!self.is_search_over || (!is_dry_run && !self.pending.is_empty()))
+    }
+
+    fn find(&mut self, deadline: Deadline<'_>, mut states: Vec<State>) -> Result<()> {
+        let is_purge = self.action == BulkAction::Purge;
+        if is_purge && self.filter.allows(State::Running) {
+            states.push(State::Running);
+        }
+        // The oldest go first, so that retried messages keep their order in their key. A task that waits for another
+        // or for a group would not start sooner with a new time.
+        let is_unheld = self.action == BulkAction::RunNow;
+        let filter = Filter { states, newest_first: false, is_unheld, ..self.filter.clone() };
+        let size = if self.mode == Mode::DryRun { MAX_SEARCH_TASKS } else { STEP };
+        let mut found = self.store.find(deadline, &filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
+        if is_purge {
+            found.running.sort_unstable();
+            found.ids.retain(|id| found.running.binary_search(id).is_err());
+            self.left_running.extend(found.running.into_iter().map(TaskId::from));
+        }
+        if self.mode == Mode::DryRun {
+            self.count += found.ids.len() as u64;
+        }
+        self.pending.extend(found.ids);
+        self.is_search_over = found.next.is_none();
         self.after = found.next;
-        Ok(!self.is_finished)
+        Ok(())
+    }
+
+    fn change(&mut self, deadline: Deadline<'_>, states: &[State]) -> Result<()> {
+        let ids = Vec::from_iter(self.pending.iter().copied().take(STEP));
+        let states = states.iter().map(|state| state.as_str()).collect();
+        let changed = self.store.apply(deadline, self.action, ids.clone(), states, Locks::Refuse)?;
+        let skipped = (ids.len() as u64).saturating_sub(changed);
+        self.pending.drain(..ids.len());
+        self.count += changed;
+        self.skipped += skipped;
+        if self.action == BulkAction::Purge && skipped > 0 {
+            self.left_running.extend(self.store.running_among(deadline, ids)?.into_iter().map(TaskId::from));
+        }
+        Ok(())
     }
 
     /// The tasks that it has changed so far, or in a dry run has found.
@@ -116,6 +186,11 @@ impl BulkOperation {
     /// them, or they are dead and an unfinished task has their dedup key.
     pub fn skipped(&self) -> u64 {
         self.skipped
+    }
+
+    /// The tasks that a purge has left because they are running. It looks for them if its filter names no state.
+    pub fn left_running(&self) -> &[TaskId] {
+        &self.left_running
     }
 }
 
@@ -136,8 +211,9 @@ impl Broker {
     /// # use pgwake::{BulkAction, Filter};
     /// # let broker = pgwake::Broker::connect("")?;
     /// let timeouts = Filter::new().queue("emails").error_contains("timed out");
-    /// println!("{} to retry", broker.bulk(BulkAction::Retry, &timeouts).dry_run().run()?);
-    /// broker.bulk(BulkAction::Retry, &timeouts).run()?;
+    /// let mut retry = broker.bulk(BulkAction::Retry, &timeouts).dry_run();
+    /// println!("{} to retry", retry.run()?);
+    /// retry.confirm().run()?;
     /// # Ok::<(), pgwake::Error>(())
     /// ```
     pub fn bulk(&self, action: BulkAction, filter: &Filter) -> BulkOperation {

@@ -10,6 +10,14 @@ use crate::random::random_bits;
 use crate::store::Store;
 
 impl Store {
+    /// Those of the tasks that are running.
+    pub(super) fn running_among(&self, deadline: Deadline<'_>, ids: Vec<i64>) -> Result<Vec<i64>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT id FROM pgwake.states_of($1) WHERE state = 'running'";
+            schema.query(connection, sql, &[(&ids, Type::INT8_ARRAY)])?.iter().map(|row| column(row, 0)).collect()
+        })
+    }
+
     /// Applies `action` to those of the tasks that are still in one of `states`, and returns how many.
     pub fn apply(
         &self,
@@ -21,6 +29,7 @@ impl Store {
     ) -> Result<u64> {
         let action = match action {
             BulkAction::Retry => "retry",
+            BulkAction::RunNow => "run",
             BulkAction::Cancel => "cancel",
             BulkAction::Purge => "purge",
         };

@@ -33,7 +33,7 @@ impl FailureGroup {
         &self.queue
     }
 
-    /// The first 200 characters of the error's first line, with `#` for each number and hexadecimal id.
+    /// The first 200 characters of the error's first line, with `#` for each number, id and email address.
     ///
     /// [`Filter::error_pattern`] selects the tasks that have it.
     pub fn pattern(&self) -> &str {
@@ -104,6 +104,21 @@ impl FailureReport {
     pub fn next_cursor(&self) -> Option<Cursor> {
         self.next.clone()
     }
+
+    /// Adds the report that went on from this one's [cursor](Self::next_cursor).
+    pub fn extend(&mut self, older: Self) {
+        let mut groups = BTreeMap::new();
+        for group in self.groups.drain(..).chain(older.groups) {
+            match groups.entry((group.queue.clone(), group.pattern.clone())) {
+                Entry::Vacant(entry) => _ = entry.insert(group),
+                Entry::Occupied(entry) => entry.into_mut().absorb(group),
+            }
+        }
+        self.groups.extend(groups.into_values());
+        self.groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+        self.examined += older.examined;
+        self.next = older.next;
+    }
 }
 
 impl Broker {
@@ -120,24 +135,17 @@ impl Broker {
         self.group_failures(&filter, limit, after).map_err(|error| error.context("grouping dead tasks"))
     }
 
-    fn group_failures(&self, filter: &Filter, limit: usize, mut next: Option<Cursor>) -> Result<FailureReport> {
+    fn group_failures(&self, filter: &Filter, limit: usize, next: Option<Cursor>) -> Result<FailureReport> {
         check_count("limit", limit, usize::MAX)?;
-        let (deadline, mut groups, mut examined) = (self.store().default_deadline(), BTreeMap::new(), 0);
+        let (store, mut report) = (self.store(), FailureReport { groups: Vec::new(), examined: 0, next });
+        let deadline = store.default_deadline();
         loop {
-            let found =
-                self.store().find(deadline, filter, MAX_SEARCH_TASKS, MAX_SEARCH_TASKS.min(limit - examined), next)?;
-            for group in self.store().group_failures(deadline, found.ids)? {
-                match groups.entry((group.queue.clone(), group.pattern.clone())) {
-                    Entry::Vacant(entry) => _ = entry.insert(group),
-                    Entry::Occupied(entry) => entry.into_mut().absorb(group),
-                }
-            }
-            examined += found.examined;
-            next = found.next;
-            if next.is_none() || examined >= limit {
-                let mut groups = Vec::from_iter(groups.into_values());
-                groups.sort_by_key(|group| std::cmp::Reverse(group.count));
-                return Ok(FailureReport { groups, examined: examined as u64, next });
+            let bound = MAX_SEARCH_TASKS.min(limit - report.examined as usize);
+            let found = store.find(deadline, filter, MAX_SEARCH_TASKS, bound, report.next.take())?;
+            let groups = store.group_failures(deadline, found.ids)?;
+            report.extend(FailureReport { groups, examined: found.examined as u64, next: found.next });
+            if report.next.is_none() || report.examined >= limit as u64 {
+                return Ok(report);
             }
         }
     }

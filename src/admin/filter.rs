@@ -37,6 +37,11 @@ pub struct Filter {
     pub(crate) since: Option<SystemTime>,
     pub(crate) until: Option<SystemTime>,
     pub(crate) newest_first: bool,
+    pub(crate) payload_part: Option<Vec<u8>>,
+    pub(crate) headers: Vec<(String, String)>,
+    pub(crate) dedup_key: Option<String>,
+    /// Leaves out the tasks that wait for something other than a time.
+    pub(crate) is_unheld: bool,
 }
 
 impl Filter {
@@ -78,6 +83,22 @@ impl Filter {
         Self { group: Some(group), ..self }
     }
 
+    /// Only tasks whose payload contains exactly these bytes.
+    pub fn payload_contains(self, part: impl Into<Vec<u8>>) -> Self {
+        Self { payload_part: Some(part.into()), ..self }
+    }
+
+    /// Only tasks that have this header with this value. Call it again to require further headers.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Only tasks with this dedup key.
+    pub fn dedup_key(self, key: impl Into<String>) -> Self {
+        Self { dedup_key: Some(key.into()), ..self }
+    }
+
     /// Only tasks whose last error contains this text, in any letter case. No character is special.
     pub fn error_contains(self, text: impl Into<String>) -> Self {
         Self { error_text: Some(text.into()), ..self }
@@ -116,6 +137,18 @@ impl Filter {
         {
             name.iter().try_for_each(|name| check_name(field, name, MAX_NAME_BYTES))?;
         }
+        self.dedup_key.iter().try_for_each(|key| check_name("dedup_key", key, MAX_NAME_BYTES))?;
+        if self.payload_part.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::invalid("the text to find in payloads is empty, so it would match every task"));
+        }
+        for (name, value) in &self.headers {
+            check_name("a header's name", name, MAX_NAME_BYTES)?;
+            if value.contains('\0') {
+                return Err(Error::invalid("a header's value must not contain NUL"));
+            } else if self.headers.iter().any(|other| other.0 == *name && other.1 != *value) {
+                return Err(Error::invalid(format!("header {name:?} is given two values, so no task could match")));
+            }
+        }
         // The empty pattern is that of a task with no error text, whereas the empty text would match any error.
         let pattern = self.error_pattern.iter().filter(|pattern| !pattern.is_empty());
         pattern.chain(&self.error_text).try_for_each(|text| check_name("the error text", text, MAX_ERROR_BYTES))?;
@@ -131,7 +164,7 @@ impl Filter {
 impl Broker {
     /// Up to `size` of the tasks that match `filter`, from the start or from where an earlier page ended.
     ///
-    /// A call examines at most [`MAX_SEARCH_TASKS`] tasks. If that is not enough to fill the page, the page is
+    /// A call examines at most [`MAX_SEARCH_TASKS`] tasks, and 32 MiB of payloads. If that does not fill the page, it is
     /// short or empty, [says so](Page::stopped_at_bound), and has a cursor to go on from.
     ///
     /// Tasks come queue by queue: the unfinished ones in the queue's order, then the dead, cancelled and

@@ -84,6 +84,8 @@ fn queue_from(row: &Row) -> Result<QueueInfo> {
         dead: count("dead")?,
         paused: column(row, "paused")?,
         is_exact: column(row, "is_exact")?,
+        is_held: column(row, "is_held")?,
+        is_unserved: column(row, "is_unserved")?,
     })
 }
 

@@ -1,10 +1,13 @@
 //! What operators do: count, search, cancel, retry and purge.
 
 mod attempt;
+mod bloat;
 mod bulk;
 mod bulk_statement;
 mod control;
+mod correction;
 mod cursor;
+mod erase;
 mod failures;
 mod filter;
 mod inspect;
@@ -22,6 +25,7 @@ mod unfinished;
 
 pub use attempt::{Attempt, WaitReason};
 pub use bulk::{BulkAction, BulkOperation};
+pub use correction::Correction;
 pub use cursor::Cursor;
 pub use failures::{FailureGroup, FailureReport};
 pub use filter::{Filter, MAX_SEARCH_TASKS};

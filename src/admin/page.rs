@@ -9,12 +9,18 @@ pub struct Page {
     pub(crate) tasks: Vec<TaskInfo>,
     pub(crate) next: Option<Cursor>,
     pub(crate) stopped_at_bound: bool,
+    pub(crate) examined: usize,
 }
 
 impl Page {
     /// The tasks on this page.
     pub fn tasks(&self) -> &[TaskInfo] {
         &self.tasks
+    }
+
+    /// The tasks that were examined for this page, whether or not they matched.
+    pub fn examined(&self) -> u64 {
+        self.examined as u64
     }
 
     /// Where the next page starts, or `None` if this is the last.

@@ -14,6 +14,8 @@ pub struct QueueInfo {
     pub(crate) dead: u64,
     pub(crate) paused: bool,
     pub(crate) is_exact: bool,
+    pub(crate) is_held: bool,
+    pub(crate) is_unserved: bool,
 }
 
 impl QueueInfo {
@@ -27,7 +29,7 @@ impl QueueInfo {
         self.stats
     }
 
-    /// Tasks held under a lease.
+    /// Tasks held under a lease. They are counted, and never estimated.
     pub fn running(&self) -> u64 {
         self.running
     }
@@ -45,6 +47,17 @@ impl QueueInfo {
     /// Whether the queue is paused.
     pub fn is_paused(&self) -> bool {
         self.paused
+    }
+
+    /// Whether the whole queue is on [hold](crate::Queue::hold).
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    /// Whether plain tasks or keyed messages are ready, while no live worker serves their kind, none of them is
+    /// running, and none was claimed in the last 30 s.
+    pub fn is_unserved(&self) -> bool {
+        self.is_unserved
     }
 
     /// Whether every task was counted. If not, the larger counts come from a sample.

@@ -55,8 +55,27 @@ BEGIN
     END LOOP;
 END $$;
 
--- One step of a bulk repair. It applies retry, cancel or purge to those of the tasks that are still in one of _states, and
--- returns how many. Without _waits it leaves out the tasks that another transaction has locked.
+-- Retries a dead task with another payload, in another queue, or both; NULL leaves either as it is. False means that the
+-- task is not dead. A refusal is an error, so that the correction is rolled back with it.
+CREATE FUNCTION revive_corrected(_id bigint, _payload bytea, _queue text) RETURNS boolean
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _ignored text := begin_own_transaction();
+    _task record;
+BEGIN
+    SELECT queue, options ->> 'dedup_key' AS dedup_key INTO _task FROM finished WHERE id = _id AND (state = 'dead') IS TRUE FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- A dedup key belongs to its queue, where it would go on swallowing tasks for one that has left.
+    DELETE FROM dedup WHERE _queue <> _task.queue AND queue = _task.queue AND dedup_key = _task.dedup_key AND id = _id;
+    UPDATE finished SET payload = coalesce(_payload, payload), queue = coalesce(_queue, queue) WHERE id = _id;
+    PERFORM refuse(problem) FROM revive_tasks(ARRAY[_id]);
+    RETURN true;
+END $$;
+
+-- One step of a bulk repair. It applies retry, run, cancel or purge to those of the tasks that are still in one of _states,
+-- and returns how many. Without _waits it leaves out the tasks that another transaction has locked.
 --
 -- A step that is sent again after a lost reply would find its tasks changed and count none. So it records its count
 -- under its random _step, in its own transaction.
@@ -73,11 +92,10 @@ BEGIN
     _count := CASE _action
         WHEN 'retry' THEN (revive_tasks(_ids)).revived
         WHEN 'cancel' THEN remove_tasks(_ids, _states, 'cancelled', _waits)
-        WHEN 'purge' THEN remove_tasks(_ids, _states, 'purged', _waits) END;
-    IF _action = 'purge' THEN
-        _count := _count + forget_tasks(ARRAY(
-            SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
-    END IF;
+        WHEN 'purge' THEN erase_tasks(_ids, _states, _waits)
+        WHEN 'run' THEN (SELECT count(*) FILTER (WHERE reschedule_task(id, 0, NULL, NULL) = 'done') FROM unnest(ARRAY(
+            SELECT id FROM work WHERE id = ANY (_ids) AND state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
+              AND NOT is_held(id, scan_at, trail))) id) END;
     UPDATE repair_step SET tasks = _count WHERE id = _step;
     RETURN _count;
 END $$;

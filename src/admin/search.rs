@@ -8,7 +8,7 @@ use super::failures::FailureGroup;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use super::page::Page;
 use super::task_info::TaskInfo;
-use crate::db::{Deadline, Retry, column};
+use crate::db::{Deadline, JsonObject, Retry, column};
 use crate::error::Result;
 use crate::store::Store;
 use crate::task::State;
@@ -16,6 +16,8 @@ use crate::task::State;
 /// What one bounded step of a search found.
 pub(crate) struct Found {
     pub ids: Vec<i64>,
+    /// Those of `ids` that are running.
+    pub running: Vec<i64>,
     pub examined: usize,
     pub next: Option<Cursor>,
 }
@@ -67,13 +69,16 @@ impl Store {
     ) -> Result<Found> {
         filter.check()?;
         let filter = filter.clone();
+        let headers =
+            filter.headers.iter().fold(JsonObject::default(), |all, (name, value)| all.text(name, Some(value)));
+        let headers = (!headers.is_empty()).then(|| headers.to_string());
         let [size, bound] = [size, bound].map(|count| i32::try_from(count).unwrap_or(i32::MAX));
         self.call(deadline, Retry::Harmless, move |schema, connection| {
             let after = after.as_ref();
             let row = schema.query_one(
                 connection,
-                "SELECT * FROM pgwake.search(ROW($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11), \
-                 $12, $13, $14, $15, $16, $17, $18, $19)",
+                "SELECT * FROM pgwake.search(ROW($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, \
+                 $20, $21::pg_catalog.jsonb, $22, $23), $12, $13, $14, $15, $16, $17, $18, $19)",
                 &[
                     (&filter.queue, Type::TEXT),
                     (&filter.state_names(), Type::TEXT_ARRAY),
@@ -94,10 +99,15 @@ impl Store {
                     (&after.map(|cursor| cursor.priority), Type::INT2),
                     (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
                     (&after.map(|cursor| cursor.id), Type::INT8),
+                    (&filter.payload_part, Type::BYTEA),
+                    (&headers, Type::TEXT),
+                    (&filter.dedup_key, Type::TEXT),
+                    (&filter.is_unheld, Type::BOOL),
                 ],
             )?;
             Ok(Found {
                 ids: column(&row, "ids")?,
+                running: column(&row, "running")?,
                 examined: column::<i32>(&row, "examined")?.unsigned_abs() as usize,
                 next: column::<bool>(&row, "has_more")?.then(|| cursor_from(&row)).transpose()?,
             })
@@ -106,23 +116,25 @@ impl Store {
 
     pub fn search(&self, filter: &Filter, size: usize, after: Option<Cursor>) -> Result<Page> {
         let deadline = self.default_deadline();
-        let Found { ids, next, .. } = self.find(deadline, filter, size, MAX_SEARCH_TASKS, after)?;
+        let Found { ids, next, examined, .. } = self.find(deadline, filter, size, MAX_SEARCH_TASKS, after)?;
         let stopped_at_bound = next.is_some() && ids.len() < size;
-        Ok(Page { tasks: self.previews(deadline, ids, filter.state_names())?, next, stopped_at_bound })
+        Ok(Page { tasks: self.previews(deadline, ids, filter.state_names())?, next, stopped_at_bound, examined })
     }
 
     /// As [`search`](Self::search), but it goes on past the bound until the page is full.
     pub fn search_until_full(&self, filter: &Filter, size: usize, mut next: Option<Cursor>) -> Result<Page> {
-        let (deadline, mut ids) = (self.default_deadline(), Vec::new());
+        let (deadline, mut ids, mut examined) = (self.default_deadline(), Vec::new(), 0);
         loop {
             let found = self.find(deadline, filter, size - ids.len(), MAX_SEARCH_TASKS, next)?;
             ids.extend(found.ids);
+            examined += found.examined;
             next = found.next;
             if next.is_none() || ids.len() >= size {
                 return Ok(Page {
                     tasks: self.previews(deadline, ids, filter.state_names())?,
                     next,
                     stopped_at_bound: false,
+                    examined,
                 });
             }
         }

@@ -6,13 +6,26 @@
 -- What a search looks for. NULL matches anything.
 CREATE TYPE task_filter AS (
     queue text COLLATE "C", states text[], job text COLLATE "C", tenant text COLLATE "C", key text COLLATE "C", group_id bigint,
-    error_regex text, error_pattern text, since timestamptz, until timestamptz, newest_first boolean);
+    error_regex text, error_pattern text, since timestamptz, until timestamptz, newest_first boolean,
+    payload_part bytea, headers jsonb, dedup_key text, is_unheld boolean);
 
--- The first line of an error with each number and id replaced by #, so that errors of one cause are equal.
+-- The first line of an error with each number and id replaced by #, so that errors of one cause are equal. The line is
+-- cut to its length afterwards, or ids of different lengths would cut it at different words.
 CREATE FUNCTION error_pattern(_error text) RETURNS text
 LANGUAGE sql IMMUTABLE
-RETURN regexp_replace(left(split_part(ltrim(coalesce(_error, ''), E' \r\n'), E'\n', 1), 200) COLLATE "C",
-                      '\m[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4})+\M|[0-9]+', '#', 'g');
+RETURN left(regexp_replace(regexp_replace(
+    left(split_part(ltrim(coalesce(_error, ''), E' \r\n'), E'\n', 1), 400) COLLATE "C",
+    -- After a prefix such as cus_, an id needs no digit: mixed case or hexadecimal letters give it away.
+    '_(?:[A-Za-z]*[0-9]|[a-z]+[A-Z]|[A-Z]+[a-z][A-Za-z]{7}|[A-Z]{5,}[a-z]|[a-f]{6}\M)[\w-]*', '_#', 'g'),
+    -- A word that has a digit, with whatever hyphens and underscores join to its end.
+    '[A-Za-z0-9]*[0-9][\w-]*'
+    -- The same where the digit comes in a later part, and the first is no lower-case prefix.
+    || '|[a-z]*[A-Z][\w-]*[0-9][\w-]*'
+    -- Hexadecimal letters, and letters whose case changes too often for words.
+    || '|[a-f]{8}[\w-]*|[A-F]{8}[\w-]*|[\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*'
+    -- An email address.
+    || '|[\w.+-]+@[\w-]+(?:\.[\w-]+)+',
+    '#', 'g'), 200);
 
 -- Public: dead tasks, grouped by queue and error.
 CREATE OR REPLACE VIEW failures AS
@@ -65,6 +78,13 @@ LANGUAGE sql STABLE AS $$
        AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at DESC, id DESC)
 $$;
 
+-- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
+CREATE FUNCTION is_held(_id bigint, _scan_at timestamptz, _trail jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN _scan_at = 'infinity' OR (CASE WHEN _trail ? 'steps' THEN suspended_for(_id) END IN ('promise', 'child')) IS TRUE;
+END $$;
+
 -- Opens a cursor on one range of a search, after a position if there is one. Each row says whether it matches.
 CREATE FUNCTION open_range(
     _filter task_filter, _as_of timestamptz, _queue text, _source integer, _priority smallint, _at timestamptz, _id bigint)
@@ -102,16 +122,22 @@ BEGIN
            AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
            AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
            AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
-           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern) AS is_match
+           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern)
+           AND (_filter.headers IS NULL OR options -> 'headers' @> _filter.headers)
+           AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key)
+           AND NOT (_filter.is_unheld AND is_held)
+           AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0) AS is_match,
+           state, CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes_read
     FROM (SELECT id, at, at_id, state_of(scan_at, due_at, is_timer, lease_until) AS state,
-                 job, tenant, key, group_id, created_at AS happened_at,
+                 job, tenant, key, group_id, options, payload, CASE WHEN _filter.is_unheld THEN is_held(id, scan_at, trail) END AS is_held,
+                 created_at AS happened_at,
                  CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
           FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high) r,
                LATERAL (SELECT * FROM work WHERE ctid = r.place AND queue = _queue OFFSET 0) w
           WHERE _source < 2
           UNION ALL
           SELECT id, finished_at, id, CASE WHEN delete_at <= _now THEN 'outdated' ELSE state END, job, tenant, key, group_id,
-                 finished_at, last_error
+                 options, payload, false, finished_at, last_error
           FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id)
           WHERE _source >= 2) candidates;
     RETURN _rows;
@@ -133,10 +159,11 @@ $$;
 -- Finds up to _limit tasks, and examines at most _bound to do so. It returns the position of the last that it
 -- examined, from which the next call goes on; all NULL starts a search. Tasks that were created or finished
 -- after as_of are left out, so that a search ends. The queue's name is bytes, because it may not be UTF-8.
+-- `running` has those of the tasks that are running.
 CREATE FUNCTION search(
     _filter task_filter, _limit integer, _bound integer, INOUT as_of timestamptz, INOUT after_queue bytea,
     INOUT after_source integer, INOUT after_priority smallint, INOUT after_at timestamptz, INOUT after_id bigint,
-    OUT ids bigint[], OUT examined integer, OUT has_more boolean)
+    OUT ids bigint[], OUT running bigint[], OUT examined integer, OUT has_more boolean)
 LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _from_queue text COLLATE "C" := convert_from(after_queue, getdatabaseencoding());
@@ -145,8 +172,10 @@ DECLARE
     _rows refcursor;
     _row record;
     _resumes boolean;
+    _bytes_read bigint := 0;
 BEGIN
     ids := '{}';
+    running := '{}';
     examined := 0;
     has_more := false;
     as_of := coalesce(as_of, statement_clock());
@@ -163,11 +192,16 @@ BEGIN
                 FETCH _rows INTO _row;
                 EXIT WHEN NOT FOUND;
                 -- A full page goes on to the next row, so that the last page is known to be the last.
-                has_more := examined = _bound OR cardinality(ids) = _limit;
+                -- Large payloads end a call sooner, or reading them would outlast its timeout.
+                has_more := examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432;
                 EXIT WHEN has_more;
                 IF _row.is_match THEN
                     ids := ids || _row.id;
+                    IF _row.state = 'running' THEN
+                        running := running || _row.id;
+                    END IF;
                 END IF;
+                _bytes_read := _bytes_read + _row.bytes_read;
                 examined := examined + 1;
                 after_at := _row.at;
                 after_id := _row.at_id;

@@ -48,7 +48,7 @@ END $$;
 CREATE FUNCTION queue_overview(_queues text[], _shared boolean)
 RETURNS TABLE (
     name text, backlog bigint, backlog_age float8, add_rate float8, dispatch_rate float8,
-    running bigint, scheduled bigint, dead bigint, paused boolean, is_exact boolean)
+    running bigint, scheduled bigint, dead bigint, paused boolean, is_exact boolean, is_held boolean, is_unserved boolean)
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 #variable_conflict use_column
 DECLARE
@@ -57,12 +57,12 @@ DECLARE
     _counts part_count[] := count_parts(_names, '{false, true}', '{old, new, future, dead}', _now, 900, _shared);
 BEGIN
     RETURN QUERY
-    WITH kinds AS (
+    WITH kinds AS MATERIALIZED (
         SELECT queue, keyed, sum(waiting) FILTER (WHERE part IN ('old', 'new')) AS backlog,
                min(oldest) FILTER (WHERE part IN ('old', 'new')) AS oldest,
                sum(waiting + blocked) FILTER (WHERE part = 'new') AS added,
-               coalesce(sum(running) FILTER (WHERE part <> 'future'), 0) AS running_at_head,
-               coalesce(sum(running) FILTER (WHERE part = 'future'), 0) AS running_renewed,
+               CASE WHEN bool_and(is_exact) FILTER (WHERE part <> 'dead') IS NOT FALSE THEN sum(running)
+                    ELSE cardinality(running_tasks(queue, keyed, _now)) END AS running,
                sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END) AS scheduled,
                sum(waiting) FILTER (WHERE part = 'dead') AS dead, bool_and(is_exact) AS is_exact
         FROM unnest(_counts) GROUP BY queue, keyed
@@ -70,18 +70,20 @@ BEGIN
     SELECT readable(queue) COLLATE "default", coalesce(sum(backlog), 0)::bigint, coalesce(date_part('epoch', _now - min(oldest)), 0),
            coalesce(sum(added), 0)::float8 / 30, coalesce(sum(claimed), 0)::float8 / 30, coalesce(sum(running), 0)::bigint,
            coalesce(sum(scheduled), 0)::bigint, coalesce(sum(dead), 0)::bigint,
-           (SELECT q.paused FROM queue q WHERE q.name = figures.queue) IS TRUE, bool_and(is_exact) IS NOT FALSE
-    FROM (SELECT queue, backlog, oldest, added, NULL::bigint AS claimed,
-                 CASE WHEN is_exact THEN running_at_head + running_renewed
-                      ELSE (SELECT greatest(running_at_head, count(*) FILTER (WHERE NOT l.is_renewed))
-                                   + greatest(running_renewed, count(*) FILTER (WHERE l.is_renewed))
-                            FROM visible_leases(kinds.queue, 1000, 100, _now) l WHERE l.keyed = kinds.keyed)
-                 END AS running,
-                 scheduled, dead, is_exact, false AS is_wanted
+           (SELECT q.paused FROM queue q WHERE q.name = figures.queue) IS TRUE, bool_and(is_exact) IS NOT FALSE,
+           (SELECT held_until > _now FROM limit_override o WHERE o.queue = figures.queue AND per_tenant = false AND tenant = '') IS TRUE,
+           bool_or(is_unserved) IS TRUE
+    FROM (SELECT queue, backlog, oldest, added, NULL::bigint AS claimed, running, scheduled, dead, is_exact,
+                 -- A consumer that is no listed worker shows itself by its claims.
+                 backlog > 0 AND running = 0 AND (queue, keyed) NOT IN (
+                     SELECT unnest(plain_queues), false FROM workers WHERE alive
+                     UNION ALL SELECT unnest(keyed_queues), true FROM workers WHERE alive
+                     UNION ALL SELECT queue, keyed FROM recent_claims(_now)) AS is_unserved,
+                 false AS is_wanted
           FROM kinds
           UNION ALL
-          SELECT queue, NULL, NULL, recent, tasks, NULL, NULL, NULL, NULL, false FROM recent_claims(_now)
+          SELECT queue, NULL, NULL, recent, tasks, NULL, NULL, NULL, NULL, NULL, false FROM recent_claims(_now)
           UNION ALL
-          SELECT unnest(_names), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true) figures
+          SELECT unnest(_names), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true) figures
     GROUP BY queue HAVING bool_or(is_wanted) ORDER BY queue;
 END $$;

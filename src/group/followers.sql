@@ -69,6 +69,7 @@ BEGIN
     SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id) FILTER (WHERE NOT fails) AS released INTO _taken FROM taken;
     PERFORM end_tasks(_taken.cancelled, 'cancelled', format('group %s did not succeed', _id)) WHERE _taken.cancelled IS NOT NULL;
     PERFORM release_held(_taken.released);
+    INSERT INTO group_former_follower SELECT _id, unnest(_taken.released || _taken.cancelled) ON CONFLICT DO NOTHING;
     RETURN NOT EXISTS (SELECT FROM group_follower WHERE task_id = ANY (_due));
 END $$;
 

@@ -153,12 +153,14 @@ BEGIN
 END $$;
 
 -- The ids of up to _limit of a group's tasks, in order, from after _after. _kind is unfinished, dead,
--- failed (dead or cancelled) or followers.
+-- failed (dead or cancelled), followers or former_followers.
 CREATE FUNCTION group_tasks(_id bigint, _kind text, _after bigint, _limit integer) RETURNS bigint[]
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 BEGIN
     IF _kind = 'followers' THEN
         RETURN ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit);
+    ELSIF _kind = 'former_followers' THEN
+        RETURN ARRAY(SELECT task_id FROM group_former_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit);
     ELSIF _kind = 'unfinished' THEN
         RETURN ARRAY(SELECT id FROM work WHERE group_id = _id AND id > _after ORDER BY id LIMIT _limit);
     END IF;
@@ -233,6 +235,7 @@ BEGIN
         FOR UPDATE SKIP LOCKED);
     DELETE FROM group_counter WHERE group_id = ANY (_outdated);
     DELETE FROM group_result WHERE group_id = ANY (_outdated);
+    DELETE FROM group_former_follower WHERE group_id = ANY (_outdated);
     DELETE FROM task_group WHERE id = ANY (_outdated);
     INSERT INTO group_change (group_id) SELECT unnest(_due) EXCEPT SELECT unnest(_outdated);
     RETURN CASE WHEN cardinality(_outdated) = _limit THEN _now ELSE _now + interval '1 second' END;

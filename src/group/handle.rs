@@ -156,6 +156,13 @@ impl Group {
         self.list(GroupTasks::Followers, size, after)
     }
 
+    /// The followers that the group has released or cancelled, a page at a time. Those that are done may not be stored.
+    pub fn former_followers(&self, size: usize, after: Option<TaskId>) -> Result<Vec<TaskId>> {
+        check_count("size", size, MAX_PAGE_SIZE)
+            .and_then(|()| self.store().former_followers(self.id, size, after))
+            .map_err(self.doing("listing the followers of"))
+    }
+
     fn list(&self, kind: GroupTasks, size: usize, after: Option<TaskId>) -> Result<Vec<TaskInfo>> {
         check_count("size", size, MAX_PAGE_SIZE)
             .and_then(|()| self.store().group_tasks(self.id, kind, size, after))

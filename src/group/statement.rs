@@ -41,6 +41,7 @@ pub(crate) enum GroupTasks {
     Dead,
     Failed,
     Followers,
+    FormerFollowers,
 }
 
 impl GroupTasks {
@@ -50,6 +51,7 @@ impl GroupTasks {
             Self::Dead => "dead",
             Self::Failed => "failed",
             Self::Followers => "followers",
+            Self::FormerFollowers => "former_followers",
         }
     }
 }
@@ -223,6 +225,14 @@ impl Store {
             let sql = groups_query("pgwake.group_page($1, $2, $3)");
             let params = [(&before as _, Type::INT8), (&size as _, Type::INT4), (&only_unfinished as _, Type::BOOL)];
             schema.query(connection, &sql, &params)?.iter().map(group_from).collect()
+        })
+    }
+
+    pub fn former_followers(&self, id: GroupId, size: usize, after: Option<TaskId>) -> Result<Vec<TaskId>> {
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let after = after.map_or(0, TaskId::get);
+            let ids = schema.group_task_ids(connection, id, GroupTasks::FormerFollowers, size, after)?;
+            Ok(ids.into_iter().map(TaskId::from).collect())
         })
     }
 

@@ -95,34 +95,3 @@ LANGUAGE plpgsql {bounded_entry} AS $$
 BEGIN
     RETURN QUERY SELECT h.* FROM tasks t, held_back(t.queue, ARRAY[coalesce(t.tenant, ''), NULL]) h WHERE t.id = _id AND t.state = 'ready';
 END $$;
-
--- The _limit tenants that have the most ready and running tasks. The counts are exact while each lane of the queue has
--- up to 10,000 tasks, and beyond that they come from a sample of the table.
-CREATE FUNCTION busiest_tenants(_queue text, _limit integer)
-RETURNS TABLE (tenant text, backlog bigint, running bigint, cause text, per_tenant boolean, seconds float8)
-LANGUAGE plpgsql {bounded_entry} AS $$
-#variable_conflict use_column
-BEGIN
-    RETURN QUERY
-    WITH first AS MATERIALIZED (
-        SELECT l.lane, w.* FROM (VALUES (false), (true)) k (keyed), lanes(_queue, keyed) l, LATERAL (
-            SELECT tenant, state_of(scan_at, due_at, is_timer, lease_until) AS state FROM work
-            WHERE lane = l.lane AND queue = _queue AND l.lane & tenant_bit() <> 0 ORDER BY priority DESC, scan_at LIMIT 10001) w
-    ), seen (tenant, lane, state, counted, estimated) AS (
-        SELECT tenant, lane, state, 1, 0 FROM first
-        UNION ALL
-        SELECT w.*, 0, p.weight FROM sample_pages('work', 300) p, LATERAL (
-            SELECT tenant, lane, state_of(scan_at, due_at, is_timer, lease_until) FROM work
-            WHERE ctid BETWEEN p.first_row AND p.last_row AND queue = _queue OFFSET 0) w
-        WHERE EXISTS (SELECT FROM first GROUP BY lane HAVING count(*) > 10000)
-          AND w.lane IN (SELECT lane FROM first GROUP BY lane HAVING count(*) > 10000)
-    ), busiest AS MATERIALIZED (
-        SELECT tenant, coalesce(sum(tasks) FILTER (WHERE state = 'ready'), 0)::bigint AS backlog,
-               coalesce(sum(tasks) FILTER (WHERE state = 'running'), 0)::bigint AS running
-        FROM (SELECT tenant, state, greatest(sum(counted), sum(estimated)) AS tasks FROM seen
-              WHERE state <> 'scheduled' GROUP BY tenant, lane, state) c
-        GROUP BY tenant ORDER BY sum(tasks) DESC, tenant LIMIT _limit
-    )
-    SELECT readable(b.tenant), b.backlog, b.running, h.* FROM busiest b LEFT JOIN held_back(_queue, ARRAY[b.tenant, NULL]) h ON true
-    ORDER BY b.backlog + b.running DESC, b.tenant;
-END $$;

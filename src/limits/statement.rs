@@ -150,6 +150,7 @@ impl Store {
         self.call(deadline, Retry::Idempotent, move |schema, connection| {
             schema.query(connection, "SELECT pgwake.count_older_leases($1)", &[(&queue, Type::TEXT)]).map(drop)
         })
+        .map_err(|error| error.context("the limits are saved, but counting the running tasks against them failed"))
     }
 }
 
@@ -196,6 +197,7 @@ fn load_from(row: &Row) -> Result<TenantLoad> {
         name: column(row, "tenant")?,
         backlog,
         running: column::<i64>(row, "running")?.unsigned_abs(),
+        is_exact: column(row, "is_exact")?,
         held_back: held_back_from(row)?.filter(|_| backlog > 0),
     })
 }

@@ -48,6 +48,7 @@ pub struct TenantLoad {
     pub(crate) name: String,
     pub(crate) backlog: u64,
     pub(crate) running: u64,
+    pub(crate) is_exact: bool,
     pub(crate) held_back: Option<HeldBack>,
 }
 
@@ -60,6 +61,11 @@ impl TenantLoad {
     /// Its tasks that are ready.
     pub fn backlog(&self) -> u64 {
         self.backlog
+    }
+
+    /// Whether the [backlog](Self::backlog) was counted. If not, it comes from a sample.
+    pub fn is_exact(&self) -> bool {
+        self.is_exact
     }
 
     /// Its tasks that are running.
@@ -76,8 +82,8 @@ impl TenantLoad {
 impl<K: Kind> Queue<K> {
     /// Up to `count` tenants with the most ready and running tasks, the busiest first.
     ///
-    /// The cost is bounded however long the queue is. So beyond 10,000 unfinished tasks the counts are
-    /// estimates, and a small tenant may be missing.
+    /// The cost is bounded however long the queue is. So beyond 10,000 unfinished tasks, large backlogs are
+    /// [estimates](TenantLoad::is_exact), and if there are more than `count` tenants, a sample chooses them.
     ///
     /// # Errors
     ///

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use crate::admin::TaskInfo;
 use crate::broker::Broker;
 use crate::error::Result;
 use crate::wake::WakeMode;
@@ -59,7 +60,7 @@ impl WorkerInfo {
         self.threads
     }
 
-    /// The handlers that were running.
+    /// The handlers that were running, or 0 if it is dead.
     pub fn busy_threads(&self) -> usize {
         self.busy_threads
     }
@@ -86,9 +87,16 @@ impl WorkerInfo {
 }
 
 impl Broker {
+    /// Whether `task` is held by a process whose workers have all fallen silent. It runs again when its lease ends.
+    pub fn is_holder_dead(&self, task: &TaskInfo) -> Result<bool> {
+        let Some(holder) = task.worker() else { return Ok(false) };
+        let workers = Vec::from_iter(self.workers()?.into_iter().filter(|worker| worker.name == holder));
+        Ok(!workers.is_empty() && workers.iter().all(|worker| !worker.is_alive))
+    }
+
     /// The workers of all processes, ordered by host and process.
     ///
-    /// One that shuts down leaves the list at once. One that falls silent is marked as dead after a minute,
+    /// One that shuts down leaves the list when its last handler has ended. One that falls silent is marked as dead after a minute,
     /// and dropped after an hour. Threads that fetch on their own, and workers of release 0.1.0, are not listed.
     pub fn workers(&self) -> Result<Vec<WorkerInfo>> {
         self.store().workers().map_err(|error| error.context("listing workers"))

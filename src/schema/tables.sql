@@ -262,6 +262,9 @@ CREATE INDEX group_follower_order ON group_follower (group_id, task_id) WHERE gr
 CREATE INDEX group_follower_edge ON group_follower (group_id, member_of) WHERE member_of IS NOT NULL;
 CREATE INDEX group_follower_member ON group_follower (member_of, require_success) WHERE member_of IS NOT NULL AND task_id > 0;
 
+-- The followers that a group has released or cancelled, for operators. They last as long as the group.
+CREATE TABLE group_former_follower (group_id bigint, task_id bigint, PRIMARY KEY (group_id, task_id));
+
 -- The results of done members, which last as long as their group.
 CREATE TABLE group_result (group_id bigint, task_id bigint, result bytea NOT NULL, PRIMARY KEY (group_id, task_id));
 

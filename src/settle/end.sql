@@ -57,7 +57,7 @@ BEGIN
         PERFORM leave_groups(_ended.groups, _ended.followers, CASE WHEN _ending = 'replaced' THEN 'cancelled' ELSE _ending END);
     END IF;
     IF _ended.on_dead IS NOT NULL THEN
-        PERFORM insert_tasks(death_tasks(_ended.on_dead));
+        PERFORM enqueue_death_tasks(_ended.on_dead);
     END IF;
 END $$;
 

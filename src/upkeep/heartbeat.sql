@@ -30,7 +30,8 @@ BEGIN ATOMIC DELETE FROM heartbeat WHERE id = _id; END;
 -- a minute of silence means that it is dead or cut off.
 CREATE OR REPLACE VIEW workers AS
 SELECT id, name, regexp_replace(name, ':\d+$', '') AS host, substring(name FROM ':(\d+)$')::bigint AS pid, version, label,
-       plain_queues, keyed_queues, threads, busy_threads,
+       plain_queues, keyed_queues, threads,
+       CASE WHEN seen_at > statement_clock() - interval '1 minute' THEN busy_threads ELSE 0 END AS busy_threads,
        CASE WHEN listening THEN 'listening' ELSE 'polling' END AS wake_mode,
        started_at, seen_at, seen_at > statement_clock() - interval '1 minute' AS alive
 FROM heartbeat

@@ -1,14 +1,13 @@
 //! The changes that the dashboard can make. Each is a POST, and returns a sentence that says what happened.
 
-use std::time::Duration;
-
 use super::app::Context;
-use super::bulk::{Operation, Verb};
-use super::params::{Params, parse_duration};
+use super::bulk::Verb;
+use super::http::Status;
+use super::params::Params;
 use super::problem::Problem;
 use super::view::{Page, format};
-use super::{confirm, filter};
-use crate::{Broker, Group, Limits, Queue, Reschedule, TaskId, TenantLimits};
+use super::{confirm, filter, limits};
+use crate::{Broker, Correction, ErrorKind, Group, Queue, Reschedule, TaskId, WaitReason};
 
 /// Each task is one statement, so a longer list belongs in a filter.
 const MAX_IDS: usize = 200;
@@ -34,9 +33,11 @@ const fn confirmed(route: &'static str, run: Run, confirm: Confirm) -> Action {
 #[rustfmt::skip]
 static ACTIONS: &[Action] = &[
     direct("retry", |context| each_task(context, Verb::Retry, Broker::retry)),
-    direct("run", |context| each_task(context, Verb::RunNow, |broker, id| broker.reschedule(id, Reschedule::now()))),
+    direct("run", |context| each_task(context, Verb::RunNow, run_now)),
     direct("resolve", super::pages::resolve),
     confirmed("cancel", |context| each_task(context, Verb::Cancel, Broker::cancel), confirm::cancel_tasks),
+    confirmed("delete", |context| each_task(context, Verb::Purge, Broker::delete), confirm::delete_tasks),
+    confirmed("correct", correct, confirm::correct),
 
     confirmed("retry-matching", |context| matching(context, Verb::Retry), |context| confirm::matching(context, Verb::Retry)),
     confirmed("run-matching", |context| matching(context, Verb::RunNow), |context| confirm::matching(context, Verb::RunNow)),
@@ -47,8 +48,8 @@ static ACTIONS: &[Action] = &[
     direct("pause", pause),
     direct("resume", resume),
     direct("end-hold", end_hold),
-    direct("set-limits", set_limits),
-    direct("set-tenant-limits", set_tenant_limits),
+    direct("set-limits", limits::save_for_queue),
+    direct("set-tenant-limits", limits::save_for_tenant),
 
     direct("pause-schedule", |context| schedule(context, "Paused", Broker::pause_schedule)),
     direct("resume-schedule", |context| schedule(context, "Resumed", Broker::resume_schedule)),
@@ -72,33 +73,81 @@ pub(super) fn task_ids(params: &Params) -> Result<Vec<TaskId>, Problem> {
     Ok(ids)
 }
 
+/// Goes on past a task that is in another state, locked or refused, and says why it was skipped.
 fn each_task(
     context: &Context<'_>,
     verb: Verb,
     change: fn(&Broker, TaskId) -> crate::Result<bool>,
 ) -> Result<String, Problem> {
-    let ids = task_ids(context.params)?;
-    let summary = |changed| format!("{} {}", verb.past(), format::plural(changed, "task"));
-    let mut changed = 0;
-    for &id in &ids {
-        changed += u64::from(change(context.broker, id).map_err(|error| match changed {
-            0 => error,
-            _ => error.context(format_args!("{}, and then failed", summary(changed))),
-        })?);
+    let past = if verb == Verb::Purge { "Deleted" } else { verb.past() };
+    let summary = |changed| format!("{past} {}", format::plural(changed, "task"));
+    let (mut changed, mut unsuited, mut refusals) = (0, Vec::new(), Vec::new());
+    // Retried messages keep their order in their key only if the oldest goes first.
+    let mut ids = task_ids(context.params)?;
+    ids.sort_unstable();
+    for id in ids {
+        match change(context.broker, id) {
+            Ok(true) => changed += 1,
+            Ok(false) => unsuited.push(id),
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Conflict) => refusals.push(error),
+            Err(error) if changed == 0 => return Err(error.into()),
+            Err(error) => return Err(error.context(format_args!("{}, and then failed", summary(changed))).into()),
+        }
     }
-    Ok(match ids.len() as u64 - changed {
-        0 => format!("{}.", summary(changed)),
-        others => format!("{}. Skipped {others} in another state.", summary(changed)),
-    })
+    let mut notice = format!("{}.", summary(changed));
+    if !unsuited.is_empty() {
+        let why = match verb {
+            Verb::Retry => "not dead",
+            Verb::RunNow => "not waiting for a delay or a retry",
+            Verb::Cancel => "already finished",
+            Verb::Purge => "not stored",
+        };
+        notice += &format!(" Skipped {} {why}: {}.", unsuited.len(), format::ids(&unsuited));
+    }
+    if !refusals.is_empty() {
+        let reasons = Vec::from_iter(refusals.iter().map(ToString::to_string)).join("; ");
+        notice += &format!(" Skipped {} with an obstacle: {reasons}.", refusals.len());
+    }
+    Ok(notice)
 }
 
+/// A task that is due already, or waits for a group or another task, would not start sooner with a new time.
+fn run_now(broker: &Broker, id: TaskId) -> crate::Result<bool> {
+    let reason = broker.task(id)?.and_then(|task| task.wait_reason());
+    Ok(matches!(reason, Some(WaitReason::Delay | WaitReason::Retry | WaitReason::Sleep))
+        && broker.reschedule(id, Reschedule::now())?)
+}
+
+fn correct(context: &Context<'_>) -> Result<String, Problem> {
+    let (params, id) = (context.params, context.params.require_parsed("id")?);
+    let mut correction = params.get("to").into_iter().fold(Correction::new(), Correction::queue);
+    if let Some(text) = params.all("payload").next() {
+        // A browser sends each line end as CR LF. The form offers no payload that has a CR of its own.
+        correction = correction.payload(text.replace("\r\n", "\n"));
+    }
+    match context.broker.retry_with(id, correction)? {
+        true => Ok(format!("Corrected and retried task {id}.")),
+        false => Err(Problem::new(Status::Conflict, "Nothing was changed", format!("Task {id} is not dead."))),
+    }
+}
+
+/// A confirmation's ticket stands for the tasks that it counted. A script has none, and gets what matches now.
 fn matching(context: &Context<'_>, verb: Verb) -> Result<String, Problem> {
-    filter::refuse_unknown_fields(context.params)?;
-    // The confirmation always sets `until`, so this is a script that lost its variables.
-    if filter::conditions(context.params).next().is_none() {
+    let (app, params) = (context.app, context.params);
+    filter::refuse_unknown_fields(params)?;
+    app.bulk.check_idle()?;
+    if params.all("ticket").next().is_some() {
+        let detail = "This confirmation was used already or is no longer known. Go back, and count the tasks again.";
+        let counted = app.counts.take(filter::url(verb.route(), params), params);
+        let counted =
+            counted.ok_or_else(|| Problem::new(Status::Conflict, "That confirmation is out of date", detail))?;
+        return app.bulk.run(verb, counted.confirm());
+    }
+    // A script that has lost its variables must not act on every task.
+    if filter::conditions(params).next().is_none() {
         return Err(Problem::bad_request("Give at least one condition, such as until=0s for every task."));
     }
-    context.app.bulk.run(verb, Operation::new(context.broker, verb, context.params)?)
+    app.bulk.run(verb, context.broker.bulk(verb.action(), &filter::parse(params)?))
 }
 
 fn stop_matching(context: &Context<'_>) -> Result<String, Problem> {
@@ -106,7 +155,7 @@ fn stop_matching(context: &Context<'_>) -> Result<String, Problem> {
     Ok("The action stops after its current step.".into())
 }
 
-fn queue(context: &Context<'_>) -> Result<Queue, Problem> {
+pub(super) fn queue(context: &Context<'_>) -> Result<Queue, Problem> {
     Ok(context.broker.queue(context.params.require("queue")?)?)
 }
 
@@ -125,35 +174,6 @@ fn resume(context: &Context<'_>) -> Result<String, Problem> {
 fn end_hold(context: &Context<'_>) -> Result<String, Problem> {
     queue(context)?.end_hold()?;
     Ok("Ended the hold.".into())
-}
-
-fn set_limits(context: &Context<'_>) -> Result<String, Problem> {
-    let (params, mut limits) = (context.params, Limits::new());
-    limits = params.parsed("concurrency")?.map_or(limits, |count| limits.concurrency(count));
-    limits = rate(params, "rate")?.map_or(limits, |(count, period)| limits.rate(count, period));
-    limits = params.parsed("tenant_concurrency")?.map_or(limits, |count| limits.tenant_concurrency(count));
-    limits = rate(params, "tenant_rate")?.map_or(limits, |(count, period)| limits.tenant_rate(count, period));
-    queue(context)?.set_limits(limits)?;
-    Ok("Saved the limits.".into())
-}
-
-fn set_tenant_limits(context: &Context<'_>) -> Result<String, Problem> {
-    let (params, mut limits) = (context.params, TenantLimits::new());
-    limits = params.parsed("weight")?.map_or(limits, |weight| limits.weight(weight));
-    limits = params.parsed("concurrency")?.map_or(limits, |count| limits.concurrency(count));
-    limits = rate(params, "rate")?.map_or(limits, |(count, period)| limits.rate(count, period));
-    queue(context)?.set_tenant_limits(params.require("tenant")?, limits)?;
-    Ok("Saved the tenant's limits.".into())
-}
-
-/// Reads a rate such as `20/1s`, or `20/s`.
-fn rate(params: &Params, name: &str) -> Result<Option<(u32, Duration)>, Problem> {
-    let Some(text) = params.parsed::<String>(name)? else { return Ok(None) };
-    let parsed = text.split_once('/').and_then(|(count, period)| {
-        let period = parse_duration(period).or_else(|| parse_duration(&format!("1{}", period.trim())))?;
-        Some((count.trim().parse().ok()?, period))
-    });
-    parsed.map(Some).ok_or_else(|| Problem::bad_request(format!("{name}: write a rate such as 20/1s, not {text:?}")))
 }
 
 fn schedule(

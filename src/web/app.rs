@@ -7,12 +7,14 @@ use super::auth::Secrets;
 use super::bulk::BulkRunner;
 use super::health::HealthCheck;
 use super::http::{Method, Request, Response, Status};
+use super::memory::{Answers, Tickets};
 use super::params::{Params, Url};
 use super::permits::{Permit, Permits};
 use super::problem::Problem;
 use super::view::{Page, assets, layout};
 use super::{pages, prometheus};
-use crate::Broker;
+use crate::random::random_bits;
+use crate::{Broker, BulkOperation, FailureReport};
 
 /// How many requests may read the database and render at once.
 pub(super) const MAX_RUNNING: usize = 3;
@@ -26,6 +28,11 @@ const NOTICE_COOKIE: &str = "pgwake_notice";
 pub(super) struct App {
     pub broker: Broker,
     pub bulk: BulkRunner,
+    /// The dry runs behind the confirmations that are being shown.
+    pub counts: Tickets<BulkOperation>,
+    pub searches: Tickets<pages::Search>,
+    pub failures: Tickets<FailureReport>,
+    answers: Answers,
     pub secrets: Secrets,
     pub is_read_only: bool,
     health: HealthCheck,
@@ -40,6 +47,15 @@ pub(super) struct Context<'a> {
     pub params: &'a Params,
     /// The page's own URL. For an action, it is that of the page to go back to.
     pub here: Url,
+    /// Tells this page's forms from those of the same page at another time.
+    once: u64,
+}
+
+impl Context<'_> {
+    /// Where a form of this page posts to make a change, once, and come back.
+    pub fn form_target(&self, action: Url) -> Url {
+        action.with("back", &self.here).with("once", self.once)
+    }
 }
 
 impl App {
@@ -48,6 +64,10 @@ impl App {
         Self {
             broker,
             bulk: BulkRunner::default(),
+            counts: Tickets::default(),
+            searches: Tickets::default(),
+            failures: Tickets::default(),
+            answers: Answers::default(),
             secrets,
             is_read_only,
             health: HealthCheck::default(),
@@ -57,6 +77,10 @@ impl App {
     }
 
     pub fn respond(&self, request: &Request) -> Response {
+        // A proxy may open these two to monitors by their prefix, so no page may be reached below them.
+        if request.prefix.split('/').any(|part| matches!(part, "metrics" | "healthz")) {
+            return Response::text(Status::NotFound, "there is no such page");
+        }
         if let Some(asset) = assets::find(&request.route) {
             return asset;
         }
@@ -73,7 +97,7 @@ impl App {
             let page = layout::sign_in(&here, given_token.is_some());
             return html(Status::Unauthorized, page).header("WWW-Authenticate", "Bearer");
         }
-        let context = Context { app: self, broker: &self.broker, params: &request.params, here };
+        let context = Context { app: self, broker: &self.broker, params: &request.params, here, once: random_bits() };
         self.route(request, &context)
             .unwrap_or_else(|problem| html(problem.status, layout::problem(&context, &problem, request.method)))
     }
@@ -112,7 +136,7 @@ impl App {
         }
         let action = action.ok_or_else(|| Problem::not_found("There is no such action."))?;
         let _turn = self.take_turn()?;
-        let notice = (action.run)(context)?;
+        let notice = self.answers.once(&request.route, context.params, || (action.run)(context))?;
         // The limit keeps the cookie within the 4 KiB that browsers store.
         let encoded = Url::to("").with("text", format_args!("{notice:.300}")).query();
         let cookie = format!("{NOTICE_COOKIE}={encoded}; Max-Age=30; HttpOnly; SameSite=Lax");

@@ -2,6 +2,8 @@
 //!
 //! Nothing is stored, so all dashboards with the same token accept each other's cookies and forms.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
@@ -9,6 +11,9 @@ use super::http::Request;
 use crate::{Error, ErrorKind, Result};
 
 const TOKEN_LENGTHS: std::ops::RangeInclusive<usize> = 8..=512;
+
+/// How long a sign-in lasts. The cookie holds its signed end, so a copy of it expires too.
+const SESSION_TIME: Duration = Duration::from_secs(12 * 3600);
 
 pub(super) fn random_token() -> Result<String> {
     let mut bytes = [0; 16];
@@ -32,7 +37,6 @@ pub(super) struct Secrets {
     token: String,
     /// Browsers share cookies between ports, so dashboards with different tokens need different names.
     cookie_name: String,
-    session: String,
     form_token: String,
 }
 
@@ -42,7 +46,7 @@ impl Secrets {
             Hmac::<Sha256>::new_from_slice(token.as_bytes()).map_err(|error| Error::invalid(error.to_string()))?;
         let derive = |purpose: &str| hex(&mac.clone().chain_update(purpose).finalize().into_bytes());
         let cookie_name = format!("pgwake_{:.8}", derive("cookie name"));
-        Ok(Self { cookie_name, session: derive("session"), form_token: derive("form"), token: token.into(), mac })
+        Ok(Self { cookie_name, form_token: derive("form"), token: token.into(), mac })
     }
 
     pub fn is_token(&self, given: &str) -> bool {
@@ -52,7 +56,16 @@ impl Secrets {
 
     pub fn is_signed_in(&self, request: &Request) -> bool {
         self.has_bearer_token(request)
-            || request.cookies(&self.cookie_name).any(|given| self.equal(given, &self.session))
+            || request.cookies(&self.cookie_name).any(|given| self.is_session(given, SystemTime::now()))
+    }
+
+    fn session(&self, end: u64) -> String {
+        format!("{end}.{}", hex(&self.mac.clone().chain_update(format!("session {end}")).finalize().into_bytes()))
+    }
+
+    fn is_session(&self, given: &str, now: SystemTime) -> bool {
+        let end = given.split('.').next().and_then(|end| end.parse().ok());
+        end.is_some_and(|end| unix_seconds(now) < end && self.equal(given, &self.session(end)))
     }
 
     /// Whether a signed-in request comes from one of the dashboard's own forms, or from a script.
@@ -70,13 +83,12 @@ impl Secrets {
 
     /// The value of `Set-Cookie`. It names no path, so the browser limits it to the dashboard's prefix.
     pub fn session_cookie(&self, request: &Request) -> String {
-        let is_https = request.header("x-forwarded-proto").is_some_and(|scheme| scheme.eq_ignore_ascii_case("https"));
         // `Strict` would withhold the cookie when someone follows a link in an alert.
         format!(
             "{}={}; HttpOnly; SameSite=Lax{}",
             self.cookie_name,
-            self.session,
-            if is_https { "; Secure" } else { "" }
+            self.session(unix_seconds(SystemTime::now() + SESSION_TIME)),
+            if request.is_https() { "; Secure" } else { "" }
         )
     }
 
@@ -93,4 +105,21 @@ impl Secrets {
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_session_ends_and_its_end_cannot_be_edited() {
+        let (secrets, at) = (Secrets::new("correct-horse").unwrap(), |secs| UNIX_EPOCH + Duration::from_secs(secs));
+        let session = secrets.session(1000);
+        assert!(secrets.is_session(&session, at(999)) && !secrets.is_session(&session, at(1000)));
+        assert!(!secrets.is_session(&session.replacen("1000", "2000", 1), at(999)));
+    }
 }

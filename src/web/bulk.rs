@@ -6,22 +6,17 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::filter;
 use super::http::Status;
-use super::params::{Params, Url};
 use super::problem::Problem;
 use super::view::format;
 use crate::thread::spawn;
-use crate::{Broker, BulkAction, BulkOperation, Cursor, Filter, Reschedule, Result, State, WaitReason};
+use crate::{BulkAction, BulkOperation, Result, State};
 
-/// How long a request counts, or waits for an action to end, before it answers with what it has.
+/// How long a request waits for an action to end, before it answers with what it has.
 const REQUEST_TIME: Duration = Duration::from_secs(2);
 
 /// How long the result of an action that outlasted its request stays on the pages.
 const RESULT_TIME: Duration = Duration::from_secs(120);
-
-/// The tasks that "run now" reads in one step. It changes them one by one.
-const RUN_NOW_STEP: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -65,87 +60,18 @@ impl Verb {
         matches!(self, Self::Cancel | Self::Purge)
     }
 
-    /// The states of the tasks that it changes.
-    pub fn states(self) -> &'static [State] {
-        self.action().map_or(&[State::Scheduled], BulkAction::states)
-    }
-
     /// Whether it can change a task in one of `states`. No states stand for all.
     pub fn applies_to(self, states: &[State]) -> bool {
-        states.is_empty() || states.iter().any(|state| self.states().contains(state))
+        states.is_empty() || states.iter().any(|state| self.action().states().contains(state))
     }
 
-    fn action(self) -> Option<BulkAction> {
+    pub fn action(self) -> BulkAction {
         match self {
-            Self::Retry => Some(BulkAction::Retry),
-            Self::RunNow => None,
-            Self::Cancel => Some(BulkAction::Cancel),
-            Self::Purge => Some(BulkAction::Purge),
+            Self::Retry => BulkAction::Retry,
+            Self::RunNow => BulkAction::RunNow,
+            Self::Cancel => BulkAction::Cancel,
+            Self::Purge => BulkAction::Purge,
         }
-    }
-}
-
-/// The library's bulk operations, and "run now" in the same shape.
-pub(super) enum Operation {
-    Library(BulkOperation),
-    RunNow { broker: Broker, filter: Filter, after: Option<Cursor>, is_dry_run: bool, count: u64 },
-}
-
-impl Operation {
-    pub fn new(broker: &Broker, verb: Verb, params: &Params) -> Result<Self, Problem> {
-        if let Some(action) = verb.action() {
-            return Ok(Self::Library(broker.bulk(action, &filter::parse(params)?)));
-        }
-        if !verb.applies_to(&filter::states(params)?) {
-            return Err(Problem::bad_request("only scheduled tasks can be run now"));
-        }
-        let filter = filter::parse(Url::to("").with_params(params).with("state", State::Scheduled).params())?;
-        Ok(Self::RunNow { broker: broker.clone(), filter, after: None, is_dry_run: false, count: 0 })
-    }
-
-    /// Counts the matching tasks for a bounded time. Returns the count, and whether it is complete.
-    pub fn count_matches(self) -> Result<(u64, bool)> {
-        let mut dry_run = match self {
-            Self::Library(operation) => Self::Library(operation.dry_run()),
-            Self::RunNow { broker, filter, after, count, .. } => {
-                Self::RunNow { broker, filter, after, count, is_dry_run: true }
-            }
-        };
-        let start = Instant::now();
-        while dry_run.step()? {
-            if start.elapsed() > REQUEST_TIME {
-                return Ok((dry_run.count(), false));
-            }
-        }
-        Ok((dry_run.count(), true))
-    }
-
-    /// Returns whether more steps are left.
-    fn step(&mut self) -> Result<bool> {
-        match self {
-            Self::Library(operation) => operation.step(),
-            Self::RunNow { broker, filter, after, is_dry_run, count } => {
-                let page = broker.search(filter, RUN_NOW_STEP, after.clone())?;
-                // A task that waits for another task or for a group does not start sooner with a new time.
-                let waits_for_time = |reason| matches!(reason, Some(WaitReason::Delay | WaitReason::Retry));
-                for task in page.tasks().iter().filter(|task| waits_for_time(task.wait_reason())) {
-                    *count += u64::from(*is_dry_run || broker.reschedule(task.id(), Reschedule::now())?);
-                }
-                *after = page.next_cursor();
-                Ok(after.is_some())
-            }
-        }
-    }
-
-    fn count(&self) -> u64 {
-        match self {
-            Self::Library(operation) => operation.count(),
-            Self::RunNow { count, .. } => *count,
-        }
-    }
-
-    fn skipped(&self) -> u64 {
-        if let Self::Library(operation) = self { operation.skipped() } else { 0 }
     }
 }
 
@@ -170,12 +96,9 @@ pub(super) struct Report {
 
 impl BulkRunner {
     /// Returns a sentence with the result if the operation ends soon, and otherwise leaves it running.
-    pub fn run(&self, verb: Verb, operation: Operation) -> Result<String, Problem> {
+    pub fn run(&self, verb: Verb, operation: BulkOperation) -> Result<String, Problem> {
         let mut last = self.0.lock();
-        if last.as_ref().is_some_and(|run| run.result.lock().is_none()) {
-            let detail = "Another bulk action is still running. Wait for it, or stop it.";
-            return Err(Problem::new(Status::Conflict, "Nothing was changed", detail));
-        }
+        check_ended(last.as_deref())?;
         let run = Arc::new(Run {
             verb,
             count: 0.into(),
@@ -200,6 +123,11 @@ impl BulkRunner {
         }
     }
 
+    /// Fails while an operation runs. Asking first keeps a confirmation usable for a second try.
+    pub fn check_idle(&self) -> Result<(), Problem> {
+        check_ended(self.0.lock().as_deref())
+    }
+
     pub fn stop(&self) {
         self.0.lock().iter().for_each(|run| run.should_stop.store(true, Relaxed));
     }
@@ -217,8 +145,16 @@ impl BulkRunner {
     }
 }
 
+fn check_ended(run: Option<&Run>) -> Result<(), Problem> {
+    if run.is_some_and(|run| run.result.lock().is_none()) {
+        let detail = "Another bulk action is still running. Wait for it, or stop it.";
+        return Err(Problem::new(Status::Conflict, "Nothing was changed", detail));
+    }
+    Ok(())
+}
+
 impl Run {
-    fn complete(&self, mut operation: Operation) -> Result<String> {
+    fn complete(&self, mut operation: BulkOperation) -> Result<String> {
         loop {
             let stepped = operation.step();
             self.count.store(operation.count(), Relaxed);
@@ -229,16 +165,22 @@ impl Run {
             if has_more && self.should_stop.load(Relaxed) {
                 return Ok(format!("{}, and then stopped.", self.summary()));
             }
-            match (has_more, operation.skipped()) {
-                (true, _) => {}
-                (false, 0) => return Ok(format!("{}.", self.summary())),
-                (false, skipped) => {
-                    let skipped = format::number(skipped);
-                    return Ok(format!(
-                        "{}. Skipped {skipped} that had changed or whose dedup key is taken.",
-                        self.summary()
-                    ));
-                }
+            if !has_more {
+                return Ok(format!("{}.{}", self.summary(), self.leftovers(&operation)));
+            }
+        }
+    }
+
+    fn leftovers(&self, operation: &BulkOperation) -> String {
+        let refused = if self.verb == Verb::Retry { ", or may not be retried; retry one to see why" } else { "" };
+        let skipped = match operation.skipped() {
+            0 => String::new(),
+            count => format!(" Skipped {} that had changed or were locked{refused}.", format::number(count)),
+        };
+        match operation.left_running() {
+            [] => skipped,
+            ids => {
+                format!("{skipped} Left {}: {}.", format::plural(ids.len() as u64, "running task"), format::ids(ids))
             }
         }
     }

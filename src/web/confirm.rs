@@ -1,18 +1,35 @@
 //! The pages that show what an action will change, and ask before it does.
 
+use std::time::{Duration, Instant};
+
 use maud::{Markup, html};
 
 use super::app::Context;
-use super::bulk::{Operation, Verb};
+use super::bulk::Verb;
 use super::params::Url;
 use super::problem::Problem;
 use super::view::{Page, Section, format, widgets};
 use super::{actions, filter, pages};
 
+/// How long one request counts. The page then shows its progress, and asks for more.
+const COUNT_TIME: Duration = Duration::from_secs(1);
+
+/// Each byte of a payload may take six in a form, and a request's body is limited to 64 KiB.
+const MAX_EDITED_BYTES: usize = 10 << 10;
+
+const FOLLOWERS: &str = "If a task is a member of a group and is not done, that group can no longer succeed. Its followers \
+                         are then cancelled, except those that were enqueued to run even if it fails.";
+
 pub(super) fn matching(context: &Context<'_>, verb: Verb) -> Result<Page, Problem> {
     filter::refuse_unknown_fields(context.params)?;
-    let target = filter::pin_times(filter::url(verb.route(), context.params))?;
-    let (count, is_complete) = Operation::new(context.broker, verb, target.params())?.count_matches()?;
+    let (counts, target) = (&context.app.counts, filter::url(verb.route(), context.params));
+    let fresh = context.broker.bulk(verb.action(), &filter::parse(context.params)?).dry_run();
+    let (mut found, start) = (counts.take(&target, context.params).unwrap_or(fresh), Instant::now());
+    let mut has_more = found.step()?;
+    while has_more && start.elapsed() < COUNT_TIME {
+        has_more = found.step()?;
+    }
+    let (count, running) = (found.count(), found.left_running().to_vec());
     let consequence = match verb {
         Verb::Retry => "Dead tasks become ready again, with all their attempts.",
         Verb::RunNow => "Tasks that wait for a delay or a retry become ready now.",
@@ -25,28 +42,73 @@ pub(super) fn matching(context: &Context<'_>, verb: Verb) -> Result<Page, Proble
             @if context.params.get("queue").is_none() { (widgets::fact("Queue", html! { strong { "Every queue" } })) }
             @for (_, label, value) in filter::conditions(context.params) { (widgets::fact(label, value)) }
         }
-        @if !is_complete {
-            p .note { "Counting stopped after 2 s, so there may be many more. The action covers them all, and you can stop it." }
-        }
+        @if !running.is_empty() { p { "These are running, and will be left: " (format::ids(&running)) "." } }
     };
-    if count == 0 && is_complete {
-        let body =
-            html! { .card.dialog { h1 { "No tasks match" } (details) a .button href=(context.here) { "Go back" } } };
-        return Ok(Page::new("No tasks match", Section::Tasks, body).without_refresh());
+    if has_more {
+        let next = target.clone().with("ticket", counts.issue(&target, found)).with("back", &context.here);
+        let progress = widgets::going_on(&format!("Found {} so far.", format::plural(count, "task")), next);
+        return Ok(tell(context, "Counting…", html! { (details) (progress) }));
+    } else if count == 0 {
+        return Ok(tell(context, "No tasks match", details));
     }
-    let at_least = if is_complete { "" } else { "at least " };
-    let question = format!("{} {at_least}{}", verb.label(), format::plural(count, "task"));
+    let details = html! {
+        (details)
+        @if verb.is_destructive() { p { (FOLLOWERS) } }
+        p .note { "Only the tasks that were counted just now will be changed." }
+    };
+    let question = format!("{} {}", verb.label(), format::plural(count, "task"));
+    let target = target.clone().with("ticket", counts.issue(&target, found));
     Ok(ask(context, &question, details, target, verb.is_destructive()))
 }
 
 pub(super) fn cancel_tasks(context: &Context<'_>) -> Result<Page, Problem> {
+    selection(context, "cancel", "Cancel", "A waiting task will never run, and a running one is asked to stop.")
+}
+
+pub(super) fn delete_tasks(context: &Context<'_>) -> Result<Page, Problem> {
+    selection(
+        context,
+        "delete",
+        "Delete",
+        "A task is deleted with its dedup key, errors and result, unless it is running.",
+    )
+}
+
+fn selection(context: &Context<'_>, route: &'static str, label: &str, consequence: &str) -> Result<Page, Problem> {
     let ids = actions::task_ids(context.params)?;
     let details = html! {
-        p { "A waiting task will never run, and a running one is asked to stop. This cannot be undone." }
+        p { (consequence) " This cannot be undone." }
         p .ids { @for &id in &ids { (widgets::task_link(id)) " " } }
+        p { (FOLLOWERS) }
     };
-    let target = ids.iter().fold(Url::to("cancel"), |url, id| url.and("id", id));
-    Ok(ask(context, &format!("Cancel {}", format::plural(ids.len() as u64, "task")), details, target, true))
+    let target = ids.iter().fold(Url::to(route), |url, id| url.and("id", id));
+    Ok(ask(context, &format!("{label} {}", format::plural(ids.len() as u64, "task")), details, target, true))
+}
+
+pub(super) fn correct(context: &Context<'_>) -> Result<Page, Problem> {
+    let task = pages::task_info(context)?;
+    // A text area would change any other payload, even if nothing were typed into it.
+    let is_editable = |text: &&str| {
+        text.len() <= MAX_EDITED_BYTES && text.chars().all(|c| !c.is_control() || matches!(c, '\n' | '\t'))
+    };
+    let title = format!("Correct and retry task {}", task.id());
+    let body = html! {
+        form .card.dialog.correction method="post" action=(context.form_target(Url::to("correct").with("id", task.id()))) {
+            h1 { (title) }
+            p { "It keeps its id, its options and its failed attempts. The old payload is not kept." }
+            @match std::str::from_utf8(task.payload()).ok().filter(is_editable) {
+                // HTML drops one line break straight after the tag.
+                Some(text) => label { "Payload" textarea name="payload" rows="10" spellcheck="false" { "\n" (text) } },
+                None => p .note { "Only plain text of up to 10 KiB can be edited here. Use " code { "pgwake retry --payload" } "." },
+            }
+            label { "Move to another queue" input name="to" placeholder=(task.queue()) spellcheck="false" autocapitalize="off"; }
+            .buttons {
+                button .primary name="csrf" value=(context.app.secrets.form_token()) { "Retry" }
+                a .button href=(context.here) { "Go back" }
+            }
+        }
+    };
+    Ok(Page::new(title, Section::Tasks, body).without_refresh())
 }
 
 pub(super) fn remove_schedule(context: &Context<'_>) -> Result<Page, Problem> {
@@ -60,8 +122,14 @@ pub(super) fn remove_schedule(context: &Context<'_>) -> Result<Page, Problem> {
 pub(super) fn close_group(context: &Context<'_>) -> Result<Page, Problem> {
     let group = pages::group_info(context)?;
     let details = html! {
-        p { "Its producer can add no more members. Once its " (format::plural(group.unfinished(), "unfinished member"))
-            " have ended, " (format::plural(group.followers(), "follower")) " will be released." }
+        p { "Its producer can add no more members. It has " (format::plural(group.unfinished(), "unfinished member"))
+            " and " (format::plural(group.followers(), "follower")) "." }
+        p {
+            "Once every member has ended, the followers that were enqueued to run even if it fails are released. The others "
+            @if group.failed() > group.dead() { "are cancelled, because a member was cancelled, expired or purged." }
+            @else if group.dead() > 0 { "wait until its " (format::plural(group.dead(), "dead member")) " are retried and done." }
+            @else { "are released if every member is done." }
+        }
     };
     Ok(ask(
         context,
@@ -75,10 +143,16 @@ pub(super) fn close_group(context: &Context<'_>) -> Result<Page, Problem> {
 pub(super) fn cancel_group(context: &Context<'_>) -> Result<Page, Problem> {
     let group = pages::group_info(context)?;
     let details = html! {
-        p { "The group finishes without success. Its followers are released, except those that require success. This cannot be undone." }
+        p { "The group finishes without success. It has " (format::plural(group.followers(), "follower")) ". Followers are cancelled, "
+            "except those that were enqueued to run even if it fails, which are released. This cannot be undone." }
     };
     let question = format!("Cancel group {} and {}", group.id(), format::plural(group.unfinished(), "task"));
     Ok(ask(context, &question, details, Url::to("cancel-group").with("id", group.id()), true))
+}
+
+fn tell(context: &Context<'_>, title: &str, details: Markup) -> Page {
+    let body = html! { .card.dialog { h1 { (title) } (details) a .button href=(context.here) { "Go back" } } };
+    Page::new(title, Section::Tasks, body).without_refresh()
 }
 
 fn ask(context: &Context<'_>, question: &str, details: Markup, target: Url, is_destructive: bool) -> Page {

@@ -6,18 +6,21 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
 use maud::{Markup, html};
 
-use super::params::{Params, Url, parse_duration};
+use super::params::{Params, Url};
 use super::problem::Problem;
 use crate::{Filter, State};
 
 /// Each field's name, and how a sentence names it.
-const FIELDS: [(&str, &str); 10] = [
+const FIELDS: [(&str, &str); 13] = [
     ("queue", "Queue"),
     ("state", "State"),
     ("job", "Job"),
     ("tenant", "Tenant"),
     ("key", "Key"),
     ("group", "Group"),
+    ("payload", "Payload contains"),
+    ("header", "Header"),
+    ("dedup_key", "Dedup key"),
     ("error", "Error contains"),
     ("pattern", "Error pattern"),
     ("since", "Since"),
@@ -49,6 +52,13 @@ pub(super) fn parse(params: &Params) -> Result<Filter, Problem> {
             "tenant" => filter.tenant(value),
             "key" => filter.key(value),
             "group" => filter.group(value.parse()?),
+            "payload" => filter.payload_contains(value),
+            "header" => {
+                let misspelt = || Problem::bad_request("write a header as a name and a value, such as order=4711");
+                let (name, value) = value.split_once('=').ok_or_else(misspelt)?;
+                filter.header(name, value)
+            }
+            "dedup_key" => filter.dedup_key(value),
             "error" => filter.error_contains(value),
             "pattern" => filter.error_pattern(value),
             "since" => filter.since(parse_time(value)?),
@@ -59,27 +69,21 @@ pub(super) fn parse(params: &Params) -> Result<Filter, Problem> {
 
 /// Refuses a misspelt field, because ignoring it would apply an action to more tasks than were meant.
 pub(super) fn refuse_unknown_fields(params: &Params) -> Result<(), Problem> {
-    let is_known = |name: &str| matches!(name, "back" | "csrf") || FIELDS.iter().any(|(field, _)| *field == name);
+    let is_known = |name: &str| {
+        matches!(name, "back" | "csrf" | "once" | "ticket") || FIELDS.iter().any(|(field, _)| *field == name)
+    };
     match params.iter().find(|(name, _)| !is_known(name)) {
         Some((name, _)) => Err(Problem::bad_request(format!("{name:?} is not a field of a filter"))),
         None => Ok(()),
     }
 }
 
-/// Replaces relative times by absolute ones, and ends the filter now. A later action then leaves out the tasks
-/// that arrived after it was counted.
-pub(super) fn pin_times(url: Url) -> Result<Url, Problem> {
-    let [since, until] = ["since", "until"].map(|name| url.params().get(name).map(parse_time).transpose());
-    let (since, now) = (since?, SystemTime::now());
-    let until = until?.map_or(now, |until| until.min(now));
-    let text = |time: SystemTime| Timestamp::try_from(time).map_err(|error| Problem::bad_request(error.to_string()));
-    Ok(url.with_some("since", since.map(text).transpose()?).with("until", text(until)?))
-}
-
 /// Reads a duration as that long ago, and a time with no offset as UTC.
 fn parse_time(text: &str) -> Result<SystemTime, Problem> {
     let text = text.trim();
-    let ago = || SystemTime::now().checked_sub(parse_duration(text.trim_end_matches("ago"))?);
+    // A bare number could be a year as well as seconds.
+    let span = crate::parse::duration(text.trim_end_matches("ago")).ok().filter(|_| text.parse::<f64>().is_err());
+    let ago = || SystemTime::now().checked_sub(span?);
     let in_utc = || {
         let civil: civil::DateTime = text.trim_end_matches("UTC").trim_end().parse().ok()?;
         TimeZone::UTC.to_ambiguous_timestamp(civil).unambiguous().ok()
@@ -97,14 +101,16 @@ pub(super) fn form(route: &'static str, params: &Params) -> Markup {
             label { (label) input name=(name) value=[params.get(name)] placeholder=(hint) spellcheck="false" autocapitalize="off" data-search[name == "queue"]; }
         }
     };
-    let has_more = ["tenant", "key", "group", "since", "until"].iter().any(|name| params.get(name).is_some());
+    let has_more = ["tenant", "key", "group", "header", "dedup_key", "since", "until"]
+        .iter()
+        .any(|name| params.get(name).is_some());
     html! {
-        form #filter .filter action=(Url::to(route)) role="search" {
+        form #filter .filter action=(Url::to(route)) role="search" autocomplete="off" {
             @for (name, _, value) in conditions(params).filter(|(name, ..)| matches!(*name, "state" | "pattern")) {
                 input type="hidden" name=(name) value=(value);
             }
             .fields {
-                (input("queue", "Queue", "any")) (input("job", "Job", "any")) (input("error", "Error contains", "any text"))
+                (input("queue", "Queue", "any")) (input("job", "Job", "any")) (input("payload", "Payload contains", "exact text")) (input("error", "Error contains", "any text"))
                 .buttons {
                     button .primary { "Filter" }
                     @if conditions(params).any(|(name, ..)| name != "state") {
@@ -116,6 +122,7 @@ pub(super) fn form(route: &'static str, params: &Params) -> Markup {
                 summary { "More filters" }
                 .fields {
                     (input("tenant", "Tenant", "any")) (input("key", "Key", "any")) (input("group", "Group", "id"))
+                    (input("header", "Header", "name=value")) (input("dedup_key", "Dedup key", "any"))
                     (input("since", "Since", "2h, or a UTC time")) (input("until", "Until", "2031-05-17 09:00"))
                 }
             }

@@ -75,6 +75,8 @@ pub(super) struct Request {
     pub method: Method,
     /// The path's last segment. What comes before it is a proxy's prefix, and all links are relative to that.
     pub route: String,
+    /// What comes before the route, with its escapes decoded.
+    pub prefix: String,
     /// The query's fields, followed by those of a posted form.
     pub params: Params,
     headers: Vec<(String, String)>,
@@ -83,6 +85,17 @@ pub(super) struct Request {
 impl Request {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
+    }
+
+    /// Whether the browser reached the first proxy over TLS. Each further proxy may add its own scheme.
+    pub fn is_https(&self) -> bool {
+        let says_https = |(name, value): &(String, String)| match name.to_ascii_lowercase().as_str() {
+            "x-forwarded-proto" => value.split(',').any(|scheme| scheme.trim().eq_ignore_ascii_case("https")),
+            "forwarded" => value.to_ascii_lowercase().replace('"', "").contains("proto=https"),
+            "origin" => value.trim().starts_with("https:"),
+            _ => false,
+        };
+        self.headers.iter().any(says_https)
     }
 
     pub fn cookies<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
@@ -119,8 +132,13 @@ impl Request {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let headers =
             head.headers.iter().map(|header| (header.name.into(), String::from_utf8_lossy(header.value).into()));
-        let route = path.rsplit('/').next().unwrap_or_default().into();
-        Ok(Some((Self { method, route, params: Params::parse(query.as_bytes()), headers: headers.collect() }, size)))
+        let (prefix, route) = path.rsplit_once('/').unwrap_or(("", path));
+        let prefix = Params::parse(prefix.as_bytes()).iter().flat_map(|(name, value)| [name, value]).collect();
+        let route = route.into();
+        Ok(Some((
+            Self { method, route, prefix, params: Params::parse(query.as_bytes()), headers: headers.collect() },
+            size,
+        )))
     }
 
     fn body_size(&self) -> Result<usize, Response> {
@@ -153,6 +171,9 @@ pub(super) fn read_request(stream: &TcpStream) -> Result<Option<Request>, Respon
         }
     };
     let mut body = vec![0; request.body_size()?];
+    if request.header("expect").is_some_and(|expected| expected.eq_ignore_ascii_case("100-continue")) {
+        stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").map_err(|_| too_slow())?;
+    }
     bytes[head_size..].chain(stream).read_exact(&mut body).map_err(|_| too_slow())?;
     if request.method == Method::Post {
         request.params.append(Params::parse(&body));

@@ -11,6 +11,8 @@ mod confirm;
 mod filter;
 mod health;
 mod http;
+mod limits;
+mod memory;
 mod pages;
 mod params;
 mod permits;

@@ -2,9 +2,6 @@
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
-use std::time::Duration;
-
-use jiff::{Span, SpanRelativeTo};
 
 use super::problem::Problem;
 
@@ -105,13 +102,4 @@ impl maud::Render for Url {
     fn render_to(&self, buffer: &mut String) {
         self.to_string().render_to(buffer);
     }
-}
-
-/// Reads a duration such as `90s`, `1h30m` or `2d`. It refuses `1,000s` and `1M`, which would be a second and a minute.
-pub(super) fn parse_duration(text: &str) -> Option<Duration> {
-    if text.contains(',') || text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return None;
-    }
-    let span: Span = text.trim().to_ascii_lowercase().parse().ok()?;
-    span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }

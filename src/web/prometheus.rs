@@ -14,12 +14,13 @@ const MAX_JOBS: usize = 5000;
 type Metric<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
 #[rustfmt::skip]
-const GAUGES: [Metric<QueueInfo, f64>; 6] = [
+const GAUGES: [Metric<QueueInfo, f64>; 7] = [
     ("queue_ready_tasks", "Tasks that are ready. An estimate on long queues.", |queue| queue.stats().backlog() as f64),
     ("queue_running_tasks", "Tasks that are held under a lease.", |queue| queue.running() as f64),
     ("queue_scheduled_tasks", "Tasks that wait for a delay, a retry or a group.", |queue| queue.scheduled() as f64),
     ("queue_dead_tasks", "Dead tasks that are stored.", |queue| queue.dead() as f64),
     ("queue_backlog_age_seconds", "How long the oldest ready task has waited.", |queue| queue.stats().backlog_age().as_secs_f64()),
+    ("queue_unserved", "1 if tasks or messages are ready, and nothing serves their kind.", |queue| u8::from(queue.is_unserved()).into()),
     ("queue_paused", "1 if the queue is paused.", |queue| u8::from(queue.is_paused()).into()),
 ];
 
@@ -128,7 +129,9 @@ impl Exposition {
                 let bound = bound.map_or("+Inf".into(), |bound| bound.as_secs_f64().to_string());
                 self.sample(&bucket_name, &format!("{queue},le=\"{bound}\""), count);
             }
-            self.sample(&sum_name, &queue, jobs.iter().map(|job| read(job).sum().as_secs_f64()).sum::<f64>());
+            // Adding in another order changes a sum's last digits, and Prometheus would take a fall for a reset.
+            let sum: f64 = jobs.iter().map(|job| read(job).sum().as_secs_f64()).sum();
+            self.sample(&sum_name, &queue, format_args!("{sum:.3}"));
             self.sample(&count_name, &queue, count);
         }
     }

@@ -147,7 +147,10 @@ impl Worker {
         let statement_grace = contexts.iter().map(|context| context.store.deadline_at(deadline).grace).max();
         let latest = after(deadline, statement_grace.unwrap_or_default());
         shared.wait_until(latest, |state| !state.is_talking_to_server());
-        shared.unlist(latest);
+        // A worker whose handlers still hold tasks stays listed, and leaves when its last thread ends.
+        if !shared.read(|state| state.is_running_handlers()) {
+            shared.unlist(latest);
+        }
         shared.read(WorkerState::fatal_error).map(|()| self.snapshot())
     }
 }

@@ -17,7 +17,7 @@ fn findings(ended: &Ended) -> Vec<String> {
 fn a_working_server_passes_with_its_timings_and_needs_no_tls_on_loopback() {
     let cli = Cli::new();
     let ended = cli.run("doctor --json").exits(0);
-    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok"]);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok", "vacuum ok"]);
     assert!([0, 3].iter().all(|&index| ended.json()[index]["seconds"].as_f64() > Some(0.0)));
     let report = cli.ok("doctor");
     assert!(report.contains("they arrive in ") && report.contains("stays on this machine"));
@@ -71,7 +71,7 @@ fn tls_is_built_in_and_a_wrong_password_is_not_shown() {
     };
     with("right", "migrate").exits(0);
     let ended = with("right", "doctor --json").exits(0);
-    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok"]);
+    assert_eq!(findings(&ended), ["server ok", "tls ok", "schema ok", "notifications ok", "queues ok", "vacuum ok"]);
     let refused = with("hunter2", "doctor").exits(1);
     assert!(refused.stdout.contains("correct the password") && !format!("{refused:?}").contains("hunter2"));
 }
@@ -103,7 +103,7 @@ fn work_that_is_paused_or_of_both_kinds_gets_a_warning() {
         cli.ok(command);
     }
     let ended = cli.run("doctor --json").exits(0);
-    assert_eq!(findings(&ended)[4..], ["queues warning"; 2]);
+    assert_eq!(findings(&ended)[4..6], ["queues warning"; 2]);
     assert_eq!(ended.json()[4]["detail"], r#""both" holds both plain tasks and keyed messages"#);
     assert_eq!(ended.json()[5]["detail"], r#""held" is paused, and holds unfinished work"#);
 }

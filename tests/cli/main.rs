@@ -17,6 +17,7 @@ mod job_options;
 mod limit;
 mod observing;
 mod psql;
+mod repair;
 mod run;
 mod run_local;
 mod run_output;

@@ -127,7 +127,7 @@ fn with_json_the_endings_take_the_place_of_the_jobs_output() {
     });
     let expected = [
         json!({"event": "task", "id": good, "outcome": "done", "error": null}),
-        json!({"event": "task", "id": bad, "outcome": "dead", "error": "exit status 1"}),
+        json!({"event": "task", "id": bad, "outcome": "dead", "error": "exit status 1\nstandard output: said"}),
         json!({"event": "summary", "done": 1, "failed": 0, "dead": 1, "returned": 0, "lost": 0}),
     ];
     assert_eq!(Vec::from_iter(events), expected);

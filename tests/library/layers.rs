@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 /// The files and folders of `src`, from the bottom up. Each may import only from those before it.
 const LAYERS: &str = "error time random host thread parts bounds backoff db wake task store holder broker schema enqueue lease \
-                      settle upkeep claim admin limits group schedule metrics worker steps testing local runs web";
+                      settle upkeep claim admin limits parse group schedule metrics worker steps testing local runs web";
 
 /// From this layer on, code may use the crate's public names, such as `crate::Broker`, as a user does.
 const FIRST_USER: &str = "local";

@@ -14,6 +14,7 @@ mod details;
 mod diesel;
 mod drift;
 mod enqueue_hook;
+mod erase;
 mod estimates;
 mod examples;
 mod expiry;

@@ -92,7 +92,9 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
     let db = Db::on(&server);
     let mut client = db.client();
     let page = |queue, state| {
-        let filter = format!("ROW('{queue}', '{{{state}}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false)");
+        let filter = format!(
+            "ROW('{queue}', '{{{state}}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL, false)"
+        );
         format!("search({filter}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL)")
     };
     let mut round = || {

@@ -1,5 +1,7 @@
 //! The token, forged requests and read-only mode.
 
+use std::io::{Read, Write};
+
 use pgwake::{Broker, Dashboard, ErrorKind, State};
 
 use crate::site::{BEARER, Site, TOKEN, encode};
@@ -94,4 +96,26 @@ fn tokens_are_random_or_checked() {
     for bad in ["", "short", "two words here"] {
         assert_eq!(builder.clone().token(bad).start().unwrap_err().kind(), ErrorKind::InvalidInput);
     }
+}
+
+#[test]
+fn proxies_and_clients_get_what_they_expect() {
+    let site = Site::new();
+    for headers in ["X-Forwarded-Proto: https, http\r\n", "X-Forwarded-Proto: http\r\nForwarded: for=a;proto=https\r\n"]
+    {
+        assert!(site.send("GET", &format!("/?token={TOKEN}"), headers, "").header("Set-Cookie").ends_with("; Secure"));
+    }
+    let id = site.dead("q", "secret", "boom");
+    for prefix in ["/metrics", "/jobs/healthz/x", "/%6detrics"] {
+        site.get(&format!("{prefix}/payload?id={id}")).is(404);
+    }
+    site.get(&format!("/jobs/payload?id={id}")).is(200);
+
+    let mut stream = std::net::TcpStream::connect(site.dashboard.address()).unwrap();
+    write!(stream, "POST /pause HTTP/1.1\r\n{BEARER}Expect: 100-continue\r\nContent-Length: 7\r\n\r\n").unwrap();
+    let mut interim = [0; 25];
+    stream.read_exact(&mut interim).unwrap();
+    assert_eq!(&interim, b"HTTP/1.1 100 Continue\r\n\r\n");
+    stream.write_all(b"queue=q").unwrap();
+    crate::site::Reply::read(stream).is(303);
 }

@@ -26,7 +26,7 @@ fn a_purge_shows_its_count_and_spares_tasks_that_came_later() {
     let site = Site::new();
     site.db.queue().enqueue_many((0..1203).map(|_| NewTask::new("x").job_name("old"))).unwrap();
     site.db.queue().enqueue("other job").unwrap();
-    let question = site.get("/purge-matching?queue=q&job=old").is(200).has("Purge 1,203 tasks?");
+    let question = site.get_all("/purge-matching?queue=q&job=old").is(200).has("Purge 1,203 tasks?");
     assert_eq!(site.db.count("tasks"), 1204);
     site.db.queue().enqueue(NewTask::new("later").job_name("old")).unwrap();
     site.post(&question.link("/purge-matching?"), "").is(303);
@@ -49,7 +49,7 @@ fn one_group_of_failures_is_retried() {
     let site = Site::new();
     let ids = ["timed out after 31 ms", "timed out after 7 ms", "no such user"].map(|error| site.dead("q", "x", error));
     let failures = site.get("/failures").has("timed out after # ms").has("2 distinct errors");
-    let question = site.get(&failures.link("/retry-matching?")).has("Retry 2 tasks?");
+    let question = site.get(&failures.link("/retry-matching?queue=")).has("Retry 2 tasks?");
     site.post(&question.link("/retry-matching?"), "").is(303);
     eventually("the two are ready", || {
         ids.map(|id| site.state(id).unwrap()) == [State::Ready, State::Ready, State::Dead]
@@ -94,7 +94,7 @@ fn limits_are_saved_or_refused_whole() {
     let queue = site.db.broker.queue(HOSTILE).unwrap();
     let scope = format!("queue={}", encode(HOSTILE));
     site.post(&format!("/set-limits?{scope}"), "concurrency=+5+&rate=20%2FMIN&tenant_rate=").is(303);
-    for bad in ["concurrency=0", "concurrency=many", "concurrency=1&rate=20"] {
+    for bad in ["concurrency=0", "concurrency=many", "concurrency=1&rate=20", "rate=20/.5s", "rate=20/M"] {
         site.post(&format!("/set-limits?{scope}"), bad).is(400);
     }
     assert_eq!(queue.limits().unwrap(), Limits::new().concurrency(5).rate(20, minute));

@@ -7,6 +7,7 @@ use pgwake::{Dashboard, NewTask, State};
 use serde_json::json;
 
 use crate::chromium::Browser;
+use crate::driver::Driver;
 use crate::pages::fill_with_hostile_text;
 use crate::site::{HOSTILE, Site, TOKEN};
 use crate::support::proxy::Proxy;

@@ -8,7 +8,7 @@ use crossbeam_channel::Receiver;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::eventually;
+use crate::driver::Driver;
 
 /// Chromium reads commands from descriptor 3 and answers on 4. Its sandbox does not start as root or in most
 /// containers, and it loads only our own pages. It resolves no names, so that it cannot call home.
@@ -77,52 +77,43 @@ impl Browser {
         }
     }
 
-    pub fn eval(&mut self, expression: &str) -> Value {
-        let expression = format!("{{ const $ = (selector) => document.querySelector(selector); {expression} }}");
-        self.call("Runtime.evaluate", json!({ "expression": expression, "returnByValue": true }))["result"]["value"]
-            .take()
-    }
-
-    #[track_caller]
-    pub fn wait(&mut self, condition: &str) {
-        eventually(condition, || {
-            self.eval(&format!("document.readyState == 'complete' && Boolean({condition})")) == true
-        });
-    }
-
-    #[track_caller]
-    pub fn wait_for_text(&mut self, text: &str) {
-        self.wait(&format!("document.body.innerText.includes({})", json!(text)));
-    }
-
-    pub fn open(&mut self, url: &str) {
-        self.eval("window.isOld = true");
-        self.call("Page.navigate", json!({ "url": url }));
-        self.wait("!window.isOld");
-    }
-
     pub fn resize(&mut self, width: u32, height: u32) {
         let metrics = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
         self.call("Emulation.setDeviceMetricsOverride", metrics);
     }
 
-    /// Clicks with the mouse, so an element that is hidden or covered does not get the click.
-    #[track_caller]
-    pub fn click(&mut self, selector: &str) {
-        let center = self.eval(&format!(
-            "const element = $({}); element.scrollIntoView({{ block: 'center' }});
-             const box = element.getBoundingClientRect(); [box.x + box.width / 2, box.y + box.height / 2]",
-            json!(selector)
-        ));
-        assert!(center.is_array(), "there is no {selector}");
+    fn send_click(&mut self, [x, y]: [i64; 2], count: u32) {
         for kind in ["mousePressed", "mouseReleased"] {
-            let event = json!({ "type": kind, "x": center[0], "y": center[1], "button": "left", "clickCount": 1 });
+            let event = json!({ "type": kind, "x": x, "y": y, "button": "left", "clickCount": count });
             self.call("Input.dispatchMouseEvent", event);
         }
     }
+}
 
-    /// Presses a key for each character. `\r` is Enter.
-    pub fn press(&mut self, keys: &str) {
+impl Driver for Browser {
+    fn run(&mut self, script: &str) -> Value {
+        self.call("Runtime.evaluate", json!({ "expression": script, "returnByValue": true }))["result"]["value"].take()
+    }
+
+    fn navigate(&mut self, url: &str) {
+        self.call("Page.navigate", json!({ "url": url }));
+    }
+
+    fn click_at(&mut self, point: [i64; 2]) {
+        self.send_click(point, 1);
+    }
+
+    /// The second click waits for the page that the first loads, since that is where it could do harm.
+    fn double_click_at(&mut self, point: [i64; 2]) {
+        self.eval("window.isOld = true");
+        self.send_click(point, 1);
+        self.wait("!window.isOld");
+        self.eval("addEventListener('click', (event) => (window.wasIgnored = event.defaultPrevented))");
+        self.send_click(point, 2);
+        self.wait("window.wasIgnored");
+    }
+
+    fn press(&mut self, keys: &str) {
         for text in keys.chars().map(String::from) {
             let (key, code) = if text == "\r" { ("Enter", 13) } else { (&*text, 0) };
             for kind in ["keyDown", "keyUp"] {

@@ -1,4 +1,4 @@
-//! The dashboard, over HTTP and in Chromium.
+//! The dashboard, over HTTP and in browsers.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -9,7 +9,13 @@ mod bounds;
 mod browser;
 mod chromium;
 mod command;
+mod driver;
+mod firefox;
 mod metrics;
+mod nginx;
+mod numbers;
 mod pages;
+mod repair;
 mod site;
 mod steps;
+mod trust;

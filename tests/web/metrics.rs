@@ -18,7 +18,41 @@ fn promtool(arguments: &[&str], input: &str) {
     let mut command = Command::new("promtool");
     let output = command.args(arguments).stdin(file.reopen().unwrap()).output();
     let output = output.expect("promtool is missing; ./dev test installs it");
-    assert!(output.status.success(), "{}\n{input}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{}\n{input}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}
+
+fn documented_rules() -> &'static str {
+    let manual = include_str!("../../docs/dashboard.md");
+    manual.split("```yaml\n").find(|block| block.starts_with("groups:")).unwrap().split("```").next().unwrap()
+}
+
+#[test]
+fn the_documented_alerts_fire_when_they_should() {
+    let directory = tempfile::TempDir::new().unwrap();
+    let tests = directory.path().join("tests.yml");
+    std::fs::write(directory.path().join("rules.yml"), documented_rules()).unwrap();
+    std::fs::write(&tests, include_str!("alerts.yml")).unwrap();
+    promtool(&["test", "rules", tests.to_str().unwrap()], "");
+}
+
+#[test]
+fn a_histogram_does_not_fall_when_an_idle_job_is_forgotten() {
+    let site = Site::new();
+    let finish = |job: &str| {
+        site.db.queue().enqueue(NewTask::new("x").job_name(job)).unwrap();
+        fetch(&site.db.queue()).ack().unwrap();
+    };
+    finish("idle");
+    for count in 2..6 {
+        site.db.move_clock("100 hours");
+        finish("busy");
+        eventually("the log is folded", || {
+            site.db.execute("SELECT pgwake.fold_metrics('0')");
+            site.db.count("metric_log") == 0
+        });
+        site.get("/metrics").has(&format!("pgwake_task_run_seconds_count{{queue=\"q\"}} {count}\n"));
+    }
+    site.get("/metrics").lacks("job_name=\"idle\"");
 }
 
 #[test]
@@ -33,9 +67,7 @@ fn metrics_are_right_and_pass_promtool() {
     let reply = reply.has("pgwake_task_run_seconds_bucket{queue=\"q\",le=\"+Inf\"} 3\n");
     promtool(&["check", "metrics"], &reply.body);
 
-    let manual = include_str!("../../docs/dashboard.md");
-    let rules =
-        manual.split("```yaml\n").find(|block| block.starts_with("groups:")).unwrap().split("```").next().unwrap();
+    let rules = documented_rules();
     promtool(&["check", "rules", "/dev/stdin"], rules);
     for name in rules.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("pgwake_")) {
         assert!(reply.body.contains(&format!("# TYPE {name} ")), "the rules use {name}");

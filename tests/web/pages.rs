@@ -91,8 +91,8 @@ fn a_search_stops_at_its_bound_and_goes_on() {
     let site = Site::new();
     site.db.queue().enqueue_many((0..pgwake::MAX_SEARCH_TASKS + 10).map(|_| "hay")).unwrap();
     site.db.queue().enqueue(NewTask::new("needle").job_name("rare")).unwrap();
-    let first = site.get("/tasks?job=rare").has("stopped after examining 10,000 tasks").lacks("needle");
-    site.get(&first.link("/tasks?job=rare&amp;after=").replace("&amp;", "&")).has("needle").lacks("Search further");
+    site.get("/tasks?job=rare").has("Examined 10,000 tasks so far").lacks("needle").lacks("No tasks here");
+    site.get_all("/tasks?job=rare").has("needle").lacks("so far").lacks("data-refresh");
     site.get("/tasks?since=1h+ago&until=2999-01-01+09:00").has("50 tasks on this page");
     site.get("/tasks?until=1h").lacks("hay");
 }

@@ -37,6 +37,15 @@ impl Site {
         self.send("GET", target, BEARER, "")
     }
 
+    /// Gets a page, and follows its link for as long as it has not ended, as the script does.
+    pub fn get_all(&self, target: &str) -> Reply {
+        let mut reply = self.get(target).is(200);
+        while let Some((_, rest)) = reply.body.split_once(r#"id="go-on" href="."#) {
+            reply = self.get(&rest.split('"').next().unwrap().replace("&amp;", "&")).is(200);
+        }
+        reply
+    }
+
     pub fn post(&self, target: &str, body: &str) -> Reply {
         self.send("POST", target, BEARER, body)
     }

@@ -40,20 +40,22 @@ pub fn print_migration(database: &Database, format: Format) -> Result<Exit> {
 }
 
 /// Something to do to tasks by id.
-pub struct Action {
-    call: fn(&Broker, TaskId) -> pgwake::Result<bool>,
-    participle: &'static str,
-    refusal: &'static str,
+pub struct Action<'a> {
+    pub call: &'a dyn Fn(&Broker, TaskId) -> pgwake::Result<bool>,
+    pub participle: &'static str,
+    pub refusal: &'static str,
 }
 
-pub const RETRY: Action = Action { call: Broker::retry, participle: "retried", refusal: "is unknown or not dead" };
+pub const RETRY: Action<'_> = Action { call: &Broker::retry, participle: "retried", refusal: "is unknown or not dead" };
 
-pub const RETRY_FROM_TOP: Action = Action { call: Broker::retry_from_top, ..RETRY };
+pub const RETRY_FROM_TOP: Action<'_> = Action { call: &Broker::retry_from_top, ..RETRY };
 
-pub const CANCEL: Action =
-    Action { call: Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished" };
+pub const CANCEL: Action<'_> =
+    Action { call: &Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished" };
 
-impl Action {
+pub const DELETE: Action<'_> = Action { call: &Broker::delete, participle: "deleted", refusal: "is not stored" };
+
+impl Action<'_> {
     /// A task that it does not apply to is an error, but does not keep it from the others.
     pub fn apply(&self, ids: &[TaskId], database: &Database, format: Format) -> Result<Exit> {
         let Self { call, participle, refusal } = *self;
@@ -62,7 +64,9 @@ impl Action {
             let (applied, message) = match call(&broker, id) {
                 Ok(true) => (true, format!("{participle} task {id}")),
                 Ok(false) => (false, format!("task {id} {refusal}")),
-                Err(error) if error.kind() == ErrorKind::InvalidInput => (false, error.to_string()),
+                Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Conflict) => {
+                    (false, error.to_string())
+                }
                 Err(error) => return Err(error.into()),
             };
             format.confirm(message, &json!({ "id": id.get(), participle: applied }))?;

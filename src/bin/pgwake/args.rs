@@ -91,7 +91,13 @@ pub enum Command {
     },
     /// Set or show the concurrency and rate limits of a queue or a tenant
     Limit(crate::limit::Args),
-    /// Delete tasks, except running ones
+    /// Delete tasks by id, with their dedup keys, errors and results
+    Delete {
+        /// The tasks; running ones are left, and named
+        #[arg(value_name = "ID", required = true)]
+        ids: Vec<TaskId>,
+    },
+    /// Delete the tasks that a filter matches, except running ones
     Purge(crate::bulk::PurgeArgs),
     /// Store, list and control periodic tasks
     #[command(subcommand)]
@@ -101,7 +107,7 @@ pub enum Command {
     Group(crate::group::Command),
     /// Serve the dashboard, /metrics and /healthz
     Web(crate::web::Args),
-    /// Check the server, TLS, the schema and notifications
+    /// Check the server, TLS, the schema, notifications and vacuum
     Doctor,
     /// Print a completion script
     Completions {

@@ -1,9 +1,10 @@
 //! `pgwake retry`, `cancel` and `purge`, by id or on everything that a filter matches.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, ensure};
-use pgwake::{Broker, BulkAction, BulkOperation, Filter, State, TaskId};
+use pgwake::{Broker, BulkAction, BulkOperation, Correction, Filter, State, TaskId};
 use serde_json::json;
 
 use crate::database::Database;
@@ -18,8 +19,14 @@ pub struct RetryArgs {
     #[arg(value_name = "ID", required_unless_present_any = ["filter", "all"], conflicts_with_all = ["filter", "all", "dry_run"])]
     ids: Vec<TaskId>,
     /// Forget the tasks' steps, so that all of them run again
-    #[arg(long, conflicts_with_all = ["filter", "all", "dry_run"])]
+    #[arg(long, conflicts_with_all = ["filter", "all", "dry_run", "payload", "to"])]
     from_top: bool,
+    /// Replace the payload of each task that is named by id
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "ids", conflicts_with_all = ["filter", "all", "dry_run"])]
+    payload: Option<OsString>,
+    /// Move each task that is named by id to this queue
+    #[arg(long, value_name = "QUEUE", value_parser = parse::name, requires = "ids", conflicts_with_all = ["filter", "all", "dry_run"])]
+    to: Option<String>,
     #[command(flatten)]
     selection: Selection,
 }
@@ -71,10 +78,19 @@ struct Selection {
 }
 
 pub fn retry(args: &RetryArgs, database: &Database, format: Format) -> Result<Exit> {
+    // A worker may take each message as soon as it is retried, so a key keeps its order only if the oldest goes first.
+    let mut ids = args.ids.clone();
+    ids.sort_unstable();
+    if args.payload.is_some() || args.to.is_some() {
+        let payload = args.payload.iter().map(|text| text.as_encoded_bytes());
+        let correction = args.to.iter().fold(payload.fold(Correction::new(), Correction::payload), Correction::queue);
+        if let Some(queue) = &args.to {
+            known::remark(&database.open()?, queue)?;
+        }
+        let call = |broker: &Broker, id| broker.retry_with(id, correction.clone());
+        return admin::Action { call: &call, ..admin::RETRY }.apply(&ids, database, format);
+    }
     if !args.ids.is_empty() {
-        // A worker may take each message as soon as it is retried, so a key keeps its order only if the oldest goes first.
-        let mut ids = args.ids.clone();
-        ids.sort_unstable();
         return if args.from_top { admin::RETRY_FROM_TOP } else { admin::RETRY }.apply(&ids, database, format);
     }
     let selection = &args.selection;
@@ -121,11 +137,10 @@ impl Request<'_> {
             let message = format!("would {verb} {} {scope}", text::tasks(count));
             return format.confirm(message, &json!({ "queue": queue, "count": count })).map(|()| Exit::Success);
         }
-        if asks {
-            self.ask(&broker, &filter, states, &scope)?;
-        }
-
         let mut bulk = broker.bulk(action, &filter);
+        if asks {
+            bulk = self.ask(bulk, states, &scope)?;
+        }
         let count = finish(&mut bulk, participle)
             .with_context(|| format!("stopped after it had {participle} {}", text::tasks(bulk.count())))?;
         let message = format!("{participle} {} {scope}", text::tasks(count));
@@ -139,14 +154,21 @@ impl Request<'_> {
         if bulk.skipped() > 0 {
             output::say(format!("skipped {skipped} that were locked or had changed"));
         }
+        if !bulk.left_running().is_empty() {
+            let ids = Vec::from_iter(bulk.left_running().iter().map(TaskId::to_string)).join(" ");
+            output::say(format!("left these running tasks; cancel them to delete them: {ids}"));
+        }
         Ok(Exit::Success)
     }
 
-    /// Shows how many tasks match, and fails unless the user agrees to go on.
-    fn ask(&self, broker: &Broker, filter: &Filter, states: &[State], scope: &str) -> Result<()> {
+    /// Shows how many tasks match, and fails unless the user agrees to go on. Returns the action on those tasks.
+    fn ask(&self, bulk: BulkOperation, states: &[State], scope: &str) -> Result<BulkOperation> {
         ensure!(io::stdin().is_terminal(), Usage("this asks first, and there is no terminal to ask on; add --yes"));
-        let count = finish(&mut broker.bulk(self.action, filter).dry_run(), "found")?;
-        output::say(format!("found {}", text::tasks(count)));
+        let mut found = bulk.dry_run();
+        output::say(format!("found {}", text::tasks(finish(&mut found, "found")?)));
+        output::say(
+            "if one is a group's member and is not done, the followers that need the group to succeed are cancelled",
+        );
         let states = if states.is_empty() { self.action.states() } else { states };
         let states = Vec::from_iter(states.iter().map(|state| state.as_str())).join(", ");
         let matching = if self.selection.filter.is_narrower_than_a_queue() { "matching " } else { "" };
@@ -157,7 +179,7 @@ impl Request<'_> {
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
         ensure!(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"), "nothing was {}", self.participle);
-        Ok(())
+        Ok(found.confirm())
     }
 }
 

@@ -26,6 +26,8 @@ const GRANT_CURE: &str = "have the schema's owner grant this user access to it";
 const RENAME_CURE: &str =
     "give it its old name back with ALTER SCHEMA ... RENAME TO; until then, enqueues and workers fail";
 
+const BLOAT_CURE: &str = "remove that cause, and then run VACUUM on the table";
+
 const KINDS_CURE: &str = "a worker takes only one kind, so run `pgwake work` on it both with and without --keyed";
 
 const NOTIFICATIONS_CURE: &str = "set --listener-url or PGWAKE_LISTENER_URL to a direct connection to the same \
@@ -71,6 +73,11 @@ pub fn run(database: &Database, format: Format) -> Result<Exit> {
             if is_usable {
                 let unread = |error| vec![Check::new("queues", Status::Warning(GRANT_CURE), exit::describe(&error))];
                 queues(&broker).unwrap_or_else(unread).into_iter().try_for_each(&mut report)?;
+                report(match broker.bloat_warning() {
+                    Ok(None) => Check::new("vacuum", Status::Ok, "no old snapshot or setting is piling up dead rows"),
+                    Ok(Some(warning)) => Check::new("vacuum", Status::Warning(BLOAT_CURE), warning),
+                    Err(error) => Check::new("vacuum", Status::Warning(GRANT_CURE), error),
+                })?;
             }
         }
     }

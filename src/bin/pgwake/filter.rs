@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pgwake::{Filter, GroupId};
 
 use crate::exit::Usage;
@@ -27,6 +27,15 @@ pub struct FilterArgs {
     /// Only members of this group
     #[arg(long, value_name = "ID")]
     group: Option<GroupId>,
+    /// Only tasks whose payload contains exactly this text
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    payload_contains: Option<String>,
+    /// Only tasks with this header; may be repeated
+    #[arg(long = "header", value_name = "K=V", value_parser = header)]
+    headers: Vec<(String, String)>,
+    /// Only tasks with this dedup key
+    #[arg(long, value_name = "KEY", value_parser = parse::name)]
+    dedup_key: Option<String>,
     /// Only tasks whose last error contains this text, in any letter case
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     error: Option<String>,
@@ -55,11 +64,19 @@ impl FilterArgs {
         filter = self.tenant.iter().fold(filter, Filter::tenant);
         filter = self.key.iter().fold(filter, Filter::key);
         filter = self.group.into_iter().fold(filter, Filter::group);
+        filter = self.payload_contains.clone().into_iter().fold(filter, Filter::payload_contains);
+        filter = self.headers.iter().fold(filter, |filter, (name, value)| filter.header(name, value));
+        filter = self.dedup_key.iter().fold(filter, Filter::dedup_key);
         filter = self.error.iter().fold(filter, Filter::error_contains);
         filter = self.error_pattern.iter().fold(filter, Filter::error_pattern);
         filter = self.since.into_iter().fold(filter, Filter::since);
         Ok(self.until.into_iter().fold(filter, Filter::until))
     }
+}
+
+fn header(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("write a name and a value, such as order=4711")?;
+    Ok((name.into(), value.into()))
 }
 
 /// A date and time, or a duration before now.

@@ -39,8 +39,8 @@ fn histogram_object(histogram: &Histogram) -> Value {
 pub fn table(jobs: &[JobMetrics]) -> String {
     let quantile = |histogram: &Histogram, fraction| match histogram.quantile(fraction) {
         None => "-".into(),
-        Some(span) if span.as_secs() == 0 => format!("{}ms", span.as_micros().div_ceil(1000)),
-        Some(span) => time::brief(span),
+        Some(span) if span.as_secs() == 0 => format!("~{}ms", span.as_micros().div_ceil(1000)),
+        Some(span) => format!("~{}", time::brief(span)),
     };
     let row = |job: &JobMetrics| {
         let counts = job.counts();

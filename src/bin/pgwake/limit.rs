@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use console::Alignment::{Left, Right};
+use pgwake::parse::{count, rate};
 use pgwake::{HeldBack, Limits, Queue, Rate, TenantLimits, TenantSettings};
 use serde_json::{Value, json};
 
@@ -13,10 +14,8 @@ use crate::output::{self, Format};
 use crate::table::Table;
 use crate::{known, parse, text, time};
 
-/// The library's bounds, repeated here so that a bad value is a usage error that names its option.
-const MAX_COUNT: u32 = 1_000_000_000;
+/// The library's bound, repeated here so that a bad value is a usage error that names its option.
 const MAX_WEIGHT: i64 = 1_000_000;
-const PERIODS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(366 * 86_400);
 
 const PAGE: usize = 1000;
 
@@ -65,24 +64,6 @@ pub struct Args {
     /// End a hold, and a tenant's pause
     #[arg(long, conflicts_with_all = ["hold", "pause"])]
     resume: bool,
-}
-
-fn count(text: &str) -> Result<u32> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
-    count.ok_or_else(|| anyhow!("the count must be a whole number from 1 to {}", text::count(MAX_COUNT.into())))
-}
-
-/// Parses a rate such as `20/1s`. A unit alone stands for one of it, as in `20/s` or `500/hour`.
-pub fn rate(text: &str) -> Result<(u32, Duration)> {
-    let (starts, period) = text.split_once('/').context("write a count and a period, such as 20/1s or 500/1h")?;
-    let period = period.trim();
-    let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
-    let period = time::duration(&format!(
-        "{one}{}",
-        if period.ends_with('M') { period.into() } else { period.to_ascii_lowercase() }
-    ))?;
-    ensure!(PERIODS.contains(&period), "the period must be from 10ms to 366d");
-    Ok((count(starts)?, period))
 }
 
 pub fn run(args: &Args, database: &Database, format: Format) -> Result<Exit> {

@@ -35,6 +35,7 @@ impl Limited {
                 "tenant": tenant.name(),
                 "backlog": tenant.backlog(),
                 "running": tenant.running(),
+                "exact": tenant.is_exact(),
                 "held_back": tenant.held_back().map(|held_back| held_back.as_str()),
             })
         };
@@ -51,7 +52,12 @@ impl Limited {
         let Some(tenants) = self.tenants.as_ref().filter(|tenants| !tenants.is_empty()) else { return notes };
         let row = |tenant: &TenantLoad| {
             let held_back = tenant.held_back().map_or_else(|| "-".into(), reason);
-            [text::line(tenant.name()), text::count(tenant.backlog()), text::count(tenant.running()), held_back]
+            [
+                text::line(tenant.name()),
+                format!("{}{}", if tenant.is_exact() { "" } else { "~" }, text::count(tenant.backlog())),
+                text::count(tenant.running()),
+                held_back,
+            ]
         };
         let mut table = Table::new([("TENANT", Left), ("BACKLOG", Right), ("RUNNING", Right), ("HELD BACK BY", Left)]);
         format!("{notes}\n{}", table.render(&Vec::from_iter(tenants.iter().map(row))))

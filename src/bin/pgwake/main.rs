@@ -94,6 +94,7 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
         Command::Pause { queue } => admin::pause(&queue, &database, format),
         Command::Resume { queue } => admin::resume(&queue, &database, format),
         Command::Limit(args) => limit::run(&args, &database, format),
+        Command::Delete { ids } => admin::DELETE.apply(&ids, &database, format),
         Command::Purge(args) => bulk::purge(&args, &database, format),
         Command::Schedule(command) => schedule::run(&command, &database, format),
         Command::Group(command) => group::run(command, &database, format),

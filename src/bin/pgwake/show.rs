@@ -15,7 +15,7 @@ pub fn run(id: TaskId, database: &Database, format: Format) -> Result<Exit> {
     let task = broker.task(id)?;
     let task =
         task.with_context(|| format!("there is no task {id}: the id is wrong, or it is done and was not kept"))?;
-    let held_back = broker.held_back(id)?;
+    let (held_back, is_holder_dead) = (broker.held_back(id)?, broker.is_holder_dead(&task)?);
     let steps = broker.steps(id)?;
     match format {
         Format::Json => {
@@ -25,12 +25,12 @@ pub fn run(id: TaskId, database: &Database, format: Format) -> Result<Exit> {
             object["steps"] = steps.iter().map(crate::steps::object).collect();
             output::json(&object)?;
         }
-        Format::Text => output::write(sheet(&task, held_back, &steps))?,
+        Format::Text => output::write(sheet(&task, held_back, is_holder_dead, &steps))?,
     }
     Ok(Exit::Success)
 }
 
-fn sheet(task: &TaskInfo, held_back: Option<HeldBack>, steps: &[pgwake::StepInfo]) -> String {
+fn sheet(task: &TaskInfo, held_back: Option<HeldBack>, is_holder_dead: bool, steps: &[pgwake::StepInfo]) -> String {
     const LABEL: usize = 12;
     let headers = task.headers().map(|(name, value)| format!("{}: {}\n", text::line(name), text::line(value)));
     let progress =
@@ -47,7 +47,7 @@ fn sheet(task: &TaskInfo, held_back: Option<HeldBack>, steps: &[pgwake::StepInfo
         ("state", Some(task.state().to_string())),
         ("reason", task.wait_reason().map(|reason| reason.to_string())),
         ("held by", held_back.map(limit::reason)),
-        ("worker", task.worker().map(text::line)),
+        ("worker", task.worker().map(|name| text::line(name) + if is_holder_dead { " (dead)" } else { "" })),
         ("progress", task.progress().map(progress)),
         ("attempts", Some(format!("{}/{}", task.attempt(), task.max_attempts()))),
         ("priority", Some(task.priority().to_string())),

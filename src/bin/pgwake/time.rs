@@ -4,28 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, ensure};
 use jiff::tz::TimeZone;
-use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime, civil};
+use jiff::{Timestamp, ZonedDateTime, civil};
 
-/// The library counts anything longer as this, so a longer duration would not mean what was typed.
-const CENTURY: Duration = Duration::from_secs(3_155_760_000);
-
-/// A duration such as `90s`, `1h30m` or `2d`. A bare number is seconds, as for `sleep`.
+/// A duration such as `90s`, `1h30m` or `2d`.
 pub fn duration(text: &str) -> Result<Duration> {
-    // The parser would read `1,000s` as one second, and `1M`, which is a month to many tools, as a minute.
-    ensure!(!text.contains(','), "write it without commas, such as 1.5s or 1000s");
-    let is_month = |unit: &str| unit == "M" && !text.trim().starts_with('P');
-    ensure!(
-        !text.split(|c: char| !c.is_alphabetic()).any(is_month),
-        "M could be minutes or months; write m, or days as 30d"
-    );
-    let with_units = || {
-        let span: Span = text.trim().parse().ok()?;
-        Duration::try_from(span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?).ok()
-    };
-    let parsed = text.trim().parse().map_or_else(|_| with_units(), |secs| Duration::try_from_secs_f64(secs).ok());
-    let parsed = parsed.ok_or_else(|| anyhow!("write a duration such as 500ms, 90s, 5m, 1h30m or 2d"))?;
-    ensure!(parsed <= CENTURY, "it must be at most 100 years");
-    Ok(parsed)
+    Ok(pgwake::parse::duration(text)?)
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration> {

@@ -9,6 +9,10 @@ const main = /** @type {HTMLElement} */ (document.getElementById("main"));
 const liveButton = document.getElementById("live");
 let isLive = true;
 let isPointerDown = false;
+let isGoingOn = false;
+let isStopped = false;
+/** Whether the last refresh left something as it was, because its text is selected. */
+let isHeld = false;
 let updatedAt = new Date();
 
 /** Whether the user has selected text in a node, or has ticked it as a row.
@@ -16,7 +20,7 @@ let updatedAt = new Date();
  * @returns {boolean} */
 function isSelected(node) {
   const selection = getSelection();
-  if (selection && !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node)) return true;
+  if (selection && !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node)) return (isHeld = true);
   return node instanceof HTMLTableRowElement && node.querySelector("input:checked") !== null;
 }
 
@@ -95,19 +99,53 @@ async function refresh() {
   const fresh = page.getElementById("main");
   if (response.status === 401) return showProblem("You are signed out. Reload to sign in.");
   if (!fresh) return showProblem("The dashboard is unreachable.");
-  // The last good page is more useful than an error, so it stays.
-  if (!response.ok && !document.getElementById("problem")) {
+  // The last good page is more useful than an error, so it stays. That a task is gone is news, and no error.
+  if (!response.ok && response.status !== 404 && !document.getElementById("problem")) {
     return showProblem(`${fresh.querySelector("h1")?.textContent}.`);
   }
   // A button must not move between the press and the release of a click.
-  if (isPointerDown || !isLive) return;
+  if (isPointerDown) isHeld = true;
+  if (isPointerDown || !isLive) return showLive();
   const [sections, freshSections] = [document, page].map((root) => root.getElementById("sections"));
   if (sections && freshSections) morph(sections, freshSections);
+  show(page, fresh);
+}
+
+/** @param {Document} page
+ * @param {HTMLElement} fresh
+ * @returns {void} */
+function show(page, fresh) {
+  isHeld = false;
   morph(main, fresh);
   document.title = page.title;
   updatedAt = new Date();
   showProblem(null);
+  showLive();
   countSelected();
+}
+
+/** Follows the link of a search or a count that has not ended, until it ends or the user stops it.
+ * @returns {Promise<void>} */
+async function goOn() {
+  isStopped = false;
+  if (isGoingOn) return;
+  isGoingOn = true;
+  document.body.classList.add("going-on");
+  try {
+    for (let link; !isStopped && (link = document.querySelector("a#go-on")) instanceof HTMLAnchorElement; ) {
+      const response = await fetch(link.href, { headers: { "Pgwake-Refresh": "1" }, signal: AbortSignal.timeout(TIMEOUT_MS) });
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      const fresh = page.getElementById("main");
+      if (!response.ok || !fresh) return showProblem(`${fresh?.querySelector("h1")?.textContent ?? "The dashboard is unreachable"}.`);
+      while (isPointerDown) await new Promise((resolve) => setTimeout(resolve, 50));
+      show(page, fresh);
+    }
+  } catch {
+    showProblem("The dashboard is unreachable.");
+  } finally {
+    isGoingOn = false;
+    document.body.classList.remove("going-on");
+  }
 }
 
 /** Waits for each refresh to end before it schedules the next, so a slow database is not asked more often.
@@ -138,7 +176,14 @@ function countSelected() {
 function toggleLive() {
   if (!liveButton || liveButton.hidden) return;
   isLive = !isLive;
-  liveButton.textContent = isLive ? "Live" : "Paused";
+  showLive();
+}
+
+/** @returns {void} */
+function showLive() {
+  if (!liveButton) return;
+  liveButton.hidden = !main.hasAttribute("data-refresh");
+  liveButton.textContent = !isLive ? "Paused" : isHeld ? "Selection held" : "Live";
   liveButton.setAttribute("aria-pressed", String(isLive));
 }
 
@@ -187,7 +232,8 @@ document.addEventListener("formdata", (event) => {
     if (input.type !== "text" && input.type !== "search") continue;
     const value = input.value === input.defaultValue ? input.value : input.value.trim();
     if (value) event.formData.set(input.name, value);
-    else event.formData.delete(input.name);
+    // An emptied setting must be sent, since that is what removes it.
+    else if (event.target.method === "get") event.formData.delete(input.name);
   }
 });
 
@@ -197,15 +243,28 @@ document.addEventListener("click", (event) => {
     event.preventDefault();
     history.back();
   }
+  if (event.target instanceof Element && event.target.id === "stop") isStopped = true;
+  if (event.target instanceof Element && event.target.id === "go-on") {
+    event.preventDefault();
+    goOn();
+  }
 });
 
-for (const type of ["pointerdown", "pointerup", "pointercancel", "contextmenu"]) {
+for (const type of ["pointerdown", "pointerup", "pointercancel", "contextmenu", "dragend"]) {
   document.addEventListener(type, () => (isPointerDown = type === "pointerdown"));
 }
 
-if (liveButton) {
-  liveButton.hidden = !main.hasAttribute("data-refresh");
-  liveButton.addEventListener("click", toggleLive);
-}
-addEventListener("pageshow", countSelected);
+// A page that comes back from the history must not show ticks, or values in a filter, that are not in force.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) {
+    for (const form of document.forms) if (form.method === "get") form.reset();
+    isPointerDown = false;
+    if (main.hasAttribute("data-refresh")) refresh().catch(() => showProblem("The dashboard is unreachable."));
+  }
+  countSelected();
+});
+
+liveButton?.addEventListener("click", toggleLive);
+showLive();
+goOn();
 setTimeout(keepRefreshing, REFRESH_MS);

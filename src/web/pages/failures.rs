@@ -1,5 +1,7 @@
 //! Dead tasks, grouped by their errors.
 
+use std::time::{Duration, Instant};
+
 use maud::{Markup, html};
 
 use crate::web::app::Context;
@@ -9,20 +11,35 @@ use crate::web::problem::Problem;
 use crate::web::view::{Page, Section, format, widgets};
 use crate::{FailureGroup, State};
 
-/// The dead tasks that one page examines.
-const WINDOW: usize = 2000;
+/// The dead tasks that one step examines.
+const STEP: usize = 1000;
+
+/// How long one request takes further steps. The page then shows its progress, and asks for more.
+const REQUEST_TIME: Duration = Duration::from_millis(25);
 
 const MAX_GROUPS: usize = 100;
 
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
-    let params = context.params;
-    let report = context.broker.failures(&filter::parse(params)?, WINDOW, params.parsed("after")?)?;
-    let (groups, first_page) = (report.groups(), filter::url("failures", params));
-    let is_partial = report.next_cursor().is_some() || params.get("after").is_some();
-    let which = if params.get("after").is_some() { "" } else { "the latest " };
-    let scope = html! { @if is_partial { "among " (which) (format::plural(report.examined(), "dead task")) } };
+    let (params, filter, start) = (context.params, filter::parse(context.params)?, Instant::now());
+    let earlier = context.app.failures.take(&context.here, params);
+    let is_long = earlier.is_some();
+    let mut report = earlier.map_or_else(|| context.broker.failures(&filter, STEP, None), Ok)?;
+    while let Some(next) = report.next_cursor().filter(|_| start.elapsed() < REQUEST_TIME) {
+        report.extend(context.broker.failures(&filter, STEP, Some(next))?);
+    }
+    let (groups, goes_on) = (report.groups(), report.next_cursor().is_some());
+    let tasks = format::plural(groups.iter().map(FailureGroup::count).sum(), "task");
+    let title = format!(
+        "{} in {tasks}{}",
+        format::plural(groups.len() as u64, "distinct error"),
+        if goes_on { " so far" } else { "" }
+    );
+    let retry_all = filter::url(Verb::Retry.route(), params).with("state", State::Dead);
+    let retry_all = html! { @if !groups.is_empty() { (widgets::confirm_button(context, retry_all, "Retry all", "")) } };
     let table = html! {
-        @if groups.is_empty() {
+        @if groups.is_empty() && goes_on {
+            (widgets::empty("None so far", "Older dead tasks are still to be examined."))
+        } @else if groups.is_empty() {
             (widgets::empty("No dead tasks here", "A task that runs out of attempts appears here, with others that had the same error."))
         } @else {
             table .failures {
@@ -34,16 +51,19 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             @if groups.len() > MAX_GROUPS { p .note.padded { "These are the " (MAX_GROUPS) " most frequent. Filter to see the others." } }
         }
     };
+    let progress = format!("Examined the latest {} so far.", format::plural(report.examined(), "dead task"));
     let body = html! {
         #title .heading { h1 { "Failures" } }
         (filter::form("failures", params))
-        (widgets::card("results", &format::plural(groups.len() as u64, "distinct error"), scope, table))
-        nav #pages .pages aria-label="Pages" {
-            @if params.get("after").is_some() { a .button href=(first_page) { "Latest" } }
-            @if let Some(next) = report.next_cursor() { a .button href=(first_page.clone().with("after", next)) rel="next" { "Older dead tasks" } }
+        (widgets::card("results", &title, retry_all, table))
+        @if goes_on {
+            @let ticket = context.app.failures.issue(&context.here, report);
+            .floating { (widgets::going_on(&progress, context.here.clone().with("ticket", ticket))) }
         }
     };
-    Ok(Page::new("Failures", Section::Failures, body))
+    // A refresh would start a long count again.
+    let page = Page::new("Failures", Section::Failures, body);
+    Ok(if goes_on || is_long { page.without_refresh() } else { page })
 }
 
 fn row(context: &Context<'_>, group: &FailureGroup) -> Markup {
@@ -57,6 +77,7 @@ fn row(context: &Context<'_>, group: &FailureGroup) -> Markup {
         tr id=(widgets::row_id((group.queue(), group.pattern()))) {
             td .wide {
                 a .quiet href=(url("tasks")) { code .pattern { @if group.pattern().is_empty() { "(no error text)" } @else { (group.pattern()) } } }
+                .note { (format::excerpt(group.example_error())) }
                 .note {
                     (widgets::queue_link(group.queue()))
                     @if !group.jobs().is_empty() { " · " (group.jobs().join(", ")) }

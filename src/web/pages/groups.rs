@@ -10,6 +10,7 @@ use crate::{GroupInfo, GroupState, TaskInfo};
 
 const PAGE_SIZE: usize = 50;
 const MAX_TASKS: usize = 20;
+const MAX_FORMER_FOLLOWERS: usize = 200;
 
 pub(super) fn list(context: &Context<'_>) -> Result<Page, Problem> {
     let (before, is_unfinished) = (context.params.parsed("before")?, context.params.get("show") == Some("unfinished"));
@@ -26,7 +27,7 @@ pub(super) fn list(context: &Context<'_>) -> Result<Page, Problem> {
             table {
                 thead { tr {
                     th { "Group" } th { "Progress" }
-                    @for heading in ["Unfinished", "Done", "Failed", "Followers", "Opened"] { th .number { (heading) } }
+                    @for heading in ["Unfinished", "Done", "Failed", "Waiting followers", "Opened"] { th .number { (heading) } }
                 } }
                 tbody { @for group in &groups { (row(group)) } }
             }
@@ -41,12 +42,7 @@ pub(super) fn list(context: &Context<'_>) -> Result<Page, Problem> {
             }
         }
         (widgets::card("groups", &format::plural(groups.len() as u64, "group"), "the latest first", table))
-        nav #pages .pages aria-label="Pages" {
-            @if before.is_some() { a .button href=(context.here.clone().without("before")) { "First page" } }
-            @if let Some(last) = groups.last().filter(|_| has_more) {
-                a .button href=(context.here.clone().with("before", last.id())) rel="next" { "Next page" }
-            }
-        }
+        (widgets::pager(context, context.here.clone().without("before").without("seen"), "before", groups.last().filter(|_| has_more).map(GroupInfo::id)))
     };
     Ok(Page::new("Groups", Section::Groups, body))
 }
@@ -56,7 +52,7 @@ fn row(group: &GroupInfo) -> Markup {
         tr id={ "group-" (group.id().get()) } {
             td .wide { a .name href=(Url::to("group").with("id", group.id())) { (title(group)) } " " (state(group)) }
             td .wide.nowrap { (progress(group)) }
-            @for (label, count) in [("Unfinished", group.unfinished()), ("Done", group.done()), ("Failed", group.failed()), ("Followers", group.followers())] {
+            @for (label, count) in [("Unfinished", group.unfinished()), ("Done", group.done()), ("Failed", group.failed()), ("Waiting followers", group.followers())] {
                 td .number.error[label == "Failed"] data-label=(label) { (widgets::count(count, true)) }
             }
             td .number data-label="Opened" { (widgets::time(group.created_at())) }
@@ -73,6 +69,10 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let info = group_info(context)?;
     let group = context.broker.group(info.id());
     let url = |route| Url::to(route).with("id", info.id());
+    let mut failures = group.failures(PAGE_SIZE + 1, context.params.parsed("after")?)?;
+    let has_more = failures.len() > PAGE_SIZE;
+    failures.truncate(PAGE_SIZE);
+    let former = group.former_followers(MAX_FORMER_FOLLOWERS, None)?;
     let tasks = |id: &str, title: &str, tasks: Vec<TaskInfo>| {
         let note = html! { @if tasks.len() == MAX_TASKS { "the first " (MAX_TASKS) } };
         html! { @if !tasks.is_empty() { (widgets::card(id, title, note, task_table::plain(&tasks))) } }
@@ -88,9 +88,14 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             }
         }
         (widgets::card("details", &format::plural(info.members(), "member"), progress(&info), details(&info)))
-        (tasks("failed", "Failed members", group.failures(MAX_TASKS, None)?))
+        @if !failures.is_empty() { (widgets::card("failed", "Failed members", "", task_table::plain(&failures))) }
+        (widgets::pager(context, url("group"), "after", failures.last().filter(|_| has_more).map(TaskInfo::id)))
         (tasks("unfinished", "Unfinished members", group.unfinished(MAX_TASKS, None)?))
-        (tasks("followers", "Followers", group.followers(MAX_TASKS, None)?))
+        (tasks("followers", "Waiting followers", group.followers(MAX_TASKS, None)?))
+        @if !former.is_empty() {
+            @let note = html! { @if former.len() == MAX_FORMER_FOLLOWERS { "the first " (MAX_FORMER_FOLLOWERS) } };
+            (widgets::card("former", "Released or cancelled followers", note, html! { p .padded { @for &id in &former { (widgets::task_link(id)) " " } } }))
+        }
     };
     Ok(Page::new(title(&info), Section::Groups, body))
 }
@@ -103,7 +108,7 @@ fn details(group: &GroupInfo) -> Markup {
         ("Cancelled", group.cancelled()),
         ("Expired", group.expired()),
         ("Purged", group.purged()),
-        ("Followers", group.followers()),
+        ("Waiting followers", group.followers()),
     ];
     let times =
         [("Opened", Some(group.created_at())), ("Closed", group.closed_at()), ("Finished", group.finished_at())];
@@ -132,7 +137,7 @@ fn state(group: &GroupInfo) -> Markup {
 fn progress(group: &GroupInfo) -> Markup {
     let ended = group.done() + group.failed();
     html! {
-        progress .done value=(ended) max=(group.members().max(1)) aria-hidden="true" {}
+        progress class=(if group.failed() > 0 || group.is_cancelled() { "dead" } else { "done" }) value=(ended) max=(group.members().max(1)) aria-hidden="true" {}
         span .note { (format::number(ended)) " of " (format::number(group.members())) }
     }
 }

@@ -14,7 +14,8 @@ mod workers;
 
 pub(super) use self::groups::group_info;
 pub(super) use self::steps::resolve;
-pub(super) use self::task::download;
+pub(super) use self::task::{download, task_info};
+pub(super) use self::tasks::Search;
 use super::app::Context;
 use super::params::{Params, Url};
 use super::problem::Problem;
@@ -45,5 +46,5 @@ pub(super) fn find(route: &str) -> Option<Render> {
 /// The URL of the page at `route`, if there is one, without any secret.
 pub(super) fn url(route: &str, params: &Params) -> Option<Url> {
     let (route, _) = PAGES.into_iter().find(|(other, _)| *other == route)?;
-    Some(Url::to(route).with_params(params).without("token").without("csrf"))
+    Some(Url::to(route).with_params(params).without("token").without("csrf").without("ticket"))
 }

@@ -1,7 +1,6 @@
 //! The totals, the charts and every queue.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
 
 use maud::{Markup, html};
 
@@ -30,7 +29,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let (queues, mut workers) = (context.broker.overview()?, context.broker.workers()?);
     workers.retain(WorkerInfo::is_alive);
     let search = html! {
-        form action=(Url::to("")) role="search" {
+        form action=(Url::to("")) role="search" autocomplete="off" {
             @for name in ["range", "sort"] {
                 @if let Some(value) = context.params.get(name) { input type="hidden" name=(name) value=(value); }
             }
@@ -41,7 +40,10 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
         h1 .hidden { "Overview" }
         (tiles(&queues, &workers, &Url::to("tasks")))
         (charts::section(context, None)?)
-        (widgets::card("queues", "Queues", search, table(context, &queues, &workers)))
+        (widgets::card("queues", "Queues", search, table(context, &queues)))
+        @if let Some(warning) = context.broker.bloat_warning()? {
+            #bloat .banner.warning.floating role="alert" { "Vacuum is held up: " (warning) "." }
+        }
     };
     Ok(Page::new("Overview", Section::Overview, body))
 }
@@ -63,7 +65,7 @@ pub(super) fn tiles(queues: &[QueueInfo], workers: &[WorkerInfo], tasks: &Url) -
     html! {
         #tiles .tiles {
             (widgets::tile("Ready", count(|queue| queue.stats().backlog()), oldest, list(State::Ready), "ready"))
-            (widgets::tile("Running", count(QueueInfo::running), format!("{} started/s", format::compact(rate)), list(State::Running), "running"))
+            (widgets::tile("Running", widgets::count(total(QueueInfo::running), true), format!("{} started/s", format::compact(rate)), list(State::Running), "running"))
             (widgets::tile("Scheduled", count(QueueInfo::scheduled), "delays and retries", list(State::Scheduled), "scheduled"))
             (widgets::tile("Dead", count(QueueInfo::dead), "grouped by error", failures, "dead"))
             (widgets::tile("Workers", widgets::count(workers.len() as u64, true), busy, Url::to("workers"), "done"))
@@ -71,12 +73,7 @@ pub(super) fn tiles(queues: &[QueueInfo], workers: &[WorkerInfo], tasks: &Url) -
     }
 }
 
-/// Whether tasks wait and nothing takes them. A thread that fetches on its own is no listed worker, but it claims.
-pub(super) fn is_unserved(queue: &QueueInfo, has_worker: bool) -> bool {
-    !has_worker && queue.stats().backlog() > 0 && queue.running() == 0 && queue.stats().dispatch_rate() == 0.0
-}
-
-fn table(context: &Context<'_>, queues: &[QueueInfo], workers: &[WorkerInfo]) -> Markup {
+fn table(context: &Context<'_>, queues: &[QueueInfo]) -> Markup {
     if queues.is_empty() {
         return widgets::empty(
             "No queues yet",
@@ -95,7 +92,6 @@ fn table(context: &Context<'_>, queues: &[QueueInfo], workers: &[WorkerInfo]) ->
     if let Some((.., figure)) = COLUMNS.into_iter().find(|(name, ..)| Some(*name) == sort) {
         rows.sort_by_key(|queue| Reverse(figure(queue)));
     }
-    let served: HashSet<&str> = workers.iter().flat_map(WorkerInfo::queues).map(String::as_str).collect();
     html! {
         table {
             thead { tr {
@@ -105,7 +101,7 @@ fn table(context: &Context<'_>, queues: &[QueueInfo], workers: &[WorkerInfo]) ->
                 }
                 th { span .hidden { "Actions" } }
             } }
-            tbody { @for queue in rows.iter().take(MAX_ROWS) { (row(context, queue, served.contains(queue.name()))) } }
+            tbody { @for queue in rows.iter().take(MAX_ROWS) { (row(context, queue)) } }
         }
         @if rows.len() > MAX_ROWS {
             p .note.padded { "These are " (MAX_ROWS) " of " (format::plural(rows.len() as u64, "queue")) ". Search or sort to see the others." }
@@ -113,12 +109,12 @@ fn table(context: &Context<'_>, queues: &[QueueInfo], workers: &[WorkerInfo]) ->
     }
 }
 
-fn row(context: &Context<'_>, queue: &QueueInfo, has_worker: bool) -> Markup {
+fn row(context: &Context<'_>, queue: &QueueInfo) -> Markup {
     let (name, stats) = (queue.name(), queue.stats());
     let count = |label: &str, count: u64, state: State| {
         html! {
             td .number data-label=(label) {
-                a .quiet.error[state == State::Dead] href=(Url::to("tasks").with("queue", name).with("state", state)) { (widgets::count(count, queue.is_exact())) }
+                a .quiet.error[state == State::Dead] href=(Url::to("tasks").with("queue", name).with("state", state)) { (widgets::count(count, queue.is_exact() || state == State::Running)) }
             }
         }
     };
@@ -127,7 +123,8 @@ fn row(context: &Context<'_>, queue: &QueueInfo, has_worker: bool) -> Markup {
             td .wide {
                 (widgets::queue_link(name))
                 @if queue.is_paused() { " " (widgets::badge("warning", "paused")) }
-                @else if is_unserved(queue, has_worker) { " " (widgets::badge("dead", "no worker")) }
+                @if queue.is_held() { " " (widgets::badge("warning", "on hold")) }
+                @if queue.is_unserved() && !queue.is_paused() { " " (widgets::badge("dead", "no worker")) }
             }
             (count("Ready", stats.backlog(), State::Ready))
             td .number data-label="Oldest" { @if stats.backlog_age().is_zero() { (widgets::nothing()) } @else { (format::duration(stats.backlog_age())) } }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::overview::{is_unserved, pause_button, tiles};
+use super::overview::{pause_button, tiles};
 use super::tenant;
 use crate::web::app::Context;
 use crate::web::bulk::Verb;
@@ -37,6 +37,8 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             #status .banner.warning { "Nothing is known of this queue: no task, setting, worker or schedule has its name. Check the spelling." }
         } @else if info.is_paused() {
             #status .banner.warning { "This queue is paused. Tasks can be added, but none will start." }
+        } @else if info.is_unserved() && !info.is_held() {
+            #status .banner.warning { "Tasks are waiting, and no worker is known to serve them. A worker takes either plain tasks or keyed messages." }
         } @else if let Some(rule) = held_back {
             #status .banner {
                 span { "Ready tasks are held back by " (widgets::held_back(rule)) "." }
@@ -44,8 +46,14 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
                     (widgets::post_button(context, Url::to("end-hold").with("queue", name), "End the hold", ""))
                 }
             }
-        } @else if is_unserved(&info, !workers.is_empty()) {
-            #status .banner.warning { "Tasks are waiting, and no worker is known to serve this queue." }
+        } @else if info.is_held() {
+            #status .banner {
+                span { "This queue is on hold." }
+                (widgets::post_button(context, Url::to("end-hold").with("queue", name), "End the hold", ""))
+            }
+        } @else {
+            // The line is always there, so that no button moves when a warning comes or goes.
+            #status .banner.quiet { "No pause, hold or limit keeps ready tasks back." }
         }
         (tiles(std::slice::from_ref(&info), &workers, &tasks))
         (charts::section(context, Some(name))?)
@@ -61,7 +69,7 @@ fn jobs(jobs: &[JobMetrics], tasks: &Url) -> Markup {
         return widgets::empty("Nothing has finished", "Counts and timings appear here when tasks end.");
     }
     let quantile = |label: &str, histogram: &Histogram, fraction: f64| {
-        html! { td .number data-label=(label) { @match histogram.quantile(fraction) { Some(time) => (format::duration(time)), None => (widgets::nothing()) } } }
+        html! { td .number data-label=(label) { @match histogram.quantile(fraction) { Some(time) => span title="Estimated from a histogram" { "~" (format::duration(time)) }, None => (widgets::nothing()) } } }
     };
     html! {
         table {

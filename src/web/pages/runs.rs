@@ -44,12 +44,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
         }
         (widgets::card("progress", "Progress", "of its latest list", table(std::slice::from_ref(&run))))
         @for job in &failures { (failure(job)?) }
-        nav #pages .pages aria-label="Pages" {
-            @if after.is_some() { a .button href=(context.here.clone().without("after")) { "First page" } }
-            @if let Some(last) = failures.last().filter(|_| has_more) {
-                a .button href=(context.here.clone().with("after", last.number())) rel="next" { "Next page" }
-            }
-        }
+        (widgets::pager(context, Url::to("run").with("name", &run.name), "after", failures.last().filter(|_| has_more).map(JobResult::number)))
     };
     Ok(Page::new(run.short_name(), Section::Runs, body))
 }
@@ -83,7 +78,7 @@ fn row(run: &RunInfo) -> Markup {
                 a .name href=(Url::to("run").with("name", &run.name)) { (run.short_name()) } " " (widgets::badge(class, run.state()))
                 @if let Some(command) = &run.command { .note { (format::excerpt(&String::from_utf8_lossy(command))) } }
             }
-            td .nowrap data-label="Progress" { progress .done value=(run.done + run.failed) max=(run.total.max(1)) aria-hidden="true" {} }
+            td .nowrap data-label="Progress" { progress class=(if run.failed > 0 { "dead" } else { "done" }) value=(run.done + run.failed) max=(run.total.max(1)) aria-hidden="true" {} }
             td .number data-label="Done" { (widgets::count(run.done, true)) }
             td .number.error data-label="Failed" { (widgets::count(run.failed, true)) }
             td .number data-label="Total" { (widgets::count(run.total, true)) @if !run.is_list_whole { "+" } }

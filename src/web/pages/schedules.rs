@@ -33,12 +33,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let body = html! {
         #title .heading { h1 { "Schedules" } }
         (widgets::card("schedules", &format::plural(schedules.len() as u64, "schedule"), "", table))
-        nav #pages .pages aria-label="Pages" {
-            @if skipped > 0 { a .button href=(Url::to("schedules")) { "First page" } }
-            @if skipped + PAGE_SIZE < schedules.len() {
-                a .button href=(Url::to("schedules").with("skip", skipped + PAGE_SIZE)) rel="next" { "Next page" }
-            }
-        }
+        (widgets::pager(context, Url::to("schedules"), "skip", Some(skipped + PAGE_SIZE).filter(|&next| next < schedules.len())))
     };
     Ok(Page::new("Schedules", Section::Schedules, body))
 }
@@ -60,15 +55,23 @@ fn row(context: &Context<'_>, schedule: &ScheduleInfo) -> Markup {
                     @if schedule.skipped() > 0 { " · skipped " (format::plural(schedule.skipped(), "tick")) }
                 }
                 @if let Some(error) = schedule.last_error() { .error { (format::excerpt(error)) } }
+                @else if is_overdue {
+                    .error { @if schedule.is_stored() { "No consumer of its queue is running, and only those take its ticks." } @else { "No running process declares it." } }
+                }
             }
             td data-label="Rule" {
                 @if let Some(cron) = schedule.cron() { code { (cron) } .note { (schedule.time_zone().unwrap_or_default()) } }
-                @else if let Some(interval) = schedule.interval() { "every " (format::duration(interval)) }
+                @else if let Some(interval) = schedule.interval() { "every " (format::exact_duration(interval)) }
                 @else { (widgets::nothing()) }
             }
             td data-label="Queue" { (schedule.queue().map_or_else(widgets::nothing, widgets::queue_link)) }
             td .number data-label="Last tick" { (schedule.last_tick().map_or_else(widgets::nothing, widgets::time)) }
-            td .number data-label="Next tick" { (schedule.next_tick().map_or_else(widgets::nothing, widgets::time)) }
+            td .number data-label="Next tick" {
+                @match schedule.next_tick() {
+                    Some(tick) => { (widgets::time(tick)) .note { (format::in_zone(tick, schedule.time_zone().unwrap_or("UTC"))) } },
+                    None => (widgets::nothing()),
+                }
+            }
             td .actions {
                 @if schedule.is_stored() { (widgets::post_button(context, url("run-schedule"), "Run now", "")) }
                 (widgets::post_button(context, url(toggle), label, ""))

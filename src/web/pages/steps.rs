@@ -53,7 +53,7 @@ fn state(step: &StepInfo) -> Markup {
 }
 
 fn resolve_form(context: &Context<'_>, promise: &str) -> Markup {
-    let action = Url::to("resolve").with("promise", promise).with("back", &context.here);
+    let action = context.form_target(Url::to("resolve").with("promise", promise));
     html! {
         form .settings method="post" action=(action) autocomplete="off" {
             .fields {

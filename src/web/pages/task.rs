@@ -13,7 +13,7 @@ use crate::{State, TaskId, TaskInfo, WaitReason};
 const MAX_REFRESHED_BYTES: usize = 1 << 20;
 
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
-    let task = read(context)?;
+    let task = task_info(context)?;
     let (id, state) = (task.id(), task.state());
     let url = |route| Url::to(route).with("id", id);
     let contents = |part: &str, title: &str, bytes: &[u8]| {
@@ -25,14 +25,23 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
         #title .heading {
             div { p .note { (task.job_name().unwrap_or("Task")) } h1 { "#" (id.get()) " " (widgets::state(state)) } }
             .buttons {
-                @if state == State::Dead { (widgets::post_button(context, url("retry"), "Retry", "primary")) }
+                @if state == State::Dead {
+                    (widgets::post_button(context, url("retry"), "Retry", "primary"))
+                    (widgets::confirm_button(context, url("correct"), "Correct", ""))
+                }
                 @if matches!(task.wait_reason(), Some(WaitReason::Delay | WaitReason::Retry | WaitReason::Sleep)) {
                     (widgets::post_button(context, url("run"), "Run now", "primary"))
                 }
                 @if task.finished_at().is_none() { (widgets::confirm_button(context, url("cancel"), "Cancel", "danger")) }
+                @if state != State::Running && !context.app.is_read_only {
+                    a .button.danger href=(url("delete").with("back", Url::to("tasks").with("queue", task.queue()))) { "Delete…" }
+                }
             }
         }
         @if let Some(reason) = why_not_running(context, &task)? { #status .banner { span { strong { "Not running: " } (reason) "." } } }
+        @if context.broker.is_holder_dead(&task)? {
+            #holder .banner.warning { "The worker that holds this task is dead. The attempt fails when its lease ends." }
+        }
         #columns .columns {
             div {
                 (contents("payload", "Payload", task.payload()))
@@ -55,7 +64,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
 
 /// The payload or the result as a file, which no browser will display or run.
 pub(in crate::web) fn download(context: &Context<'_>) -> Result<Response, Problem> {
-    let task = read(context)?;
+    let task = task_info(context)?;
     let (part, bytes) = match context.params.get("part") {
         Some("result") => ("result", task.result().ok_or_else(|| Problem::not_found("The task has no result."))?),
         _ => ("payload", task.payload()),
@@ -64,11 +73,11 @@ pub(in crate::web) fn download(context: &Context<'_>) -> Result<Response, Proble
     Ok(Response::new(Status::Ok, "application/octet-stream", bytes).header("Content-Disposition", disposition))
 }
 
-fn read(context: &Context<'_>) -> Result<TaskInfo, Problem> {
+pub(in crate::web) fn task_info(context: &Context<'_>) -> Result<TaskInfo, Problem> {
     let id: TaskId = context.params.require("id")?.trim().trim_start_matches('#').parse()?;
     context.broker.task(id)?.ok_or_else(|| {
         let detail = format!("Task {id} is done or was purged, or never existed. A task that is done is deleted, unless it was enqueued with a time to keep it.");
-        Problem::new(Status::NotFound, "This task is not stored", detail)
+        Problem::new(Status::NotFound, "This task is done, or not stored", detail)
     })
 }
 
@@ -102,7 +111,7 @@ fn details(task: &TaskInfo) -> Markup {
         ("Key", task.key().map(|key| same("key", key))),
         ("Member of", task.group().map(widgets::group_link)),
         ("Follows", task.after_group().map(widgets::group_link)),
-        ("Dedup key", task.dedup_key().map(|key| html! { (key) })),
+        ("Dedup key", task.dedup_key().map(|key| same("dedup_key", key))),
         ("Priority", Some(html! { (task.priority()) })),
         ("Attempts", Some(html! { (task.attempt()) " of " (task.max_attempts()) })),
         ("Worker", task.worker().map(|worker| html! { a href=(Url::to("workers")) { (worker) } })),

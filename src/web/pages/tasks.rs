@@ -5,19 +5,32 @@ use maud::{Markup, html};
 use crate::web::app::Context;
 use crate::web::bulk::Verb;
 use crate::web::filter;
-use crate::web::params::Url;
 use crate::web::problem::Problem;
 use crate::web::view::{Page, Section, format, task_table, widgets};
-use crate::{MAX_SEARCH_TASKS, State};
+use crate::{Cursor, State, TaskInfo};
 
 const PAGE_SIZE: usize = 50;
 
+/// The search for one page. It takes several requests if few tasks match.
+pub(in crate::web) struct Search {
+    tasks: Vec<TaskInfo>,
+    examined: u64,
+    next: Option<Cursor>,
+}
+
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let params = context.params;
-    let (states, after) = (filter::states(params)?, params.parsed("after")?);
-    let found = context.broker.search(&filter::parse(params)?.newest_first(), PAGE_SIZE, after)?;
-    let first_page = filter::url("tasks", params);
-    let next_page = found.next_cursor().map(|cursor| first_page.clone().with("after", cursor));
+    let (states, first_page, searches) = (filter::states(params)?, filter::url("tasks", params), &context.app.searches);
+    let fresh = Search { tasks: Vec::new(), examined: 0, next: params.parsed("after")? };
+    let Search { mut tasks, examined: earlier, next } = searches.take(&context.here, params).unwrap_or(fresh);
+    let found = context.broker.search(&filter::parse(params)?.newest_first(), PAGE_SIZE - tasks.len(), next)?;
+    tasks.extend_from_slice(found.tasks());
+    let (examined, next, goes_on) = (earlier + found.examined(), found.next_cursor(), found.stopped_at_bound());
+    let progress = goes_on.then(|| {
+        let ticket = searches.issue(&context.here, Search { tasks: tasks.clone(), examined, next: next.clone() });
+        let progress = format!("Examined {} so far. More may match.", format::plural(examined, "task"));
+        widgets::going_on(&progress, context.here.clone().with("ticket", ticket))
+    });
     let body = html! {
         #title .heading {
             h1 { "Tasks" }
@@ -29,31 +42,25 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             }
         }
         (filter::form("tasks", params))
-        @if let Some(next) = next_page.as_ref().filter(|_| found.stopped_at_bound()) {
-            #bound .banner {
-                span { "The search stopped after examining " (format::plural(MAX_SEARCH_TASKS as u64, "task")) ". More may match." }
-                .buttons {
-                    @if states == [State::Running] { a .button href=(Url::to("workers")) { "Running longest" } }
-                    a .button href=(next) { "Search further" }
-                }
-            }
-        }
         section #results .card {
             header {
-                h2 { (format::plural(found.tasks().len() as u64, "task")) @if next_page.is_some() || params.get("after").is_some() { " on this page" } }
-                @if !found.tasks().is_empty() || next_page.is_some() { (bulk_buttons(context, &states)) }
+                h2 {
+                    (format::plural(tasks.len() as u64, "task"))
+                    @if goes_on { " so far" } @else if next.is_some() || params.get("after").is_some() { " on this page" }
+                }
+                @if !tasks.is_empty() || goes_on { (bulk_buttons(context, &states)) }
             }
-            (task_table::selectable(context, found.tasks()))
-            @if found.tasks().is_empty() {
+            (task_table::selectable(context, &tasks))
+            @if tasks.is_empty() && !goes_on {
                 (widgets::empty("No tasks here", "A task that is done is deleted, unless it was enqueued with a time to keep it."))
             }
         }
-        nav #pages .pages aria-label="Pages" {
-            @if params.get("after").is_some() { a .button href=(first_page) { "First page" } }
-            @if let Some(next) = &next_page { a .button href=(next) rel="next" { "Next page" } }
-        }
+        @if let Some(progress) = progress { .floating { (progress) } }
+        (widgets::pager(context, first_page, "after", next.filter(|_| !goes_on)))
     };
-    Ok(Page::new("Tasks", Section::Tasks, body))
+    // A refresh would start a long search again.
+    let page = Page::new("Tasks", Section::Tasks, body);
+    Ok(if goes_on || earlier > 0 { page.without_refresh() } else { page })
 }
 
 fn bulk_buttons(context: &Context<'_>, states: &[State]) -> Markup {

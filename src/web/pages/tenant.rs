@@ -72,9 +72,10 @@ fn row(
             td .wide {
                 a .name href=(Url::to("tenant").with("queue", queue).with("name", name)) { (name) } " "
                 @if is_paused { (widgets::badge("warning", "paused")) }
+                @else if settings.is_some_and(|settings| settings.held_for().is_some()) { (widgets::badge("warning", "on hold")) }
                 @else if let Some(rule) = load.and_then(TenantLoad::held_back) { span .note { "held back by " (widgets::held_back(rule)) } }
             }
-            (cell("Ready", load.map(|load| format::number(load.backlog()))))
+            td .number data-label="Ready" { (load.map_or_else(widgets::nothing, |load| widgets::count(load.backlog(), load.is_exact()))) }
             (cell("Running", load.map(|load| format::number(load.running()))))
             (cell("Weight", Some(limits.starts_per_turn().to_string())))
             (cell("Concurrency", limits.max_concurrency().map(|count| count.to_string())))
@@ -112,6 +113,8 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             #status .banner.warning { "This tenant is paused. Tasks can be added, but none will start." }
         } @else if let Some(time) = settings.held_for() {
             #status .banner.warning { "This tenant is on hold for " (format::duration(time)) "." }
+        } @else {
+            #status .banner.quiet { "This tenant is neither paused nor on hold." }
         }
         (widgets::card("limits", "Limits", "in place of the queue's limits per tenant", form))
     };

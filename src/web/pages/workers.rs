@@ -50,8 +50,12 @@ fn row(worker: &WorkerInfo) -> Markup {
                 @if worker.queues().len() > MAX_QUEUES { span .note { " and " (worker.queues().len() - MAX_QUEUES) " more" } }
             }
             td .nowrap data-label="Busy threads" {
-                progress .running value=(worker.busy_threads()) max=(worker.threads()) aria-hidden="true" {}
-                (worker.busy_threads()) span .zero { " / " (worker.threads()) }
+                @if worker.is_alive() {
+                    progress .running value=(worker.busy_threads()) max=(worker.threads()) aria-hidden="true" {}
+                    (worker.busy_threads()) span .zero { " / " (worker.threads()) }
+                } @else {
+                    (widgets::nothing())
+                }
             }
             td data-label="Woken by" { @if worker.wake_mode() == WakeMode::Listening { "notifications" } @else { (widgets::badge("warning", "polling")) } }
             td .number data-label="Started" { (widgets::time(worker.started_at())) }

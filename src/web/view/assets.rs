@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 use crate::web::http::{Response, Status};
 use crate::web::params::Url;
 
-const ASSETS: [(&str, &str, &str); 3] = [
+const ASSETS: [(&str, &str, &str); 4] = [
     ("style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),
     ("app.js", "text/javascript; charset=utf-8", include_str!("../assets/app.js")),
+    ("actions.js", "text/javascript; charset=utf-8", include_str!("../assets/actions.js")),
     ("icon.svg", "image/svg+xml", include_str!("../assets/icon.svg")),
 ];
 

@@ -28,6 +28,7 @@ struct Line {
     class: &'static str,
     /// `None` is a gap, in which nothing was sampled.
     values: Vec<Option<f64>>,
+    now: Option<f64>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,17 +44,32 @@ pub(in crate::web) fn section(context: &Context<'_>, queue: Option<&str>) -> Res
     let range = RANGES.into_iter().find(|(name, _)| *name == chosen);
     let (chosen, span) = range.ok_or_else(|| Problem::bad_request("range must be 15m, 1h, 24h or 7d"))?;
     let series = context.broker.series(queue, span)?;
-    let chunks = merge(&series);
+    // A longer range has only peaks, so the figures for now always come from the finest series.
+    let finest = if span == RANGES[0].1 { series.clone() } else { context.broker.series(queue, RANGES[0].1)? };
+    let now = ended(&finest).last();
+    let chunks = merge(if span == RANGES[0].1 { ended(&series) } else { series.points() });
     let times = Vec::from_iter(chunks.iter().filter_map(|chunk| chunk.first()).map(SeriesPoint::at));
+    let end = finest.points().last().map_or_else(SystemTime::now, |point| point.at() + finest.step());
     let rate = |name, class, read: fn(&SeriesPoint) -> u64| {
-        let seconds = |chunk: &[SeriesPoint]| series.step().as_secs_f64() * chunk.len() as f64;
-        let values = chunks.iter().map(|chunk| Some(chunk.iter().map(read).sum::<u64>() as f64 / seconds(chunk)));
-        Line { name, class, values: values.collect() }
+        // The last interval has not ended, so its count is spread over the time that has passed.
+        let seconds = |point: &SeriesPoint| {
+            end.duration_since(point.at()).unwrap_or_default().clamp(finest.step(), series.step()).as_secs_f64()
+        };
+        let values = chunks
+            .iter()
+            .map(|chunk| Some(chunk.iter().map(read).sum::<u64>() as f64 / chunk.iter().map(seconds).sum::<f64>()));
+        Line {
+            name,
+            class,
+            values: values.collect(),
+            now: now.map(|point| read(point) as f64 / finest.step().as_secs_f64()),
+        }
     };
     let peak = |name, class, read: fn(&SeriesPoint) -> Option<f64>| Line {
         name,
         class,
         values: chunks.iter().map(|chunk| chunk.iter().filter_map(read).reduce(f64::max)).collect(),
+        now: finest.points().last().and_then(read),
     };
     let throughput =
         [rate("done", "done", |point| point.counts().done()), rate("failed", "dead", |point| point.counts().failed())];
@@ -81,10 +97,13 @@ pub(in crate::web) fn section(context: &Context<'_>, queue: Option<&str>) -> Res
     })
 }
 
-/// Leaves out the last interval, which has not ended and would always look like a drop.
-fn merge(series: &Series) -> Vec<&[SeriesPoint]> {
-    let ended = series.points().split_last().map_or(&[][..], |(_, ended)| ended);
-    ended.rchunks(ended.len().div_ceil(MAX_POINTS).max(1)).rev().collect()
+/// Leaves out the last interval, which has not ended and would look like a drop.
+fn ended(series: &Series) -> &[SeriesPoint] {
+    series.points().split_last().map_or(&[], |(_, ended)| ended)
+}
+
+fn merge(points: &[SeriesPoint]) -> Vec<&[SeriesPoint]> {
+    points.rchunks(points.len().div_ceil(MAX_POINTS).max(1)).rev().collect()
 }
 
 fn chart(title: &str, unit: Unit, lines: &[Line], times: &[SystemTime], span: Duration) -> Markup {
@@ -96,7 +115,7 @@ fn chart(title: &str, unit: Unit, lines: &[Line], times: &[SystemTime], span: Du
         figure .card.chart {
             figcaption {
                 h3 { (title) }
-                @for line in lines { span class={ "legend " (line.class) } { (line.name) " " strong { (text(line.values.last())) } } }
+                @for line in lines { span class={ "legend " (line.class) } { (line.name) " " strong { (text(Some(&line.now))) } } }
             }
             .plot {
                 .y-axis aria-hidden="true" { span { (unit.text(top)) } span { (unit.text(top / 2.0)) } span { "0" } }
@@ -114,7 +133,7 @@ fn chart(title: &str, unit: Unit, lines: &[Line], times: &[SystemTime], span: Du
                     }
                 }
                 .x-axis aria-hidden="true" {
-                    span { (format::duration(span)) " ago" } span { "now" }
+                    span { (format::duration(span)) " ago" } @if !matches!(unit, Unit::PerSecond) { span { "sampled peaks" } } span { "now" }
                 }
             }
         }

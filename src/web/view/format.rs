@@ -4,6 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
+use crate::TaskId;
+
 /// Such as `12,345`.
 pub fn number(count: u64) -> String {
     match count {
@@ -14,6 +16,12 @@ pub fn number(count: u64) -> String {
 
 pub fn plural(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+/// The first ten, such as `#4, #17`.
+pub fn ids(ids: &[TaskId]) -> String {
+    Vec::from_iter(ids.iter().take(10).map(|id| format!("#{id}"))).join(", ")
+        + if ids.len() > 10 { ", …" } else { "" }
 }
 
 /// Two or three digits, such as `0.25`, `4.5`, `120` or `3.4k`.
@@ -47,6 +55,25 @@ pub fn duration(span: Duration) -> String {
         secs @ 3600..86_400 => two_units(secs / 3600, "h", secs / 60 % 60, "m"),
         secs => two_units(secs / 86_400, "d", secs / 3600 % 24, "h"),
     }
+}
+
+/// In as many units as it takes, such as `1d 30m`.
+pub fn exact_duration(span: Duration) -> String {
+    let units =
+        [("d", 86_400_000_000), ("h", 3_600_000_000), ("m", 60_000_000), ("s", 1_000_000), ("ms", 1000), ("µs", 1)];
+    let mut rest = span.as_micros();
+    let parts = units.into_iter().filter_map(|(unit, size)| {
+        let count = rest / size;
+        rest %= size;
+        (count > 0).then(|| format!("{count}{unit}"))
+    });
+    Vec::from_iter(parts).join(" ")
+}
+
+/// The time on the clocks of a zone, or in UTC if this machine does not know the zone.
+pub fn in_zone(time: SystemTime, zone: &str) -> String {
+    let zoned = Timestamp::try_from(time).and_then(|time| time.in_tz(zone));
+    zoned.map_or_else(|_| utc(time), |zoned| zoned.strftime("%F %T %Z").to_string())
 }
 
 /// Such as `3m 5s ago` or `in 2h`.

@@ -32,7 +32,7 @@ pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&s
                 }
                 .tools {
                     @if context.app.is_read_only { (widgets::badge("neutral", "read-only")) }
-                    form .jump action=(Url::to("task")) {
+                    form .jump action=(Url::to("task")) autocomplete="off" {
                         input name="id" inputmode="numeric" placeholder="Task id" aria-label="Go to a task by its id" required;
                     }
                     button #live type="button" aria-pressed="true" title="Pause or resume refreshing (p)" hidden { "Live" }
@@ -43,7 +43,7 @@ pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&s
         @if let Some(notice) = notice { #notice .notice role="status" { (notice) } }
         main #main tabindex="-1" data-refresh[page.refreshes] {
             @if let Some(report) = context.app.bulk.report() {
-                #bulk .banner {
+                #bulk .banner.floating {
                     span { (report.text) }
                     @if report.is_running { (widgets::post_button(context, Url::to("stop-matching"), "Stop", "")) }
                 }
@@ -110,6 +110,7 @@ fn document(title: &str, body: Markup) -> Markup {
                 title { (title) " · pgwake" }
                 link rel="icon" href=(assets::url("icon.svg"));
                 link rel="stylesheet" href=(assets::url("style.css"));
+                script src=(assets::url("actions.js")) {}
                 script src=(assets::url("app.js")) defer {}
             }
             body { (body) }

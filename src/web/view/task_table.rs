@@ -15,14 +15,18 @@ pub(in crate::web) fn selectable(context: &Context<'_>, tasks: &[TaskInfo]) -> M
     }
     let token = context.app.secrets.form_token();
     html! {
-        form #selection action=(Url::to("cancel")) {
+        // A browser would otherwise restore ticks by their position, onto other tasks.
+        form #selection action=(Url::to("cancel")) autocomplete="off" {
+            // Enter on a checkbox presses the form's first button. Outside a dialog, this one does nothing.
+            input type="submit" formmethod="dialog" hidden;
             input type="hidden" name="back" value=(context.here);
             (table(tasks, true))
             .selected {
                 strong #selected-count data-keep { "Selected" }
-                button formmethod="post" formaction=(Url::to("retry")) name="csrf" value=(token) { "Retry" }
-                button formmethod="post" formaction=(Url::to("run")) name="csrf" value=(token) { "Run now" }
+                button formmethod="post" formaction=(context.form_target(Url::to("retry"))) name="csrf" value=(token) { "Retry" }
+                button formmethod="post" formaction=(context.form_target(Url::to("run"))) name="csrf" value=(token) { "Run now" }
                 button .danger { "Cancel…" }
+                button .danger formaction=(Url::to("delete")) { "Delete…" }
             }
         }
     }
@@ -36,7 +40,7 @@ fn table(tasks: &[TaskInfo], is_selectable: bool) -> Markup {
     html! {
         table .tasks {
             thead { tr {
-                @if is_selectable { th .check { input #select-all type="checkbox" aria-label="Select all on this page"; } }
+                @if is_selectable { th .check { input #select-all type="checkbox" aria-label="Select all on this page"; label for="select-all" { "Select all" } } }
                 th .task { "Task" } th .state { "State" } th .queue { "Queue" } th { "Details" }
                 th .number.attempts { "Attempts" } th .number.when { "When" }
             } }
@@ -44,7 +48,7 @@ fn table(tasks: &[TaskInfo], is_selectable: bool) -> Markup {
                 @for task in tasks {
                     tr id={ "task-" (task.id().get()) } {
                         @if is_selectable {
-                            td .check { input type="checkbox" name="id" value=(task.id().get()) aria-label={ "Select task " (task.id().get()) }; }
+                            td .check { input type="checkbox" name="id" value=(task.id().get()) autocomplete="off" aria-label={ "Select task " (task.id().get()) }; }
                         }
                         td .task { (widgets::task_link(task.id())) .note.clip { (task.job_name().unwrap_or_default()) } }
                         td .state { (widgets::state(task.state())) }

@@ -1,5 +1,6 @@
 //! Small components.
 
+use std::fmt::Display;
 use std::time::SystemTime;
 
 use maud::{Markup, Render, html};
@@ -15,7 +16,7 @@ use crate::{GroupId, HeldBack, State, TaskId};
 pub(in crate::web) fn post_button(context: &Context<'_>, action: Url, label: &str, class: &str) -> Markup {
     html! {
         @if !context.app.is_read_only {
-            form .action method="post" action=(action.with("back", &context.here)) {
+            form .action method="post" action=(context.form_target(action)) {
                 button class=(class) name="csrf" value=(context.app.secrets.form_token()) { (label) }
             }
         }
@@ -38,14 +39,48 @@ pub(in crate::web) fn settings_form(
     fields: &[(&str, &str, &str, Option<String>)],
 ) -> Markup {
     html! {
-        form #settings .settings method="post" action=(action.with("back", &context.here)) autocomplete="off" {
+        form #settings .settings method="post" action=(context.form_target(action)) autocomplete="off" {
             .fields {
                 @for (name, label, hint, value) in fields {
                     label { (label) input name=(name) value=[value.as_deref()] placeholder=(hint) disabled[context.app.is_read_only]; }
+                    input type="hidden" name={ "was_" (name) } value=(value.as_deref().unwrap_or_default());
                 }
                 @if !context.app.is_read_only {
                     .buttons { button .primary name="csrf" value=(context.app.secrets.form_token()) { "Save" } }
                 }
+            }
+        }
+    }
+}
+
+/// The progress of something that takes many requests. The script follows the link by itself, until Stop is pressed.
+pub(in crate::web) fn going_on(progress: &str, next: Url) -> Markup {
+    html! {
+        #progress .banner role="status" {
+            span { (progress) }
+            .buttons { button #stop type="button" { "Stop" } a #go-on .button href=(next) { "Go on" } }
+        }
+    }
+}
+
+/// The links around a page of a list whose position is in the field `field`. `first` is the first page.
+///
+/// A position leads only forwards, so the URL carries those of the pages before it, in the field `seen`.
+pub(in crate::web) fn pager(context: &Context<'_>, first: Url, field: &str, next: Option<impl Display>) -> Markup {
+    const MAX_SEEN: usize = 20;
+    let (current, seen) = (context.params.get(field), Vec::from_iter(context.params.all("seen")));
+    let link = |position: Option<String>, seen: &[&str]| {
+        let kept = seen.iter().skip(seen.len().saturating_sub(MAX_SEEN));
+        kept.fold(first.clone().with_some(field, position), |url, earlier| url.and("seen", earlier))
+    };
+    html! {
+        nav #pages .pages aria-label="Pages" {
+            @if current.is_some() { a .button href=(first) { "First page" } }
+            @if let Some((&previous, earlier)) = seen.split_last() {
+                a .button href=(link((!previous.is_empty()).then(|| previous.into()), earlier)) rel="prev" { "Previous page" }
+            }
+            @if let Some(next) = next {
+                a .button href=(link(Some(next.to_string()), &[&seen[..], &[current.unwrap_or_default()]].concat())) rel="next" { "Next page" }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Bounded buffers for a job's output: its unfinished line, its result, and the end of its standard error.
+//! Bounded buffers for a job's output: its unfinished line, its result, and the ends of its streams.
 
 use std::cell::RefCell;
 use std::io::{self, Read, Seek, Write};
@@ -15,7 +15,7 @@ const LINE_BYTES: usize = 1 << 20;
 /// A tag is cut at the length of the longest path on Linux.
 const TAG_BYTES: usize = 4096;
 
-/// How much of standard error is stored with a failure.
+/// How much of each stream is stored with a failure.
 const TAIL_BYTES: usize = 2 << 10;
 
 /// A result up to this size is sent without asking whether the task keeps it. A larger one waits on disk.
@@ -92,11 +92,11 @@ impl Tail {
         self.bytes.drain(..excess);
     }
 
-    /// `cause`, followed by the tail if there is one.
-    pub fn explain(&self, cause: &str) -> String {
+    /// `None` if the stream had nothing but white space.
+    pub fn text(&self) -> Option<String> {
         match String::from_utf8_lossy(&self.bytes).trim() {
-            "" => cause.into(),
-            tail => format!("{cause}: {}{tail}", if self.is_cut { "..." } else { "" }),
+            "" => None,
+            tail => Some(format!("{}{tail}", if self.is_cut { "..." } else { "" })),
         }
     }
 }

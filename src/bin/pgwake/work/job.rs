@@ -142,6 +142,7 @@ impl Runner {
         };
         let tag = self.options.tag.then(|| self.template.columns.label(job.payload));
         let mut relay = Relay::new(files, tag.as_deref(), self.is_grouped);
+        relay.quotes_output = self.mode == Mode::Work;
         relay.is_muted = job.transcript.is_some_and(|transcript| !transcript.is_printed_live);
         let mut result = if self.mode == Mode::Work { Spool::new() } else { Spool::Unwanted };
         let end = Attempt::new(self, job, started).follow(&mut relay, &mut result);
@@ -149,10 +150,10 @@ impl Runner {
         let status = match end? {
             End::Exited(status) => *trace.status.insert(status),
             End::Interrupted => return Ok(Err(give_back())),
-            End::TimedOut(limit) => return Ok(Err(relay.tail.explain(&format!("timed out after {limit:?}")).into())),
+            End::TimedOut(limit) => return Ok(Err(relay.explain(&format!("timed out after {limit:?}")).into())),
             End::WantedTerminal => {
                 let cause = "it tried to use the terminal, which jobs cannot; turn off its prompts";
-                return Ok(Err(relay.tail.explain(cause).into()));
+                return Ok(Err(relay.explain(cause).into()));
             }
         };
         Ok(if status.success() {
@@ -167,9 +168,9 @@ impl Runner {
         } else if was_told_to_stop(status) && self.control.stops_within(SHUTDOWN_LAG) {
             Err(give_back())
         } else if self.options.no_retry_on.iter().any(|&code| status.code() == Some(code.into())) {
-            Err(Failure::permanent(relay.tail.explain(&describe(status))))
+            Err(Failure::permanent(relay.explain(&describe(status))))
         } else {
-            Err(relay.tail.explain(&describe(status)).into())
+            Err(relay.explain(&describe(status)).into())
         })
     }
 

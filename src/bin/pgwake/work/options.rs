@@ -25,7 +25,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "WHEN,fail=N", value_parser = halt)]
     pub halt: Option<Halt>,
     /// Start at most this many jobs in any period, such as 10/1s, over all workers; it stays with the queue
-    #[arg(long, value_name = "N/DURATION", value_parser = crate::limit::rate)]
+    #[arg(long, value_name = "N/DURATION", value_parser = pgwake::parse::rate)]
     pub rate: Option<(u32, Duration)>,
     /// How long running jobs may go on after SIGINT or SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time::duration)]

@@ -16,8 +16,10 @@ pub const CANNOT_SPOOL: &str = "cannot keep a job's output in a temporary file; 
 
 pub struct Relay {
     pub files: Option<OutputFiles>,
-    /// The end of standard error, which explains a failure.
-    pub tail: Tail,
+    /// The end of each stream, which explains a failure.
+    tails: [Tail; 2],
+    /// Whether a failure is explained with standard output too. A run stores all of that by itself.
+    pub quotes_output: bool,
     /// Whether nothing is to be printed from here.
     pub is_muted: bool,
     streams: [(Option<Tagger>, Buffer); 2],
@@ -36,7 +38,8 @@ impl Relay {
         };
         Self {
             files,
-            tail: Tail::default(),
+            tails: Default::default(),
+            quotes_output: false,
             is_muted: false,
             streams: [(); 2].map(|()| (tag.map(Tagger::new), buffer())),
         }
@@ -45,9 +48,7 @@ impl Relay {
     /// Returns what should be printed now.
     pub fn push(&mut self, stream: Stream, bytes: &[u8]) -> Result<Vec<u8>> {
         self.files.iter_mut().try_for_each(|files| files.write(stream, bytes))?;
-        if stream == Stream::Error {
-            self.tail.push(bytes);
-        }
+        self.tails[stream as usize].push(bytes);
         if self.is_muted {
             return Ok(Vec::new());
         }
@@ -58,6 +59,15 @@ impl Relay {
             Buffer::Lines(lines) => Ok(lines.push(bytes)),
             Buffer::Whole(file) => file.write_all(bytes).map(|()| Vec::new()).context(CANNOT_SPOOL),
         }
+    }
+
+    /// `cause`, followed by the ends of the streams. Standard output starts a line, so that it does not tell apart
+    /// failures that have the same cause.
+    pub fn explain(&self, cause: &str) -> String {
+        let [output, error] = [Stream::Out, Stream::Error].map(|stream| self.tails[stream as usize].text());
+        let error = error.map(|tail| format!(": {tail}")).unwrap_or_default();
+        let output = output.filter(|_| self.quotes_output).map(|tail| format!("\nstandard output: {tail}"));
+        format!("{cause}{error}{}", output.unwrap_or_default())
     }
 
     /// Takes what has not been printed. Grouped output without a tag is unchanged, so it may be binary.

@@ -1,0 +1,79 @@
+-- Deleting tasks so that a dump holds nothing of them. Their payloads, errors, results and keys may be private.
+
+-- Enqueues the tasks that on_dead asked for. Each holds a copy of a dead task's error, so that task records where it is.
+CREATE FUNCTION enqueue_death_tasks(_on_dead jsonb[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _tasks new_task[] := death_tasks(_on_dead);
+    _task new_task;
+BEGIN
+    PERFORM insert_tasks(_tasks);
+    FOREACH _task IN ARRAY _tasks LOOP
+        UPDATE finished
+        SET trail = coalesce(trail, '{}') || jsonb_build_object('death_tasks', coalesce(trail -> 'death_tasks', '[]') || to_jsonb(_task.id))
+        WHERE id = (_task.options ->> 'dead_task')::bigint;
+    END LOOP;
+END $$;
+
+-- Deletes those of the tasks that are in one of _states, with what other rows hold of them, and returns how many. Without
+-- _waits, it leaves out the ones that another transaction has locked.
+CREATE FUNCTION erase_tasks(_ids bigint[], _states text[], _waits boolean) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    _traces jsonb;
+    _trace record;
+    _children bigint[];
+    _count integer;
+BEGIN
+    SELECT jsonb_agg(t) INTO _traces
+    FROM (SELECT id, queue, options ->> 'dedup_key' AS dedup_key, NULL::bigint AS group_id, trail -> 'death_tasks' AS death_tasks
+          FROM work WHERE id = ANY (_ids)
+          UNION ALL
+          SELECT id, queue, NULL, CASE WHEN state = 'done' THEN group_id END, trail -> 'death_tasks' FROM finished WHERE id = ANY (_ids)) t
+    WHERE num_nonnulls(dedup_key, group_id, death_tasks) > 0;
+
+    -- A child's result or error is kept for its parent, so it goes when the parent does.
+    _children := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
+
+    _count := remove_tasks(_ids, _states, 'purged', _waits);
+    _count := _count + forget_tasks(ARRAY(
+        SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
+
+    FOR _trace IN
+        SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, queue text, dedup_key text, group_id bigint, death_tasks bigint[])
+        WHERE (SELECT true FROM work WHERE id = t.id) IS NULL AND (SELECT true FROM finished WHERE id = t.id) IS NULL
+    LOOP
+        DELETE FROM dedup WHERE queue = _trace.queue AND dedup_key = _trace.dedup_key AND id = _trace.id;
+        DELETE FROM group_result WHERE group_id = _trace.group_id AND task_id = _trace.id;
+        UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
+        UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
+    END LOOP;
+    DELETE FROM promise WHERE name = ANY (ARRAY(SELECT 'pgwake:child:' || id FROM unnest(_children) id WHERE NOT has_parent(id)));
+    RETURN _count;
+END $$;
+
+-- Deletes one task. The outcome is done, running, locked, or lost if nothing of it is stored.
+CREATE FUNCTION erase_task(_id bigint) RETURNS text
+LANGUAGE plpgsql {entry} AS $$
+DECLARE
+    _ignored text := begin_own_transaction();
+    _outcome text;
+BEGIN
+    IF erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}', _waits => false) > 0 THEN
+        RETURN 'done';
+    END IF;
+    _outcome := coalesce((SELECT CASE WHEN lease_until > statement_clock() THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),
+                         (SELECT 'locked' FROM finished WHERE id = _id));
+    IF _outcome IS NOT NULL THEN
+        RETURN _outcome;
+    END IF;
+    -- A task that is done and was not kept can still have a dedup window, and a result in its group. No index leads from
+    -- its id to those, so this reads every open window and looks into every group.
+    WITH keys AS (
+        DELETE FROM dedup WHERE forget_at IS NOT NULL AND id = _id RETURNING 1
+    ), results AS (
+        DELETE FROM group_result WHERE group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) AND task_id = _id RETURNING 1
+    )
+    SELECT CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
+    RETURN _outcome;
+END $$;

@@ -1,0 +1,108 @@
+//! Finding, correcting and deleting tasks, and actions that touch exactly what was confirmed.
+
+use pgwake::{Limits, NewTask, Schedule, State};
+
+use crate::site::Site;
+use crate::support::db::fetch;
+use crate::support::{NEVER, eventually};
+
+#[test]
+fn a_confirmation_binds_its_action_to_the_tasks_that_it_counted_and_acts_once() {
+    for (route, label, past) in [("purge", "Purge", "Purged"), ("cancel", "Cancel", "Cancelled")] {
+        let site = Site::new();
+        let queue = site.db.queue();
+        queue.enqueue_many((0..5).map(|_| NewTask::new("counted").delay(NEVER))).unwrap();
+        let other = queue.enqueue("about to fail").unwrap().id();
+        let held = fetch(&queue);
+        let question = site.get(&format!("/{route}-matching?state=scheduled")).has(&format!("{label} 5 tasks?"));
+        let target = question.has("followers").link(&format!("/{route}-matching?"));
+        held.release(NEVER).unwrap();
+        let first = site.post(&target, "").is(303);
+        assert_eq!(site.post(&target, "").is(303).body, first.body);
+        eventually(past, || site.db.count("tasks WHERE state = 'scheduled'") == 1);
+        site.post(&target.replace("once=", "once=1"), "").is(409);
+        assert_eq!(site.state(other), Some(State::Scheduled));
+    }
+}
+
+#[test]
+fn a_form_that_is_sent_twice_runs_a_schedule_once() {
+    let site = Site::new();
+    site.db.broker.set_schedule("nightly", Schedule::every(NEVER), site.db.queue().envelope("x")).unwrap();
+    for runs in 1..=2 {
+        let target = site.get("/schedules").link("/run-schedule?");
+        std::thread::scope(|scope| {
+            (0..2).for_each(|_| drop(scope.spawn(|| site.post(&target, "").is(303).has("Enqueued task"))))
+        });
+        assert_eq!(site.db.count("tasks"), runs);
+    }
+}
+
+#[test]
+fn a_stale_limits_form_saves_only_what_its_user_changed() {
+    let site = Site::new();
+    site.db.queue().set_limits(Limits::new().concurrency(9).tenant_concurrency(2)).unwrap();
+    let form = "concurrency=5&was_concurrency=5&rate=20/s&was_rate=&tenant_concurrency=&was_tenant_concurrency=2";
+    site.post("/set-limits?queue=q", form).is(303);
+    assert_eq!(
+        site.db.queue().limits().unwrap(),
+        Limits::new().concurrency(9).rate(20, std::time::Duration::from_secs(1))
+    );
+}
+
+#[test]
+fn a_selection_goes_on_past_a_task_that_it_must_skip() {
+    let site = Site::new();
+    let (refused, dead) = (site.dead("q", NewTask::new("x").dedup_key("k"), "boom"), site.dead("q", "x", "boom"));
+    let ready = site.db.queue().enqueue(NewTask::new("x").dedup_key("k")).unwrap().id();
+    let reply = site.post("/retry", &format!("id={refused}&id={ready}&id={dead}")).is(303).has("Retried 1 task.");
+    reply.has(&format!("not dead: #{ready}")).has(&format!("dedup key now belongs to task {ready}"));
+    assert_eq!([refused, dead].map(|id| site.state(id)), [Some(State::Dead), Some(State::Ready)]);
+}
+
+#[test]
+fn a_task_is_found_corrected_and_deleted() {
+    let site = Site::new();
+    let id = site.dead("q", NewTask::new("order 4711").header("shop", "a=b").dedup_key("o-4711"), "boom");
+    site.dead("q", NewTask::new("order 4712").header("shop", "a"), "boom");
+    for filter in ["payload=4711", "header=shop%3Da%3Db", "dedup_key=o-4711"] {
+        site.get(&format!("/tasks?{filter}")).has("order 4711").lacks("order 4712");
+    }
+    site.get("/tasks?header=shop").is(400);
+    let form = site.get(&format!("/correct?id={id}")).has("\norder 4711</textarea>");
+    site.post(&form.link("/correct?"), "payload=two%0D%0Alines&to=other").is(303);
+    let task = fetch(&site.db.broker.queue("other").unwrap());
+    assert_eq!((task.id(), task.payload()), (id, &b"two\nlines"[..]));
+    site.post(&format!("/delete?id={id}"), "").has("Deleted 0 tasks").has("it is running");
+    site.get("/purge-matching?queue=other").has(&format!("will be left: #{id}"));
+    task.release(NEVER).unwrap();
+    site.post(&site.get(&format!("/delete?id={id}")).link("/delete?"), "").has("Deleted 1 task.");
+    assert_eq!(site.state(id), None);
+}
+
+#[test]
+fn failures_cover_every_dead_task_whatever_the_ids_in_their_errors() {
+    let site = Site::new();
+    site.db.execute(
+        "INSERT INTO pgwake.finished (id, created_at, finished_at, attempt, max_attempts, priority, state, queue, payload, last_error)
+         SELECT n * 4 + kind, now(), now() - (kind || ' s')::interval, 1, 1, 0, 'dead', 'q', '', 'no such ' || (ARRAY[
+             'cus_' || left(random, 14), 'req_' || left(md5(random), 12), 'order_' || md5(random)::uuid, '01' || upper(left(random, 24))])[kind]
+         FROM generate_series(1, 3000) n, generate_series(1, 4) kind, translate(encode(sha256(n::text::bytea), 'base64'), '+/', 'aZ') random",
+    );
+    site.get_all("/failures").has("4 distinct errors in 12,000 tasks<");
+    let filtered = site.get_all("/failures?error=order_").has("1 distinct error in 3,000 tasks<");
+    site.get_all(&filtered.link("/retry-matching?error=")).has("Retry 3,000 tasks?");
+}
+
+#[test]
+fn a_list_leads_back_a_page() {
+    let site = Site::new();
+    site.db.queue().enqueue_many((0..120).map(|n| format!("task {n}."))).unwrap();
+    let turn = |page: &crate::site::Reply, direction: &str| {
+        let before = page.body.split_once(&format!("\" rel=\"{direction}\"")).unwrap().0;
+        site.get(&before.rsplit_once("\".").unwrap().1.replace("&amp;", "&"))
+    };
+    let third = turn(&turn(&site.get("/tasks"), "next"), "next").has("task 100.");
+    let second = turn(&third, "prev").has("task 50.").lacks("task 100.");
+    turn(&second, "prev").has("task 0.").lacks("Previous page");
+}
