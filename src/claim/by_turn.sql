@@ -148,6 +148,7 @@ DECLARE
     _next_claim timestamptz := _now + interval '1 microsecond';
     _charges charge[];
     _is_stuck boolean;
+    _clock_stepped boolean;
 BEGIN
     WITH served AS MATERIALIZED (
         -- A full join is made with a hash table, where any other would compare every pair.
@@ -176,12 +177,19 @@ BEGIN
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
                -- No turn is asked for when a task of the tenant '' comes back, so its scan always starts from the beginning.
                CASE WHEN (turn).tenant = '' THEN '-infinity' ELSE scan_at END, next_id, (turn).covers_until,
-               status = 'blocked' AND at IS NOT NULL, status = 'blocked'
-        FROM placed
+               status IN ('blocked', 'later') AND at IS NOT NULL, status = 'blocked'
+        -- A turn in the future would keep claims from enlisting the tenant ''.
+        FROM placed WHERE status <> 'later' OR (turn).tenant <> ''
     )
     SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _rules.for_tenants AND starts > 0),
-           (SELECT bool_or(at IS NULL) FROM placed)
-    INTO _charges, _is_stuck;
+           (SELECT bool_or(at IS NULL) FROM placed), (SELECT bool_or(status = 'later') FROM placed)
+    INTO _charges, _is_stuck, _clock_stepped;
+    -- A due turn covers a later task only after the clock was set back. The turn now waits for that time, as a timer
+    -- must, so the tasks that wait for no time need turns of their own.
+    IF _clock_stepped THEN
+        PERFORM follow_clock_step(_lane);
+        _claim.has_tidied := true;
+    END IF;
 
     -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
     PERFORM charge_limits(_claim.queue, _charges, _now + CASE WHEN _round.is_crowded THEN interval '100 ms' ELSE '0' END),

@@ -150,10 +150,18 @@ CREATE FUNCTION follow_clock_step(_lane bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
+    _with_tenants bigint[];
 BEGIN
-    UPDATE work SET scan_at = _now, due_at = least(due_at, _now) WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM work WHERE lane = _lane AND scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL
-        FOR UPDATE SKIP LOCKED));
+    WITH moved AS (
+        UPDATE work SET scan_at = _now, due_at = least(due_at, _now), order_at = CASE WHEN order_at > _now THEN _now ELSE order_at END
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM work WHERE lane = _lane AND scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL
+            FOR UPDATE SKIP LOCKED))
+        RETURNING id, tenant
+    )
+    SELECT array_agg(id) INTO _with_tenants FROM moved WHERE tenant IS NOT NULL;
+    -- The tasks now lie before what their old turns cover.
+    PERFORM ask_for_turns(_with_tenants);
 END $$;
 
 -- Adds to a hint what a range says of the next poll. _rest is the part of the range that the claim has not scanned. It is

@@ -121,7 +121,8 @@ BEGIN
         WHERE k.key NOT IN (SELECT key FROM held WHERE members IS NOT NULL)
     ), moved AS (
         UPDATE work w
-        SET lane = lane & ~parked_bit(), is_timer = is_timer OR f.not_before IS NOT NULL,
+        -- A timer that has come due gets a later position here, for which it must not wait if the clock is set back.
+        SET lane = lane & ~parked_bit(), is_timer = (is_timer AND due_at > _now) OR f.not_before IS NOT NULL,
             scan_at = greatest(due_at, f.not_before, CASE WHEN f.was_parked THEN _now ELSE least(scan_at, _now) END)
         FROM first f WHERE w.ctid = f.place
         RETURNING w.id, w.tenant

@@ -64,3 +64,33 @@ fn a_finished_task_does_not_keep_its_dedup_key() {
     fetch(&db.queue()).ack().unwrap();
     assert!(db.queue().enqueue(task()).unwrap().is_new());
 }
+
+#[test]
+fn a_tenants_timer_that_had_come_due_waits_again_and_holds_up_nothing() {
+    let db = Db::new();
+    let queue = db.queue().with_lease(NEVER * 9);
+    for has_tenant in [false, true] {
+        queue.enqueue_many([(); 2].map(|()| task("timer", has_tenant).delay(NEVER))).unwrap();
+    }
+    db.move_clock("2 hours");
+    drop((fetch(&queue), fetch(&queue)));
+    db.move_clock("-2 hours");
+    assert!(is_empty(&queue));
+    queue.enqueue_many([task("ready", false), task("ready", true)]).unwrap();
+    assert!(!is_empty(&queue) && !is_empty(&queue) && is_empty(&queue));
+}
+
+#[test]
+fn a_timer_whose_turn_in_its_key_has_come_stays_ready() {
+    for step in ["-30 minutes", "-3 hours"] {
+        let db = Db::new();
+        let keyed = db.keyed().with_batch_count(1).with_lease(NEVER * 9);
+        keyed.enqueue_many([("a", NewTask::new("first")), ("a", NewTask::new("timer").delay(NEVER))]).unwrap();
+        let first = fetch(&keyed);
+        db.move_clock("2 hours");
+        assert!(is_empty(&keyed));
+        first.ack().unwrap();
+        db.move_clock(step);
+        assert!(!is_empty(&keyed), "{step}");
+    }
+}

@@ -1,6 +1,7 @@
 //! Random operations on both kinds of queue, compared after each step with an in-memory model.
 
 mod limits;
+mod mixed;
 mod oracle;
 mod waits;
 
