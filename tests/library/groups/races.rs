@@ -7,10 +7,11 @@ use pgwake::{GroupState, Worker};
 use super::*;
 use crate::support::{LONG, ms};
 
-/// Runs the deferred triggers, which leaves a transaction as it is in the middle of its commit. The first round only
-/// defers the second.
-fn start_commit(client: &mut Client) {
-    client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL IMMEDIATE").unwrap();
+/// Runs the deferred triggers, which leaves a transaction as it is in the middle of its commit. They are named one
+/// after the other, because they would tell `SET CONSTRAINTS ALL` from a commit.
+fn start_commit(db: &Db, client: &mut Client) {
+    db.execute_in(client, "SET CONSTRAINTS pgwake.defer_group_changes IMMEDIATE");
+    db.execute_in(client, "SET CONSTRAINTS pgwake.apply_group_changes IMMEDIATE");
 }
 
 #[test]
@@ -19,7 +20,7 @@ fn last_members_that_commit_together_release_the_follower_once() {
     fan_in(&db, 2);
     let tasks = [fetch(&db.queue()), fetch(&db.queue())];
     let (mut first, second) = (acking(&db, &tasks[0]), acking(&db, &tasks[1]));
-    start_commit(&mut first);
+    start_commit(&db, &mut first);
     let second = thread::spawn(|| commit(second));
     db.await_blocked_by(&mut first);
     assert!(is_empty(&next(&db)));
@@ -49,7 +50,7 @@ fn an_ack_that_rolls_back_in_its_commit_is_not_counted() {
     let group = fan_in(&db, 2);
     let tasks = [fetch(&db.queue()), fetch(&db.queue())];
     let (mut first, second) = (acking(&db, &tasks[0]), acking(&db, &tasks[1]));
-    start_commit(&mut first);
+    start_commit(&db, &mut first);
     let second = thread::spawn(|| commit(second));
     db.await_blocked_by(&mut first);
     first.batch_execute("ROLLBACK").unwrap();
@@ -105,7 +106,7 @@ fn acks_in_a_large_group_do_not_wait_for_each_others_commits() {
     let committing = tasks.each_ref().map(|task| {
         let mut client = acking(&db, task);
         client.batch_execute("SET LOCAL lock_timeout = '5s'").unwrap();
-        start_commit(&mut client);
+        start_commit(&db, &mut client);
         client
     });
     assert_eq!(committing.map(commit), [const { Ok(()) }; 4]);
@@ -154,7 +155,7 @@ fn a_close_and_the_last_ack_release_the_follower_in_either_order() {
         let (ack, mut close) = (acking(&db, &task), begin(&db, "READ COMMITTED"));
         group.close_in(&mut close).unwrap();
         let (mut first, second) = if close_first { (close, ack) } else { (ack, close) };
-        start_commit(&mut first);
+        start_commit(&db, &mut first);
         let second = thread::spawn(|| commit(second));
         db.await_blocked_by(&mut first);
         commit(first).unwrap();
