@@ -25,6 +25,7 @@ mod process;
 mod producer;
 mod rules;
 mod run;
+mod sql_consumer;
 mod usage;
 mod worker;
 

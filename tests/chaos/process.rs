@@ -11,7 +11,7 @@ use pgwake::{Backoff, Broker, ErrorKind, KeyedQueue, Queue};
 use crate::ledger::{Fact, Ledger, nanos, now};
 use crate::plan::{GRACE, LEASE, Number, Plan, TIMEOUT, Topology};
 use crate::support::ms;
-use crate::{features, flows, operator, producer, worker};
+use crate::{features, flows, operator, producer, sql_consumer, worker};
 
 /// What the scheduler of a busy machine may add to a deadline. A stalled link lasts longer than a
 /// call's timeout, its grace and this together.
@@ -26,13 +26,15 @@ pub enum Role {
     Worker,
     /// Calls `fetch_blocking` and `ack` itself.
     Fetcher,
+    /// Uses the public SQL functions on connections of its own.
+    SqlConsumer,
     Operator,
     /// Enqueues the tasks that use limits, groups, replacement and expiry.
     Features,
 }
 
 /// Each participant's role, and whether its process may be killed. A producer's index is the source in its task numbers.
-pub const PARTICIPANTS: [(Role, bool); 8] = [
+pub const PARTICIPANTS: [(Role, bool); 9] = [
     (Role::Producer, false),
     (Role::Producer, true),
     (Role::Worker, false),
@@ -41,6 +43,7 @@ pub const PARTICIPANTS: [(Role, bool); 8] = [
     (Role::Fetcher, true),
     (Role::Operator, false),
     (Role::Features, false),
+    (Role::SqlConsumer, true),
 ];
 
 /// What a participant is told when it starts.
@@ -137,6 +140,7 @@ fn run_role(config: &str) -> Result<()> {
         }),
         Role::Worker => worker::work(&process)?,
         Role::Fetcher => worker::fetch(&process),
+        Role::SqlConsumer => sql_consumer::consume(&process),
     }
     std::fs::write(process.config.done_marker(), "")?;
     loop {

@@ -26,7 +26,7 @@ fn of_task(task: &Task) -> Items {
 }
 
 /// Reads a time such as `2031-05-17T08:30:00.250000Z`.
-fn millisecond_of_day(time: &str) -> u64 {
+pub fn millisecond_of_day(time: &str) -> u64 {
     let field = |range: std::ops::Range<usize>| time[range].parse::<u64>().unwrap();
     ((field(11..13) * 60 + field(14..16)) * 60 + field(17..19)) * 1000 + field(20..23)
 }
