@@ -16,8 +16,9 @@ pub enum Database {
 impl Database {
     pub fn start(topology: Topology) -> Result<Self> {
         Ok(match topology {
-            // A stalled proxy keeps the connections of a killed process open.
-            Topology::Single => Self::Single(Server::start(&["max_connections = 300"])),
+            // A stalled proxy keeps the connections of a killed process open. A stopping server waits for a connection
+            // that has not logged in, so one behind a stalled proxy would hold up a crash for the default of a minute.
+            Topology::Single => Self::Single(Server::start(&["max_connections = 300", "authentication_timeout = 5"])),
             Topology::Synchronous => Self::Cluster(Patroni::start(true)?),
             Topology::Asynchronous => Self::Cluster(Patroni::start(false)?),
         })
