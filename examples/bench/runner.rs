@@ -42,14 +42,11 @@ pub fn speed() {
         })
     };
 
-    let (jobs, mut round) = (std::thread::available_parallelism().unwrap(), 0);
+    let jobs = std::thread::available_parallelism().unwrap();
     time(&pgwake, "--local .pgwake migrate");
     let [xargs, run] = common::medians(5, |case| match case {
         0 => time("xargs".as_ref(), &format!("-P {jobs} -n 1 true")),
-        _ => {
-            round += 1;
-            time(&pgwake, &format!("run -j {jobs} --name {round} -- true"))
-        }
+        _ => time(&pgwake, &format!("run -j {jobs} -- true")),
     });
     // One round is enough for GNU parallel, which takes far longer than the others.
     let parallel = time("parallel".as_ref(), &format!("-j {jobs} --joblog log true"));

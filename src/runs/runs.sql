@@ -316,6 +316,7 @@ DECLARE
     _numbers bigint[];
     _tasks bigint[];
     _running bigint[];
+    _survivors bigint[];
 BEGIN
     SELECT array_agg(i.number), array_agg(t.id), array_agg(t.id) FILTER (WHERE t.state = 'running')
     INTO _numbers, _tasks, _running
@@ -329,9 +330,10 @@ BEGIN
     PERFORM cancel(id) FROM unnest(_running) id;
     PERFORM delete_input_tasks(_tasks);
     -- A task that was claimed meanwhile is still there. A failed input had a waiting task only if an operator retried it.
+    _survivors := ARRAY(SELECT id FROM tasks WHERE id = ANY (_tasks));
     UPDATE run_input
     SET task_id = NULL, state = CASE WHEN state = 'failed' THEN 'pending' ELSE state END
-    WHERE run = _run.id AND number = ANY (_numbers) AND task_state(task_id) IS NULL;
+    WHERE run = _run.id AND number = ANY (_numbers) AND task_id <> ALL (_survivors);
     RETURN 0;
 END $$;
 
@@ -361,7 +363,7 @@ BEGIN
     INTO _found
     FROM (SELECT number, input, task_id, coalesce(task_state(task_id), 'gone') AS task FROM run_input
           WHERE run = _run.id AND number > _after AND number <= _until AND state = 'pending'
-            AND (list = _list OR is_on_list(_list, digest, occurrence)) OFFSET 0) i,
+            AND (list = _list OR (_list <> _run.list AND is_on_list(_list, digest, occurrence))) OFFSET 0) i,
          LATERAL (SELECT task IN ('scheduled', 'ready', 'running') AS has_task) h,
          LATERAL (SELECT NOT has_task AND (task_id IS NULL OR task = 'dead' OR _overrides_operator) AS needs_task) n;
     _ids := enqueue_inputs(_run, _found.numbers, _found.inputs, _max_attempts, _found.old_tasks);

@@ -40,6 +40,9 @@ use crate::{local, text, time};
 /// Ctrl-Z and a laptop's sleep.
 const PRIVATE_LEASE: Duration = if cfg!(target_os = "linux") { Duration::from_secs(24 * 3600) } else { DEFAULT_LEASE };
 
+/// Opening a run that has very many jobs left can take longer than this, which would look like a hang.
+const SLOW_OPENING: Duration = Duration::from_secs(3);
+
 /// How soon the end of the worker or of the list is noticed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -149,7 +152,18 @@ impl Args {
 
 fn open(broker: &Broker, options: RunOptions) -> Result<Option<Run>> {
     let joins = options.role == Role::Join;
-    Run::open(broker, options).map_err(|error| match error.kind() {
+    let opened = std::thread::scope(|scope| {
+        let (_opening, has_opened) = crossbeam_channel::bounded::<()>(0);
+        let explain = move || {
+            if has_opened.recv_timeout(SLOW_OPENING).is_err_and(|error| error.is_timeout()) {
+                output::say("clearing away the jobs that an earlier process left waiting");
+            }
+        };
+        // Without this thread, only the message is missing.
+        drop(std::thread::Builder::new().spawn_scoped(scope, explain));
+        Run::open(broker, options)
+    });
+    opened.map_err(|error| match error.kind() {
         ErrorKind::InvalidInput if joins => {
             anyhow!("{error}, which `pgwake runs` shows; repeat it whole, with any ::: lists and table options")
         }
