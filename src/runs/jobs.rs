@@ -50,7 +50,8 @@ impl Run {
     /// Starts on a worker that serves `queue`, which must be the run's. It stores what `handler` has
     /// [recorded](Self::record) before it settles the task, so a crash may repeat a job and cannot lose one.
     ///
-    /// Unlike other workers, it claims last attempts ahead, since an input gets a new task if its holder dies.
+    /// Unlike other workers, it claims last attempts ahead, since an input gets a new task if its holder dies. With
+    /// one thread it claims nothing ahead, so that the jobs start in the order of the list.
     pub fn pool(&self, queue: &Queue, handler: impl Handler<Plain>) -> PoolBuilder {
         let session = self.0.clone();
         let pool = Worker::pool().before_settling(RECORD_INTERVAL, move || session.store_ended_jobs());

@@ -44,6 +44,18 @@ fn a_failed_job_gets_one_attempt_is_named_and_runs_again_only_on_request() {
 }
 
 #[test]
+fn a_single_slot_claims_no_job_ahead_which_could_then_start_out_of_order() {
+    let cli = Cli::new();
+    let inputs = String::from_iter((1..=60).map(|number| format!("{number}\n")));
+    let mut command = cli.runner(&inputs, "-j 1", &format!("[ $1 != 50 ] || {{ touch started; {GATE}; }}; echo $1"));
+    let running = start(&mut command);
+    cli.await_file("started");
+    assert_eq!(cli.db.count("tasks WHERE convert_from(payload, 'UTF8')::int > 50 AND attempt = 0"), 10);
+    cli.write("go", "");
+    assert_eq!(running.finish().exits(0).stdout, inputs);
+}
+
+#[test]
 fn a_halted_or_interrupted_run_resumes() {
     let cli = Cli::new();
     let script = format!("echo $1; [ $1 != bad ] || exit 1; [ $1 != slow ] || {{ touch started; {GATE}; }}");

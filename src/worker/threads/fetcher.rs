@@ -78,8 +78,10 @@ impl Fetcher {
         let saw_empty = self.saw_empty == Some(order.id);
         let mut demand = Demand { skips_stats: self.shared.settings.on_event.is_none(), ..order.demand };
         if order.queue.options.prefetches_last_attempts {
-            // The server hands out a last attempt only to a caller that says it can start it at once.
-            demand = Demand { now: demand.now + demand.ahead, ahead: 0, ahead_bytes: 0, ..demand };
+            // The server hands out a last attempt only to a caller that says it can start it at once. A single
+            // thread claims nothing ahead, since a task that was given back could start after a later one.
+            let ahead = if self.shared.read(|state| state.thread_use().1) > 1 { demand.ahead } else { 0 };
+            demand = Demand { now: demand.now + ahead, ahead: 0, ahead_bytes: 0, ..demand };
         }
         let fetched = match order.runner.claim(one_try(order.failures), demand, self.waiting_since, saw_empty) {
             Ok(fetched) => fetched,
