@@ -39,7 +39,7 @@ BEGIN
         _outcomes := settle_claims(_ids, _tokens, array_fill('lapse'::text, ARRAY[cardinality(_ids)]), NULL, NULL, NULL, _waits => false);
         claim.deaths := claim.deaths || deaths_among(_ids);
         claim.effort := claim.effort + _ended;
-        claim.has_tidied := claim.has_tidied OR _outcomes && '{retry, dead}';
+        claim.has_tidied := claim.has_tidied OR _outcomes && '{retry, dead, replaced}';
         -- Settling has deleted the rows of these keys, which the round still holds.
         PERFORM insert_key_rows(_claim.queue, _claim.keys);
     END IF;

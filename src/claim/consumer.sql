@@ -152,7 +152,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _outcome text := (settle_claims(ARRAY[_id], ARRAY[_token], ARRAY[_action], ARRAY[_delay], ARRAY[_error], NULL, _waits => true))[1];
 BEGIN
-    IF _outcome NOT IN ('retry', 'dead') THEN
+    IF _outcome NOT IN ('retry', 'dead', 'replaced') THEN
         PERFORM refuse_lost_claim(_id);
     END IF;
     RETURN _outcome;
@@ -163,7 +163,7 @@ CREATE FUNCTION default_backoff(_attempt integer) RETURNS float8
 LANGUAGE sql
 RETURN least(2 ^ least(_attempt - 1, 12), 3600) * (1 - 0.25 * random());
 
--- Public: records a failure, and returns 'retry' or 'dead'. The first 16 KiB of the error are stored.
+-- Public: records a failure, and returns 'retry', 'dead' or 'replaced'. The first 16 KiB of the error are stored.
 CREATE OR REPLACE FUNCTION fail(id bigint, token bigint, error text, retry_in interval DEFAULT NULL, permanent boolean DEFAULT false)
 RETURNS text
 LANGUAGE plpgsql {entry} AS $$

@@ -75,10 +75,18 @@ BEGIN
     FROM freed f WHERE d.ctid = f.place AND f.forget_at > _now;
 END $$;
 
+-- Stands for the dedup key of a purged task for as long as its handler may be running, or a new version would run beside it.
+CREATE FUNCTION erased_key(_key text, _scope text) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(sha256(textsend(length(_key)::text || ':' || _key || _scope)), 'hex');
+
 -- The time before which a replacement must not start, because a cancelled version may still be running.
 CREATE FUNCTION busy_until(_queue text, _tenant text, _job text, _options jsonb) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _key text := _options ->> 'dedup_key';
+    _scope text := dedup_scope(_tenant, _job);
 BEGIN
-    RETURN (SELECT d.busy_until FROM dedup d
-            WHERE queue = _queue AND dedup_key = _options ->> 'dedup_key' AND scope = dedup_scope(_tenant, _job));
+    RETURN (SELECT max(d.busy_until) FROM (VALUES (_key, _scope), (erased_key(_key, _scope), 'erased')) k (key, scope), LATERAL (
+                SELECT busy_until FROM dedup WHERE queue = _queue AND dedup_key = k.key AND scope = k.scope OFFSET 0) d);
 END $$;

@@ -8,11 +8,11 @@ CREATE FUNCTION successor_of(_trail jsonb) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN (_trail -> 'successor')::bigint;
 
--- Whether a task with this successor is not to be tried again. The successor may have been cancelled since.
+-- Whether a task with this successor is not to be tried again. The successor may have been cancelled since, or expired.
 CREATE FUNCTION is_replaced(_successor bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM work WHERE id = _successor);
+    RETURN EXISTS (SELECT FROM work WHERE id = _successor AND NOT has_expired(start_by, clock()));
 END $$;
 
 -- Locks a successor. False means that another transaction has it, so its predecessor cannot end without waiting.

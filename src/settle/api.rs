@@ -162,7 +162,11 @@ impl<K: Kind> Claim<K> {
 
     fn end_in_failure(&self, action: Action, if_detached: SettleResult) -> Result<Failed> {
         let result = self.apply("failing", if_detached, |store| self.send(store, action))?;
-        Ok(if result == SettleResult::Dead { Failed::Dead } else { Failed::Retry })
+        Ok(match result {
+            SettleResult::Dead => Failed::Dead,
+            SettleResult::Replaced => Failed::Replaced,
+            _ => Failed::Retry,
+        })
     }
 
     /// Fails or releases the claim, except for the messages that were marked as handled.

@@ -127,7 +127,11 @@ BEGIN
             SELECT ctid AS place FROM dedup WHERE queue = f.queue AND dedup_key = f.options ->> 'dedup_key' AND id = f.id OFFSET 0) d
         WHERE f.options ? 'dedup_key'
     ), erased AS (
-        DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(SELECT place FROM keys))
+        DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) RETURNING *
+    ), still_busy AS (
+        INSERT INTO dedup (queue, dedup_key, scope, id, window_end, busy_until, forget_at)
+        SELECT queue, erased_key(dedup_key, scope), 'erased', 0, clock(), busy_until, busy_until FROM erased WHERE busy_until > clock()
+        ON CONFLICT (queue, dedup_key, scope) DO UPDATE SET busy_until = excluded.busy_until, forget_at = excluded.forget_at
     ), outdated AS (
         UPDATE dedup SET forget_at = greatest(window_end, busy_until)
         WHERE NOT _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) AND (forget_at = 'infinity') IS TRUE

@@ -1,7 +1,7 @@
 -- Settling: ending a lease, and deciding what becomes of its task or batch.
 --
 -- An action is ack, fail, bury (fail for good), release or lapse, and NULL means ack. An outcome is done, retry, dead,
--- lost, or locked if another transaction has the task.
+-- replaced, lost, or locked if another transaction has the task.
 
 CREATE TYPE settlement AS (
     members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text,
@@ -66,14 +66,15 @@ BEGIN
             FROM (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
                   OFFSET 0) s (suspended_until)) c
         ORDER BY g.n);
-    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
+    SELECT array_agg(CASE WHEN outcome = 'retry' AND is_replaced THEN 'replaced' ELSE outcome END) AS outcomes,
+           bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
 
     IF _all.has_keys THEN
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
             SELECT (SELECT ctid FROM key_lease WHERE queue = c.queue AND key = c.key) FROM unnest(_claims) c
             WHERE outcome IN ('done', 'retry', 'dead')));
     END IF;
-    IF _all.outcomes && '{retry, dead}' THEN
+    IF _all.outcomes && '{retry, dead, replaced}' THEN
         PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims), unnest(members) id
         WHERE outcome IN ('retry', 'dead') AND action <> 'release' HAVING count(*) > 0;
         PERFORM end_tasks(array_agg(members[1]), CASE WHEN is_replaced THEN 'replaced' ELSE 'dead' END) FROM unnest(_claims)

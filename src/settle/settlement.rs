@@ -49,6 +49,8 @@ pub(crate) enum SettleResult {
     Done,
     Retry,
     Dead,
+    /// The task has ended, because its successor runs instead.
+    Replaced,
     /// The claim had been settled, cancelled or taken over.
     Lost,
     /// Another transaction has the row locked, so nothing was done.
@@ -63,6 +65,7 @@ impl SettleResult {
             "done" => Ok(Self::Done),
             "retry" => Ok(Self::Retry),
             "dead" => Ok(Self::Dead),
+            "replaced" => Ok(Self::Replaced),
             "lost" => Ok(Self::Lost),
             "locked" => Ok(Self::Locked),
             _ => Err(Error::unexpected(word)),

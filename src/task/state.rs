@@ -13,6 +13,8 @@ pub enum Failed {
     Retry,
     /// The task is dead, and stays with its error until it is retried or purged.
     Dead,
+    /// The task is cancelled, because an enqueue has [replaced](crate::OnDuplicate::Replace) it and that version runs instead.
+    Replaced,
 }
 
 /// Where a task is in its life. It parses from, and displays as, its name in the `tasks` view.

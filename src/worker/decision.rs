@@ -105,7 +105,7 @@ pub(crate) fn error_of(settlement: &Settlement, ending: Ending) -> Option<&str> 
 /// What `result` means for a claim. `started` is whether its handler was called.
 pub(crate) fn ending_of(settlement: &Settlement, result: SettleResult, started: bool) -> Ending {
     match (result, &settlement.action) {
-        (SettleResult::Lost, _) => Ending::Lost,
+        (SettleResult::Lost | SettleResult::Replaced, _) => Ending::Lost,
         (SettleResult::Locked | SettleResult::Unknown, _) => Ending::Unconfirmed,
         (SettleResult::Done, _) => Ending::Done,
         (SettleResult::Dead, _) => Ending::Dead,

@@ -21,7 +21,7 @@ pub enum Ending {
     Snoozed,
     /// It was given back before it started.
     GivenBack,
-    /// It was cancelled or claimed again.
+    /// It was cancelled, replaced or claimed again.
     Lost,
     /// The server could not be told before the worker ended, so it may run again.
     Unconfirmed,

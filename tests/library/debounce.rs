@@ -245,3 +245,28 @@ fn a_successor_that_is_replaced_takes_the_new_delay() {
     running.ack().unwrap();
     assert_eq!(state(&db, successor).0, State::Scheduled);
 }
+
+#[test]
+fn a_failure_says_that_its_task_was_replaced_unless_the_successor_has_expired() {
+    for (expiry, expected) in [(NEVER, pgwake::Failed::Replaced), (ms(1), pgwake::Failed::Retry)] {
+        let db = Db::new();
+        let queue = db.queue();
+        queue.enqueue(edit("1")).unwrap();
+        let running = fetch(&queue);
+        queue.enqueue(edit("2").expires_in(expiry)).unwrap();
+        db.move_clock("1 second");
+        assert_eq!(running.fail("no").unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_new_version_waits_for_a_cancelled_one_that_was_purged_while_it_may_still_run() {
+    let db = Db::new();
+    let queue = db.queue();
+    let first = queue.enqueue(edit("1")).unwrap().id();
+    let _running = fetch(&queue);
+    db.broker.cancel(first).unwrap();
+    assert_eq!(queue.purge(State::Cancelled).unwrap(), 1);
+    assert_eq!(db.count("dedup WHERE dedup_key = 'doc'"), 0);
+    assert_eq!(state(&db, queue.enqueue(edit("2")).unwrap()).0, State::Scheduled);
+}

@@ -144,7 +144,7 @@ impl Shared {
         match (ending, error.unwrap_or_default()) {
             (Ending::Dead, why) => log::error!(target: FAILURES, "{task} is dead: {why:?}"),
             (Ending::Retry, why) => log::warn!(target: FAILURES, "{task} failed, and will be retried: {why:?}"),
-            (Ending::Lost, _) => log::warn!("{task} was cancelled, or its lease was lost"),
+            (Ending::Lost, _) => log::warn!("{task} was cancelled or replaced, or its lease was lost"),
             (Ending::Unconfirmed, _) => log::warn!("{task} could not be settled, and may run again"),
             _ => {}
         }
