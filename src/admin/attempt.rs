@@ -21,7 +21,7 @@ impl Attempt {
         self.number
     }
 
-    /// The process that held the task, as `host:pid`. Release 0.1.0 does not give its name.
+    /// The process that held the task, as `host:pid`.
     pub fn worker(&self) -> Option<&str> {
         self.worker.as_deref()
     }

@@ -143,7 +143,7 @@ impl TaskInfo {
         self.after_group
     }
 
-    /// The process that holds it, as `host:pid`, if it is running. Release 0.1.0 does not give its name.
+    /// The process that holds it, as `host:pid`, if it is running.
     pub fn worker(&self) -> Option<&str> {
         self.worker.as_deref()
     }

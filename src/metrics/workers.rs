@@ -97,7 +97,7 @@ impl Broker {
     /// The workers of all processes, ordered by host and process.
     ///
     /// One that shuts down leaves the list when its last handler has ended. One that falls silent is marked as dead after a minute,
-    /// and dropped after an hour. Threads that fetch on their own, and workers of release 0.1.0, are not listed.
+    /// and dropped after an hour. Threads that fetch on their own are not listed.
     pub fn workers(&self) -> Result<Vec<WorkerInfo>> {
         self.store().workers().map_err(|error| error.context("listing workers"))
     }

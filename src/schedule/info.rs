@@ -54,7 +54,7 @@ impl ScheduleInfo {
         self.rule.zone.as_deref()
     }
 
-    /// Its interval, if it has one. A schedule that only release 0.1.0 has declared shows no rule at all.
+    /// Its interval, if it has one. An upgraded schedule may show no rule until it is declared again.
     pub fn interval(&self) -> Option<Duration> {
         self.rule.every
     }
