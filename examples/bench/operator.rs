@@ -16,11 +16,12 @@ const FILL: &str = "
     SELECT n + 1 AS id, 'queue ' || CASE WHEN n < {tasks} / 2 THEN n / {each} ELSE 100 + n % 100 END AS queue,
            CASE WHEN n < {tasks} / 2 THEN n % {each} ELSE (n - {tasks} / 2) / 100 END AS place
     FROM generate_series(0, {tasks} - 1) n;
-    INSERT INTO {schema}.work (id, queue, keyed, payload, priority, max_attempts, job, created_at, due_at, lease_until)
-    SELECT id, queue, false, 'x', 0, 10, 'job', now(),
-           CASE WHEN place % 10 = 8 THEN now() + '1 day' ELSE now() - '1 hour'::interval END,
-           CASE WHEN place < 8 THEN now() + '1 day' END
-    FROM made WHERE place % 10 < 9;
+    INSERT INTO {schema}.work (id, queue, lane, payload, priority, attempt, max_attempts, job, created_at, due_at, scan_at, is_timer,
+                               needs_finish, notifies, token, started_at, lease_until)
+    SELECT id, queue, {schema}.lane_of(queue, false), 'x', 0, (place < 8)::integer, 10, 'job', now(), due_at, due_at, due_at > now(),
+           false, false, CASE WHEN place < 8 THEN 1 END, CASE WHEN place < 8 THEN now() END, CASE WHEN place < 8 THEN now() + '1 day' END
+    FROM made, LATERAL (SELECT CASE WHEN place % 10 = 8 THEN now() + '1 day' ELSE now() - '1 hour'::interval END AS due_at) times
+    WHERE place % 10 < 9;
     INSERT INTO {schema}.finished (id, queue, state, payload, priority, attempt, max_attempts, created_at, finished_at, last_error)
     SELECT id, queue, 'dead', 'x', 0, 10, 10, now(), now(), 'timed out after ' || id || ' ms' FROM made WHERE place % 10 = 9";
 
@@ -65,7 +66,7 @@ pub fn questions() {
 /// Takes the insert that records metrics out of the function that acks plain tasks.
 const UNRECORD: &str = r"
     DO $$ BEGIN
-        EXECUTE regexp_replace(pg_get_functiondef('unrecorded.delete_acked'::regproc), ', counted AS \(.*\)(\s+SELECT array_agg)', '\1');
+        EXECUTE regexp_replace(pg_get_functiondef('unrecorded.delete_acked'::regproc), ', counted AS \(.*\)(\s+SELECT total)', '\1');
     END $$";
 
 pub fn recording() {

@@ -56,7 +56,7 @@ pub fn drains() {
             lease_all(&mut client, &schema);
             let end_leases = match case {
                 5 => format!(
-                    "SELECT {schema}.settle(array_agg(id), array_agg(token), array_agg('fail'::text), NULL, array_agg('no'::text), NULL)
+                    "SELECT {schema}.settle_many(array_agg(id), array_agg(token), array_agg('fail'::text), NULL, array_agg('no'::text), NULL, NULL)
                      FROM {schema}.work"
                 ),
                 _ => format!("UPDATE {schema}.work SET lease_until = now()"),
@@ -64,7 +64,7 @@ pub fn drains() {
             client.batch_execute(&end_leases).unwrap();
             client.batch_execute(&format!("VACUUM {schema}.work")).unwrap();
         }
-        client.batch_execute(&format!("ANALYZE {schema}.work, {schema}.message")).unwrap();
+        client.batch_execute(&format!("ANALYZE {schema}.work")).unwrap();
         let seconds = common::seconds(|| match case {
             1 => drop(Worker::builder(&keyed).threads(THREADS).run_until_empty(|_: &Batch| Ok(())).unwrap()),
             _ => drain_plain(&broker),
