@@ -70,7 +70,9 @@ impl Task {
         entries.steps += 1;
         check_totals(entries.steps, entries.bytes)?;
 
-        let stored = self.stored_steps(&mut entries)?.remove(&(name.into(), occurrence));
+        let steps = self.stored_steps(&mut entries)?;
+        let stored = steps.remove(&(name.into(), occurrence));
+        check_not_passed(stored.is_none() && steps.keys().any(|(other, later)| other == name && *later > occurrence))?;
         stored.as_ref().map_or(Ok(()), |step| check_kind(&step.kind, kind))?;
         let finished = stored.filter(|step| step.is_finished);
         match &finished {
@@ -128,6 +130,18 @@ pub(super) fn check_kind(stored: &str, called: StepKind) -> Result<()> {
             "it is stored as a {stored}, but was called as a {}; give it a new name",
             called.as_str()
         ))),
+    }
+}
+
+/// A call that failed, and that a stored call of the same name followed, must fail again. A loop that retries a step would
+/// otherwise run it a second time after it had succeeded.
+pub(super) fn check_not_passed(is_passed: bool) -> Result<()> {
+    match is_passed {
+        true => Err(Error::caused_by(
+            ErrorKind::Callback,
+            "it failed in an earlier attempt, which went on to a later step of this name; to retry it, give it a name of its own",
+        )),
+        false => Ok(()),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use postgres::types::Type;
 
-use super::call::{Call, check_kind, check_totals, in_step};
+use super::call::{Call, check_kind, check_not_passed, check_totals, in_step};
 use super::info::StepKind;
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::broker::Broker;
@@ -48,6 +48,7 @@ impl Broker {
             if let Some(kind) = column(&row, "kind")? {
                 return check_kind(kind, StepKind::Run).and_then(|()| column(&row, "value"));
             }
+            check_not_passed(column(&row, "is_passed")?)?;
             let total = |name| column(&row, name).map(|total: i64| usize::try_from(total).unwrap_or(usize::MAX));
             let (steps, bytes) = (total("steps")? + 1, total("bytes")?);
             check_totals(steps, bytes)?;

@@ -79,7 +79,8 @@ END $$;
 -- `kind` and `value` are NULL unless the step is stored.
 CREATE FUNCTION begin_delegated_step(
     _id bigint, _token bigint, _name text,
-    OUT occurrence integer, OUT kind text, OUT value bytea, OUT origin bigint, OUT created_at timestamptz, OUT steps bigint, OUT bytes bigint)
+    OUT occurrence integer, OUT kind text, OUT value bytea, OUT origin bigint, OUT created_at timestamptz, OUT steps bigint, OUT bytes bigint,
+    OUT is_passed boolean)
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := begin_own_transaction();
@@ -93,7 +94,8 @@ BEGIN
     RETURNING calls - 1 INTO _occurrence;
     occurrence := _occurrence;
     SELECT s.kind, s.value INTO kind, value FROM step s WHERE task_id = _id AND name = _name AND s.occurrence = _occurrence;
-    SELECT count(*), coalesce(sum(octet_length(s.value)), 0) INTO steps, bytes FROM step s WHERE task_id = _id;
+    SELECT count(*), coalesce(sum(octet_length(s.value)), 0), bool_or(name = _name AND s.occurrence > _occurrence) IS TRUE
+    INTO steps, bytes, is_passed FROM step s WHERE task_id = _id;
 END $$;
 
 -- Deletes the steps of a locked task, and returns true.
@@ -136,5 +138,8 @@ BEGIN
     RETURN QUERY
     SELECT readable(s.name), s.occurrence, s.kind, s.started_at, s.finished_at, CASE WHEN s.kind <> 'join' THEN s.deadline END,
            CASE WHEN s.kind = 'wait' THEN readable(s.promise) END, substr(s.value, 1, _bytes), octet_length(s.value)
-    FROM step s WHERE task_id = _id AND EXISTS (SELECT FROM tasks WHERE id = _id) ORDER BY s.started_at, s.finished_at;
+    FROM step s WHERE task_id = _id AND EXISTS (
+        -- A task that is cancelled or done waits for nothing.
+        SELECT FROM tasks t WHERE id = _id AND (s.finished_at IS NOT NULL OR t.state NOT IN ('cancelled', 'done')))
+    ORDER BY s.started_at, s.finished_at;
 END $$;

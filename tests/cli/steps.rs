@@ -97,3 +97,12 @@ fn a_repeated_run_keeps_a_failed_jobs_steps_and_keys_unless_its_file_has_changed
     assert!(first == repeated && first != fresh, "{calls}");
     assert_eq!(cli.db.count("step"), 0);
 }
+
+#[test]
+fn a_step_that_a_script_has_retried_does_not_succeed_twice() {
+    let cli = Cli::new();
+    let script = "until pgwake step flaky -- sh -c 'echo call >> calls; [ -e once ] || { touch once; exit 1; }'; do :; done; \
+                  [ $PGWAKE_ATTEMPT = 1 ] && [ ! -e twice ] && { touch twice; exit 1; }; true";
+    run(&mut cli.runner("x\n", "--max-attempts 2 --retry-delay 0", script)).exits(0);
+    assert_eq!(cli.await_file("calls"), "call\ncall\n");
+}

@@ -220,3 +220,19 @@ fn a_step_waits_for_a_locked_task_without_holding_up_the_others() {
         assert_eq!(waiting.join().unwrap(), 1);
     });
 }
+
+#[test]
+fn a_step_that_a_loop_has_retried_does_not_succeed_twice() {
+    let (db, mut calls) = (Db::new(), 0);
+    db.queue().enqueue("x").unwrap();
+    for _ in 0..2 {
+        let task = crate::support::db::fetch(&db.queue());
+        let mut charge = |_: &str| {
+            calls += 1;
+            if calls == 1 { Err("it fails") } else { Ok(calls) }
+        };
+        assert_eq!((0..3).find_map(|_| task.step("charge", &mut charge).ok()), Some(2));
+        task.release(std::time::Duration::ZERO).unwrap();
+    }
+    assert_eq!(calls, 2);
+}
