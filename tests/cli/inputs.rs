@@ -166,7 +166,7 @@ fn a_process_that_joins_needs_no_header_but_must_know_that_there_are_columns() {
         &format!("pgwake run --name t -j 1 --halt soon,fail=1 --csv --header {command}"),
     )
     .exits(5);
-    shell(&cli, b"", &format!("pgwake run --name t --join {command}")).exits(1).says("--name");
+    shell(&cli, b"", &format!("pgwake run --name t --join {command}")).exits(1).says("table options");
     shell(&cli, b"", &format!("pgwake run --name t --join --header {command}")).says("1 done");
     assert_eq!(cli.await_file("ran"), "bad\nx=y\n");
 }
