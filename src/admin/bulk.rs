@@ -102,8 +102,8 @@ impl BulkOperation {
 
     /// Turns a dry run into the action on exactly the tasks that it has counted, which it remembers in 8 bytes each.
     ///
-    /// Use it after asking someone, since other tasks may have come to match the filter meanwhile. A task that has
-    /// left the filter's states is [skipped](Self::skipped).
+    /// Use it after asking someone, since other tasks may have come to match the filter meanwhile. A task whose
+    /// state, queue, payload or headers no longer match is [skipped](Self::skipped).
     pub fn confirm(self) -> Self {
         match self.mode {
             Mode::DryRun => Self { mode: Mode::Confirmed, is_search_over: true, count: 0, ..self },
@@ -166,7 +166,11 @@ impl BulkOperation {
     fn change(&mut self, deadline: Deadline<'_>, states: &[State]) -> Result<()> {
         let ids = Vec::from_iter(self.pending.iter().copied().take(STEP));
         let states = states.iter().map(|state| state.as_str()).collect();
-        let changed = self.store.apply(deadline, self.action, ids.clone(), states, Locks::Refuse)?;
+        let matching = match self.mode {
+            Mode::Confirmed => self.store.still_matching(deadline, ids.clone(), self.filter.clone())?,
+            Mode::Direct | Mode::DryRun => ids.clone(),
+        };
+        let changed = self.store.apply(deadline, self.action, matching, states, Locks::Refuse)?;
         let skipped = (ids.len() as u64).saturating_sub(changed);
         self.pending.drain(..ids.len());
         self.count += changed;

@@ -3,6 +3,7 @@
 use postgres::types::Type;
 
 use super::bulk::BulkAction;
+use super::filter::Filter;
 use crate::db::{Deadline, Param, Retry, column};
 use crate::enqueue::Locks;
 use crate::error::Result;
@@ -15,6 +16,20 @@ impl Store {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
             let sql = "SELECT id FROM pgwake.states_of($1) WHERE state = 'running'";
             schema.query(connection, sql, &[(&ids, Type::INT8_ARRAY)])?.iter().map(|row| column(row, 0)).collect()
+        })
+    }
+
+    /// Those of the tasks whose queue, payload and headers still match `filter`, in the same order.
+    pub(super) fn still_matching(&self, deadline: Deadline<'_>, ids: Vec<i64>, filter: Filter) -> Result<Vec<i64>> {
+        self.call(deadline, Retry::Harmless, move |schema, connection| {
+            let headers = Vec::from_iter(filter.headers.iter().flat_map(|(name, value)| [name, value]));
+            let params: [Param<'_>; 4] = [
+                (&ids, Type::INT8_ARRAY),
+                (&filter.queue, Type::TEXT),
+                (&filter.payload_part, Type::BYTEA),
+                (&headers, Type::TEXT_ARRAY),
+            ];
+            column(&schema.query_one(connection, "SELECT pgwake.still_matching($1, $2, $3, $4)", &params)?, 0)
         })
     }
 

@@ -74,6 +74,17 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Those of the tasks that still match the parts of a filter which a correction or a replacement can change. Without this, a
+-- purge that was confirmed late would delete a task that someone has rescued since it was counted.
+CREATE FUNCTION still_matching(_ids bigint[], _queue text, _payload_part bytea, _headers text[]) RETURNS bigint[]
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT g.id FROM unnest(_ids) g (id), LATERAL (SELECT queue, payload, headers FROM tasks WHERE id = g.id OFFSET 0) t
+        WHERE (_queue IS NULL OR queue = _queue) AND (_payload_part IS NULL OR position(_payload_part IN payload) > 0)
+          AND coalesce(headers, '{}') @> jsonb_object(_headers));
+END $$;
+
 -- One step of a bulk repair. It applies retry, run, cancel or purge to those of the tasks that are still in one of _states,
 -- and returns how many. Without _waits it leaves out the tasks that another transaction has locked.
 --

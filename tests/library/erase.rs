@@ -123,3 +123,19 @@ fn an_old_snapshot_and_a_stopped_vacuum_are_named() {
     db.move_clock("1 minute");
     assert!(warns_of(&format!("backend {pid} ")));
 }
+
+#[test]
+fn a_confirmed_purge_spares_a_task_that_was_replaced_since_it_was_counted() {
+    let db = Db::new();
+    let version = |payload: &str| {
+        NewTask::new(payload).header("h", "v").dedup_key("k").on_duplicate(pgwake::OnDuplicate::Replace)
+    };
+    db.queue().enqueue_many([version("junk"), NewTask::new("junk").header("h", "v")]).unwrap();
+    let filter = Filter::new().queue("q").payload_contains("junk").header("h", "v");
+    let mut found = db.broker.bulk(BulkAction::Purge, &filter).dry_run();
+    assert_eq!(found.run().unwrap(), 2);
+    db.queue().enqueue(version("precious")).unwrap();
+    let mut purge = found.confirm();
+    assert_eq!((purge.run().unwrap(), purge.skipped()), (1, 1));
+    assert_eq!(fetch(&db.queue()).payload(), b"precious");
+}

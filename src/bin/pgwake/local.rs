@@ -82,7 +82,8 @@ fn revive(directory: &Path, url: &str) -> Result<()> {
         || anyhow!("the private server in {directory:?} was removed or replaced while this command was using it");
     let revived = match LocalServer::exists(directory).then(|| LocalServer::start(directory)) {
         Some(Ok(server)) if server.url() == url => Ok(()),
-        Some(Err(error)) => Err(error.into()),
+        // A start also fails if the directory is removed while it is under way.
+        Some(Err(error)) if LocalServer::exists(directory) => Err(error.into()),
         _ => Err(gone()),
     };
     // A command that does not handle SIGTERM ends before it could report the loss.
