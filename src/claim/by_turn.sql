@@ -84,7 +84,9 @@ DECLARE
     -- Tenants' limits allow less for prefetching, so what can start at once has rounds of its own.
     _is_ahead boolean := _rules.for_tenants AND claim.wanted <= 0;
     _count integer := CASE WHEN _rules.for_tenants AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
-    _rows integer := greatest(_count, claim.reach);
+    -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
+    _crowd constant integer := 32;
+    _rows integer := greatest(_count, claim.reach, CASE WHEN _is_ahead THEN _crowd END);
     _depth integer := CASE WHEN _keyed THEN greatest(claim.reach, 1) ELSE 1 END;
     _taken record;
     _turns integer;
@@ -105,7 +107,7 @@ BEGIN
     round.allowances := allowances(_rules, ARRAY(SELECT tenant FROM unnest(_taken.turns)), _count, _now, _saves => true);
     -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
     -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
-    _is_crowded := _is_ahead AND cardinality(round.turns) >= 32;
+    _is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
     round.is_crowded := _is_crowded;
     -- If every waiting tenant is here, each gets as many turns as there is room for.

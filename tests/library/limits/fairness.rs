@@ -201,3 +201,11 @@ fn a_takeover_frees_the_slot_of_a_tenant_that_waits_for_it() {
         assert_eq!(claim_many(&db, 2, 0), tenant);
     }
 }
+
+#[test]
+fn a_small_prefetch_is_served_while_many_tenants_with_a_limit_wait() {
+    let db = Db::new();
+    db.queue().set_limits(Limits::new().tenant_concurrency(1)).unwrap();
+    db.queue().enqueue_many((10..60).map(|tenant| task_of(&tenant.to_string()))).unwrap();
+    assert_eq!(claim_many(&db, 1, 3), "10111213");
+}
