@@ -56,7 +56,11 @@ const DEFINITIONS: &[&str] = &[
     include_str!("../claim/consumer.sql"),
     include_str!("../holder/takeover.sql"),
     include_str!("../runs/tables.sql"),
-    include_str!("../runs/runs.sql"),
+    include_str!("../runs/tasks.sql"),
+    include_str!("../runs/sessions.sql"),
+    include_str!("../runs/lists.sql"),
+    include_str!("../runs/outcomes.sql"),
+    include_str!("../runs/progress.sql"),
     include_str!("roles.sql"),
 ];
 

@@ -1,0 +1,32 @@
+-- What a run needs of the store. No other file of this folder reads or writes the store's tables.
+
+-- Enqueues a task for each input, and returns their ids in the same order. Each goes on from the steps of its dead task
+-- in _predecessors, if it has one there.
+CREATE FUNCTION enqueue_inputs(_run run, _numbers bigint[], _inputs bytea[], _max_attempts integer, _predecessors bigint[])
+RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _ids bigint[] := (enqueue_many(_run.name, _inputs, ARRAY(
+        SELECT jsonb_build_object('max_attempts', _max_attempts, 'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
+        FROM unnest(_numbers) number))).ids;
+BEGIN
+    PERFORM inherit_steps(id, predecessor) FROM unnest(_ids, _predecessors) t (id, predecessor);
+    RETURN _ids;
+END $$;
+
+-- Deletes those of the tasks that are not running, and leaves no trace of them.
+CREATE FUNCTION delete_input_tasks(_ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF _ids <> '{}' THEN
+        PERFORM remove_tasks(_ids, '{scheduled, ready}', 'purged', _waits => false);
+        PERFORM forget_tasks(ARRAY(SELECT id FROM finished WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED), _erases => true);
+    END IF;
+END $$;
+
+-- Removes and returns the dedup keys by which release 0.2.0 recorded the inputs of a run.
+CREATE FUNCTION take_input_keys(_queue text) RETURNS TABLE (digest uuid, task bigint, is_finished boolean)
+LANGUAGE sql
+BEGIN ATOMIC
+    DELETE FROM dedup WHERE queue = _queue AND dedup_key ~ '^[0-9a-f]{32}$' RETURNING dedup_key::uuid, id, forget_at IS NOT NULL;
+END;
