@@ -8,7 +8,7 @@ use super::failures::FailureGroup;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use super::page::Page;
 use super::task_info::TaskInfo;
-use crate::db::{Deadline, JsonObject, Retry, column};
+use crate::db::{Deadline, JsonObject, Params, Retry, column};
 use crate::error::Result;
 use crate::store::Store;
 use crate::task::State;
@@ -25,6 +25,8 @@ pub(crate) struct Found {
 fn cursor_from(row: &Row) -> Result<Cursor> {
     Ok(Cursor {
         as_of: column(row, "as_of")?,
+        last_task: column(row, "last_task")?,
+        next_xact: column(row, "next_xact")?,
         queue: column(row, "after_queue")?,
         source: column(row, "after_source")?,
         priority: column(row, "after_priority")?,
@@ -57,6 +59,31 @@ fn in_any_case(text: &str) -> String {
     text.chars().map(character).collect()
 }
 
+impl Filter {
+    /// Adds the conditions to a statement's parameters, and returns the `task_filter` that they make.
+    pub(super) fn to_sql<'a>(&'a self, params: &mut Params<'a>) -> String {
+        let headers = self.headers.iter().fold(JsonObject::default(), |all, (name, value)| all.text(name, Some(value)));
+        let fields = [
+            params.add(&self.queue, Type::TEXT),
+            params.add(self.state_names(), Type::TEXT_ARRAY),
+            params.add(&self.job, Type::TEXT),
+            params.add(&self.tenant, Type::TEXT),
+            params.add(&self.key, Type::TEXT),
+            params.add(self.group.map(|group| group.get()), Type::INT8),
+            params.add(self.error_text.as_deref().map(in_any_case), Type::TEXT),
+            params.add(&self.error_pattern, Type::TEXT),
+            params.add(self.since, Type::TIMESTAMPTZ),
+            params.add(self.until, Type::TIMESTAMPTZ),
+            params.add(self.newest_first, Type::BOOL),
+            params.add(&self.payload_part, Type::BYTEA),
+            params.add((!headers.is_empty()).then(|| headers.to_string()), Type::TEXT) + "::pg_catalog.jsonb",
+            params.add(&self.dedup_key, Type::TEXT),
+            params.add(self.is_unheld, Type::BOOL),
+        ];
+        format!("ROW({})", fields.join(", "))
+    }
+}
+
 impl Store {
     /// Finds the ids of up to `size` tasks, and examines at most `bound` tasks to do so.
     pub fn find(
@@ -69,42 +96,24 @@ impl Store {
     ) -> Result<Found> {
         filter.check()?;
         let filter = filter.clone();
-        let headers =
-            filter.headers.iter().fold(JsonObject::default(), |all, (name, value)| all.text(name, Some(value)));
-        let headers = (!headers.is_empty()).then(|| headers.to_string());
         let [size, bound] = [size, bound].map(|count| i32::try_from(count).unwrap_or(i32::MAX));
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let after = after.as_ref();
-            let row = schema.query_one(
-                connection,
-                "SELECT * FROM pgwake.search(ROW($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, \
-                 $20, $21::pg_catalog.jsonb, $22, $23), $12, $13, $14, $15, $16, $17, $18, $19)",
-                &[
-                    (&filter.queue, Type::TEXT),
-                    (&filter.state_names(), Type::TEXT_ARRAY),
-                    (&filter.job, Type::TEXT),
-                    (&filter.tenant, Type::TEXT),
-                    (&filter.key, Type::TEXT),
-                    (&filter.group.map(|group| group.get()), Type::INT8),
-                    (&filter.error_text.as_deref().map(in_any_case), Type::TEXT),
-                    (&filter.error_pattern, Type::TEXT),
-                    (&filter.since, Type::TIMESTAMPTZ),
-                    (&filter.until, Type::TIMESTAMPTZ),
-                    (&filter.newest_first, Type::BOOL),
-                    (&size, Type::INT4),
-                    (&bound, Type::INT4),
-                    (&after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
-                    (&after.map(|cursor| &cursor.queue), Type::BYTEA),
-                    (&after.map(|cursor| cursor.source), Type::INT4),
-                    (&after.map(|cursor| cursor.priority), Type::INT2),
-                    (&after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
-                    (&after.map(|cursor| cursor.id), Type::INT8),
-                    (&filter.payload_part, Type::BYTEA),
-                    (&headers, Type::TEXT),
-                    (&filter.dedup_key, Type::TEXT),
-                    (&filter.is_unheld, Type::BOOL),
-                ],
-            )?;
+            let (after, mut params) = (after.as_ref(), Params::default());
+            let arguments = [
+                filter.to_sql(&mut params),
+                params.add(size, Type::INT4),
+                params.add(bound, Type::INT4),
+                params.add(after.map(|cursor| cursor.as_of), Type::TIMESTAMPTZ),
+                params.add(after.map(|cursor| cursor.last_task), Type::INT8),
+                params.add(after.map(|cursor| cursor.next_xact), Type::INT8),
+                params.add(after.map(|cursor| &cursor.queue), Type::BYTEA),
+                params.add(after.map(|cursor| cursor.source), Type::INT4),
+                params.add(after.map(|cursor| cursor.priority), Type::INT2),
+                params.add(after.map(|cursor| cursor.at), Type::TIMESTAMPTZ),
+                params.add(after.map(|cursor| cursor.id), Type::INT8),
+            ];
+            let sql = format!("SELECT * FROM pgwake.search({})", arguments.join(", "));
+            let row = schema.query_one(connection, &sql, &params.list())?;
             Ok(Found {
                 ids: column(&row, "ids")?,
                 running: column(&row, "running")?,

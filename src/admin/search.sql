@@ -33,79 +33,90 @@ SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks,
        min(finished_at) AS first_at, max(finished_at) AS last_at, max(id) AS example_id
 FROM finished WHERE state = 'dead' GROUP BY 1, 2;
 
+-- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
+CREATE FUNCTION is_held(_id bigint, _scan_at timestamptz, _trail jsonb) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN _scan_at = 'infinity' OR (CASE WHEN _trail ? 'steps' THEN suspended_for(_id) END IN ('promise', 'child')) IS TRUE;
+
+-- Applies a filter to the task at a place in `work` or in `finished`. Searches and repairs both go by this.
+CREATE FUNCTION examine(_filter task_filter, _in_work tid, _in_finished tid)
+RETURNS TABLE (id bigint, state text, written_by xid, bytes_read integer, is_match boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT id, state, xmin, CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END,
+           state = ANY (_filter.states) AND (_filter.queue IS NULL OR queue = _filter.queue)
+           AND (_filter.job IS NULL OR job = _filter.job) AND (_filter.tenant IS NULL OR tenant = _filter.tenant)
+           AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
+           AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
+           AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
+           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern)
+           AND (_filter.headers IS NULL OR options -> 'headers' @> _filter.headers)
+           AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key) AND is_held IS NOT TRUE
+           AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0)
+    FROM (SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, created_at AS happened_at,
+                 state_of(scan_at, due_at, is_timer, lease_until) AS state, _filter.is_unheld AND is_held(id, scan_at, trail) AS is_held,
+                 CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
+          FROM work WHERE ctid = _in_work
+          UNION ALL
+          SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, finished_at,
+                 CASE WHEN delete_at <= statement_clock() THEN 'outdated' ELSE state END, false, last_error
+          FROM finished WHERE ctid = _in_finished OFFSET 0) task
+$$;
+
 -- A queue's unfinished tasks of one kind and priority by due time, between two positions. Tasks that are held come last.
--- With a _key, it gives that key's messages in their order instead.
+-- With a _key, it gives that key's messages in their order instead. Each lane is named, so that the planner merges them.
 CREATE FUNCTION unfinished_rows(
     _queue text, _keyed boolean, _key text, _priority smallint, _after timestamptz, _after_id bigint, _until timestamptz)
 RETURNS TABLE (at timestamptz, at_id bigint, place tid)
 LANGUAGE sql STABLE AS $$
-    (SELECT * FROM (
-        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) AND priority = _priority
-           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
-        UNION ALL
-        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | tenant_bit() AND priority = _priority
-           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
-        UNION ALL
-        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | parked_bit() AND priority = _priority
-           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
-        UNION ALL
-        (SELECT scan_at, id, ctid FROM work WHERE lane = lane_of(_queue, _keyed) | tenant_bit() | parked_bit() AND priority = _priority
-           AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity') ORDER BY scan_at, id)
-        UNION ALL
-        (SELECT due_at, id, ctid FROM work WHERE queue = _queue AND (key IS NOT NULL) = _keyed AND priority = _priority
-           AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity' ORDER BY due_at, id)
+    WITH unmoved AS NOT MATERIALIZED (
+        SELECT scan_at, id, ctid, lane FROM work WHERE queue = _queue AND priority = _priority
+          AND (scan_at, id) > (_after, _after_id) AND scan_at <= _until AND scan_at IN (due_at, 'infinity'))
+    (SELECT scan_at, id, ctid FROM (
+        (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) ORDER BY 1, 2)
+        UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | tenant_bit() ORDER BY 1, 2)
+        UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | parked_bit() ORDER BY 1, 2)
+        UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | tenant_bit() | parked_bit() ORDER BY 1, 2)
+        UNION ALL (SELECT due_at, id, ctid, lane FROM work WHERE queue = _queue AND (key IS NOT NULL) = _keyed AND priority = _priority
+                     AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity' ORDER BY 1, 2)
         ) lanes WHERE _key IS NULL ORDER BY 1, 2)
     UNION ALL
-    (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id)
-     ORDER BY order_at, order_id)
+    (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
 $$;
 
 -- Finished tasks in one state, between two positions. The empty _queue stands for the dead tasks of all queues.
 CREATE FUNCTION finished_rows(
     _queue text, _state text, _newest_first boolean, _low timestamptz, _low_id bigint, _high timestamptz, _high_id bigint)
-RETURNS SETOF finished
+RETURNS TABLE (at timestamptz, at_id bigint, place tid)
 LANGUAGE sql STABLE AS $$
-    (SELECT * FROM finished WHERE _queue <> '' AND NOT _newest_first AND queue = _queue AND state = _state
-       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at, id)
+    WITH span AS NOT MATERIALIZED (
+        SELECT finished_at, id, ctid, queue, state, attempt FROM finished
+        WHERE (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id)
+    ), of_queue AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue <> '' AND queue = _queue AND state = _state),
+    of_all AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue = '' AND state = 'dead' AND attempt >= 0)
+    (SELECT * FROM of_queue WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
     UNION ALL
-    (SELECT * FROM finished WHERE _queue <> '' AND _newest_first AND queue = _queue AND state = _state
-       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at DESC, id DESC)
-    UNION ALL
-    (SELECT * FROM finished WHERE _queue = '' AND NOT _newest_first AND state = 'dead' AND attempt >= 0
-       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at, id)
-    UNION ALL
-    (SELECT * FROM finished WHERE _queue = '' AND _newest_first AND state = 'dead' AND attempt >= 0
-       AND (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id) ORDER BY finished_at DESC, id DESC)
+    (SELECT * FROM of_all WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
 $$;
 
--- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
-CREATE FUNCTION is_held(_id bigint, _scan_at timestamptz, _trail jsonb) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN _scan_at = 'infinity' OR (CASE WHEN _trail ? 'steps' THEN suspended_for(_id) END IN ('promise', 'child')) IS TRUE;
-END $$;
-
--- Opens a cursor on one range of a search, after a position if there is one. Each row says whether it matches.
-CREATE FUNCTION open_range(
-    _filter task_filter, _as_of timestamptz, _queue text, _source integer, _priority smallint, _at timestamptz, _id bigint)
+-- Opens a cursor that examines one range of a search, after a position if there is one.
+CREATE FUNCTION open_range(_filter task_filter, _queue text, _source integer, _priority smallint, _at timestamptz, _id bigint)
 RETURNS refcursor
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := statement_clock();
     _is_reversed boolean := _source >= 2 AND _filter.newest_first;
-    _low timestamptz := '-infinity';
+    _low timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.since
+                                      WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now END, '-infinity');
     _low_id bigint := -9223372036854775807;
-    _high timestamptz := 'infinity';
+    _high timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.until END, 'infinity');
     _high_id bigint := 9223372036854775807;
     _rows refcursor;
 BEGIN
-    IF _source >= 2 THEN
-        _low := coalesce(_filter.since, _low);
-        _high := least(_filter.until, _as_of);
-    ELSIF 'scheduled' <> ALL (_filter.states) THEN
-        _high := _now;
-    ELSIF NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN
-        _low := _now;
+    -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
+    IF _source < 2 AND 'scheduled' <> ALL (_filter.states) AND (_at > _now) IS NOT TRUE THEN
+        SELECT CASE WHEN bool_or(state <> 'scheduled') THEN _high ELSE _now END INTO _high
+        FROM (SELECT place FROM unfinished_rows(_queue, _source = 1, NULL, _priority, _now, _high_id, _high) LIMIT 100) future,
+             examine(_filter, place, NULL);
     END IF;
     IF _is_reversed AND _at <= _high THEN
         _high := _at;
@@ -114,32 +125,13 @@ BEGIN
         _low := _at;
         _low_id := _id;
     END IF;
-
     OPEN _rows NO SCROLL FOR
-    SELECT id, at, at_id,
-           state = ANY (_filter.states) AND happened_at <= _as_of
-           AND (_filter.job IS NULL OR job = _filter.job) AND (_filter.tenant IS NULL OR tenant = _filter.tenant)
-           AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
-           AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
-           AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
-           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern)
-           AND (_filter.headers IS NULL OR options -> 'headers' @> _filter.headers)
-           AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key)
-           AND NOT (_filter.is_unheld AND is_held)
-           AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0) AS is_match,
-           state, CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes_read
-    FROM (SELECT id, at, at_id, state_of(scan_at, due_at, is_timer, lease_until) AS state,
-                 job, tenant, key, group_id, options, payload, CASE WHEN _filter.is_unheld THEN is_held(id, scan_at, trail) END AS is_held,
-                 created_at AS happened_at,
-                 CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
-          FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high) r,
-               LATERAL (SELECT * FROM work WHERE ctid = r.place AND queue = _queue OFFSET 0) w
-          WHERE _source < 2
-          UNION ALL
-          SELECT id, finished_at, id, CASE WHEN delete_at <= _now THEN 'outdated' ELSE state END, job, tenant, key, group_id,
-                 options, payload, false, finished_at, last_error
-          FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id)
-          WHERE _source >= 2) candidates;
+    SELECT at, at_id, e.* FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high), examine(_filter, place, NULL) e
+    WHERE _source < 2
+    UNION ALL
+    SELECT at, at_id, e.* FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id),
+                               examine(_filter, NULL, place) e
+    WHERE _source >= 2;
     RETURN _rows;
 END $$;
 
@@ -147,22 +139,24 @@ END $$;
 CREATE FUNCTION search_ranges(_filter task_filter, _queue text) RETURNS TABLE (source integer, priority smallint)
 LANGUAGE sql STABLE AS $$
     SELECT keyed::integer, p.priority FROM (VALUES (false), (true)) kinds (keyed), used_priorities(_queue, keyed) p
-    WHERE (_filter).states && '{running, ready, scheduled}' AND (_filter).key IS NULL
+    WHERE _filter.states && '{running, ready, scheduled}' AND _filter.key IS NULL
     UNION ALL
-    SELECT 1, 0::smallint WHERE (_filter).states && '{running, ready, scheduled}' AND (_filter).key IS NOT NULL
+    SELECT 1, 0::smallint WHERE _filter.states && '{running, ready, scheduled}' AND _filter.key IS NOT NULL
     UNION ALL
     SELECT f.source, 0::smallint FROM (VALUES (2, 'dead'), (3, 'cancelled'), (4, 'done')) f (source, state)
-    WHERE f.state = ANY ((_filter).states)
+    WHERE f.state = ANY (_filter.states)
       AND (_queue = '' OR (SELECT true FROM finished WHERE queue = _queue AND state = f.state ORDER BY finished_at LIMIT 1))
 $$;
 
 -- Finds up to _limit tasks, and examines at most _bound to do so. It returns the position of the last that it
--- examined, from which the next call goes on; all NULL starts a search. Tasks that were created or finished
--- after as_of are left out, so that a search ends. The queue's name is bytes, because it may not be UTF-8.
+-- examined, from which the next call goes on; all NULL starts a search. The queue's name is bytes, because it may not be UTF-8.
 -- `running` has those of the tasks that are running.
+--
+-- So that a search ends, it leaves out what is enqueued or finishes after its start. A time alone cannot say which those are,
+-- since the clock may have been set back. So the start is also the last task and the next transaction of that moment.
 CREATE FUNCTION search(
-    _filter task_filter, _limit integer, _bound integer, INOUT as_of timestamptz, INOUT after_queue bytea,
-    INOUT after_source integer, INOUT after_priority smallint, INOUT after_at timestamptz, INOUT after_id bigint,
+    _filter task_filter, _limit integer, _bound integer, INOUT as_of timestamptz, INOUT last_task bigint, INOUT next_xact bigint,
+    INOUT after_queue bytea, INOUT after_source integer, INOUT after_priority smallint, INOUT after_at timestamptz, INOUT after_id bigint,
     OUT ids bigint[], OUT running bigint[], OUT examined integer, OUT has_more boolean)
 LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
@@ -174,11 +168,9 @@ DECLARE
     _resumes boolean;
     _bytes_read bigint := 0;
 BEGIN
-    ids := '{}';
-    running := '{}';
-    examined := 0;
-    has_more := false;
-    as_of := coalesce(as_of, statement_clock());
+    SELECT '{}', '{}', 0, false INTO ids, running, examined, has_more;
+    SELECT coalesce(as_of, statement_clock()), coalesce(last_task, (SELECT max(id) FROM work), 0),
+           coalesce(next_xact, pg_snapshot_xmax(pg_current_snapshot())::text::bigint) INTO as_of, last_task, next_xact;
     FOREACH _queue IN ARRAY CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue]
                                  WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END
     LOOP
@@ -187,7 +179,7 @@ BEGIN
             _resumes := _queue = _from_queue AND examined = 0;
             CONTINUE WHEN _resumes AND (_range.source, after_priority) < (after_source, _range.priority);
             _resumes := _resumes AND _range.source = after_source AND _range.priority = after_priority;
-            _rows := open_range(_filter, as_of, _queue, _range.source, _range.priority, CASE WHEN _resumes THEN after_at END, after_id);
+            _rows := open_range(_filter, _queue, _range.source, _range.priority, CASE WHEN _resumes THEN after_at END, after_id);
             LOOP
                 FETCH _rows INTO _row;
                 EXIT WHEN NOT FOUND;
@@ -195,7 +187,8 @@ BEGIN
                 -- Large payloads end a call sooner, or reading them would outlast its timeout.
                 has_more := examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432;
                 EXIT WHEN has_more;
-                IF _row.is_match THEN
+                IF _row.is_match AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
+                                           ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
                     ids := ids || _row.id;
                     IF _row.state = 'running' THEN
                         running := running || _row.id;

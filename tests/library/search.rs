@@ -205,3 +205,24 @@ fn an_error_is_found_in_any_case_although_the_server_has_no_locale() {
     let found = |text| db.broker.search(&Filter::new().error_contains(text), 9, None).unwrap().tasks().len();
     assert_eq!(["échec", "ÉCHEC (A.", "echec", "(a.b.)"].map(found), [1, 1, 0, 0]);
 }
+
+#[test]
+fn a_step_back_of_the_clock_hides_no_task_and_a_search_still_leaves_out_what_comes_later() {
+    let db = Db::new();
+    fill(&db);
+    db.move_clock("-30 minutes");
+    let later = db.broker.queue("a").unwrap();
+    later.enqueue_many((0..50).map(|_| NewTask::new("in front").delay(NEVER / 6))).unwrap();
+    for &state in State::ALL {
+        let mut found = search(&db, &Filter::new().state(state));
+        found.sort();
+        assert_eq!(found, stored(&db, &format!("state = '{state}'")), "{state}");
+    }
+    let (before, last) = (stored(&db, "true"), db.broker.queue("b").unwrap());
+    let mut found = search_with(&db, &Filter::new(), || {
+        assert!(db.broker.cancel(last.enqueue_many(["new"; 2]).unwrap()[0].id()).unwrap());
+    });
+    found.sort();
+    assert_eq!(found, before);
+    assert_eq!(db.broker.bulk(BulkAction::Retry, &Filter::new()).run().unwrap(), 12);
+}

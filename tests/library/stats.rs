@@ -95,7 +95,7 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
         let filter = format!(
             "ROW('{queue}', '{{{state}}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL, false)"
         );
-        format!("search({filter}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL)")
+        format!("search({filter}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)")
     };
     let mut round = || {
         let mut costs = Vec::new();
