@@ -45,15 +45,16 @@ fn opening_a_group_has_one_deadline() {
 }
 
 /// An enqueue is never sent again, so losing it would prove nothing. Here each of the two statements fits into the
-/// timeout, and both together do not.
+/// timeout, and both together exceed it by far more than a busy machine makes the caller late.
 #[test]
 fn enqueueing_a_group_has_one_deadline() {
     let db = Db::new();
     let proxy = Proxy::start(db.server.port());
-    let broker = db.builder_at(&proxy.url()).listen(false).timeout(ms(1000)).grace(ms(100)).connect().unwrap();
+    let builder = db.builder_at(&proxy.url()).listen(false).max_connections(1);
+    let broker = builder.timeout(ms(4000)).grace(ms(100)).connect().unwrap();
     let enqueue = || broker.enqueue_group(NewGroup::new().members([broker.queue("q")?.envelope("x")]));
     eventually("it succeeds undisturbed", || enqueue().is_ok());
-    (0..2).for_each(|_| proxy.trap("", Fault::SlowReply(ms(700))));
+    (0..2).for_each(|_| proxy.trap("", Fault::SlowReply(ms(3700))));
     assert!(matches!(enqueue().unwrap_err().kind(), ErrorKind::Timeout | ErrorKind::OutcomeUnknown));
 }
 

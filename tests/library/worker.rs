@@ -317,7 +317,6 @@ fn pollers_grow_in_a_burst_and_shrink_in_silence_without_a_statement() {
     let db = Db::new();
     let (proxy, broker) = db.behind_proxy();
     proxy.delay(ms(30));
-    db.queue().enqueue_many(vec!["x"; 20_000]).unwrap();
     let most = Arc::new(AtomicUsize::new(0));
     let peak = most.clone();
     let builder = Worker::builder(&broker.queue("q").unwrap()).threads(4).on_event(move |event| {
@@ -326,8 +325,17 @@ fn pollers_grow_in_a_burst_and_shrink_in_silence_without_a_statement() {
         }
     });
     let worker = builder.start(|_| Ok(())).unwrap();
+    // Pollers rightly stay few while handlers wait for a processor, so the burst lasts until the link is the bottleneck.
+    let start = std::time::Instant::now();
+    while most.load(SeqCst) < 2 {
+        assert!(start.elapsed() < LONG * 4, "the pollers never grew");
+        if db.count("work") < 5000 {
+            db.queue().enqueue_many(vec!["x"; 10_000]).unwrap();
+        }
+        std::thread::sleep(ms(100));
+    }
     assert!(worker.wait_until_empty(LONG * 4).unwrap());
-    assert!(most.load(SeqCst) > 1 && worker.snapshot().min_poll_latency().unwrap() >= ms(30));
+    assert!(worker.snapshot().min_poll_latency().unwrap() >= ms(30));
     proxy.await_quiet();
     proxy.record();
     eventually("the pollers are back at the minimum", || worker.snapshot().pollers() == 1);
