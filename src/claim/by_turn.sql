@@ -1,7 +1,7 @@
 -- Choosing candidates in a queue that has tenants: by priority, then by weighted round-robin.
 --
 -- A round takes the first tenants out of the line that turns.sql describes, and picks their first tasks. Once those are
--- leased, finish_turns puts the tenants back. A turn is as many starts as the tenant's weight.
+-- leased, finish_turns puts the tenants back. A turn is as many starts as the tenant's weight, or a multiple.
 
 -- A tenant that a round has taken out of the line.
 CREATE TYPE taken_turn AS (
@@ -24,8 +24,9 @@ CREATE FUNCTION tenant_rows(
 RETURNS TABLE (place tid, id bigint, scan_at timestamptz, key text, token bigint, attempt integer, max_attempts integer)
 LANGUAGE sql STABLE AS $$
     (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
-     WHERE _tenant <> '' AND ~lane = ~_lane AND priority = _priority AND tenant = _tenant AND queue = _queue
-       AND scan_at >= _from AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
+     WHERE _tenant <> '' AND ~lane = ~_lane AND hashtextextended(tenant, priority) = hashtextextended(_tenant, _priority)
+       AND (priority = _priority AND tenant = _tenant) IS TRUE AND tenant IS NOT NULL AND queue = _queue
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
      ORDER BY scan_at, id)
     UNION ALL
     (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
@@ -41,9 +42,9 @@ DECLARE
     _below integer := coalesce(_range.top, 32768);
 BEGIN
     SELECT priority, at, id - 1 INTO _range.top, _range.top_at, _range.top_id FROM turn
-    WHERE lane = _range.lane AND priority < _below AND priority > coalesce(_range.resume, watch_priority())
+    WHERE lane = _range.lane AND priority < _below AND priority > gap_floor(_range, _below)
     ORDER BY priority DESC, at, id LIMIT 1;
-    RETURN CASE WHEN NOT FOUND AND _range.resume < _below THEN resumed_level(_range) ELSE _range END;
+    RETURN CASE WHEN FOUND THEN _range ELSE resumed_at(_range, resume_below(_range, _below)) END;
 END $$;
 
 -- Takes the tenants of the first _count due rows out of the line, each with its other rows that are due or blocked.
@@ -71,12 +72,23 @@ BEGIN
           FROM taken GROUP BY tenant) tenants;
 END $$;
 
+-- How many times its weight each of the next tenants may start in one turn. A turn costs as much as five tasks, so turns
+-- grow, by doubling at most, while that adds less than 100 ms to the time in which the line goes round.
+CREATE FUNCTION turn_length(_range scan_range, _now timestamptz) RETURNS float8
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT greatest(round(least(2 * avg(length), 1 + avg(length) * 0.1 / date_part('epoch', _now - min(at)))), 1)
+            FROM (SELECT length, at FROM turn
+                  WHERE lane = _range.lane AND priority = _range.top AND at >= _range.top_at AND at < _now ORDER BY at LIMIT 100) first);
+END $$;
+
 -- Finds the next candidates, at the highest priority at which a turn is due. Plain tasks are locked as they are found.
 CREATE FUNCTION pick_by_turn(INOUT claim claim_state, _rules queue_rules, OUT round turn_round)
 LANGUAGE plpgsql AS $$
 DECLARE
     _queue text := claim.queue;
     _now timestamptz := claim.now;
+    _lease_until timestamptz := claim.lease_until;
     _keyed boolean := claim.keyed;
     _passed_keys text[] := claim.passed_keys;
     _takes_poison boolean := claim.poison_policy <> 'none';
@@ -86,7 +98,7 @@ DECLARE
     _count integer := CASE WHEN _rules.for_tenants AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
     -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
     _crowd constant integer := 32;
-    _rows integer := greatest(_count, claim.reach, CASE WHEN _is_ahead THEN _crowd END);
+    _rows integer;
     _depth integer := CASE WHEN _keyed THEN greatest(claim.reach, 1) ELSE 1 END;
     _taken record;
     _turns integer;
@@ -97,6 +109,9 @@ BEGIN
             claim.is_at_end := true;
             RETURN;
         ELSIF _scan.top_at <= _now THEN
+            -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
+            _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0 THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
+            _rows := greatest(_rows, claim.reach, CASE WHEN _is_ahead THEN _crowd END);
             _taken := take_turns(_scan, _now, _rows);
             EXIT WHEN _taken.turns IS NOT NULL;
         END IF;
@@ -111,24 +126,28 @@ BEGIN
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
     round.is_crowded := _is_crowded;
     -- If every waiting tenant is here, each gets as many turns as there is room for.
-    _turns := CASE WHEN _taken.rows = _rows THEN 1 ELSE greatest(_count / (SELECT sum(weight) FROM unnest(round.allowances)), 1) END;
+    _turns := CASE WHEN _taken.rows = _rows THEN ceil(_count / _rows::float8)
+                   ELSE greatest(_count / (SELECT sum(weight) FROM unnest(round.allowances)), 1) END;
 
-    SELECT array_agg(id ORDER BY (start - 1) / weight, n, start), count(*) = _count * _depth, array_agg(DISTINCT tenant)
-    INTO claim.candidates, round.is_full, round.found_tenants
-    FROM (SELECT t.tenant, t.n, t.weight, t.served + own.n AS start, own.id
+    SELECT array_agg(id ORDER BY (start - 1) / weight, n, start), count(*) = _count * _depth, array_agg(tenant) FILTER (WHERE nth = 1),
+           array_agg(place), sum(bytes), min(fitness)
+    INTO claim.candidates, round.is_full, round.found_tenants, claim.places, claim.found_bytes, claim.fitness
+    FROM (SELECT t.tenant, t.n, t.weight, t.served + own.nth AS start, own.*
           FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
                        CASE WHEN _is_ahead IS NOT TRUE THEN (may).free
                             WHEN _is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
                 FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
-          LATERAL (SELECT id, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n FROM (
-              SELECT r.id FROM tenant_rows(_queue, _scan.lane, _scan.top, t.tenant, t.covers_from, t.covers_id, _now, _now) r
+          LATERAL (SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (
+              SELECT r.id, locked.* FROM tenant_rows(_queue, _scan.lane, _scan.top, t.tenant, t.covers_from, t.covers_id, _now, _now) r
+              LEFT JOIN LATERAL (
+                  SELECT ctid AS place, octet_length(payload) AS bytes, fitness(token, attempt, max_attempts, start_by, _lease_until)
+                  FROM work WHERE NOT _keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
+                    AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
+                  FOR UPDATE SKIP LOCKED) locked ON true
               WHERE (_takes_poison OR NOT is_poison_candidate(r.token, r.attempt, r.max_attempts))
-                AND CASE WHEN _keyed THEN r.key NOT IN (SELECT unnest(_passed_keys))
-                         ELSE (SELECT true FROM work WHERE ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
-                                 AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
-                               FOR UPDATE SKIP LOCKED) END
+                AND CASE WHEN _keyed THEN r.key NOT IN (SELECT unnest(_passed_keys)) ELSE locked.place IS NOT NULL END
               LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
           LIMIT _count * _depth) found;
 
@@ -174,9 +193,11 @@ BEGIN
                               WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
         FROM waiting ORDER BY n
     ), put_back AS (
-        INSERT INTO turn (lane, priority, tenant, at, id, served, covers_from, covers_id, covers_until, is_timer, is_blocked)
+        INSERT INTO turn (lane, priority, tenant, at, id, served, length, covers_from, covers_id, covers_until, is_timer, is_blocked)
         SELECT _lane, _round.priority, (turn).tenant, coalesce(at, _next_claim),
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
+               -- A turn that is longer than the tenant's limits allow would leave its round part empty.
+               least(starts, (may).spare / 2) / (may).weight,
                -- No turn is asked for when a task of the tenant '' comes back, so its scan always starts from the beginning.
                CASE WHEN (turn).tenant = '' THEN '-infinity' ELSE scan_at END, next_id, (turn).covers_until,
                status IN ('blocked', 'later') AND at IS NOT NULL, status = 'blocked'
@@ -233,7 +254,7 @@ BEGIN
         _range := next_turn_level(_range);
     END LOOP;
 
-    SELECT (SELECT at FROM turn WHERE lane = _range.lane AND priority = watch_priority() AND at >= coalesce(_range.resume_at, '-infinity')
+    SELECT (SELECT at FROM turn WHERE lane = _range.lane AND priority = watch_priority() AND at >= watches_from(_range)
             ORDER BY at LIMIT 1) AS at,
            (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) AS is_blocked
     INTO _next;

@@ -10,11 +10,11 @@ LANGUAGE sql STABLE AS $$
         UNION ALL
         SELECT below.* FROM level, LATERAL (
             (SELECT w.priority::integer, w.scan_at, 0::bigint FROM work w
-             WHERE w.lane = (_range).lane AND w.priority < level.priority AND w.priority > coalesce((_range).resume, -32769)
+             WHERE w.lane = (_range).lane AND w.priority < level.priority AND w.priority > gap_floor(_range, level.priority)
                AND (w.lease_until > _free_by AND w.scan_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.scan_at LIMIT 1)
             UNION ALL
-            SELECT (_range).resume, (_range).resume_at, (_range).resume_id WHERE (_range).resume < level.priority
+            SELECT (_range).resume[i], (_range).resume_at[i], (_range).resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
             LIMIT 1) below
     )
     SELECT * FROM level
@@ -28,20 +28,10 @@ CREATE FUNCTION start_scan(_range scan_range, _now timestamptz) RETURNS scan_ran
 LANGUAGE plpgsql AS $$
 BEGIN
     SELECT priority, scan_at, id - 1 INTO _range.top, _range.top_at, _range.top_id FROM work
-    WHERE lane = _range.lane AND priority > coalesce(_range.resume, -32769) AND is_claimable(NULL, start_by, key, _now)
+    WHERE lane = _range.lane AND priority > gap_floor(_range, 32768) AND is_claimable(NULL, start_by, key, _now)
     ORDER BY priority DESC, scan_at, id LIMIT 1;
-    RETURN CASE WHEN FOUND THEN _range ELSE resumed_level(_range) END;
+    RETURN CASE WHEN FOUND THEN _range ELSE resumed_at(_range, cardinality(_range.resume)) END;
 END $$;
-
-CREATE FUNCTION whole_lane(_lane bigint) RETURNS scan_range
-LANGUAGE sql IMMUTABLE
-RETURN ROW(_lane, NULL, NULL, NULL, NULL, NULL, NULL)::scan_range;
-
--- A range that has nothing above the priority at which it resumes.
-CREATE FUNCTION resumed_level(_range scan_range) RETURNS scan_range
-LANGUAGE sql IMMUTABLE
-RETURN ROW((_range).lane, (_range).resume, (_range).resume_at, (_range).resume_id,
-           (_range).resume, (_range).resume_at, (_range).resume_id)::scan_range;
 
 -- The rows of a range that can be claimed, in order. It is inlined into its caller's query, whose LIMIT ends the scan.
 CREATE FUNCTION claimable_rows(_queue text, _range scan_range, _now timestamptz) RETURNS SETOF work
@@ -77,7 +67,7 @@ BEGIN
         INTO _found
         FROM (SELECT level.* FROM priorities(_scan, _now) p, LATERAL (
                   SELECT ctid AS place, id, priority, scan_at, octet_length(payload) AS bytes,
-                         CASE WHEN token IS NULL THEN can_prefetch(attempt, max_attempts, start_by, _lease_until)::integer ELSE -1 END AS fitness
+                         fitness(token, attempt, max_attempts, start_by, _lease_until)
                   FROM work
                   WHERE lane = _scan.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
                     AND scan_at <= _now AND is_claimable(lease_until, start_by, NULL, _now)
@@ -88,11 +78,9 @@ BEGIN
             -- The latest time may be that of a higher priority than the last row's.
             _found.at := (SELECT scan_at FROM work WHERE ctid = _found.places[cardinality(_found.places)]);
         END IF;
-        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each.
-        IF _found.fitness >= 0 AND has_room_for(_claim, cardinality(_found.ids), _found.bytes, _found.fitness = 1) THEN
-            _claim.places := _found.places;
-            _claim.bytes := _claim.bytes + _found.bytes;
-        END IF;
+        _claim.places := _found.places;
+        _claim.found_bytes := _found.bytes;
+        _claim.fitness := _found.fitness;
     END IF;
     _claim.candidates := _found.ids;
     _claim.is_at_end := coalesce(cardinality(_found.ids), 0) < _count;
@@ -103,32 +91,42 @@ BEGIN
     RETURN _claim;
 END $$;
 
-CREATE TYPE lone_pick AS (is_whole boolean, next_at timestamptz, ids bigint[], places tid[], scan scan_range);
-
 -- The picker for a plain queue that has at most one ready task, as when a notification wakes an idle consumer. Its one
--- query stands for start_scan, pick_in_order and hint_in_order, each of which would delay the pickup. It locks that task,
--- and returns it with the position after it and the time of the next poll. If `is_whole` is not true, it has done nothing.
-CREATE FUNCTION pick_lone(_queue text, _lane bigint, _now timestamptz) RETURNS lone_pick
+-- query stands for start_scan, pick_in_order and hint_in_order, each of which would delay the pickup. In any other queue
+-- it changes nothing.
+CREATE FUNCTION pick_lone(_claim claim_state) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
-    _pick lone_pick;
+    _queue text := _claim.queue;
+    _lane bigint := lane_of(_queue, false);
+    _now timestamptz := _claim.now;
+    _found record;
 BEGIN
-    SELECT head.is_whole AND (head.place IS NULL OR lone.id IS NOT NULL), head.next_at, ARRAY[lone.id], ARRAY[lone.ctid],
-           CASE WHEN lone.id IS NOT NULL THEN ROW(_lane, lone.priority, lone.scan_at, lone.id, NULL, NULL, NULL)::scan_range END
-    INTO _pick
+    SELECT head.is_whole AND (head.place IS NULL OR lone.id IS NOT NULL) AS is_whole, head.next_at, lone.* INTO _found
     FROM (SELECT count(*) FILTER (WHERE free_at <= _now) <= 1 AND bool_or(is_early) IS NOT TRUE
                      -- The rows that were read are all that matter if they reach the future tasks of the lowest priority.
                      AND (count(*) < 64 OR min(priority) FILTER (WHERE scan_at > _now)
                               = (SELECT priority FROM work WHERE lane = _lane ORDER BY priority, scan_at DESC LIMIT 1)) AS is_whole,
-                 min(place) FILTER (WHERE free_at <= _now) AS place,
-                 min(free_at) FILTER (WHERE free_at > _now AND free_at < 'infinity') AS next_at
+                 min(place) FILTER (WHERE free_at <= _now) AS place, min(free_at) FILTER (WHERE free_at > _now) AS next_at
           FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at,
                        scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL AS is_early
                 FROM work WHERE lane = _lane AND queue = _queue AND NOT has_expired(start_by, _now)
                 ORDER BY priority DESC, scan_at LIMIT 64) first_rows) head
-    LEFT JOIN LATERAL (SELECT ctid, id, priority, scan_at FROM work
+    LEFT JOIN LATERAL (SELECT ctid AS place, id, priority, scan_at FROM work
                        WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
-    RETURN _pick;
+    IF _found.is_whole THEN
+        _claim.is_at_end := true;
+        _claim.next_at := least(_found.next_at, CASE WHEN _found.id IS NULL THEN 'infinity' ELSE _claim.lease_until END);
+    END IF;
+    IF _found.id IS NOT NULL THEN
+        _claim.scan := ROW(_lane, _found.priority, _found.scan_at, _found.id, NULL, NULL, NULL);
+        _claim.candidates := ARRAY[_found.id];
+        _claim.places := ARRAY[_found.place];
+        -- A claim's first task always fits.
+        _claim.found_bytes := 0;
+        _claim.fitness := 0;
+    END IF;
+    RETURN _claim;
 END $$;
 
 -- Moves up to 5,000 rows that have been leased for a second to the ends of their leases, as a renewal would. A claim

@@ -5,15 +5,15 @@ CREATE FUNCTION claim_lock(_queue text) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN lock_id('claim', _queue);
 
--- _wanted leases can start at once, and _ahead more may be prefetched. With neither, the poll only reports. If _resume
--- names a priority, its scan goes on after the given position, and lower priorities are left out. If the clock is
--- past _latest, it has stepped forward and ended the caller's own leases, so the poll does nothing and returns NULLs.
+-- _wanted leases can start at once, and _ahead more may be prefetched. With neither, the poll only reports. The arrays
+-- from _resume on are those of a scan_range. If the clock is past _latest, it has stepped forward and ended the caller's
+-- own leases, so the poll does nothing and returns NULLs.
 --
 -- The arrays from `ids` to `places` have an element for each task. A place is NULL if an ack must do more than delete.
 CREATE FUNCTION poll(
     _queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _poison_policy text,
     _token bigint, _lease float8, _worker text, _batch_count integer, _batch_bytes bigint, _with_stats boolean,
-    _resume integer, _resume_at timestamptz, _resume_id bigint, _latest timestamptz DEFAULT NULL,
+    _resume integer[], _resume_at timestamptz[], _resume_id bigint[], _latest timestamptz DEFAULT NULL,
     _is_own boolean DEFAULT true, -- false in a caller's transaction, whose settings and durability must stay as they are
     OUT ids bigint[], OUT due_ats timestamptz[], OUT payloads bytea[], OUT max_attempts integer[], OUT jobs text[],
     OUT tenants text[], OUT keys text[], OUT places tid[],
@@ -21,6 +21,7 @@ CREATE FUNCTION poll(
     OUT start_order bigint[],    -- `ids` in the order in which they should start, if that is another
     OUT deaths text[], OUT poison_id bigint, OUT claimed_at timestamptz,
     OUT last_priority integer, OUT last_at timestamptz, OUT last_id bigint, -- where the next scan may resume
+    OUT first_priority integer,  -- where this one began
     OUT ready integer, OUT next_in float8, OUT contended boolean, OUT limited boolean, OUT slack float8, -- see poll_hint
     OUT run_time float8,         -- seconds from claimed_at to the moment from which next_in counts
     OUT seek_time float8,        -- seconds that it took to find the first row
@@ -38,7 +39,6 @@ DECLARE
     _is_serial boolean;
     _by_turn boolean;
     _range scan_range;
-    _lone lone_pick;
     _step record;
     _round turn_round;
     _leases bigint[];
@@ -91,23 +91,20 @@ BEGIN
         END IF;
         _time := clock_timestamp();
         IF _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
-            _lone := pick_lone(_queue, _lane, claimed_at);
+            _claim := pick_lone(_claim);
         END IF;
-        IF _lone.is_whole THEN
-            _range := _lone.scan;
-        ELSE
+        IF NOT _claim.is_at_end THEN
             _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, claimed_at) END;
+            _claim.scan := _range;
+            _claim.is_at_end := _range.top IS NULL;
         END IF;
         seek_time := date_part('epoch', clock_timestamp() - _time);
     END IF;
-    _claim.scan := _range;
-    _claim.is_at_end := _range.top IS NULL;
 
     -- Step 4: rounds of picking candidates, admitting them and leasing them. Most claims need one.
-    WHILE _claim.room > 0 AND NOT _claim.is_at_end LOOP
-        IF _lone.is_whole THEN
-            _claim.candidates := _lone.ids;
-            _claim.places := _lone.places;
+    WHILE _claim.room > 0 LOOP
+        IF _claim.is_at_end THEN
+            EXIT WHEN _claim.candidates IS NULL;
         ELSIF _by_turn THEN
             _step := pick_by_turn(_claim, _rules);
             _claim := _step.claim;
@@ -116,7 +113,9 @@ BEGIN
         ELSE
             _claim := pick_in_order(_claim);
         END IF;
-        IF _claim.places IS NOT NULL THEN
+        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each.
+        IF _claim.fitness >= 0 AND has_room_for(_claim, cardinality(_claim.places), _claim.found_bytes, _claim.fitness = 1) THEN
+            _claim.bytes := _claim.bytes + _claim.found_bytes;
             _claim.ids := _claim.candidates;
             _claim.leases := _claim.candidates;
         ELSIF _claim.candidates IS NOT NULL THEN
@@ -142,7 +141,7 @@ BEGIN
         IF _by_turn THEN
             _claim := finish_turns(_claim, _rules, _round, ids, tenants);
         END IF;
-        EXIT WHEN _lone.is_whole;
+        EXIT WHEN _claim.is_at_end;
         _claim := next_round(_claim, _count);
     END LOOP;
 
@@ -161,6 +160,7 @@ BEGIN
         END IF;
         start_order := nullif(start_order, ids);
         poison_id := _claim.poison_id;
+        first_priority := _range.top;
         -- A scan that passed a candidate for which it had no room must not be resumed after that.
         IF _by_turn OR NOT _claim.is_cut_short THEN
             last_at := (_claim.scan).top_at;
@@ -173,10 +173,8 @@ BEGIN
 
     -- Step 6: when to poll again.
     _hint.contended := _hint.contended OR _claim.contended;
-    IF _lone.is_whole THEN
-        _hint.next_at := least(_lone.next_at, CASE WHEN ids IS NOT NULL THEN _claim.lease_until END);
-    ELSIF _queue_has.pause THEN
-        NULL;
+    IF _queue_has.pause OR _claim.next_at IS NOT NULL THEN
+        _hint.next_at := nullif(_claim.next_at, 'infinity');
     ELSIF _allowance.free = 0 THEN
         _hint := hint_at_limit(_allowance, claimed_at);
     ELSIF _claim.has_tidied OR (_claim.is_cut_short AND NOT _by_turn) THEN
@@ -217,7 +215,8 @@ CREATE FUNCTION new_claim(
 RETURNS claim_state
 LANGUAGE sql STABLE
 RETURN ROW(_queue, _keyed, _now, _token, _now + seconds(_lease), _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes,
-           _wanted, _wanted + _ahead, 0, 0, 0, NULL, false, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, false)::claim_state;
+           _wanted, _wanted + _ahead, 0, 0, 0, NULL, false, false, NULL,
+           NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, false, NULL)::claim_state;
 
 -- Counts a round's leases against the claim's room, and clears the round.
 CREATE FUNCTION next_round(_claim claim_state, _leases integer) RETURNS claim_state
@@ -227,14 +226,13 @@ BEGIN
     -- The bound on the effort keeps one statement short. The caller is told that more is ready, and claims again.
     _claim.is_cut_short := _claim.is_cut_short OR _claim.effort >= 10000;
     _claim.room := CASE WHEN _claim.is_cut_short THEN 0 ELSE greatest(_claim.room - _leases, 0) END;
-    IF _claim.room > 0 AND NOT _claim.is_at_end THEN
+    IF _claim.room > 0 THEN
         -- Reading further ahead locks work that rivals could take, so the reach grows only with what had to be passed.
         _claim.reach := CASE WHEN _leases = 0 THEN least((_claim.effort + coalesce(cardinality(_claim.passed_keys), 0)) / 8, 512) ELSE 0 END;
         _claim.effort := _claim.effort + 1;
         _claim.candidates := NULL;
         _claim.leases := NULL;
         _claim.ids := NULL;
-        _claim.places := NULL;
     END IF;
     RETURN _claim;
 END $$;

@@ -4,7 +4,7 @@
 //! index until they are vacuumed. But it misses what committed late or came back, so only a poll from
 //! the start may report a queue empty.
 
-use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::wake::PollHint;
@@ -25,6 +25,9 @@ const MAX_REST: Duration = Duration::from_secs(30);
 /// takes even longer to commit sends a `CommittedLate` notice, which rewinds the scan.
 const OVERLAP: Duration = Duration::from_secs(1);
 
+/// How many priorities have a position. A scan reads the others from their starts.
+const MAX_POSITIONS: usize = 16;
+
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,11 +37,19 @@ pub(super) struct Position {
     pub id: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(super) struct Plan {
-    pub resume: Option<Position>,
+    /// Where the poll resumes in each priority, from the lowest up. With none it scans from the start.
+    pub resume: Vec<Position>,
     pub stats: bool,
     rewinds: u64,
+}
+
+impl Plan {
+    /// One field of each position, or `None` for a scan from the start.
+    pub fn each<T>(&self, field: impl Fn(&Position) -> T) -> Option<Vec<T>> {
+        (!self.resume.is_empty()).then(|| self.resume.iter().map(field).collect())
+    }
 }
 
 /// What a poll reported.
@@ -46,12 +57,16 @@ pub(super) struct Plan {
 pub(super) struct ScanResult {
     /// The position of the last claim, if there was one.
     pub position: Option<Position>,
+    /// The priority in which the scan began, at the time of the claim.
+    pub start: Option<Position>,
     pub hint: PollHint,
     pub seek: Duration,
 }
 
 pub(super) struct ScanCursor {
-    position: Option<Position>,
+    positions: BTreeMap<i32, Position>,
+    /// The priority that is being drained.
+    priority: Option<i32>,
     draining: bool,
     /// How often the position has been moved back. A poll that began before that must not move it on.
     rewinds: u64,
@@ -67,7 +82,8 @@ pub(super) struct ScanCursor {
 impl ScanCursor {
     pub fn new(now: Instant) -> Self {
         Self {
-            position: None,
+            positions: BTreeMap::new(),
+            priority: None,
             draining: false,
             rewinds: 0,
             rescan_owed: false,
@@ -81,47 +97,52 @@ impl ScanCursor {
     /// Makes polls resume before `due_at`, until one of them claims something.
     pub fn rewind(&mut self, due_at: SystemTime) {
         self.rewinds += 1;
-        if let Some(position) = self.position.as_mut().filter(|position| position.due_at >= due_at) {
+        for position in self.positions.values_mut().filter(|position| position.due_at >= due_at) {
             (position.due_at, position.id) = (due_at, 0);
         }
     }
 
     pub fn plan(&mut self, now: Instant) -> Plan {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
-        let owed = std::mem::take(&mut self.rescan_owed);
-        let resume = self.position.filter(|_| resumes && !owed).map(|last| match last.due_at.checked_sub(OVERLAP) {
-            Some(due_at) if !self.draining => Position { due_at, ..last },
+        let resumes = !std::mem::take(&mut self.rescan_owed) && resumes;
+        // Other priorities are read from their starts for as long as that is cheap, so that their order stays strict.
+        let is_used = |last: &&Position| resumes && (now < self.rest_until || Some(last.priority) == self.priority);
+        let with_overlap = |&last: &Position| match last.due_at.checked_sub(OVERLAP) {
+            Some(due_at) if !self.draining || Some(last.priority) != self.priority => Position { due_at, ..last },
             _ => last,
-        });
-        if resume.is_none() {
+        };
+        let resume = Vec::from_iter(self.positions.values().filter(is_used).map(with_overlap));
+        if resume.is_empty() {
             // Polls that start before this one ends should not all rescan.
             self.rescan_at = now + RESCAN;
         }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
-        let stats = resume.is_none() && now >= self.stats_at;
+        let stats = resume.is_empty() && now >= self.stats_at;
         Plan { resume, stats, rewinds: self.rewinds }
     }
 
     /// Takes note of a poll for a caller who waits until `deadline`, and returns its hint with the
     /// polls that are still owed.
-    pub fn record(&mut self, now: Instant, deadline: Instant, plan: Plan, seen: ScanResult) -> PollHint {
+    pub fn record(&mut self, now: Instant, deadline: Instant, plan: &Plan, seen: ScanResult) -> PollHint {
         let mut hint = seen.hint;
-        let change = seen.position.zip(self.position).map(|(new, old)| new.priority.cmp(&old.priority));
-        // A resumed scan leaves out the priorities below its own, so a higher one must not take over the position.
-        if plan.rewinds == self.rewinds && !(plan.resume.is_some() && change == Some(Ordering::Greater)) {
-            self.position = seen.position.or(self.position);
+        let is_rescan = plan.resume.is_empty();
+        let is_new_and_lower =
+            |last: Position| Some(last.priority) < self.priority && !self.positions.contains_key(&last.priority);
+        let is_descending = seen.position.is_some_and(is_new_and_lower);
+        if let Some(last) = seen.position.filter(|_| plan.rewinds == self.rewinds) {
+            self.advance(last, seen.start, is_rescan);
         }
         self.draining = seen.position.is_some() && hint.is_ready();
         if plan.stats && seen.position.is_some() {
             self.stats_at = now + STATS_EVERY;
         }
 
-        if plan.resume.is_none() {
+        if is_rescan {
             self.last_seeks = [self.last_seeks[1], self.last_seeks[2], seen.seek];
             let seek = self.last_seeks.into_iter().fold(seen.seek, Duration::min);
             self.rest_until = if seek > SLOW_SEEK { now + MAX_REST.min(seek * REST) } else { now };
             self.rescan_at = self.rest_until.max(now + RESCAN);
-            if change == Some(Ordering::Less) {
+            if is_descending {
                 // A resumed scan ends with its priority, so it would hold up a drain that passes through many.
                 (self.rest_until, self.rescan_at) = (now, now);
             }
@@ -132,6 +153,26 @@ impl ScanCursor {
             hint = if hint.is_ready() { hint } else { PollHint::Rescan };
         }
         hint
+    }
+
+    /// Moves the positions on after a claim that went from `start` down to `last`.
+    fn advance(&mut self, last: Position, start: Option<Position>, is_rescan: bool) {
+        if let Some(start) = start.filter(|start| start.priority > last.priority) {
+            // The claim has emptied the priorities that it passed.
+            self.positions.insert(start.priority, start);
+            for (&priority, position) in self.positions.range_mut(last.priority + 1..) {
+                *position = Position { priority, ..start };
+            }
+        }
+        self.positions.insert(last.priority, last);
+        // A resumed scan leaves out the priorities below its own, so a higher one must not take over.
+        if is_rescan || Some(last.priority) < self.priority {
+            self.priority = Some(last.priority);
+        }
+        while self.positions.len() > MAX_POSITIONS {
+            let highest = self.positions.keys().rev().copied().find(|&priority| Some(priority) != self.priority);
+            self.positions.retain(|&priority, _| Some(priority) != highest);
+        }
     }
 }
 
@@ -145,6 +186,13 @@ mod tests {
         Duration::from_millis(n)
     }
 
+    impl Plan {
+        fn only(&self) -> Option<Position> {
+            assert!(self.resume.len() <= 1);
+            self.resume.first().copied()
+        }
+    }
+
     fn claimed(more: usize) -> ScanResult {
         ScanResult { position: POSITION, hint: PollHint::new(more, false, None), ..ScanResult::default() }
     }
@@ -152,14 +200,15 @@ mod tests {
     /// Makes a poll at `now`, for a caller with a minute to spare.
     fn poll(scan: &mut ScanCursor, now: Instant, seen: ScanResult) -> (Plan, PollHint) {
         let plan = scan.plan(now);
-        (plan, scan.record(now, now + ms(60_000), plan, seen))
+        let hint = scan.record(now, now + ms(60_000), &plan, seen);
+        (plan, hint)
     }
 
     #[test]
     fn a_drain_resumes_and_rescans_at_intervals() {
         let start = Instant::now();
         let mut scan = ScanCursor::new(start);
-        let resumed = [0, 1, 99, 100, 101].map(|at| poll(&mut scan, start + ms(at), claimed(5)).0.resume.is_some());
+        let resumed = [0, 1, 99, 100, 101].map(|at| poll(&mut scan, start + ms(at), claimed(5)).0.only().is_some());
         assert_eq!(resumed, [false, true, true, false, true]);
     }
 
@@ -169,7 +218,7 @@ mod tests {
         let mut scan = ScanCursor::new(now);
         let resumed = [(9, 0), (8, 100), (7, 101), (7, 102), (7, 103)].map(|(priority, at)| {
             let position = POSITION.map(|position| Position { priority, ..position });
-            poll(&mut scan, now + ms(at), ScanResult { position, ..claimed(5) }).0.resume.is_some()
+            poll(&mut scan, now + ms(at), ScanResult { position, ..claimed(5) }).0.only().is_some()
         });
         assert_eq!(resumed, [false, false, false, false, true]);
     }
@@ -179,7 +228,7 @@ mod tests {
         let start = Instant::now();
         let mut scan = ScanCursor::new(start);
         poll(&mut scan, start, claimed(5));
-        assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).resume), [None, POSITION]);
+        assert_eq!([100, 101].map(|at| scan.plan(start + ms(at)).only()), [None, POSITION]);
     }
 
     #[test]
@@ -189,10 +238,10 @@ mod tests {
         poll(&mut scan, now, claimed(5));
         let in_flight = scan.plan(now);
         [9000, 5000].into_iter().for_each(|ago| scan.rewind(SystemTime::UNIX_EPOCH - ms(ago)));
-        scan.record(now, now, in_flight, claimed(5));
+        scan.record(now, now, &in_flight, claimed(5));
         let _failed = scan.plan(now);
         let rewound = Position { priority: 0, due_at: SystemTime::UNIX_EPOCH - ms(9000), id: 0 };
-        assert_eq!([0; 2].map(|_| poll(&mut scan, now, claimed(5)).0.resume), [Some(rewound), POSITION]);
+        assert_eq!([0; 2].map(|_| poll(&mut scan, now, claimed(5)).0.only()), [Some(rewound), POSITION]);
     }
 
     #[test]
@@ -202,7 +251,7 @@ mod tests {
         poll(&mut scan, now, claimed(5));
         let position = POSITION.map(|position| Position { priority: 5, ..position });
         poll(&mut scan, now, ScanResult { position, ..claimed(5) });
-        assert_eq!(scan.plan(now).resume, POSITION);
+        assert_eq!(scan.plan(now).only(), POSITION);
     }
 
     #[test]
@@ -212,7 +261,7 @@ mod tests {
         poll(&mut scan, now, claimed(5));
         assert_eq!(poll(&mut scan, now, ScanResult::default()).1, PollHint::Rescan);
         let (plan, hint) = poll(&mut scan, now, ScanResult::default());
-        assert_eq!((plan.resume, hint), (None, PollHint::Idle));
+        assert_eq!((plan.only(), hint), (None, PollHint::Idle));
     }
 
     #[test]
@@ -222,20 +271,40 @@ mod tests {
         poll(&mut scan, now, ScanResult { seek: ms(900), ..claimed(0) });
         poll(&mut scan, now, ScanResult { seek: ms(900), ..claimed(0) });
         let (plan, _) = poll(&mut scan, now, ScanResult { seek: ms(20), ..claimed(0) });
-        assert_eq!(plan.resume, None, "two slow seeks may be a hiccup");
+        assert_eq!(plan.only(), None, "two slow seeks may be a hiccup");
         let overlapping = POSITION.map(|last| Position { due_at: last.due_at - OVERLAP, ..last });
         let (plan, hint) = poll(&mut scan, now + ms(400), ScanResult::default());
-        assert_eq!((plan.resume, hint), (overlapping, PollHint::RescanIn(ms(600))));
-        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).resume), [overlapping, None]);
+        assert_eq!((plan.only(), hint), (overlapping, PollHint::RescanIn(ms(600))));
+        assert_eq!([999, 1000].map(|at| scan.plan(now + ms(at)).only()), [overlapping, None]);
 
         let mut hurried = |seen| {
             let plan = scan.plan(now + ms(400));
-            (plan.resume, scan.record(now + ms(400), now + ms(1000), plan, seen))
+            (plan.only(), scan.record(now + ms(400), now + ms(1000), &plan, seen))
         };
         assert_eq!(
             [claimed(0), ScanResult::default(), ScanResult::default()].map(&mut hurried),
             [(overlapping, PollHint::Rescan), (overlapping, PollHint::Rescan), (None, PollHint::Idle)]
         );
+    }
+
+    #[test]
+    fn while_rescans_are_slow_each_priority_resumes_at_its_own_position() {
+        let now = Instant::now();
+        let mut scan = ScanCursor::new(now);
+        let at =
+            |priority, second: u64| Position { priority, due_at: SystemTime::UNIX_EPOCH + ms(1000 * second), id: 0 };
+        let slow = |last, start| ScanResult { position: Some(last), start: Some(start), seek: ms(20), ..claimed(0) };
+        for last in [at(0, 10), at(5, 20), at(0, 30)] {
+            poll(&mut scan, now, slow(last, last));
+        }
+        assert_eq!(scan.plan(now).resume, [at(0, 29), at(5, 19)]);
+        poll(&mut scan, now, slow(at(0, 35), at(9, 40)));
+        assert_eq!(scan.plan(now).resume, [at(0, 34), at(5, 39), at(9, 39)]);
+        scan.rewind(at(0, 37).due_at);
+        assert_eq!(scan.plan(now).resume, [at(0, 34), at(5, 36), at(9, 36)]);
+
+        (10..100).for_each(|priority| _ = poll(&mut scan, now, slow(at(priority, 50), at(priority, 50))));
+        assert_eq!(scan.plan(now).resume.len(), MAX_POSITIONS);
     }
 
     #[test]

@@ -1,9 +1,30 @@
 -- What the steps of a claim pass to each other, and the rules of what a claim may take.
 
 -- The part of an index that a claim still has to scan. It goes on after a position in the priority `top`, and then down
--- through the lower ones. A resumed scan ends with the priority `resume`, of which it reads only what follows the last claim.
+-- through the lower ones. A resumed scan has a position for each of the priorities `resume`, which ascend. It reads only
+-- what follows those positions, so as not to step over dead rows, and it ends with the lowest of them.
 CREATE TYPE scan_range AS (
-    lane bigint, top integer, top_at timestamptz, top_id bigint, resume integer, resume_at timestamptz, resume_id bigint);
+    lane bigint, top integer, top_at timestamptz, top_id bigint, resume integer[], resume_at timestamptz[], resume_id bigint[]);
+
+CREATE FUNCTION whole_lane(_lane bigint) RETURNS scan_range
+LANGUAGE sql IMMUTABLE
+RETURN ROW(_lane, NULL, NULL, NULL, NULL, NULL, NULL)::scan_range;
+
+-- The index in `resume` of the next priority under _priority.
+CREATE FUNCTION resume_below(_range scan_range, _priority integer) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN width_bucket(_priority - 1, (_range).resume);
+
+-- The priorities between this and _priority have no position, so a scan reads them from their starts.
+CREATE FUNCTION gap_floor(_range scan_range, _priority integer) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN coalesce((_range).resume[resume_below(_range, _priority)], (_range).resume[1], -32769);
+
+-- The range from the position _index on. Its `top` is NULL if there is no such position.
+CREATE FUNCTION resumed_at(_range scan_range, _index integer) RETURNS scan_range
+LANGUAGE sql IMMUTABLE
+RETURN ROW((_range).lane, (_range).resume[_index], (_range).resume_at[_index], (_range).resume_id[_index],
+           (_range).resume, (_range).resume_at, (_range).resume_id)::scan_range;
 
 -- A key that a round has locked, with the candidate through which it was found.
 CREATE TYPE found_key AS (key text COLLATE "C", id bigint, tenant text COLLATE "C");
@@ -35,16 +56,19 @@ CREATE TYPE claim_state AS (
     passed_keys   text[],     -- keys that the scan leaves out
     -- The present round.
     candidates    bigint[],   -- the tasks that the scan found, in order; plain ones are locked
+    fitness       integer,    -- the lowest among plain candidates: see the function of that name
+    found_bytes   bigint,     -- of their payloads
     keys          text[],     -- the keys that the round has locked
     found_keys    found_key[], -- those of them that may have a batch, in order
     leases        bigint[],   -- each task, or batch's first message, that is admitted
     ids           bigint[],   -- all of the admitted tasks, in the order in which they should start
-    places        tid[],      -- their rows
+    places        tid[],      -- their rows, or before that those of plain candidates
     -- What the reply must say.
     poison_id     bigint,     -- the one poison candidate among the leases
     deaths        text[],     -- the tasks that died of a lapsed lease: see deaths_among
     has_tidied    boolean,    -- it may have made a task ready where its scan will not find it
-    contended     boolean     -- it passed over work that another transaction has locked
+    contended     boolean,    -- it passed over work that another transaction has locked
+    next_at       timestamptz -- when to poll again, or infinity, if the pick has seen all that a hint would read
 );
 
 -- When to poll again.
@@ -73,6 +97,12 @@ RETURN (_lease_until IS NULL OR _lease_until <= _now) AND (_start_by IS NULL OR 
 CREATE FUNCTION can_prefetch(_attempt integer, _max_attempts integer, _start_by timestamptz, _lease_until timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN _attempt + 1 < _max_attempts AND (_start_by IS NULL OR _start_by > _lease_until);
+
+-- 1 if a task can be prefetched, 0 if it can only start at once, and -1 if a lapsed lease must be settled first.
+CREATE FUNCTION fitness(_token bigint, _attempt integer, _max_attempts integer, _start_by timestamptz, _lease_until timestamptz)
+RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _token IS NULL THEN can_prefetch(_attempt, _max_attempts, _start_by, _lease_until)::integer ELSE -1 END;
 
 -- Whether a claim has room for _leases more that have _bytes in all. One claim carries 4 MiB, unless its first task is larger.
 CREATE FUNCTION has_room_for(_claim claim_state, _leases integer, _bytes bigint, _can_prefetch boolean) RETURNS boolean

@@ -196,9 +196,9 @@ impl ClaimStatement {
                 (&int(self.options.batch_count), Type::INT4),
                 (&i64::from(int(self.options.batch_bytes)), Type::INT8),
                 (&(plan.stats && !demand.skips_stats), Type::BOOL),
-                (&plan.resume.map(|position| position.priority), Type::INT4),
-                (&plan.resume.map(|position| position.due_at), Type::TIMESTAMPTZ),
-                (&plan.resume.map(|position| position.id), Type::INT8),
+                (&plan.each(|position| position.priority), Type::INT4_ARRAY),
+                (&plan.each(|position| position.due_at), Type::TIMESTAMPTZ_ARRAY),
+                (&plan.each(|position| position.id), Type::INT8_ARRAY),
                 (&latest, Type::TIMESTAMPTZ),
             ],
         )?;
@@ -225,8 +225,9 @@ impl ClaimStatement {
             (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + extra_wait)),
             (hint, _) => hint,
         };
-        let seen = ScanResult { position, hint, seek: from_seconds(column(&row, "seek_time")?) };
-        let hint = self.scan.lock().record(Instant::now(), deadline, plan, seen);
+        let seen =
+            ScanResult { position, start: start_from(&row)?, hint, seek: from_seconds(column(&row, "seek_time")?) };
+        let hint = self.scan.lock().record(Instant::now(), deadline, &plan, seen);
         Ok(ClaimResult {
             claims: claims_from(&row, token, sent)?,
             deaths: log_deaths(&row)?,
@@ -284,6 +285,12 @@ fn permit_from(row: &Row, sent: Instant) -> Result<Option<NextPermit>> {
 fn position_from(row: &Row) -> Result<Option<Position>> {
     let Some(id) = column(row, "last_id")? else { return Ok(None) };
     Ok(Some(Position { priority: column(row, "last_priority")?, due_at: column(row, "last_at")?, id }))
+}
+
+/// The priority in which the scan of a claim began, at the claim's time.
+fn start_from(row: &Row) -> Result<Option<Position>> {
+    let Some(priority) = column(row, "first_priority")? else { return Ok(None) };
+    Ok(Some(Position { priority, due_at: column(row, "claimed_at")?, id: 0 }))
 }
 
 /// Reads the figures that a claim's reply, a queue's statistics and its overview have in common.

@@ -30,6 +30,13 @@ BEGIN
     INSERT INTO turn (lane, priority, at, is_timer, leases) VALUES (_lane, watch_priority(), _until, true, _ids);
 END $$;
 
+-- A resumed scan leaves the watches before its latest position to the next scan from the start.
+CREATE FUNCTION watches_from(_range scan_range) RETURNS timestamptz
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(max(at), '-infinity') FROM unnest(_range.resume_at) at);
+END $$;
+
 -- Checks up to 50 watches that are due. A lease that has lapsed gets its tenant a turn. Every lease is watched until it is
 -- settled, because a late renewal makes that turn find nothing, and the task would be lost to claims if its holder then died.
 CREATE FUNCTION check_lease_watches(_range scan_range, _now timestamptz) RETURNS void
@@ -40,7 +47,7 @@ BEGIN
     WITH due AS (
         DELETE FROM turn WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM turn WHERE lane = _range.lane AND priority = watch_priority()
-              AND at BETWEEN coalesce(_range.resume_at, '-infinity') AND _now ORDER BY at LIMIT 50))
+              AND at BETWEEN watches_from(_range) AND _now ORDER BY at LIMIT 50))
         RETURNING leases
     )
     SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;

@@ -49,8 +49,9 @@ CREATE TABLE work (
 -- whole index while it believes the table to be tiny. A lookup that tests a column of a partial index wraps the
 -- test in IS TRUE or IS FALSE for the same reason.
 CREATE INDEX work_due ON work (lane, priority DESC, scan_at, id) WHERE lane IS NOT NULL;
--- The lane is inverted so that the planner cannot answer a query for one tenant from `work_due`.
-CREATE INDEX work_tenant ON work ((~lane), priority, tenant, scan_at, id) WHERE tenant IS NOT NULL;
+-- The lane is inverted so that the planner cannot answer a query for one tenant from `work_due`. Each lookup tests
+-- all of a page's entries, which takes three times as long if they hold a name in place of its hash.
+CREATE INDEX work_tenant ON work ((~lane), hashtextextended(tenant, priority), scan_at, id) WHERE tenant IS NOT NULL;
 CREATE INDEX work_key ON work (queue, key, order_at, order_id) WHERE key IS NOT NULL;
 -- Listings go by the due time, and find here the tasks that `work_due` has somewhere else.
 CREATE INDEX work_moved ON work (queue, priority DESC, due_at, id) WHERE scan_at <> due_at AND scan_at < 'infinity';
@@ -135,6 +136,7 @@ CREATE TABLE turn (
     covers_until timestamptz,
     priority     integer NOT NULL,
     served       integer NOT NULL DEFAULT 0,     -- the starts that the tenant has had of this turn
+    length       integer NOT NULL DEFAULT 0,     -- its last turn's, in weights: see turn_length
     is_timer     boolean NOT NULL DEFAULT false, -- as in `work`
     is_blocked   boolean NOT NULL DEFAULT false, -- a limit has put it off
     tenant       text COLLATE "C",
@@ -144,7 +146,7 @@ CREATE TABLE turn (
 
 CREATE UNIQUE INDEX turn_due ON turn (lane, priority DESC, at, id);
 CREATE INDEX turn_tenant ON turn ((~lane), tenant, is_blocked, priority, at) WHERE tenant IS NOT NULL;
-ALTER TABLE turn REPLICA IDENTITY USING INDEX turn_due;
+ALTER TABLE turn REPLICA IDENTITY USING INDEX turn_due, ALTER leases SET STORAGE EXTERNAL;
 
 -- A row is inserted and deleted at once, only to fire a trigger: see wake/notify.sql.
 CREATE UNLOGGED TABLE commit_notification (topic text NOT NULL);

@@ -185,3 +185,37 @@ fn a_claim_reads_about_as_much_among_many_tenants_as_among_few_whether_or_not_th
         assert!(many <= 2 * few, "{many} pages against {few}");
     }
 }
+
+#[test]
+fn a_resumed_claim_steps_over_no_dead_rows_of_any_priority() {
+    let server = undisturbed();
+    let db = Db::on(&server);
+    let (mut client, mut old_snapshot) = (db.client(), db.client());
+    old_snapshot.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
+    for (queue, tenant) in [("plain", "NULL"), ("tenants", "n::text")] {
+        let enqueue = |count, priority| {
+            db.execute(&format!(
+                "SELECT pgwake.enqueue_many('{queue}', array_agg(''::bytea),
+                            array_agg(jsonb_build_object('priority', {priority}, 'tenant', {tenant})))
+                 FROM generate_series(1, {count}) n"
+            ));
+        };
+        let poll = |count, resume: &str| {
+            format!("poll('{queue}', false, {count}, 0, 0, 'any', 7, 3600, 'w', 1, 1, false, {resume})")
+        };
+        enqueue(9000, "n % 3 * 10");
+        db.execute(&format!("SELECT pgwake.{}; DELETE FROM pgwake.work", poll(9000, "NULL, NULL, NULL")));
+        let now: String = db.value("SELECT pgwake.clock()::text");
+        let resumed = poll(9, &format!("'{{0, 10, 20}}', array_fill(timestamptz '{now}', '{{3}}'), '{{0, 0, 0}}'"));
+        enqueue(5, "n * 5 - 5");
+        let priorities = format!(
+            "SELECT array_agg(priority::integer ORDER BY n) FROM pgwake.{resumed},
+                    unnest(coalesce(start_order, ids)) WITH ORDINALITY c (id, n) JOIN pgwake.work USING (id)"
+        );
+        assert_eq!(db.value::<Vec<i32>>(&priorities), [20, 15, 10, 5, 0]);
+        // The first call also reads the catalogs.
+        let mut cost = |poll: &str| [0; 2].map(|_| pages(&db, &mut client, poll))[1];
+        let (resumed, from_start) = (cost(&resumed), cost(&poll(9, "NULL, NULL, NULL")));
+        assert!(resumed * 3 < from_start, "{resumed} pages against {from_start}");
+    }
+}

@@ -1,5 +1,7 @@
 //! Tenants take turns, with no set-up.
 
+use std::collections::BTreeSet;
+
 use pgwake::{Limits, TenantLimits, Worker};
 
 use super::{claim_many, fill, rows_read_by_a_claim, take_all, task_of, tenants};
@@ -208,4 +210,23 @@ fn a_small_prefetch_is_served_while_many_tenants_with_a_limit_wait() {
     db.queue().set_limits(Limits::new().tenant_concurrency(1)).unwrap();
     db.queue().enqueue_many((10..60).map(|tenant| task_of(&tenant.to_string()))).unwrap();
     assert_eq!(claim_many(&db, 1, 3), "10111213");
+}
+
+#[test]
+fn turns_grow_only_while_the_line_goes_round_quickly() {
+    let db = Db::new();
+    let set_clock = |ms: u32| {
+        db.execute(&format!(
+            "CREATE OR REPLACE FUNCTION pgwake.clock() RETURNS timestamptz LANGUAGE sql
+             RETURN timestamptz '2100-01-01 00:00+00' + interval '{ms} ms'"
+        ));
+    };
+    set_clock(0);
+    db.queue().enqueue_many((0..8000).map(|n| task_of(&format!("{:03}.", n % 200)))).unwrap();
+    let tenants_served = |ms| {
+        set_clock(ms);
+        BTreeSet::from_iter(claim_many(&db, 1, 199).split_terminator('.').map(String::from)).len()
+    };
+    assert_eq!([10, 20, 30, 40].map(tenants_served), [200, 100, 100, 50]);
+    assert_eq!(tenants_served(10_000), 200, "the line has become slow");
 }
