@@ -41,7 +41,7 @@ BEGIN
         RAISE WARNING 'pgwake: cannot do the upkeep of the queues: %', _round.problem;
     END IF;
     -- These are the two intervals of upkeep/thread.rs.
-    _needed_in := least(_round.needed_in, CASE WHEN _is_busy THEN 1 ELSE 15 END);
+    _needed_in := least(_round.needed_in, CASE WHEN _is_busy THEN 1 ELSE 30 END);
     IF _is_due THEN
         UPDATE metric_step SET ran_at = clock() + seconds(_needed_in) WHERE name = _step;
         DELETE FROM metric_step WHERE name > 'upkeep ' AND name < 'upkeep!' AND ran_at < clock() - interval '1 hour';

@@ -6,8 +6,8 @@ use super::jobs::{TaskCounts, check_scope};
 use crate::broker::Broker;
 use crate::error::Result;
 
-/// How long a sample of the backlog stands in for missing ones. Idle consumers take one about every 15 s.
-const SAMPLE_LIFE: Duration = Duration::from_secs(30);
+/// How long a sample of the backlog stands in for missing ones. Idle consumers take one about every 30 s.
+const SAMPLE_LIFE: Duration = Duration::from_secs(45);
 
 /// One interval of a [`Series`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -42,8 +42,7 @@ CREATE TABLE work (
     fillfactor = 40,
     -- Dead rows gather where scans begin, so vacuum must come after a fixed number of them however long the queue is.
     autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000, autovacuum_vacuum_cost_delay = 1,
-    -- Truncating takes a lock that would stop claims.
-    vacuum_index_cleanup = on, vacuum_truncate = off);
+    vacuum_index_cleanup = on);
 
 -- A predicate that is always true hides an index from lookups by id, for which the planner would otherwise read the
 -- whole index while it believes the table to be tiny. A lookup that tests a column of a partial index wraps the
@@ -109,7 +108,7 @@ CREATE TABLE dedup (
     dedup_key  text COLLATE "C",
     scope      text COLLATE "C",
     PRIMARY KEY (queue, dedup_key, scope)
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 CREATE INDEX dedup_outdated ON dedup (forget_at) WHERE forget_at IS NOT NULL;
 
@@ -122,7 +121,7 @@ CREATE TABLE key_lease (
     revoked_token bigint,
     revoked_until timestamptz,
     PRIMARY KEY (queue, key)
-) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
 
 CREATE INDEX key_lease_revoked ON key_lease (revoked_id) WHERE revoked_id IS NOT NULL;
 
@@ -142,7 +141,7 @@ CREATE TABLE turn (
     tenant       text COLLATE "C",
     leases       bigint[]                        -- set in place of a tenant, in a lease watch
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, autovacuum_vacuum_cost_delay = 1,
-        vacuum_index_cleanup = on, vacuum_truncate = off);
+        vacuum_index_cleanup = on);
 
 CREATE UNIQUE INDEX turn_due ON turn (lane, priority DESC, at, id);
 CREATE INDEX turn_tenant ON turn ((~lane), tenant, is_blocked, priority, at) WHERE tenant IS NOT NULL;
@@ -196,7 +195,7 @@ CREATE TABLE limit_usage (
     slices     rate_slice[] NOT NULL DEFAULT '{}', -- oldest first
     forget_at  timestamptz NOT NULL,               -- when upkeep checks whether the row is still needed
     PRIMARY KEY (queue, per_tenant, tenant)
-) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off);
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
 
 -- Every claim rewrites the holders, so compressing them would cost more than it saves.
 ALTER TABLE limit_usage ALTER holders SET STORAGE EXTERNAL;
@@ -247,7 +246,7 @@ CREATE UNLOGGED TABLE group_change (
     cancels       boolean NOT NULL DEFAULT false,
     waits_for     bigint[],                       -- the groups that the added members follow
     graph_version bigint                          -- at which waits_for was checked for cycles
-) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off);
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 
 CREATE INDEX group_change_own ON group_change (xact, group_id, may_add);
 ALTER TABLE group_change REPLICA IDENTITY FULL;
@@ -321,7 +320,7 @@ CREATE TABLE dispatch (
     keyed      boolean,
     queue      text COLLATE "C",
     PRIMARY KEY (second, queue, keyed, backend)
-) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off);
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 
 -- Every statement that ends attempts appends here, so none waits for another's counter. A row stands for the
 -- attempts of one job that fall in the same histogram buckets.
@@ -337,7 +336,7 @@ CREATE TABLE metric_log (
     run_bucket   smallint,
     queue        text COLLATE "C" NOT NULL,
     job          text COLLATE "C" NOT NULL -- empty for tasks that have no job name
-) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = off);
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 
 ALTER TABLE metric_log REPLICA IDENTITY FULL;
 

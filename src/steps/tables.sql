@@ -12,7 +12,7 @@ CREATE TABLE step (
     promise     text COLLATE "C", -- what a wait or a join waits for
     value       bytea,            -- NULL in a sleep, and in a wait that timed out
     PRIMARY KEY (task_id, name, occurrence)
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 CREATE INDEX step_waiting ON step (promise) WHERE promise IS NOT NULL AND finished_at IS NULL;
 CREATE INDEX step_child ON step (child) WHERE child IS NOT NULL;
@@ -34,6 +34,6 @@ CREATE TABLE promise (
     child       bigint, -- set if the value is how this task or group ended
     name        text COLLATE "C" PRIMARY KEY,
     value       bytea NOT NULL
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 CREATE INDEX promise_upkeep ON promise (upkeep_at);

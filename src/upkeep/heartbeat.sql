@@ -26,7 +26,7 @@ CREATE FUNCTION remove_heartbeat(_id bigint) RETURNS void
 LANGUAGE sql SET lock_timeout = '2s'
 BEGIN ATOMIC DELETE FROM heartbeat WHERE id = _id; END;
 
--- Public: the workers that were heard from in the last hour. An idle one reports about every 15 s, so
+-- Public: the workers that were heard from in the last hour. An idle one reports about every 30 s, so
 -- a minute of silence means that it is dead or cut off.
 CREATE OR REPLACE VIEW workers AS
 SELECT id, name, regexp_replace(name, ':\d+$', '') AS host, substring(name FROM ':(\d+)$')::bigint AS pid, version, label,

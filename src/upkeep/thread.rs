@@ -22,8 +22,11 @@ use crate::wake::{Notice, Notifier, Subscription};
 /// The time between rounds while tasks are being claimed, and between writes of progress.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The time between rounds otherwise. It keeps an idle worker well under 0.2 statements a second.
-const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+/// The time between rounds otherwise. A round carries the heartbeat, so it is half of the silence that marks a worker dead.
+const IDLE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// How long a statement may go unanswered. A longer wait would cost a live worker its next heartbeat too.
+const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Dropping it ends the thread.
 pub(crate) struct Maintenance {
@@ -165,6 +168,6 @@ impl Shared {
 
     /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.
     fn deadline(&self) -> Deadline<'_> {
-        Deadline { deadline: Instant::now(), grace: IDLE_INTERVAL, interrupt: Some(&self.closed) }
+        Deadline { deadline: Instant::now(), grace: PATIENCE, interrupt: Some(&self.closed) }
     }
 }

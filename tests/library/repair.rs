@@ -157,7 +157,7 @@ fn consumers_clean_up_what_has_expired_and_dead_tasks_only_when_told() {
     db.execute("UPDATE pgwake.dispatch SET second = second - 100");
     let tidied_to = |rows| {
         eventually("the outdated rows are deleted", || {
-            // An idle broker would otherwise wait 15 s for its next round.
+            // An idle broker would otherwise wait 30 s for its next round.
             db.execute(&format!("NOTIFY {}, 'maintenance'", db.schema));
             assert!(queue.fetch_blocking(ms(100)).unwrap().is_none());
             db.count("finished") + db.count("dedup") + db.count("dispatch") == rows

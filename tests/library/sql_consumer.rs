@@ -186,7 +186,7 @@ fn limits_pauses_and_fairness_hold_and_a_freed_slot_is_announced() {
 #[test]
 fn next_poll_is_zero_only_for_work_that_a_claim_can_take() {
     let db = Db::new();
-    assert!((10.0..=15.0).contains(&next_poll(&db, "'q'")));
+    assert!((20.0..=30.0).contains(&next_poll(&db, "'q'")));
     db.queue().enqueue(NewTask::new("x").delay(NEVER)).unwrap();
     db.move_clock("59 minutes 51 seconds");
     assert!((1.0..=9.0).contains(&next_poll(&db, "'q'")));

@@ -220,7 +220,7 @@ fn a_finished_group_is_cleaned_up_after_its_time_and_an_open_one_stays() {
     let finished = db.broker.enqueue_group(brief().members([db.queue().envelope("member")])).unwrap();
     let queue = db.queue();
     fetch(&queue).fail_permanently("no").unwrap();
-    // An idle broker would otherwise wait 15 s for its next round.
+    // An idle broker would otherwise wait 30 s for its next round.
     let wake_maintenance = || db.execute(&format!("NOTIFY {}, 'maintenance'", db.schema));
     eventually("it is deleted", || (wake_maintenance(), finished.info().unwrap().is_none()).1);
     assert_eq!((info(&open).state(), info(&kept).state()), (GroupState::Open, GroupState::Finished));
