@@ -38,7 +38,7 @@ BEGIN
                              THEN format('its group %s was cancelled', _task.group_id)
                          ELSE overlap_problem(_task.options ->> 'schedule') END;
         IF _problem IS NULL AND _task.options ? 'dedup_key' THEN
-            _holder := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options, _ignores_window => true);
+            _holder := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options);
             _problem := 'its dedup key now belongs to task ' || nullif(_holder, _task.id) || ', which is unfinished';
         END IF;
         problem := coalesce(_problem, problem);

@@ -230,7 +230,7 @@ impl ClaimStatement {
         let hint = self.scan.lock().record(Instant::now(), deadline, &plan, seen);
         Ok(ClaimResult {
             claims: claims_from(&row, token, sent)?,
-            deaths: log_deaths(&row)?,
+            deaths: log_deaths(&row)?.into_iter().map(|(_, task)| task).collect(),
             hint,
             stats: column::<Option<i64>>(&row, "backlog")?.map(|_| stats_from(&row)).transpose()?,
             sent,

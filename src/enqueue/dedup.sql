@@ -10,83 +10,87 @@ CREATE FUNCTION is_replacement(_options jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (_options ->> 'on_duplicate' = 'replace') IS TRUE;
 
--- Takes the dedup key in _options for task _id. Returns the id of the task that then has the key.
-CREATE FUNCTION take_dedup_key(_id bigint, _queue text, _tenant text, _job text, _options jsonb, _ignores_window boolean)
+-- Takes the dedup key in _options for task _id. Returns the id of the task that then has the key, which for a replacement
+-- is locked. _batch has the ids of the enqueue's tasks, which are not in `work` yet. It is NULL for a retry or a successor.
+CREATE FUNCTION take_dedup_key(_id bigint, _queue text, _tenant text, _job text, _options jsonb, _batch bigint[] DEFAULT NULL)
 RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     _key text := _options ->> 'dedup_key';
     _scope text := dedup_scope(_tenant, _job);
+    _replaces boolean := _batch IS NOT NULL AND is_replacement(_options);
+    _heeds_window boolean := _batch IS NOT NULL AND NOT _replaces;
+    _now timestamptz := clock();
     -- No window is stored as -infinity, since the present would become a window when the clock is set back.
-    _window_end timestamptz := coalesce(clock() + bounded((_options ->> 'dedup_window')::float8), '-infinity');
+    _window_end timestamptz := coalesce(_now + bounded((_options ->> 'dedup_window')::float8), '-infinity');
     _taken dedup;
 BEGIN
     -- Another transaction may free or take the key between any two statements. The loop then tries again.
     LOOP
-        SELECT * INTO _taken FROM dedup WHERE queue = _queue AND dedup_key = _key AND scope IN ('', _scope)
-          AND (scope <> '' OR (window_end > clock() AND NOT _ignores_window));
-        IF NOT FOUND THEN
-            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end)
-            ON CONFLICT DO NOTHING;
-            EXIT WHEN FOUND;
-        ELSIF _taken.forget_at IS NULL THEN
-            -- A task that has expired will never run, so it must not swallow the new one.
-            CONTINUE WHEN (SELECT remove_tasks(ARRAY[id], '{scheduled, ready}', 'expired', _waits => true) > 0
-                           FROM work WHERE id = _taken.id AND has_expired(start_by, clock()) AND (lease_until > clock()) IS NOT TRUE);
-            RETURN _taken.id;
-        ELSIF _taken.window_end > clock() AND NOT _ignores_window THEN
-            RETURN _taken.id;
-        ELSE
-            -- A retry of a dead version would write it over the new one. The dead row is locked first, as a retry does.
-            IF is_replacement(_options) AND _taken.id <> _id THEN
-                UPDATE finished SET state = 'cancelled', last_error = 'replaced', delete_at = clock() + kept_for(options)
-                WHERE id = _taken.id AND state = 'dead' AND group_id IS NULL;
-            END IF;
-            UPDATE dedup SET id = _id, forget_at = NULL, window_end = CASE WHEN id = _id THEN window_end ELSE _window_end END
-            WHERE queue = _queue AND dedup_key = _key AND scope = _scope AND id = _taken.id AND (forget_at IS NULL) IS FALSE;
-            EXIT WHEN FOUND;
+        SELECT * INTO _taken FROM dedup
+        WHERE queue = _queue AND dedup_key = _key AND scope IN ('', _scope) AND (scope <> '' OR (_heeds_window AND window_end > _now));
+        -- The dead rows are locked before the key, as a retry does.
+        IF _replaces THEN
+            PERFORM cancel_dead_versions(_queue, _tenant, _job, _key);
         END IF;
+        IF _taken.id IS NULL THEN
+            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end) ON CONFLICT DO NOTHING;
+            EXIT WHEN FOUND;
+            CONTINUE;
+        ELSIF _taken.forget_at IS NULL THEN
+            -- A task that has expired will never run, so it must not swallow the new one. One that is dying cannot be
+            -- removed here, and only loses its key.
+            CONTINUE WHEN (SELECT remove_tasks(ARRAY[id], '{scheduled, ready}', 'expired', _waits => true) > 0
+                           FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now));
+            -- If a holder could end before it is replaced, its key would be taken out of order, and batches would deadlock.
+            IF _replaces THEN
+                PERFORM FROM work WHERE id = _taken.id FOR UPDATE;
+            ELSE
+                PERFORM FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE;
+            END IF;
+            IF FOUND OR _taken.id = ANY (_batch) THEN
+                RETURN _taken.id;
+            END IF;
+        ELSIF _heeds_window AND _taken.window_end > _now THEN
+            RETURN _taken.id;
+        END IF;
+        -- The holder has ended, is dying, or was deleted by hand. A retry may have brought it back since.
+        UPDATE dedup d SET id = _id, forget_at = NULL, window_end = CASE WHEN id = _id THEN window_end ELSE _window_end END
+        WHERE queue = _queue AND dedup_key = _key AND scope = _scope AND id = _taken.id AND forget_at IS NOT DISTINCT FROM _taken.forget_at
+          AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE));
+        EXIT WHEN FOUND;
     END LOOP;
     RETURN _id;
 END $$;
 
-CREATE TYPE dedup_holder AS (
-    id bigint, queue text COLLATE "C", dedup_key text COLLATE "C", scope text COLLATE "C", lease_until timestamptz, is_replacement boolean);
-
--- Frees the dedup keys of tasks that have ended. A task that is cancelled has not done its work, so its window
--- does not hold its key. The row stays for as long as a later task needs to know of this one.
-CREATE FUNCTION free_dedup_keys(_holders dedup_holder[], _ending text) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
-    WITH freed AS MATERIALIZED (
-        SELECT *, greatest(window_end, busy_until, CASE WHEN can_be_retried THEN 'infinity'::timestamptz END) AS forget_at
-        FROM (SELECT d.ctid AS place, _ending = 'dead' AND w.is_replacement AS can_be_retried,
-                     CASE WHEN _ending IN ('done', 'dead') THEN d.window_end ELSE '-infinity' END AS window_end,
-                     greatest(d.busy_until, CASE WHEN _ending = 'cancelled' THEN w.lease_until END) AS busy_until
-              FROM unnest(_holders) w, LATERAL (
-                  SELECT ctid, window_end, busy_until FROM dedup
-                  WHERE queue = w.queue AND dedup_key = w.dedup_key AND scope = w.scope AND id = w.id OFFSET 0) d) held
-    ), forgotten AS (
-        DELETE FROM dedup WHERE ctid = ANY (ARRAY(SELECT place FROM freed WHERE forget_at <= _now))
-    )
-    UPDATE dedup d SET window_end = f.window_end, busy_until = f.busy_until, forget_at = f.forget_at
-    FROM freed f WHERE d.ctid = f.place AND f.forget_at > _now;
-END $$;
-
--- Stands for the dedup key of a purged task for as long as its handler may be running, or a new version would run beside it.
-CREATE FUNCTION erased_key(_key text, _scope text) RETURNS text
+-- The key of a row with the scope 'busy', which lasts for as long as a cancelled task's handler may be running. It is a
+-- digest, because the row must outlast a purge of the task, and the dedup key may be private.
+CREATE FUNCTION busy_key(_tenant text, _job text, _options jsonb) RETURNS text
 LANGUAGE sql STABLE
-RETURN encode(sha256(textsend(length(_key)::text || ':' || _key || _scope)), 'hex');
+RETURN encode(sha256(textsend(jsonb_build_array(_tenant, _job, _options -> 'dedup_key')::text)), 'hex');
+
+-- Frees the dedup key of a task that has ended, and returns true. A task that is cancelled has not done its work, so its
+-- window does not hold its key.
+CREATE FUNCTION free_dedup_key(_id bigint, _queue text, _tenant text, _job text, _options jsonb, _lease_until timestamptz, _ending text)
+RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM dedup WHERE queue = _queue AND dedup_key = _options ->> 'dedup_key' AND scope = dedup_scope(_tenant, _job) AND id = _id
+      AND (window_end <= clock() OR _ending NOT IN ('done', 'dead'));
+    IF NOT FOUND THEN
+        UPDATE dedup SET forget_at = window_end
+        WHERE queue = _queue AND dedup_key = _options ->> 'dedup_key' AND scope = dedup_scope(_tenant, _job) AND id = _id;
+    ELSIF _ending = 'cancelled' AND _lease_until > clock() THEN
+        INSERT INTO dedup AS d (queue, dedup_key, scope, id, window_end, forget_at)
+        VALUES (_queue, busy_key(_tenant, _job, _options), 'busy', 0, '-infinity', _lease_until)
+        ON CONFLICT (queue, dedup_key, scope) DO UPDATE SET forget_at = greatest(d.forget_at, _lease_until);
+    END IF;
+    RETURN true;
+END $$;
 
 -- The time before which a replacement must not start, because a cancelled version may still be running.
 CREATE FUNCTION busy_until(_queue text, _tenant text, _job text, _options jsonb) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _key text := _options ->> 'dedup_key';
-    _scope text := dedup_scope(_tenant, _job);
 BEGIN
-    RETURN (SELECT max(d.busy_until) FROM (VALUES (_key, _scope), (erased_key(_key, _scope), 'erased')) k (key, scope), LATERAL (
-                SELECT busy_until FROM dedup WHERE queue = _queue AND dedup_key = k.key AND scope = k.scope OFFSET 0) d);
+    RETURN (SELECT forget_at FROM dedup WHERE queue = _queue AND dedup_key = busy_key(_tenant, _job, _options) AND scope = 'busy');
 END $$;

@@ -62,13 +62,8 @@ BEGIN
             SELECT * FROM unnest(_tasks) WITH ORDINALITY WHERE options ? 'dedup_key'
             ORDER BY queue, options ->> 'dedup_key', tenant, job, ordinality
         LOOP
-            ids[_task.ordinality] := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options,
-                                                    _ignores_window => is_replacement(_task.options));
+            ids[_task.ordinality] := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options, _has.ids);
             duplicates[_task.ordinality] := CASE WHEN ids[_task.ordinality] <> _task.id THEN 'kept' END;
-            -- A holder that ended before its replacement below would have its key taken out of order.
-            IF is_replacement(_task.options) AND duplicates[_task.ordinality] IS NOT NULL THEN
-                PERFORM FROM work WHERE id = ids[_task.ordinality] FOR UPDATE;
-            END IF;
         END LOOP;
         IF 'kept' = ANY (duplicates) THEN
             _new := ARRAY(SELECT task FROM (SELECT unnest(_tasks) AS task, unnest(duplicates) AS duplicate) t WHERE duplicate IS NULL);

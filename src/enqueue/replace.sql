@@ -23,62 +23,55 @@ BEGIN
     RETURN FOUND OR NOT is_replaced(_successor);
 END $$;
 
--- Returns the task that will run with the new payload.
+-- A replacement supersedes every dead task that has its key, whatever that task's own on_duplicate was. A retry would
+-- otherwise write the old version over the new one.
+CREATE FUNCTION cancel_dead_versions(_queue text, _tenant text, _job text, _key text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH replaced AS (
+        UPDATE finished SET state = 'cancelled', last_error = 'replaced', delete_at = clock() + kept_for(options)
+        WHERE options ->> 'dedup_key' = _key AND coalesce(tenant, '') = coalesce(_tenant, '') AND state = 'dead'
+          AND (queue = _queue AND job IS NOT DISTINCT FROM _job) IS TRUE
+        RETURNING group_id
+    )
+    INSERT INTO group_change (group_id, dead, cancelled) SELECT group_id, -1, 1 FROM replaced WHERE group_id IS NOT NULL;
+END $$;
+
+-- Replaces the holder that take_dedup_key has locked. Returns the task that will run with the new payload.
 CREATE FUNCTION replace_task(_task new_task) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
-    _holder_id bigint;
     _holder record;
     _target record;
     _due_at timestamptz;
 BEGIN
-    LOOP
-        _holder_id := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options, _ignores_window => true);
-        IF _holder_id = _task.id THEN
-            PERFORM insert_tasks(ARRAY[_task]);
-            RETURN _task.id;
-        END IF;
-        SELECT key, group_id, options, trail, lease_until > clock() AS is_running INTO _holder FROM work WHERE id = _holder_id FOR UPDATE;
-        EXIT WHEN FOUND;
-        -- The holder has just ended. If its row was deleted by hand, its key must be freed here or the loop would not end.
-        UPDATE dedup SET forget_at = clock()
-        WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND id = _holder_id AND forget_at IS NULL
-          AND NOT EXISTS (SELECT FROM work WHERE id = _holder_id);
-    END LOOP;
-    PERFORM refuse(format('the dedup key belongs to %s %s, which cannot be replaced', what, _holder_id))
-    FROM (VALUES ('keyed message', _holder.key IS NOT NULL), ('group member', _holder.group_id IS NOT NULL),
-                 ('group follower', _holder.options ? 'after_group')) kinds (what, applies) WHERE applies;
+    SELECT id, scan_at, created_at, trail, lease_until > clock() AS is_running,
+           CASE WHEN key IS NOT NULL THEN 'keyed message' WHEN group_id IS NOT NULL THEN 'group member'
+                WHEN options ? 'after_group' THEN 'group follower' END AS kind
+    INTO STRICT _holder FROM work WHERE id = (
+        SELECT id FROM dedup WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
+    PERFORM refuse('the dedup key belongs to ' || _holder.kind || ' ' || _holder.id || ', which cannot be replaced');
 
-    SELECT id, scan_at, created_at INTO _target FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE;
+    SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE;
     IF NOT FOUND AND _holder.is_running THEN
         _task.notifies := false;
         PERFORM insert_tasks(ARRAY[_task], _holds => true);
-        UPDATE work SET trail = coalesce(trail, '{}') || jsonb_build_object('successor', _task.id) WHERE id = _holder_id;
+        UPDATE work SET trail = coalesce(trail, '{}') || jsonb_build_object('successor', _task.id) WHERE id = _holder.id;
         RETURN _task.id;
     ELSIF NOT FOUND THEN
-        SELECT id, scan_at, created_at INTO _target FROM work WHERE id = _holder_id;
+        SELECT _holder.id, _holder.scan_at, _holder.created_at, _holder.trail INTO _target;
     END IF;
 
     _due_at := least(_task.due_at, _target.created_at + bounded((_task.options ->> 'max_delay')::float8));
     -- The new payload starts from the top, and `origin` gives its steps keys that the old payload's did not have.
-    PERFORM forget_steps(_target.id) WHERE _target.id = _holder_id AND _holder.trail ? 'steps';
+    PERFORM forget_steps(_target.id) WHERE _target.trail ? 'steps';
     UPDATE work
     SET payload = _task.payload, priority = _task.priority, max_attempts = _task.max_attempts, start_by = _task.start_by,
         options = _task.options, trail = jsonb_build_object('origin', _task.id), attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
     WHERE id = _target.id;
-    IF _target.scan_at < 'infinity' THEN
-        -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that
-        -- sleeps until the old time finds the new one then, so a task that is only put off needs no notification.
-        PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at],
-                              _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()));
-    END IF;
+    -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that sleeps
+    -- until the old time finds the new one then, so a task that is only put off needs no notification.
+    PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at], _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()))
+    WHERE _target.scan_at < 'infinity';
     RETURN _target.id;
-END $$;
-
--- Lets locked successors run, now that their predecessors have ended and freed the dedup keys.
-CREATE FUNCTION release_successors(_ids bigint[]) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    PERFORM take_dedup_key(id, queue, tenant, job, options, _ignores_window => true) FROM work WHERE id = ANY (_ids);
-    PERFORM release_held(_ids);
 END $$;

@@ -66,9 +66,10 @@ BEGIN
         END;
     END IF;
     WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked) RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
-    SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id) FILTER (WHERE NOT fails) AS released INTO _taken FROM taken;
+    SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id ORDER BY task_id) FILTER (WHERE NOT fails) AS released
+    INTO _taken FROM taken;
     PERFORM end_tasks(_taken.cancelled, 'cancelled', format('group %s did not succeed', _id)) WHERE _taken.cancelled IS NOT NULL;
-    PERFORM release_held(_taken.released);
+    PERFORM requeue_tasks(_taken.released, NULL) WHERE _taken.released IS NOT NULL;
     INSERT INTO group_former_follower SELECT _id, unnest(_taken.released || _taken.cancelled) ON CONFLICT DO NOTHING;
     RETURN NOT EXISTS (SELECT FROM group_follower WHERE task_id = ANY (_due));
 END $$;

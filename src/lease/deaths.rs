@@ -12,8 +12,8 @@ use crate::task::Details;
 /// The error that the SQL function `record_failures` stores for such an attempt.
 pub(crate) const LAPSED: &str = "the lease ran out: its holder crashed, stalled or dropped it";
 
-/// Reads the column `deaths`, which the SQL function `deaths_among` fills, and logs each.
-pub(crate) fn log_deaths(row: &Row) -> Result<Vec<Subject>> {
+/// Reads the column `deaths`, which the SQL function `deaths_among` fills, and logs each. Each comes with its queue.
+pub(crate) fn log_deaths(row: &Row) -> Result<Vec<(String, Subject)>> {
     let values = column::<Option<Vec<Option<&str>>>>(row, "deaths")?.unwrap_or_default();
     let death = |values: &[Option<&str>]| {
         let &[Some(id), Some(attempt), Some(queue), job, tenant] = values else {
@@ -26,7 +26,7 @@ pub(crate) fn log_deaths(row: &Row) -> Result<Vec<Subject>> {
             details: Some(Arc::new(details)),
         };
         log::error!("{} is dead: {LAPSED:?}", subject.in_queue(queue));
-        Ok(subject)
+        Ok((queue.to_owned(), subject))
     };
     values.chunks(5).map(death).collect()
 }

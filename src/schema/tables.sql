@@ -85,6 +85,9 @@ CREATE INDEX finished_outdated ON finished (delete_at) WHERE delete_at IS NOT NU
 CREATE INDEX finished_group ON finished (group_id, state, id) WHERE group_id IS NOT NULL;
 -- The second condition is always true. It keeps a query for one queue from stepping over the others' dead tasks here.
 CREATE INDEX finished_dead ON finished (finished_at, id) WHERE state = 'dead' AND attempt >= 0;
+-- A replacement finds the dead versions of its task here.
+CREATE INDEX finished_version ON finished ((options ->> 'dedup_key'), coalesce(tenant, ''))
+    WHERE state = 'dead' AND options ->> 'dedup_key' IS NOT NULL;
 
 -- The failed attempts of stored tasks. Each is written once, however often its task fails afterwards.
 CREATE TABLE failure (
@@ -102,7 +105,6 @@ CREATE TABLE failure (
 CREATE TABLE dedup (
     id         bigint NOT NULL,
     window_end timestamptz NOT NULL,
-    busy_until timestamptz, -- until then, the handler of a cancelled task that had this key may still be running
     forget_at  timestamptz, -- NULL while the task is unfinished
     queue      text COLLATE "C",
     dedup_key  text COLLATE "C",

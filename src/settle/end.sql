@@ -38,8 +38,7 @@ BEGIN
            count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
-           array_agg(ROW(id, queue, options ->> 'dedup_key', dedup_scope(tenant, job), lease_until, is_replacement(options))::dedup_holder)
-               FILTER (WHERE options ? 'dedup_key') AS dedup_holders,
+           count(free_dedup_key(id, queue, tenant, job, options, lease_until, _ending)) FILTER (WHERE options ? 'dedup_key') AS dedup_keys,
            array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
            array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
            array_agg(id) FILTER (WHERE options ? 'after_group') AS followers,
@@ -49,9 +48,12 @@ BEGIN
            log_outcomes(_ending, array_agg(queue), array_agg(job), array_agg(started_at - due_at), array_agg(_now - started_at))
     INTO _ended FROM ended;
 
-    IF num_nonnulls(_ended.dedup_holders, _ended.keys, _ended.successors) > 0 THEN
-        PERFORM free_dedup_keys(_ended.dedup_holders, _ending), release_successors(_ended.successors),
-                advance_keys(_ended.queues, _ended.keys);
+    IF _ended.successors IS NOT NULL THEN
+        PERFORM take_dedup_key(id, queue, tenant, job, options) FROM work WHERE id = ANY (_ended.successors);
+        PERFORM requeue_tasks(_ended.successors, NULL);
+    END IF;
+    IF _ended.keys IS NOT NULL THEN
+        PERFORM advance_keys(_ended.queues, _ended.keys);
     END IF;
     IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
         PERFORM leave_groups(_ended.groups, _ended.followers, CASE WHEN _ending = 'replaced' THEN 'cancelled' ELSE _ending END);
@@ -69,26 +71,23 @@ BEGIN
                  FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
 END $$;
 
+-- Whether the end of a task's lease is its death. An expiry must not hide that, so it leaves the task to whoever reports deaths.
+CREATE FUNCTION is_dying(_task work) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (_task).token IS NOT NULL AND (_task).attempt >= (_task).max_attempts AND is_replaced(successor_of((_task).trail)) IS NOT TRUE;
+
 -- Ends those of the given tasks that are in one of _states, whoever holds them, and returns how many. Without _waits, it
 -- leaves out the ones that another transaction has locked.
 CREATE FUNCTION remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean, _error text DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     _locked bigint[] := lock_tasks(_ids, _waits);
-    _now timestamptz := clock();
     _found record;
     _batch record;
-    _spent integer;
 BEGIN
-    -- A task whose last lease has run out has died, and an expiry that came meanwhile must not hide that.
-    IF _ending = 'expired' THEN
-        SELECT cardinality(settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false))
-        INTO _spent FROM work WHERE id = ANY (_locked) AND lease_until <= _now AND attempt >= max_attempts AND has_expired(start_by, _now)
-        HAVING count(*) > 0;
-    END IF;
     SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
     FROM work WHERE id = ANY (_locked) AND state_of(scan_at, due_at, is_timer, lease_until) = ANY (_states)
-      AND (_ending <> 'expired' OR has_expired(start_by, _now));
+      AND (_ending <> 'expired' OR (has_expired(start_by, clock()) AND NOT is_dying(work)));
     IF _found.leased IS NOT NULL THEN
         PERFORM record_failures(_found.leased, NULL) WHERE _ending = 'expired';
         PERFORM notify('revoked');
@@ -108,7 +107,7 @@ BEGIN
     IF _found.ids IS NOT NULL THEN
         PERFORM end_tasks(_found.ids, _ending, _error);
     END IF;
-    RETURN coalesce(cardinality(_found.ids), 0) + coalesce(_spent, 0);
+    RETURN coalesce(cardinality(_found.ids), 0);
 END $$;
 
 -- Deletes finished tasks that the caller has locked, with their history. With _erases, it also deletes a dedup key whose
@@ -119,22 +118,13 @@ DECLARE
     _forgotten record;
 BEGIN
     WITH forgotten AS (
-        DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, tenant, job, group_id, options, trail
+        DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, group_id, options, trail
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (_ids)
-    ), keys AS MATERIALIZED (
-        SELECT d.* FROM forgotten f, LATERAL (
-            SELECT ctid AS place FROM dedup WHERE queue = f.queue AND dedup_key = f.options ->> 'dedup_key' AND id = f.id OFFSET 0) d
-        WHERE f.options ? 'dedup_key'
-    ), erased AS (
-        DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) RETURNING *
-    ), still_busy AS (
-        INSERT INTO dedup (queue, dedup_key, scope, id, window_end, busy_until, forget_at)
-        SELECT queue, erased_key(dedup_key, scope), 'erased', 0, clock(), busy_until, busy_until FROM erased WHERE busy_until > clock()
-        ON CONFLICT (queue, dedup_key, scope) DO UPDATE SET busy_until = excluded.busy_until, forget_at = excluded.forget_at
-    ), outdated AS (
-        UPDATE dedup SET forget_at = greatest(window_end, busy_until)
-        WHERE NOT _erases AND ctid = ANY (ARRAY(SELECT place FROM keys)) AND (forget_at = 'infinity') IS TRUE
+    ), keys AS (
+        DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(
+            SELECT d.ctid FROM forgotten f, LATERAL (
+                SELECT ctid FROM dedup WHERE queue = f.queue AND dedup_key = f.options ->> 'dedup_key' AND id = f.id OFFSET 0) d))
     )
     SELECT count(*) AS tasks, array_agg(group_id) FILTER (WHERE state = 'dead' AND group_id IS NOT NULL) AS groups,
            count(forget_steps(id)) FILTER (WHERE trail ? 'steps') AS steps

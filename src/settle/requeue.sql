@@ -1,8 +1,8 @@
 -- The transition that makes a stored task wait for a claim again: after a failure, a release or a lapsed lease, at a
 -- reschedule or a replacement, and when its hold ends.
 
--- Gives locked tasks the due times _due_ats, where NULL keeps a task's place, and ends their leases. With _refunds, the
--- attempts under those leases do not count.
+-- Gives locked tasks the due times _due_ats, and ends their leases and holds. NULL keeps a task's place, and puts a held one
+-- last unless its own delay is still running. With _refunds, the attempts under those leases do not count.
 CREATE FUNCTION requeue_tasks(_ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true)
 RETURNS void
 LANGUAGE plpgsql AS $$
@@ -13,8 +13,9 @@ BEGIN
     WITH given AS MATERIALIZED (
         SELECT w.*, CASE WHEN key IS NOT NULL THEN nextval('task_id') END AS next_id
         FROM unnest(_ids, _due_ats) g (id, due_at), LATERAL (
-            SELECT ctid AS place, key, slot, token IS NOT NULL AS was_leased, g.due_at IS NULL AS keeps_place,
+            SELECT ctid AS place, key, slot, token IS NOT NULL AS was_leased, g.due_at IS NULL AND scan_at < 'infinity' AS keeps_place,
                    greatest(coalesce(g.due_at, CASE WHEN token IS NULL AND is_timer THEN due_at ELSE least(due_at, _now) END),
+                            CASE WHEN scan_at = 'infinity' THEN _now END,
                             CASE WHEN is_replacement(options) THEN busy_until(queue, tenant, job, options) END) AS due_at
             FROM work WHERE id = g.id OFFSET 0) w
     ), moved AS (
@@ -38,14 +39,4 @@ BEGIN
     IF _moved.with_tenants IS NOT NULL OR _moved.keys IS NOT NULL THEN
         PERFORM ask_for_turns(_moved.with_tenants), advance_keys(_moved.queues, _moved.keys);
     END IF;
-END $$;
-
--- Ends the hold on locked tasks that waited for a group or a predecessor. Their own delays still apply.
-CREATE FUNCTION release_held(_ids bigint[]) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
-    PERFORM requeue_tasks(array_agg(id ORDER BY id), array_agg(CASE WHEN is_timer THEN greatest(due_at, _now) ELSE _now END ORDER BY id))
-    FROM work WHERE id = ANY (_ids) HAVING count(*) > 0;
 END $$;

@@ -34,6 +34,11 @@ CREATE FUNCTION has_expired(_start_by timestamptz, _now timestamptz) RETURNS boo
 LANGUAGE sql IMMUTABLE
 RETURN (_start_by <= _now) IS TRUE;
 
+-- Whether a task has expired and is not running, so that it only waits to be ended.
+CREATE FUNCTION is_overdue(_start_by timestamptz, _lease_until timestamptz, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _start_by <= _now AND (_lease_until > _now) IS NOT TRUE;
+
 -- No column stores the state of an unfinished task, so a lease or a delay ends without a write.
 CREATE FUNCTION state_of(_scan_at timestamptz, _due_at timestamptz, _is_timer boolean, _lease_until timestamptz) RETURNS text
 LANGUAGE sql STABLE

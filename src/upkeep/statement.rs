@@ -9,7 +9,7 @@ use postgres::types::Type;
 use super::heartbeat::heartbeat_call;
 use crate::db::{Deadline, Params, Retry, column};
 use crate::error::Result;
-use crate::lease::log_deaths;
+use crate::lease::{Subject, log_deaths};
 use crate::store::Store;
 use crate::time::from_seconds;
 
@@ -17,13 +17,21 @@ use crate::time::from_seconds;
 #[derive(Default)]
 struct LastProblem(Mutex<Option<String>>);
 
+/// What a round of upkeep reports.
+pub(crate) struct Round {
+    /// How soon the next round is needed, if that is known.
+    pub needed_in: Option<Duration>,
+    /// The expired tasks whose last lease had run out, each with its queue.
+    pub deaths: Vec<(String, Subject)>,
+}
+
 impl Store {
-    /// Does one bounded round for a consumer of `queues`. Returns how soon the next is needed, if that is known.
+    /// Does one bounded round for a consumer of `queues`.
     ///
     /// The same statement stores the workers' heartbeats and, with `samples`, a sample of the backlogs.
-    pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>, samples: bool) -> Result<Option<Duration>> {
+    pub fn maintain(&self, deadline: Deadline<'_>, queues: Vec<String>, samples: bool) -> Result<Round> {
         let (heartbeats, _sending) = self.heartbeats().take_due();
-        let (needed_in, similar_workers, problem) =
+        let (mut round, similar_workers, problem) =
             self.call(deadline, Retry::Harmless, move |schema, connection| {
                 let mut params = Params::default();
                 let (names, heartbeats) =
@@ -40,9 +48,12 @@ impl Store {
                     }
                     row => row?,
                 };
-                log_deaths(&row)?;
                 let needed_in = column::<Option<f64>>(&row, 0)?.map(from_seconds);
-                Ok((needed_in, column::<Option<i32>>(&row, 1)?, column::<Option<String>>(&row, 2)?))
+                Ok((
+                    Round { needed_in, deaths: log_deaths(&row)? },
+                    column::<Option<i32>>(&row, 1)?,
+                    column::<Option<String>>(&row, 2)?,
+                ))
             })?;
         similar_workers.inspect(|count| self.heartbeats().similar_workers.store(count.unsigned_abs(), Relaxed));
         let mut last = self.parts.get_or_init(LastProblem::default).0.lock();
@@ -50,6 +61,8 @@ impl Store {
             log::warn!("a part of the upkeep fails, and will be tried again: {}", problem.escape_debug());
         }
         *last = problem;
-        Ok(needed_in.into_iter().chain(self.heartbeats().is_settling().then_some(Duration::from_secs(1))).min())
+        let settled_in = self.heartbeats().is_settling().then_some(Duration::from_secs(1));
+        round.needed_in = round.needed_in.into_iter().chain(settled_in).min();
+        Ok(round)
     }
 }

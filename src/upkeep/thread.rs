@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use crate::broker::Context;
 use crate::db::Deadline;
 use crate::error::{ErrorKind, Result};
+use crate::lease::Subject;
 use crate::store::Store;
 use crate::thread::spawn;
 use crate::time::after;
@@ -37,6 +38,9 @@ pub(crate) struct Maintenance {
 /// While one of these exists, the broker does the upkeep of its queue.
 pub(crate) struct Consumer(());
 
+/// Reports the death of a task of one queue.
+type Reporter = dyn Fn(&Subject) + Send + Sync;
+
 struct Shared {
     store: Arc<Store>,
     /// Signalled at the close, and when something has changed that upkeep must see at once, such as a stored schedule.
@@ -44,6 +48,7 @@ struct Shared {
     wakes: Receiver<()>,
     closed: AtomicBool,
     consumers: Mutex<HashMap<Arc<str>, Weak<Consumer>>>,
+    reporters: Mutex<Vec<(Arc<str>, Weak<Reporter>)>>,
     started: AtomicBool,
     /// Whether a task was claimed, or a queue was added, since the last round.
     busy: AtomicBool,
@@ -60,8 +65,8 @@ impl Context {
 impl Maintenance {
     fn new(store: Arc<Store>, notifier: &Notifier) -> Self {
         let (topic, (waker, wakes)) = (store.schema.maintenance_topic(), crossbeam_channel::bounded(1));
-        let (closed, consumers, started, busy, in_round) = Default::default();
-        let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, started, busy, in_round });
+        let (closed, consumers, reporters, started, busy, in_round) = Default::default();
+        let shared = Arc::new(Shared { store, waker, wakes, closed, consumers, reporters, started, busy, in_round });
         let subscriber = shared.clone();
         Self { shared, _subscription: notifier.subscribe(topic, move |notice| subscriber.on_notice(notice)) }
     }
@@ -83,6 +88,18 @@ impl Maintenance {
             }
         }
         consumer
+    }
+
+    /// Has each death that upkeep finds in `queue` told to one of the queue's reporters, for as long as the result lives.
+    pub fn report_deaths(
+        &self,
+        queue: &Arc<str>,
+        reporter: impl Fn(&Subject) + Send + Sync + 'static,
+    ) -> Arc<Reporter> {
+        let (reporter, mut reporters) = (Arc::new(reporter) as Arc<Reporter>, self.shared.reporters.lock());
+        reporters.retain(|(_, reporter)| reporter.strong_count() > 0);
+        reporters.push((queue.clone(), Arc::downgrade(&reporter)));
+        reporter
     }
 
     /// Does a round on the caller's thread, and returns whether nothing that is due is left, such as a schedule's tick.
@@ -163,7 +180,16 @@ impl Shared {
         consumers.retain(|_, consumer| consumer.strong_count() > 0);
         let queues = Vec::from_iter(consumers.keys().map(|name| name.to_string()));
         drop(consumers);
-        if queues.is_empty() { Ok(None) } else { self.store.maintain(deadline, queues, samples) }
+        if queues.is_empty() {
+            return Ok(None);
+        }
+        let round = self.store.maintain(deadline, queues, samples)?;
+        for (queue, task) in &round.deaths {
+            let reporter =
+                self.reporters.lock().iter().filter(|(name, _)| **name == **queue).find_map(|(_, it)| it.upgrade());
+            reporter.inspect(|report| report(task));
+        }
+        Ok(round.needed_in)
     }
 
     /// A statement gets one try, because the loop comes back to it. A stalled one is given up like any other.

@@ -1,20 +1,26 @@
 -- Upkeep. Every broker that consumes a queue calls do_upkeep from one thread. There is no leader, so each step skips the
 -- rows that another broker has locked. Each does a bounded amount of work, and returns when it is next needed.
 
--- Claims skip a task that has expired, and this ends it. `deaths` has those whose last lease had run out.
-CREATE FUNCTION expire_tasks(_limit integer, OUT next_at timestamptz, OUT deaths text[])
+-- Claims skip a task that has expired, and this ends it. `deaths` has those whose last lease had run out. The consumers of
+-- other queues leave such a task for a minute, so that a worker of its own queue, if there is one, has the event.
+CREATE FUNCTION expire_tasks(_queues text[], _limit integer, OUT next_at timestamptz, OUT deaths text[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
-    _ids bigint[] := ARRAY(SELECT id FROM work WHERE start_by <= _now AND (lease_until > _now) IS NOT TRUE ORDER BY start_by LIMIT _limit);
+    _ids bigint[] := ARRAY(
+        SELECT id FROM work WHERE is_overdue(start_by, lease_until, _now)
+          AND (queue = ANY (_queues) OR NOT is_dying(work) OR greatest(start_by, lease_until) <= _now - interval '1 minute')
+        ORDER BY start_by LIMIT _limit);
     _locked bigint[];
 BEGIN
     IF _ids <> '{}' THEN
         _locked := lock_tasks(_ids, false);
-        IF remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) > 0 AND cardinality(_ids) = _limit THEN
+        PERFORM settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false)
+        FROM work WHERE id = ANY (_locked) AND lease_until <= _now AND is_dying(work) HAVING count(*) > 0;
+        deaths := deaths_among(_locked);
+        IF remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) + cardinality(deaths) > 0 AND cardinality(_ids) = _limit THEN
             next_at := _now;
         END IF;
-        deaths := deaths_among(_locked);
     END IF;
     -- Tasks that expire one after the other are ended together, a second at a time.
     next_at := coalesce(next_at, (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1));
@@ -77,7 +83,7 @@ BEGIN
                 WHEN 'promises' THEN maintain_promises(_limit)
                 WHEN 'metrics' THEN CASE WHEN fold_metrics('2 seconds') THEN _now END END);
             IF _step = 'expiry' THEN
-                _expiry := expire_tasks(_limit);
+                _expiry := expire_tasks(_queues, _limit);
                 _next := least(_next, _expiry.next_at);
                 deaths := _expiry.deaths;
             END IF;

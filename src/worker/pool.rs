@@ -224,16 +224,19 @@ impl Shared {
         }
         let mut new_brokers = Vec::new();
         for mut new in queues {
-            new.runner.register_consumer();
+            let runner = new.runner.clone();
             let (name, options) = (new.queue.name.clone(), &mut new.queue.options);
             options.timeout = options.timeout.or(self.settings.timeout);
             let added = self.update(|state| state.add_queue(new, Instant::now()));
             let Added { id, queue, new_broker } =
                 added.map_err(|error| error.context(format_args!("adding queue {name:?}")))?;
             new_brokers.extend(new_broker);
-            // The subscription keeps the worker alive, until the queue is removed or the worker stops.
+            let reporter = queue.context.maintenance().report_deaths(&name, self.death_reporter(id, name.clone()));
+            runner.register_consumer();
+            // The subscription keeps the worker and its reporter alive, until the queue is removed or the worker stops.
             let (shared, topic) = (self.clone(), queue.store().schema.work_topic(&name, queue.keyed));
             let subscription = (queue.context.notifier).subscribe(topic, move |notice| {
+                let _kept = &reporter;
                 shared.update(|state| state.on_notice(id, notice, Instant::now(), noise()))
             });
             self.update(|state| state.keep_subscription(id, subscription));

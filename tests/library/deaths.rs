@@ -149,3 +149,40 @@ fn a_last_lease_that_ran_out_is_logged_once_even_after_the_tasks_expiry() {
         assert_eq!([db.count("tasks WHERE state = 'dead'"), db.count("tasks WHERE queue = 'undo'")], [2, 2]);
     });
 }
+
+#[test]
+fn a_worker_reports_and_counts_a_last_lease_that_ran_out_after_the_tasks_expiry() {
+    let db = Db::new();
+    let (restarted, task) = (db.builder().connect().unwrap(), mortal(&db).expires_in(NEVER).dedup_key("d"));
+    let id = db.queue().enqueue(task).unwrap().id();
+    db.execute("SELECT pgwake.claim('q', lease => '2 hours')");
+    db.move_clock("2 hours");
+
+    // Neither another queue's consumer nor a producer that needs the dedup key takes the death from the queue's worker.
+    db.execute("SELECT pgwake.do_upkeep('{other}')");
+    assert!(db.queue().enqueue(NewTask::new("new").dedup_key("d")).unwrap().is_new());
+    let (sender, events) = crossbeam_channel::unbounded();
+    let hook = move |event: Event<'_>| {
+        if let Event::Ended { id, ending: Ending::Dead, error, .. } = event {
+            sender.send((id, error.map(String::from))).unwrap();
+        }
+    };
+    let worker = Worker::builder(&restarted.queue("q").unwrap()).on_event(hook).start(|_: &Task| Ok(())).unwrap();
+    assert!(worker.wait_until_empty(LONG).unwrap());
+    let counts = worker.shutdown(LONG).unwrap();
+    assert_eq!([Ending::Dead, Ending::Done].map(|ending| counts.count(ending)), [1, 1]);
+    assert_eq!(Vec::from_iter(events.try_iter()), [(id, Some(LAPSED.into()))]);
+    assert_eq!(fetch(&db.broker.queue("undo").unwrap()).dead_task(), Some(id));
+}
+
+#[test]
+fn in_a_queue_without_consumers_a_lapsed_last_attempt_waits_like_any_ready_task_until_its_expiry() {
+    let db = Db::new();
+    let tasks = db.queue().enqueue_many([mortal(&db), mortal(&db).expires_in(NEVER)]).unwrap();
+    db.execute("SELECT pgwake.claim('q', 2)");
+    db.move_clock("2 hours");
+    db.execute("SELECT pgwake.do_upkeep('{other}')");
+    let states = tasks.iter().map(|sent| db.broker.task(sent.id()).unwrap().unwrap().state());
+    assert_eq!(Vec::from_iter(states), [State::Ready, State::Dead]);
+    assert_eq!(db.count("tasks WHERE queue = 'undo'"), 1);
+}

@@ -270,3 +270,34 @@ fn a_new_version_waits_for_a_cancelled_one_that_was_purged_while_it_may_still_ru
     assert_eq!(db.count("dedup WHERE dedup_key = 'doc'"), 0);
     assert_eq!(state(&db, queue.enqueue(edit("2")).unwrap()).0, State::Scheduled);
 }
+
+#[test]
+fn two_batches_do_not_deadlock_when_a_holder_ends_while_the_first_waits_for_it() {
+    let db = Db::new();
+    let edits = |keys: &str| Vec::from_iter(keys.chars().map(|key| edit("x").dedup_key(key)));
+    let begin = || {
+        let mut client = db.client();
+        client.batch_execute("BEGIN").unwrap();
+        client
+    };
+    db.queue().enqueue_many(edits("a")).unwrap();
+    let (mut acking, mut stalling) = (begin(), begin());
+    fetch(&db.queue()).ack_in(&mut acking).unwrap();
+    db.queue().enqueue_many_in(&mut stalling, edits("c")).unwrap();
+    thread::scope(|scope| {
+        let first = scope.spawn(|| db.queue().enqueue_many_in(&mut db.client(), edits("abc")));
+        db.await_blocked_by(&mut acking);
+        acking.batch_execute("COMMIT").unwrap();
+        // The first batch now has the key b, and must have a as well before the second comes for both.
+        db.await_blocked_by(&mut stalling);
+        let mut client = db.client();
+        let pid: i32 = client.query_one("SELECT pg_backend_pid()", &[]).unwrap().get(0);
+        let (queue, tasks) = (db.queue(), edits("ab"));
+        let second = scope.spawn(move || queue.enqueue_many_in(&mut client, tasks));
+        let waits = format!("SELECT pg_blocking_pids({pid}) <> '{{}}'");
+        crate::support::eventually("the second batch waits", || db.value(&waits));
+        stalling.batch_execute("ROLLBACK").unwrap();
+        assert!(first.join().unwrap().unwrap().iter().all(|sent| sent.is_new()));
+        assert!(second.join().unwrap().unwrap().iter().all(|sent| sent.has_replaced()));
+    });
+}

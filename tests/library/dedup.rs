@@ -105,6 +105,31 @@ fn no_retry_writes_an_old_version_over_a_newer_one() {
 }
 
 #[test]
+fn a_replacement_supersedes_every_dead_task_that_has_its_key() {
+    let kept = || NewTask::new("kept").dedup_key("d");
+    for (old, is_holder_waiting) in [(version("old"), false), (version("old"), true), (kept(), false), (kept(), true)] {
+        let db = Db::new();
+        let (queue, group) = (db.queue(), db.broker.open_group().unwrap());
+        let die = |task| {
+            let id = queue.enqueue(task).unwrap().id();
+            fetch(&queue).fail_permanently("no").unwrap();
+            id
+        };
+        let others = [kept().tenant("t"), kept().job_name("j"), kept().dedup_key("e")].map(die);
+        let dead = [old, kept(), kept().group(group.id())].map(die);
+        let follower = db.keyed().enqueue("a", NewTask::new("x").after_group(group.id())).unwrap().id();
+        group.close().unwrap();
+        queue.enqueue_many(is_holder_waiting.then(kept)).and(queue.enqueue(version("new"))).unwrap();
+        fetch(&queue).ack().unwrap();
+
+        let state = |id| db.broker.task(id).unwrap().unwrap().state();
+        assert_eq!((dead.map(state), others.map(state)), ([State::Cancelled; 3], [State::Dead; 3]));
+        let info = group.info().unwrap().unwrap();
+        assert_eq!((info.dead(), info.cancelled(), state(follower)), (0, 1, State::Cancelled));
+    }
+}
+
+#[test]
 fn a_replacement_does_not_run_beside_a_cancelled_version() {
     let db = Db::new();
     let queue = db.queue().with_lease(NEVER);

@@ -90,7 +90,7 @@ impl WorkerState {
         self.offer_capacity(now);
     }
 
-    pub(super) fn count(&mut self, id: QueueId, ending: Ending) {
+    pub fn count(&mut self, id: QueueId, ending: Ending) {
         self.counts.add(ending);
         if let Some(queue) = self.queues.get_mut(&id) {
             queue.counts.add(ending);

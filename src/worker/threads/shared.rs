@@ -8,10 +8,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::spare::SpareThreads;
 use crate::error::{Error, ErrorKind};
-use crate::lease::Subject;
+use crate::lease::{LAPSED, Subject};
 use crate::worker::event::{Ending, Event};
 use crate::worker::handler::AroundHook;
-use crate::worker::state::{BrokerId, Effects, WorkerState};
+use crate::worker::state::{BrokerId, Effects, QueueId, WorkerState};
 
 /// How long a worker that has run puts up with refused logins. When a password is rotated, the server often has the
 /// new one before the worker's password file does.
@@ -155,6 +155,15 @@ impl Shared {
     pub fn emit_ending(&self, queue: &str, subject: &Subject, ending: Ending, ran_for: Duration, error: Option<&str>) {
         let (id, job_name, tenant, attempt) = (subject.id, subject.job_name(), subject.tenant(), subject.attempt);
         self.emit(Event::Ended { queue, id, job_name, tenant, attempt, ending, ran_for, error });
+    }
+
+    /// Reports and counts the deaths that the broker's upkeep finds in a queue, as a fetcher does those of its claims.
+    pub fn death_reporter(self: &Arc<Self>, id: QueueId, queue: Arc<str>) -> impl Fn(&Subject) + Send + Sync + 'static {
+        let shared = self.clone();
+        move |task| {
+            shared.emit_ending(&queue, task, Ending::Dead, Duration::ZERO, Some(LAPSED));
+            shared.update(|state| state.count(id, Ending::Dead));
+        }
     }
 
     pub fn emit(&self, event: Event<'_>) {

@@ -131,9 +131,7 @@ impl Model {
         for (id, old) in before.iter().filter(|(id, _)| self.specs[*id].has_on_dead || announced.contains(id)) {
             let new = &self.seen[id];
             let has_died = old.state != "dead" && new.state == "dead";
-            // The enqueue that finds a task dead behind its expiry may replace it at once.
-            let may_have_died = self.has_expired(*id) && old.is_spent && new.error.as_deref() == Some("replaced");
-            assert!(announced.contains(id) == has_died || may_have_died, "on_dead of {id}: {old:?} -> {new:?}");
+            assert!(announced.contains(id) == has_died, "on_dead of {id}: {old:?} -> {new:?}");
             self.met.extend(has_died.then_some("a death with on_dead"));
         }
     }
