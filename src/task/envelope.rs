@@ -1,28 +1,12 @@
 //! A task that is addressed to a queue, and what its enqueue reports.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::id::TaskId;
 use super::message::DEFAULT_MAX_ATTEMPTS;
-use super::new_task::NewTask;
-use super::options::OnDuplicate;
+use super::outgoing::{Envelope, OnDuplicate};
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::error::{Error, Result};
-
-/// A task addressed to a queue: a follow-up, or the tick of a schedule.
-///
-/// Made by [`Queue::envelope`](crate::Queue::envelope) on either kind of queue. Only that queue's broker takes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Envelope {
-    /// Compared by pointer, to identify the broker that made this envelope. Schema names are not unique
-    /// across databases.
-    pub(crate) schema: Arc<str>,
-    pub(crate) queue: Arc<str>,
-    pub(crate) key: Option<String>,
-    pub(crate) task: NewTask,
-}
 
 impl Envelope {
     /// The queue's name.
@@ -40,12 +24,12 @@ impl Envelope {
         &self.task.payload.0
     }
 
-    /// The task's [job name](NewTask::job_name).
+    /// The task's [job name](crate::NewTask::job_name).
     pub fn job_name(&self) -> Option<&str> {
         self.task.options().job.as_deref()
     }
 
-    /// The value of one [header](NewTask::header).
+    /// The value of one [header](crate::NewTask::header).
     pub fn header(&self, name: &str) -> Option<&str> {
         self.task.options().headers.get(name)
     }
@@ -55,17 +39,17 @@ impl Envelope {
         self.task.options().headers.iter()
     }
 
-    /// The task's [tenant](NewTask::tenant).
+    /// The task's [tenant](crate::NewTask::tenant).
     pub fn tenant(&self) -> Option<&str> {
         self.task.options().tenant.as_deref()
     }
 
-    /// The task's [delay](NewTask::delay), if it was given one.
+    /// The task's [delay](crate::NewTask::delay), if it was given one.
     pub fn delay(&self) -> Option<Duration> {
         self.task.delay
     }
 
-    /// The task's [due time](NewTask::run_at), if it was given one.
+    /// The task's [due time](crate::NewTask::run_at), if it was given one.
     pub fn run_at(&self) -> Option<SystemTime> {
         self.task.run_at
     }
@@ -80,7 +64,7 @@ impl Envelope {
         self.task.max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS)
     }
 
-    /// The task's [dedup key](NewTask::dedup_key).
+    /// The task's [dedup key](crate::NewTask::dedup_key).
     pub fn dedup_key(&self) -> Option<&str> {
         self.task.dedup_key.as_deref()
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::envelope::Envelope;
+use super::outgoing::Envelope;
 
 pub(crate) type EnqueueHook = Arc<dyn Fn(&Envelope) -> Vec<(String, String)> + Send + Sync>;
 

@@ -8,20 +8,20 @@ mod message;
 mod new_task;
 mod on_dead;
 mod options;
+mod outgoing;
 mod state;
 
 use std::fmt;
 
-pub use envelope::{Enqueued, Envelope};
+pub use envelope::Enqueued;
 pub(crate) use headers::Headers;
 pub use headers::{MAX_HEADER_BYTES, MAX_HEADERS};
 pub(crate) use hook::EnqueueHook;
 pub use id::{GroupId, TaskId};
 pub(crate) use message::Details;
 pub use message::{Message, Progress};
-pub use new_task::NewTask;
-pub use options::OnDuplicate;
-pub(crate) use options::{Expiry, GroupRecord};
+pub use outgoing::{Envelope, NewTask, OnDuplicate};
+pub(crate) use outgoing::{Expiry, GroupRecord};
 pub use state::{Failed, State};
 
 /// Users' bytes. `Debug` shows only their number, since they may be large or private.

@@ -4,37 +4,9 @@ use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
 
 use super::Payload;
-use super::options::Options;
+use super::outgoing::NewTask;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_size, check_span, check_time};
 use crate::error::{Error, Result};
-
-/// A payload and its options, ready to be enqueued. Strings and bytes convert into one.
-///
-/// Options are checked when the task is enqueued. Durations beyond 100 years count as 100 years.
-///
-/// # Example
-///
-/// ```
-/// use std::time::Duration;
-/// use pgwake::NewTask;
-///
-/// let reminder = NewTask::new("user 17").delay(Duration::from_secs(3600)).dedup_key("remind-17");
-/// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct NewTask {
-    pub(crate) payload: Payload,
-    pub(crate) delay: Option<Duration>,
-    pub(crate) run_at: Option<SystemTime>,
-    pub(crate) priority: Option<i16>,
-    pub(crate) max_attempts: Option<u32>,
-    pub(crate) dedup_key: Option<String>,
-    pub(crate) dedup_window: Option<Duration>,
-    pub(crate) keep: Option<Duration>,
-    pub(crate) silent: bool,
-    /// Boxed, so that a task which has none of them stays small.
-    pub(super) options: Option<Box<Options>>,
-}
 
 impl NewTask {
     /// A task with this payload, of at most [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES).

@@ -1,7 +1,6 @@
 //! The task that is enqueued when another dies.
 
-use super::envelope::Envelope;
-use super::new_task::NewTask;
+use super::outgoing::{Envelope, NewTask};
 use crate::error::{Error, Result};
 
 /// The task is stored among the options of the one that it stands by for, and those are read at every claim.

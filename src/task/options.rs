@@ -2,59 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::envelope::Envelope;
 use super::headers::Headers;
 use super::id::GroupId;
-use super::new_task::NewTask;
+use super::outgoing::{Expiry, GroupRecord, NewTask, OnDuplicate, Options};
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_time};
 use crate::error::{Error, Result};
-
-/// What an enqueue does when an unfinished task has its dedup key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum OnDuplicate {
-    /// The old task stays, and the new one is dropped.
-    #[default]
-    Keep,
-    /// A waiting task takes the new payload, options and due time, and keeps its id. A running task gets one
-    /// successor, which starts after its attempt has ended. The last committed payload always runs.
-    Replace,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Expiry {
-    In(Duration),
-    At(SystemTime),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Options {
-    pub job: Option<String>,
-    pub headers: Headers,
-    /// The names of the headers that the broker's hook added.
-    pub hook_headers: Vec<String>,
-    /// The one queue that the task's job type allows.
-    pub only_queue: Option<&'static str>,
-    pub tenant: Option<String>,
-    pub on_duplicate: OnDuplicate,
-    pub max_delay: Option<Duration>,
-    pub expiry: Option<Expiry>,
-    pub group: Option<GroupId>,
-    pub after_group: Option<GroupId>,
-    pub require_success: Option<bool>,
-    /// A group that is created by the statement which enqueues this task.
-    pub new_group: Option<Box<GroupRecord>>,
-    pub on_dead: Option<Box<Envelope>>,
-}
-
-/// What the database stores of a new group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct GroupRecord {
-    pub id: GroupId,
-    pub name: Option<String>,
-    pub keep: Option<Duration>,
-    pub is_closed: bool,
-}
 
 static NO_OPTIONS: Options = Options {
     job: None,
