@@ -17,17 +17,13 @@ BEGIN
     RAISE 'pgwake: group % %', _id, _problem USING ERRCODE = 'PW002';
 END $$;
 
--- Records that tasks have ended, all in the same way. _groups has an element for each that was a member, and _followers
--- has the ids of those that followed a group.
-CREATE FUNCTION leave_groups(_groups bigint[], _followers bigint[], _ending text) RETURNS void
+-- Records that members have ended, all in the same way. _groups has an element for each.
+CREATE FUNCTION leave_groups(_groups bigint[], _ending text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF _followers IS NOT NULL THEN
-        DELETE FROM group_follower WHERE task_id = ANY (_followers);
-    END IF;
     INSERT INTO group_change (group_id, done, dead, cancelled, expired, purged, may_add)
     SELECT id, count(*) FILTER (WHERE _ending = 'done'), count(*) FILTER (WHERE _ending = 'dead'),
-           count(*) FILTER (WHERE _ending = 'cancelled'), count(*) FILTER (WHERE _ending = 'expired'),
+           count(*) FILTER (WHERE _ending IN ('cancelled', 'replaced')), count(*) FILTER (WHERE _ending = 'expired'),
            count(*) FILTER (WHERE _ending = 'purged'), _ending = 'done'
     FROM unnest(_groups) id GROUP BY id;
 END $$;

@@ -1,29 +1,24 @@
 -- Followers: the tasks that are held until a group has finished.
 
--- Raises an error if group _id waiting for the groups _waits_for closes a cycle.
+-- Those of the groups that have a member which still follows a group.
+CREATE FUNCTION waiting_groups(_ids bigint[]) RETURNS SETOF bigint
+LANGUAGE sql STABLE AS $$
+    SELECT id FROM unnest(_ids) id, LATERAL (SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
+$$;
+
+-- Raises an error if group _id waiting for the groups _waits_for closes a cycle. One must come back through a group that
+-- itself waits. Without that test, linking a chain from its tail would walk the whole chain for each link.
 CREATE FUNCTION check_cycle(_id bigint, _waits_for bigint[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _culprit bigint;
+LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    -- A cycle must come back through a member of those groups that itself waits. Without this test, linking a chain from
-    -- its tail would walk the whole chain for each link.
-    IF _id <> ALL (_waits_for) AND NOT EXISTS (SELECT FROM unnest(_waits_for) g, LATERAL (
-        SELECT FROM group_follower WHERE member_of = g AND task_id > 0 ORDER BY require_success LIMIT 1) f)
-    THEN
-        RETURN;
-    END IF;
-    WITH RECURSIVE waiting (id) AS (
-        SELECT _id
-        UNION
-        SELECT f.member_of FROM waiting w, LATERAL (
-            SELECT member_of FROM group_follower WHERE group_id = w.id AND member_of IS NOT NULL OFFSET 0) f
-    )
-    SELECT id INTO _culprit FROM waiting WHERE id = ANY (_waits_for) LIMIT 1;
-    IF FOUND THEN
-        PERFORM refuse_group(_id, format(
-            'cannot have a member that follows group %s: that would be a cycle, which never finishes', _culprit));
-    END IF;
+    PERFORM refuse_group(_id, format('cannot have a member that follows group %s: that would be a cycle, which never finishes', id)) FROM (
+        WITH RECURSIVE waiting (id) AS (
+            SELECT _id WHERE EXISTS (SELECT FROM waiting_groups(_waits_for))
+            UNION
+            SELECT f.member_of FROM waiting w, LATERAL (
+                SELECT member_of FROM group_follower WHERE group_id = w.id AND member_of IS NOT NULL OFFSET 0) f
+        )
+        SELECT id FROM waiting WHERE id = ANY (_waits_for) LIMIT 1) culprit;
 END $$;
 
 -- Two transactions may each add half of a cycle. So those that link groups commit one at a time, and
@@ -57,14 +52,11 @@ BEGIN
     SELECT succeeded, cancelled_at IS NOT NULL OR cancelled + expired + purged > 0 AS is_lost INTO _group FROM groups WHERE id = _id;
     _due := ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND (_group.succeeded OR _group.is_lost OR NOT require_success)
                   ORDER BY task_id);
-    _locked := lock_tasks(_due, false);
-    IF cardinality(_locked) < cardinality(_due) THEN
-        BEGIN
-            _locked := lock_tasks(_due, true);
-        EXCEPTION WHEN lock_not_available THEN
-            NULL;
-        END;
-    END IF;
+    BEGIN
+        _locked := lock_tasks(_due, _waits => true);
+    EXCEPTION WHEN lock_not_available THEN
+        _locked := lock_tasks(_due, _waits => false);
+    END;
     WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked) RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
     SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id ORDER BY task_id) FILTER (WHERE NOT fails) AS released
     INTO _taken FROM taken;
@@ -98,13 +90,9 @@ END $$;
 CREATE FUNCTION blocked_groups(_ids bigint[], OUT waiting bigint[], OUT stuck bigint[])
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 BEGIN
-    waiting := ARRAY(SELECT id FROM unnest(_ids) id, LATERAL (
-        SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f);
-    stuck := '{}';
-    IF waiting <> '{}' THEN
-        stuck := ARRAY(
-            SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
-            WHERE (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
-            HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL));
-    END IF;
+    waiting := ARRAY(SELECT * FROM waiting_groups(_ids));
+    stuck := ARRAY(
+        SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
+        WHERE waiting <> '{}' AND (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
+        HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL));
 END $$;

@@ -15,8 +15,8 @@ FROM task_group g, LATERAL (
            sum(dead + cancelled + expired + purged)::bigint AS failed, max(finished_at) AS finished_at
     FROM group_counter WHERE group_id = g.id) c;
 
--- Creates a group whose id was drawn from task_id. The transaction that creates a closed group may add members to it.
-CREATE FUNCTION create_group(_id bigint, _name text, _keep float8, _is_closed boolean) RETURNS void
+-- Creates a group whose id was drawn from task_id, and returns that. The transaction that creates a closed group may add members.
+CREATE FUNCTION create_group(_id bigint, _name text, _keep float8, _is_closed boolean) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     _now timestamptz := clock();
@@ -26,6 +26,7 @@ BEGIN
     VALUES (_id, _name, coalesce(bounded(_keep), '7 days'), _now, CASE WHEN _is_closed THEN _now END);
     INSERT INTO group_counter (group_id, slot) SELECT _id, generate_series(0, 7);
     INSERT INTO group_change (group_id, may_add) SELECT _id, true WHERE _is_closed;
+    RETURN _id;
 END $$;
 
 CREATE FUNCTION next_group_id() RETURNS bigint
@@ -34,33 +35,26 @@ RETURN nextval('task_id');
 
 -- Public: opens a group and returns its id. Once the group has finished, it is kept for `keep`.
 CREATE OR REPLACE FUNCTION open_group(name text DEFAULT NULL, keep interval DEFAULT NULL) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    _id bigint := next_group_id();
-BEGIN
-    PERFORM create_group(_id, name, date_part('epoch', keep), _is_closed => false);
-    RETURN _id;
-END $$;
-
-CREATE FUNCTION refuse_unknown_group(_id bigint) RETURNS void
 LANGUAGE sql
-BEGIN ATOMIC SELECT refuse_group(_id, 'does not exist: the id is wrong, or the group finished and was cleaned up'); END;
+RETURN create_group(next_group_id(), name, date_part('epoch', keep), _is_closed => false);
+
+CREATE FUNCTION existing_group(_id bigint, OUT found_group task_group)
+LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT * INTO found_group FROM task_group WHERE id = _id;
+    PERFORM refuse_group(_id, 'does not exist: the id is wrong, or the group finished and was cleaned up') WHERE NOT FOUND;
+END $$;
 
 -- Public: closes a group, after waiting for the transactions that are adding members to it. False means
 -- that it was closed already.
 CREATE OR REPLACE FUNCTION close_group(id bigint) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER {entry} AS $$
-DECLARE
-    _id bigint := id;
 BEGIN
-    PERFORM FROM task_group g WHERE g.id = _id AND closed_at IS NULL FOR UPDATE;
-    IF NOT FOUND THEN
-        PERFORM refuse_unknown_group(_id) WHERE NOT EXISTS (SELECT FROM task_group g WHERE g.id = _id);
-        RETURN false;
-    END IF;
-    UPDATE task_group g SET closed_at = clock() WHERE g.id = _id;
-    INSERT INTO group_change (group_id) VALUES (_id);
-    RETURN true;
+    PERFORM existing_group(id);
+    UPDATE task_group g SET closed_at = clock()
+    WHERE g.id = (SELECT o.id FROM task_group o WHERE o.id = close_group.id AND closed_at IS NULL FOR UPDATE);
+    INSERT INTO group_change (group_id) SELECT id WHERE FOUND;
+    RETURN FOUND;
 END $$;
 
 -- The same on one of the library's connections, which a producer's open transaction must not tie up.
@@ -71,107 +65,76 @@ BEGIN ATOMIC
     SELECT close_group(_id);
 END;
 
--- Whether a member of the group may be running. Leases are not indexed, so this reads at most 1,000 members, and says yes
--- if there are more.
-CREATE FUNCTION may_have_running_member(_id bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM (SELECT token, row_number() OVER (ORDER BY id) AS n FROM work WHERE group_id = _id) w
-                   WHERE token IS NOT NULL OR n > 1000);
-END $$;
-
 -- Raises an error unless this transaction may add members to the group. Returns whether it is closed.
 -- An enqueue does not say who sends it, so a closed group accepts anyone's while a member is running.
 CREATE FUNCTION admit_members(_id bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE
-    _group task_group;
 BEGIN
     -- Only close_group waits for this lock.
     PERFORM FROM task_group WHERE id = _id AND closed_at IS NULL FOR KEY SHARE;
     IF FOUND THEN
         RETURN false;
-    END IF;
-    SELECT * INTO _group FROM task_group WHERE id = _id;
-    IF NOT FOUND THEN
-        PERFORM refuse_unknown_group(_id);
-    ELSIF _group.cancelled_at IS NOT NULL THEN
+    ELSIF (existing_group(_id)).cancelled_at IS NOT NULL THEN
         PERFORM refuse_group(_id, 'was cancelled, so it takes no more members');
     ELSIF NOT EXISTS (SELECT FROM group_change WHERE xact = pg_current_xact_id() AND group_id = _id AND may_add)
-        AND NOT may_have_running_member(_id)
+        -- Leases are not indexed, so this reads at most 1,000 members, and takes one to be running if there are more.
+        AND NOT EXISTS (SELECT FROM (SELECT token, row_number() OVER (ORDER BY id) AS n FROM work WHERE group_id = _id) w
+                        WHERE token IS NOT NULL OR n > 1000)
     THEN
         PERFORM refuse_group(_id, 'is closed, so only a running member can add to it');
     END IF;
     RETURN true;
 END $$;
 
--- Records tasks that are about to be inserted as members and followers.
+-- Records tasks that are about to be inserted as members and followers. It links one group at a time, or the check of each
+-- link in a chain would walk all the later ones.
 CREATE FUNCTION join_groups(_tasks new_task[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _group record;
-    _graph_version bigint;
 BEGIN
     FOR _group IN
-        WITH added AS (
-            INSERT INTO group_follower (task_id, group_id, member_of, require_success)
-            SELECT id, (options ->> 'after_group')::bigint, group_id, (options ->> 'require_success')::boolean IS NOT FALSE
-            FROM unnest(_tasks) WHERE options ? 'after_group' RETURNING group_id
-        )
-        SELECT group_id AS id, count(*) AS followers FROM added GROUP BY group_id
+        SELECT group_id AS id, count(*) AS added, array_agg(DISTINCT after) FILTER (WHERE after IS NOT NULL) AS waits_for,
+               array_agg(ROW(id, after, group_id, (options ->> 'require_success')::boolean IS NOT FALSE)::group_follower)
+                   FILTER (WHERE after IS NOT NULL) AS followers,
+               CASE WHEN group_id IS NOT NULL AND count(after) > 0 THEN coalesce((SELECT version FROM group_graph WHERE id), 0) END AS graph_version
+        FROM unnest(_tasks), CAST(options ->> 'after_group' AS bigint) after GROUP BY group_id ORDER BY group_id
     LOOP
-        PERFORM refuse_unknown_group(_group.id) WHERE NOT EXISTS (SELECT FROM task_group WHERE id = _group.id);
-        INSERT INTO group_change (group_id, followers) VALUES (_group.id, _group.followers);
-    END LOOP;
-
-    FOR _group IN
-        SELECT group_id AS id, count(*) AS added,
-               array_agg(DISTINCT (options ->> 'after_group')::bigint) FILTER (WHERE options ? 'after_group') AS waits_for
-        FROM unnest(_tasks) WHERE group_id IS NOT NULL GROUP BY group_id ORDER BY group_id
-    LOOP
-        _graph_version := NULL;
-        IF _group.waits_for IS NOT NULL THEN
-            _graph_version := coalesce((SELECT version FROM group_graph WHERE id), 0);
+        IF _group.followers IS NOT NULL THEN
+            INSERT INTO group_follower SELECT * FROM unnest(_group.followers);
+            INSERT INTO group_change (group_id, followers) SELECT (existing_group(group_id)).id, count(*) FROM unnest(_group.followers) GROUP BY group_id;
             PERFORM check_cycle(_group.id, _group.waits_for);
         END IF;
         INSERT INTO group_change (group_id, added, may_add, waits_for, graph_version)
-        VALUES (_group.id, _group.added, admit_members(_group.id), _group.waits_for, _graph_version);
+        SELECT _group.id, _group.added, admit_members(_group.id), _group.waits_for, _group.graph_version WHERE _group.id IS NOT NULL;
     END LOOP;
 END $$;
 
 -- Closes a group to everyone, unless it has succeeded. Once this has committed, a listing finds every member.
 CREATE FUNCTION mark_group_cancelled(_id bigint) RETURNS void
-LANGUAGE plpgsql {entry} AS $$
-DECLARE
-    _ignored text := begin_own_transaction();
-    _now timestamptz := clock();
-BEGIN
-    PERFORM refuse_unknown_group(_id) WHERE NOT EXISTS (SELECT FROM task_group WHERE id = _id);
-    UPDATE task_group SET closed_at = coalesce(closed_at, _now), cancelled_at = coalesce(cancelled_at, _now)
+LANGUAGE sql {entry}
+BEGIN ATOMIC
+    SELECT begin_own_transaction(), existing_group(_id);
+    UPDATE task_group SET closed_at = coalesce(closed_at, clock()), cancelled_at = coalesce(cancelled_at, clock())
     WHERE id = _id AND (SELECT succeeded FROM groups WHERE id = _id) IS NOT TRUE;
     INSERT INTO group_change (group_id, cancels) VALUES (_id, true);
-END $$;
+END;
 
 -- The ids of up to _limit of a group's tasks, in order, from after _after. _kind is unfinished, dead,
 -- failed (dead or cancelled), followers or former_followers.
 CREATE FUNCTION group_tasks(_id bigint, _kind text, _after bigint, _limit integer) RETURNS bigint[]
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    IF _kind = 'followers' THEN
-        RETURN ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit);
-    ELSIF _kind = 'former_followers' THEN
-        RETURN ARRAY(SELECT task_id FROM group_former_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit);
-    ELSIF _kind = 'unfinished' THEN
-        RETURN ARRAY(SELECT id FROM work WHERE group_id = _id AND id > _after ORDER BY id LIMIT _limit);
-    END IF;
-    RETURN ARRAY(
+LANGUAGE sql STABLE {bounded_entry}
+RETURN CASE _kind
+    WHEN 'followers' THEN ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit)
+    WHEN 'former_followers' THEN ARRAY(
+        SELECT task_id FROM group_former_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit)
+    WHEN 'unfinished' THEN ARRAY(SELECT id FROM work WHERE group_id = _id AND id > _after ORDER BY id LIMIT _limit)
+    ELSE ARRAY(
         SELECT f.id FROM unnest(CASE WHEN _kind = 'dead' THEN '{dead}' ELSE '{dead, cancelled}' END::text[]) s (state), LATERAL (
             SELECT id FROM finished
-            WHERE group_id = _id AND state = s.state COLLATE "C" AND id > _after
-              AND (delete_at IS NULL OR delete_at > statement_clock())
+            WHERE group_id = _id AND state = s.state COLLATE "C" AND id > _after AND (delete_at IS NULL OR delete_at > statement_clock())
             ORDER BY id LIMIT _limit) f
-        ORDER BY f.id LIMIT _limit);
-END $$;
+        ORDER BY f.id LIMIT _limit) END;
 
 -- Why one of these dead members cannot be retried, or NULL. It tries the retry and takes it back, so that the rules stay
 -- in revive_tasks.
@@ -190,7 +153,7 @@ END $$;
 CREATE FUNCTION group_results(_id bigint, _after bigint, _limit integer) RETURNS TABLE (task_id bigint, result bytea)
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 BEGIN
-    PERFORM refuse_unknown_group(_id) WHERE NOT EXISTS (SELECT FROM task_group WHERE id = _id);
+    PERFORM existing_group(_id);
     RETURN QUERY SELECT r.task_id, r.result FROM (
         SELECT g.*, sum(octet_length(g.result)) OVER (ORDER BY g.task_id) - octet_length(g.result) AS bytes_before
         FROM group_result g WHERE g.group_id = _id AND g.task_id > _after ORDER BY g.task_id LIMIT _limit) r
@@ -199,20 +162,14 @@ END $$;
 
 -- The ids of up to _limit groups from before _before, the newest first.
 CREATE FUNCTION group_page(_before bigint, _limit integer, _only_unfinished boolean) RETURNS bigint[]
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    IF _only_unfinished THEN
-        RETURN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before
-                     ORDER BY group_id DESC LIMIT _limit);
-    END IF;
-    RETURN ARRAY(SELECT id FROM task_group WHERE id < _before ORDER BY id DESC LIMIT _limit);
-END $$;
+LANGUAGE sql STABLE {bounded_entry}
+RETURN CASE WHEN _only_unfinished
+    THEN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before ORDER BY group_id DESC LIMIT _limit)
+    ELSE ARRAY(SELECT id FROM task_group WHERE id < _before ORDER BY id DESC LIMIT _limit) END;
 
 CREATE FUNCTION read_groups(_ids bigint[]) RETURNS SETOF groups
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    RETURN QUERY SELECT * FROM groups WHERE id = ANY (_ids) ORDER BY id DESC;
-END $$;
+LANGUAGE sql STABLE {bounded_entry}
+BEGIN ATOMIC SELECT * FROM groups WHERE id = ANY (_ids) ORDER BY id DESC; END;
 
 -- Upkeep for up to _limit finished groups: it releases followers that were locked when the group finished,
 -- and deletes the groups that have been kept long enough. Returns when it is next needed.

@@ -1,58 +1,28 @@
 -- When a rule ticks. The server works this out for every schedule, with its own time zone data.
 
--- The first wall-clock time from _from on that matches a cron rule.
-CREATE FUNCTION cron_wall_time(_rule tick_rule, _from timestamp) RETURNS timestamp
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- The first wall-clock time from _at on that matches a cron rule.
+CREATE FUNCTION cron_wall_time(_rule tick_rule, _at timestamp) RETURNS timestamp
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _day date := _from::date;
-    _first date;
-    _next_month date;
+    _month date;
     _days integer;
-    _found timestamp;
+    _mismatch text;
 BEGIN
-    -- The client's cron library searches no further either.
-    WHILE _day < '5000-01-01' LOOP
-        _first := _day - (date_part('day', _day)::integer - 1);
-        _next_month := _first + interval '1 month';
-        IF date_part('year', _day)::integer <> ALL (_rule.years) THEN
-            _next_month := (SELECT make_date(min(y), 1, 1) FROM unnest(_rule.years) y WHERE y > date_part('year', _day));
-        ELSIF date_part('month', _day)::integer = ANY (_rule.months) THEN
-            -- Which days match, even with L, W or #, depends only on the month's length and first weekday.
-            _days := _rule.days[(_next_month - _first - 28) * 7 + date_part('dow', _first)::integer + 1];
-            WHILE _day < _next_month LOOP
-                IF _days & (1 << (_day - _first)) <> 0 THEN
-                    _found := cron_time_on(_rule, _day, _from);
-                    IF _found IS NOT NULL THEN
-                        RETURN _found;
-                    END IF;
-                END IF;
-                _day := _day + 1;
-            END LOOP;
+    -- The client's cron library searches no further than the year 4999 either.
+    WHILE date_part('year', _at) <= coalesce(_rule.years[cardinality(_rule.years)], 4999) LOOP
+        -- Which days match, even with L, W or #, depends only on the month's length and first weekday.
+        _month := date_trunc('month', _at);
+        _days := _rule.days[((_month + interval '1 month')::date - _month - 28) * 7 + date_part('dow', _month)::integer + 1];
+        _mismatch := CASE WHEN date_part('year', _at)::integer <> ALL (_rule.years) THEN 'year'
+                          WHEN date_part('month', _at)::integer <> ALL (_rule.months) OR _days = 0 THEN 'month'
+                          WHEN _days & (1 << (_at::date - _month)) = 0 THEN 'day'
+                          WHEN date_part('hour', _at)::integer <> ALL (_rule.hours) THEN 'hour'
+                          WHEN date_part('minute', _at)::integer <> ALL (_rule.minutes) THEN 'minute'
+                          WHEN date_part('second', _at)::integer <> ALL (_rule.seconds) THEN 'second' END;
+        IF _mismatch IS NULL THEN
+            RETURN _at;
         END IF;
-        _day := _next_month;
-    END LOOP;
-    RETURN NULL;
-END $$;
-
--- The first of a cron rule's times on _day that is not before _from.
-CREATE FUNCTION cron_time_on(_rule tick_rule, _day date, _from timestamp) RETURNS timestamp
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    _earliest float8 := date_part('epoch', _from - _day);
-    _hour integer;
-    _minute integer;
-    _second integer;
-BEGIN
-    FOREACH _hour IN ARRAY _rule.hours LOOP
-        CONTINUE WHEN (_hour + 1) * 3600 <= _earliest;
-        FOREACH _minute IN ARRAY _rule.minutes LOOP
-            CONTINUE WHEN _hour * 3600 + (_minute + 1) * 60 <= _earliest;
-            FOREACH _second IN ARRAY _rule.seconds LOOP
-                IF _hour * 3600 + _minute * 60 + _second >= _earliest THEN
-                    RETURN _day + make_time(_hour, _minute, _second);
-                END IF;
-            END LOOP;
-        END LOOP;
+        _at := date_trunc(_mismatch, _at) + ('1 ' || _mismatch)::interval;
     END LOOP;
     RETURN NULL;
 END $$;
@@ -66,29 +36,17 @@ RETURN date_part('timezone', to_timestamp(_time))::bigint;
 CREATE FUNCTION next_clock_change(_offset bigint, _from bigint, _until bigint) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    -- No zone changes its clocks and changes them back within this time.
-    _step constant bigint := 6 * 86400;
-    _before bigint := _from - 1;
-    _after bigint;
-    _middle bigint;
+    -- No zone changes its clocks and changes them back within this time. A step that would pass a change is halved.
+    _step bigint := 6 * 86400;
 BEGIN
-    LOOP
-        _after := least(_before + _step, _until);
-        EXIT WHEN utc_offset(_after) <> _offset;
-        IF _after = _until THEN
-            RETURN NULL;
-        END IF;
-        _before := _after;
-    END LOOP;
-    WHILE _after - _before > 1 LOOP
-        _middle := (_before + _after) / 2;
-        IF utc_offset(_middle) = _offset THEN
-            _before := _middle;
+    WHILE _step > 0 AND _from <= _until LOOP
+        IF utc_offset(_from + _step - 1) = _offset THEN
+            _from := _from + _step;
         ELSE
-            _after := _middle;
+            _step := _step / 2;
         END IF;
     END LOOP;
-    RETURN _after;
+    RETURN CASE WHEN _from <= _until THEN _from END;
 END $$;
 
 -- The first tick after _time, or NULL if the rule has ended.
@@ -112,25 +70,19 @@ BEGIN
     -- Each turn searches as if the offset never changed, and starts again from the change if it does.
     LOOP
         _tick := extract(epoch FROM cron_wall_time(_rule, to_timestamp(_from + _offset) AT TIME ZONE 'UTC')) - _offset;
-        IF _tick IS NULL THEN
-            RETURN NULL;
-        END IF;
         _change := next_clock_change(_offset, _from, _tick);
-        IF _change IS NOT NULL THEN
-            _shift := utc_offset(_change) - _offset;
-            IF _rule.fixed_time AND _tick < _change + _shift THEN
-                -- The clocks skip this time, so it ticks at the end of the gap.
-                RETURN to_timestamp(_change);
-            END IF;
+        _shift := utc_offset(coalesce(_change, _tick - 86400)) - _offset;
+        IF _rule.fixed_time AND _tick < _change + _shift THEN
+            -- The clocks skip this time, so it ticks at the end of the gap.
+            RETURN to_timestamp(_change);
+        ELSIF _change IS NOT NULL THEN
             _from := _change;
             _offset := _offset + _shift;
-        ELSE
-            _shift := utc_offset(_tick - 86400) - _offset;
-            IF NOT (_rule.fixed_time AND _shift > 0 AND utc_offset(_tick - _shift) <> _offset) THEN
-                RETURN to_timestamp(_tick);
-            END IF;
+        ELSIF _rule.fixed_time AND _shift > 0 AND utc_offset(_tick - _shift) <> _offset THEN
             -- The clocks went back and show this time for the second time.
             _from := _tick + 1;
+        ELSE
+            RETURN to_timestamp(_tick);
         END IF;
     END LOOP;
 END $$;
@@ -139,21 +91,16 @@ END $$;
 CREATE FUNCTION latest_tick(_rule tick_rule, _tick timestamptz, _time timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    _until timestamptz := _time;
-    _middle timestamptz;
+    -- A step that would pass the last tick is halved.
+    _step interval := _time - _tick;
     _found timestamptz;
 BEGIN
-    IF _rule.every IS NOT NULL THEN
-        RETURN date_bin(_rule.every, _time, 'epoch');
-    END IF;
-    -- A bisection: there is no tick between _until and _time, and cron ticks are a second or more apart.
-    WHILE _until - _tick >= '1 second' LOOP
-        _middle := to_timestamp((date_part('epoch', _tick) + date_part('epoch', _until)) / 2);
-        _found := tick_after(_rule, _middle);
+    WHILE tick_after(_rule, _tick) <= _time LOOP
+        _found := tick_after(_rule, _tick + _step);
         IF _found <= _time THEN
             _tick := _found;
         ELSE
-            _until := _middle;
+            _step := _step / 2;
         END IF;
     END LOOP;
     RETURN _tick;

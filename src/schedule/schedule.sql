@@ -49,15 +49,15 @@ BEGIN
     END IF;
 END $$;
 
--- Enqueues or skips one tick of a locked schedule.
-CREATE FUNCTION handle_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb) RETURNS void
+-- Enqueues or skips one tick of a locked schedule, and returns the next.
+CREATE FUNCTION handle_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb, OUT following timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     _is_skipped boolean := (enqueue_scheduled(_name, _queue, _payload, _options)).ids IS NULL;
 BEGIN
     UPDATE schedule SET handled_until = _tick, next_tick = tick_after(_rule, _tick), skipped = skipped + _is_skipped::integer,
                         ticked_at = CASE WHEN _is_skipped THEN ticked_at ELSE _tick END, last_error = NULL
-    WHERE name = _name;
+    WHERE name = _name RETURNING next_tick INTO following;
 END $$;
 
 -- A stored task's options, with the headers that name its schedule and its tick.
@@ -76,8 +76,6 @@ DECLARE
     _most_ticks constant integer := 100;
     _s schedule;
     _tick timestamptz;
-    _count integer := 0;
-    _more boolean := false;
     _next timestamptz;
 BEGIN
     -- State from the future means that the clock was set back.
@@ -91,27 +89,21 @@ BEGIN
             ORDER BY next_tick LIMIT _most_schedules FOR UPDATE SKIP LOCKED) due
         ORDER BY next_tick LIMIT _most_schedules
     LOOP
-        _count := _count + 1;
         BEGIN
             _tick := next_tick(_s.rule, _s.missed, _s.handled_until, _now);
             FOR _ticks IN 1.._most_ticks LOOP
                 EXIT WHEN (_tick <= _now) IS NOT TRUE;
-                PERFORM handle_tick(_s.name, _s.rule, _tick, _s.queue, _s.payload, tick_options(_s.name, _s.options, _tick));
-                _tick := tick_after(_s.rule, _tick);
+                _tick := handle_tick(_s.name, _s.rule, _tick, _s.queue, _s.payload, tick_options(_s.name, _s.options, _tick));
             END LOOP;
-            _more := _more OR (_tick <= _now) IS TRUE;
             UPDATE schedule SET next_tick = _tick, last_error = NULL WHERE name = _s.name;
         EXCEPTION WHEN OTHERS THEN
             -- One schedule's trouble must not stop the others.
             UPDATE schedule SET last_error = SQLERRM, next_tick = _now + interval '1 second' WHERE name = _s.name;
         END;
     END LOOP;
-    IF _more OR _count = _most_schedules THEN
-        RETURN _now;
-    END IF;
-    SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused)) INTO _next FROM unnest(_queues) q;
-    -- A tick that is still due is locked by another transaction, which may yet roll back.
-    RETURN CASE WHEN _next <= _now THEN _now + interval '250 milliseconds' ELSE _next END;
+    _next := (SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused)) FROM unnest(_queues) q);
+    -- A tick that is due although the loop found none is locked by another transaction, which may yet roll back.
+    RETURN CASE WHEN _next <= _now AND NOT FOUND THEN _now + interval '250 milliseconds' ELSE _next END;
 END $$;
 
 -- Creates a schedule or replaces its rule and its task. Without a _payload it is declared in code. An unchanged rule keeps
@@ -173,32 +165,23 @@ END $$;
 
 -- Enqueues a declared schedule's task, unless another process has handled _tick.
 CREATE FUNCTION enqueue_declared_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER {entry} AS $$
-DECLARE
-    _ignored text := begin_own_transaction();
-BEGIN
-    PERFORM FROM schedule WHERE name = _name AND payload IS NULL AND NOT paused AND handled_until < _tick FOR UPDATE;
-    IF FOUND THEN
-        PERFORM handle_tick(_name, _rule, _tick, _queue, _payload, _options);
-    END IF;
-END $$;
+LANGUAGE sql SECURITY DEFINER {entry}
+BEGIN ATOMIC
+    SELECT begin_own_transaction();
+    SELECT handle_tick(_name, _rule, _tick, _queue, _payload, _options)
+    FROM (SELECT FROM schedule WHERE name = _name AND payload IS NULL AND NOT paused AND handled_until < _tick FOR UPDATE) owed;
+END;
 
--- Enqueues a stored schedule's task now, with the results of enqueue_many. They are empty if there is no such schedule.
-CREATE FUNCTION run_schedule_now(_name text, OUT ids bigint[], OUT duplicates text[])
-LANGUAGE plpgsql {entry} AS $$
-DECLARE
-    _ignored text := begin_own_transaction();
-    _s schedule;
-BEGIN
-    SELECT * INTO _s FROM schedule WHERE name = _name FOR UPDATE;
-    IF NOT FOUND THEN
-        ids := '{}';
-        RETURN;
-    END IF;
-    PERFORM refuse('it is declared in code, and only that code can make its task') WHERE _s.payload IS NULL;
-    SELECT coalesce(e.ids, ARRAY[_s.last_task]), CASE WHEN e.ids IS NULL THEN '{kept}' ELSE e.duplicates END INTO ids, duplicates
-    FROM enqueue_scheduled(_name, _s.queue, _s.payload, tick_options(_name, _s.options, clock())) e;
-END $$;
+-- Enqueues a stored schedule's task now, with the results of enqueue_many. There is no row if there is no such schedule.
+CREATE FUNCTION run_schedule_now(_name text) RETURNS TABLE (ids bigint[], duplicates text[])
+LANGUAGE sql {entry}
+BEGIN ATOMIC
+    SELECT begin_own_transaction();
+    SELECT refuse('it is declared in code, and only that code can make its task') FROM schedule WHERE name = _name AND payload IS NULL;
+    SELECT coalesce(e.ids, ARRAY[s.last_task]), CASE WHEN e.ids IS NULL THEN '{kept}' ELSE e.duplicates END
+    FROM (SELECT * FROM schedule WHERE name = _name AND payload IS NOT NULL FOR UPDATE) s,
+         enqueue_scheduled(_name, s.queue, s.payload, tick_options(_name, s.options, clock())) e;
+END;
 
 -- Returns whether the schedule exists. The ticks that fell in a pause are not made up.
 CREATE FUNCTION pause_schedule(_name text, _paused boolean) RETURNS boolean
@@ -214,10 +197,7 @@ BEGIN
     RETURN EXISTS (SELECT FROM schedule WHERE name = _name);
 END $$;
 
--- Returns whether the schedule existed.
+-- Returns true, or NULL if there was no such schedule.
 CREATE FUNCTION delete_schedule(_name text) RETURNS boolean
-LANGUAGE plpgsql {bounded_entry} AS $$
-BEGIN
-    DELETE FROM schedule WHERE name = _name;
-    RETURN FOUND;
-END $$;
+LANGUAGE sql {bounded_entry}
+BEGIN ATOMIC DELETE FROM schedule WHERE name = _name RETURNING true; END;

@@ -173,16 +173,19 @@ impl Store {
     pub fn run_schedule(&self, name: &str) -> Result<Option<Enqueued>> {
         let name = name.to_owned();
         self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            let row =
-                schema.query_one(connection, "SELECT * FROM pgwake.run_schedule_now($1)", &[(&name, Type::TEXT)])?;
-            Ok(enqueued(&row.into())?.pop())
+            let mut rows =
+                schema.query(connection, "SELECT * FROM pgwake.run_schedule_now($1)", &[(&name, Type::TEXT)])?;
+            rows.pop().map_or(Ok(None), |row| Ok(enqueued(&row.into())?.pop()))
         }))
     }
 
     pub fn remove_schedule(&self, name: &str) -> Result<bool> {
         let name = name.to_owned();
         self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            column(&schema.query_one(connection, "SELECT pgwake.delete_schedule($1)", &[(&name, Type::TEXT)])?, 0)
+            column(
+                &schema.query_one(connection, "SELECT pgwake.delete_schedule($1) IS TRUE", &[(&name, Type::TEXT)])?,
+                0,
+            )
         })
     }
 }

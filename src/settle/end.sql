@@ -56,7 +56,8 @@ BEGIN
         PERFORM advance_keys(_ended.queues, _ended.keys);
     END IF;
     IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
-        PERFORM leave_groups(_ended.groups, _ended.followers, CASE WHEN _ending = 'replaced' THEN 'cancelled' ELSE _ending END);
+        DELETE FROM group_follower WHERE task_id = ANY (_ended.followers);
+        PERFORM leave_groups(_ended.groups, _ending);
     END IF;
     IF _ended.on_dead IS NOT NULL THEN
         PERFORM enqueue_death_tasks(_ended.on_dead);

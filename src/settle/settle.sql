@@ -4,8 +4,7 @@
 -- replaced, lost, or locked if another transaction has the task.
 
 CREATE TYPE settlement AS (
-    members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text,
-    result bytea, is_replaced boolean, outcome text);
+    members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text, result bytea, outcome text);
 
 -- Records that the running attempts of locked tasks failed. _errors runs parallel to _ids, and a NULL error means that
 -- the lease ran out. A task keeps its first failure and its latest 19.
@@ -47,27 +46,26 @@ BEGIN
     _claims := ARRAY(
         SELECT ROW(l.members, l.queue, l.key, c.action,
                    -- A task that is released with no delay keeps its place.
-                   CASE WHEN c.action = 'lapse' THEN l.lease_until WHEN c.suspended_until IS NOT NULL THEN c.suspended_until
-                        WHEN c.action <> 'release' OR c.delay > 0 THEN _now + seconds(coalesce(c.delay, 0)) END,
-                   c.error, c.result, is_replaced(successor_of(l.trail)) IS TRUE,
+                   CASE WHEN c.action = 'lapse' THEN l.lease_until WHEN s.resumes_at IS NOT NULL THEN s.resumes_at
+                        WHEN c.action <> 'release' OR g.delay > 0 THEN _now + seconds(coalesce(g.delay, 0)) END,
+                   g.error, CASE WHEN c.action = 'ack' THEN g.result END,
                    CASE WHEN l.members IS NULL THEN 'lost'
-                        WHEN c.id NOT IN (SELECT unnest(_locked)) THEN 'locked'
-                        WHEN coalesce(c.action, 'ack') = 'ack' THEN 'done'
-                        -- A replaced task must not die, or a retry would write it over its successor's work. A batch
-                        -- of several messages kills none: they come back one at a time, to find the culprit.
-                        WHEN c.action = 'release' OR is_replaced(successor_of(l.trail)) OR cardinality(l.members) > 1 THEN 'retry'
+                        WHEN g.id NOT IN (SELECT unnest(_locked)) THEN 'locked'
+                        WHEN c.action = 'ack' THEN 'done'
+                        -- A replaced task must not die, or a retry would write it over its successor's work.
+                        WHEN is_replaced(successor_of(l.trail)) THEN 'replaced'
+                        -- A batch of several messages kills none: they come back one at a time, to find the culprit.
+                        WHEN c.action = 'release' OR cardinality(l.members) > 1 THEN 'retry'
                         WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead'
                         ELSE 'retry' END)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY g (id, token, action, delay, error, result, n)
-        LEFT JOIN held_lease(g.id, g.token) l ON true
+        LEFT JOIN held_lease(g.id, g.token) l ON true,
         -- A claim that a step has told to suspend is released, whatever its holder made of that.
-        CROSS JOIN LATERAL (
-            SELECT g.id, g.delay, g.error, g.result, suspended_until, CASE WHEN suspended_until IS NULL THEN g.action ELSE 'release' END AS action
-            FROM (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
-                  OFFSET 0) s (suspended_until)) c
+        LATERAL (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
+                 OFFSET 0) s (resumes_at),
+        LATERAL (SELECT CASE WHEN s.resumes_at IS NULL THEN coalesce(g.action, 'ack') ELSE 'release' END) c (action)
         ORDER BY g.n);
-    SELECT array_agg(CASE WHEN outcome = 'retry' AND is_replaced THEN 'replaced' ELSE outcome END) AS outcomes,
-           bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
+    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
 
     IF _all.has_keys THEN
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
@@ -76,17 +74,12 @@ BEGIN
     END IF;
     IF _all.outcomes && '{retry, dead, replaced}' THEN
         PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims), unnest(members) id
-        WHERE outcome IN ('retry', 'dead') AND action <> 'release' HAVING count(*) > 0;
-        PERFORM end_tasks(array_agg(members[1]), CASE WHEN is_replaced THEN 'replaced' ELSE 'dead' END) FROM unnest(_claims)
-        WHERE outcome = 'dead' OR (outcome = 'retry' AND is_replaced) GROUP BY is_replaced;
+        WHERE outcome IN ('retry', 'dead', 'replaced') AND action <> 'release' HAVING count(*) > 0;
         PERFORM requeue_tasks(array_agg(m.id ORDER BY m.n), array_agg(due_at ORDER BY m.n), _refunds => action = 'release')
-        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n)
-        WHERE outcome = 'retry' AND NOT is_replaced GROUP BY action = 'release';
+        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n) WHERE outcome = 'retry' GROUP BY action = 'release';
     END IF;
-    IF 'done' = ANY (_all.outcomes) THEN
-        PERFORM end_tasks(array_agg(id), 'done', _results => array_agg(result))
-        FROM (SELECT unnest(members) AS id, result FROM unnest(_claims) WHERE outcome = 'done') done;
-    END IF;
+    PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
+    FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;
     IF 'lost' = ANY (_all.outcomes) THEN
         PERFORM reopen_revoked_keys(array_agg(id), array_agg(token))
         FROM unnest(_ids, _tokens, _all.outcomes) c (id, token, outcome) WHERE outcome = 'lost';
@@ -96,24 +89,23 @@ END $$;
 
 -- Opens the keys that were shut for the holders of these cancelled batches, since those have now stopped.
 CREATE FUNCTION reopen_revoked_keys(_ids bigint[], _tokens bigint[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _keys record;
-BEGIN
+LANGUAGE sql
+BEGIN ATOMIC
     WITH reopened AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
             SELECT k.ctid FROM unnest(_ids, _tokens) c (id, token), LATERAL (
                 SELECT ctid FROM key_lease WHERE revoked_id = c.id AND revoked_token = c.token FOR UPDATE SKIP LOCKED) k))
         RETURNING queue, key
     )
-    SELECT array_agg(queue) AS queues, array_agg(key) AS keys INTO _keys FROM reopened;
-    PERFORM advance_keys(_keys.queues, _keys.keys);
-END $$;
+    SELECT advance_keys(array_agg(queue), array_agg(key)) FROM reopened;
+END;
 
--- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind. It returns how many
--- and, unless that is all, which. With _has_results it leaves the members of groups, whose results must be stored.
-CREATE FUNCTION delete_acked(
-    _ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT deleted bigint, OUT ids bigint[], OUT tokens bigint[])
+-- How many acked tasks were deleted and, unless that is all, which.
+CREATE TYPE deleted_acks AS (tasks bigint, ids bigint[], tokens bigint[]);
+
+-- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind. With _has_results it
+-- leaves the members of groups, whose results must be stored.
+CREATE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT deleted deleted_acks)
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
@@ -136,22 +128,16 @@ BEGIN
                width_bucket(run, histogram_bounds()), queue, coalesce(job, '')
         FROM sums
     )
-    SELECT total.tasks, rare.* INTO deleted, ids, tokens, _groups
+    SELECT total.tasks, rare.* INTO deleted.tasks, deleted.ids, deleted.tokens, _groups
     FROM (SELECT sum(tasks) AS tasks, bool_or(has_groups) AS has_groups FROM sums) total, LATERAL (
         SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) FROM acked
         WHERE total.tasks < cardinality(_ids) OR total.has_groups) rare;
     IF _groups IS NOT NULL THEN
-        PERFORM leave_groups(_groups, NULL, 'done');
+        PERFORM leave_groups(_groups, 'done');
     END IF;
     IF should_check_log() THEN
         PERFORM fold_metrics('1 minute');
     END IF;
-END $$;
-
-CREATE FUNCTION acked_ids(_ids bigint[], _places tid[]) RETURNS bigint[]
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    RETURN ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
 END $$;
 
 -- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done. _places has the
@@ -161,29 +147,27 @@ CREATE FUNCTION settle_many(
 RETURNS text[]
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
-    _deleted record;
-    _count bigint;
-    _deleted_ids bigint[];
-    _deleted_tokens bigint[];
+    _acks bigint[];
+    _deleted deleted_acks;
     _ignored text;
     _outcomes text[];
     _rest record;
 BEGIN
     IF _places IS NOT NULL THEN
+        -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
+        IF _actions IS NOT NULL THEN
+            _acks := ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
+        END IF;
         -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
         BEGIN
             _ignored := set_config('lock_timeout', '5ms', true);
-            -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
-            _deleted := delete_acked(CASE WHEN _actions IS NULL THEN _ids ELSE acked_ids(_ids, _places) END, _tokens, _places, _results IS NOT NULL);
-            _count := _deleted.deleted;
-            _deleted_ids := _deleted.ids;
-            _deleted_tokens := _deleted.tokens;
+            _deleted := delete_acked(coalesce(_acks, _ids), _tokens, _places, _results IS NOT NULL);
         EXCEPTION WHEN lock_not_available THEN
             NULL;
         END;
     END IF;
     _ignored := begin_own_transaction();
-    IF _count = cardinality(_ids) THEN
+    IF _deleted.tasks = cardinality(_ids) THEN
         RETURN NULL;
     END IF;
     _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
@@ -192,7 +176,7 @@ BEGIN
             SELECT array_agg(n) AS positions, settle_claims(array_agg(id), array_agg(token), array_agg(action), array_agg(delay),
                                                             array_agg(error), array_agg(result), _waits => false) AS outcomes
             FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
-            WHERE ((id, token) IN (SELECT unnest(_deleted_ids), unnest(_deleted_tokens))) IS NOT TRUE OFFSET 0) rest
+            WHERE ((id, token) IN (SELECT unnest(_deleted.ids), unnest(_deleted.tokens))) IS NOT TRUE OFFSET 0) rest
     LOOP
         _outcomes[_rest.n] := _rest.outcome;
     END LOOP;
@@ -206,7 +190,7 @@ DECLARE
     _ignored text := CASE WHEN NOT _waits THEN begin_own_transaction() END;
     _place tid := (SELECT ctid FROM work WHERE id = _id AND token = _token AND NOT needs_finish FOR UPDATE SKIP LOCKED);
 BEGIN
-    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).deleted = 1 THEN
+    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).tasks = 1 THEN
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], NULL, NULL, NULL, ARRAY[_result], _waits))[1];

@@ -142,6 +142,28 @@ fn a_cycle_is_refused_until_one_of_its_links_is_cancelled() {
 }
 
 #[test]
+fn a_chain_that_is_linked_in_one_call_is_not_walked_for_each_link() {
+    for order in ["ASC", "DESC"] {
+        let db = Db::new();
+        let mut client = begin(&db, "READ COMMITTED");
+        let link = format!(
+            "SELECT pgwake.enqueue_many('q', array_agg('link'::bytea), array_agg(jsonb_build_object('after_group', after, 'group_id', id)))
+             FROM (SELECT id, lag(id) OVER (ORDER BY id {order}) AS after
+                   FROM (SELECT pgwake.open_group() AS id FROM generate_series(1, 200)) opened) chain"
+        );
+        db.execute_in(&mut client, &link);
+        let lookups = follower_lookups(&db, &mut client);
+        assert!((199..1000).contains(&lookups), "{lookups} lookups");
+    }
+}
+
+fn follower_lookups(db: &Db, client: &mut Client) -> i64 {
+    let read =
+        "SELECT idx_scan + seq_tup_read FROM pg_stat_xact_user_tables WHERE relid = 'pgwake.group_follower'::regclass";
+    client.query_one(&db.sql(read), &[]).unwrap().get(0)
+}
+
+#[test]
 fn a_link_at_either_end_of_a_chain_does_not_walk_the_chain() {
     let db = Db::new();
     db.execute(
@@ -156,8 +178,7 @@ fn a_link_at_either_end_of_a_chain_does_not_walk_the_chain() {
              FROM pgwake.chain a, pgwake.chain b WHERE a.n = {n} AND b.n = {n} + 1"
         );
         db.execute_in(&mut client, &link);
-        let read = "SELECT idx_scan + seq_tup_read FROM pg_stat_xact_user_tables WHERE relid = 'pgwake.group_follower'::regclass";
-        let lookups: i64 = client.query_one(&db.sql(read), &[]).unwrap().get(0);
+        let lookups = follower_lookups(&db, &mut client);
         assert!((1..10).contains(&lookups), "{lookups} lookups");
     }
 }
