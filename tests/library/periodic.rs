@@ -103,22 +103,23 @@ fn an_edited_rule_enqueues_no_tick_from_the_past() {
         edits.push((cron("0 0 1 1 *", "UTC"), cron("0 0 1 1 *", "Asia/Tokyo")));
     }
     let db = Db::new();
-    for (old, new) in edits.drain(..) {
+    for (n, (old, new)) in edits.drain(..).enumerate() {
+        // An earlier round's thread may still store its schedule, so each round has its own.
+        let name = format!("edited {n}");
         drop(declare(&db.broker, old).unwrap());
         // The old rule's thread may still be on its first step, and must not see the state move.
         let edited = db.builder().connect().unwrap();
-        db.execute(
+        db.execute(&format!(
             "INSERT INTO pgwake.schedule (name, handled_until, cron, rule, missed, skip_while_unfinished)
-             SELECT 'edited', handled_until - '10 years'::interval, cron, rule, missed, false
+             SELECT '{name}', handled_until - '10 years'::interval, cron, rule, missed, false
              FROM pgwake.schedule WHERE name = 's'",
-        );
+        ));
         let queue = edited.queue("q").unwrap();
         let next = new.tick_after(SystemTime::now());
-        let _ticking = edited.schedule("edited", new, move |_| Ok(queue.envelope("tick"))).unwrap();
-        assert_eq!(edited.schedules().unwrap()[0].next_tick(), next);
+        let _ticking = edited.schedule(&name, new, move |_| Ok(queue.envelope("tick"))).unwrap();
+        assert_eq!(edited.schedules().unwrap()[n].next_tick(), next);
         assert_eq!(db.count("tasks"), 0);
         edited.close();
-        db.execute("DELETE FROM pgwake.schedule WHERE name = 'edited'");
     }
 }
 
