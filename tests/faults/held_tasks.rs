@@ -79,22 +79,25 @@ fn a_full_disk_kills_no_task_that_has_succeeded() {
     let db = Db::new();
     // A claim rewrites its rows within their pages, so it still succeeds when an ack cannot extend a table.
     db.execute(
-        "CREATE FUNCTION pgwake.refuse_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        "CREATE SEQUENCE pgwake.refusal MINVALUE 0;
+         CREATE FUNCTION pgwake.refuse_row() RETURNS trigger LANGUAGE plpgsql
+         AS 'BEGIN PERFORM nextval(''refusal''); RAISE disk_full; END';
          CREATE TRIGGER full_disk BEFORE INSERT ON pgwake.metric_log FOR EACH ROW EXECUTE FUNCTION pgwake.refuse_row()",
     );
     let enqueue = || db.queue().enqueue(NewTask::new("x").max_attempts(1)).unwrap().id();
     let finished = enqueue();
     let watched = Watched::start(&db.queue());
     let await_refusals = |count| {
-        watched.errors.try_iter().for_each(drop);
-        (0..count).for_each(|_| assert!(watched.errors.recv_timeout(LONG).unwrap().contains("disk_full")));
+        let refusals = || db.value::<i64>("SELECT last_value FROM pgwake.refusal");
+        let before = refusals();
+        eventually("the ack is refused", || refusals() >= before + count);
     };
     watched.let_go.send(()).unwrap();
     await_refusals(1);
 
     db.move_clock("2 hours");
     let next = enqueue();
-    await_refusals(3);
+    await_refusals(4);
     assert_eq!(state_and_attempt(&db, next), (State::Ready, 0));
     assert_eq!(state_and_attempt(&db, finished).1, 1);
     db.execute("DROP TRIGGER full_disk ON pgwake.metric_log");

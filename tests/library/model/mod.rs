@@ -22,7 +22,7 @@ const PASS_TIME: &str = "
         order_at = CASE WHEN order_at > 'epoch' THEN order_at - '2h'::interval ELSE order_at END;
     UPDATE pgwake.turn SET at = at - '2h'::interval, covers_from = covers_from - '2h'::interval;
     UPDATE pgwake.key_lease SET revoked_until = revoked_until - '2h'::interval;
-    UPDATE pgwake.dedup SET busy_until = busy_until - '2h'::interval;
+    UPDATE pgwake.dedup SET forget_at = forget_at - '2h'::interval WHERE scope = 'busy';
     UPDATE pgwake.limit_usage
     SET slices = ARRAY(SELECT ROW(last_start - '2h'::interval, starts)::pgwake.rate_slice FROM unnest(slices))";
 
