@@ -20,9 +20,12 @@ impl Run {
         self.db.move_clock(&format!("{by} minutes"));
         self.tell(format!("the clock moves by {by}"));
         let (now, model) = (self.model.now + by, &mut self.model);
-        (model.now, model.latest) = (now, model.latest.max(now));
+        model.now = now;
         model.leases.iter_mut().for_each(|lease| lease.is_live &= now < lease.until);
-        model.rules.iter_mut().for_each(|rules| rules.starts.retain(|start| now < start + RATE_PERIOD));
+        for rules in &mut model.rules {
+            rules.starts.retain(|start| now < start + RATE_PERIOD);
+            rules.held_until = rules.held_until.filter(|&time| now < time);
+        }
         for spec in model.specs.values_mut() {
             spec.not_before = spec.not_before.filter(|&time| now < time);
             spec.is_in_line &= spec.expires_at.is_none_or(|time| now < time);
@@ -30,6 +33,7 @@ impl Run {
     }
 
     pub(super) fn do_upkeep(&mut self) {
+        [false, true].into_iter().for_each(|keyed| self.tick(keyed));
         self.tell("upkeep".into());
         assert_eq!(self.db.value::<Option<String>>("SELECT problem FROM pgwake.upkeep_now('{q, k}')"), None);
     }
@@ -65,7 +69,9 @@ impl Run {
         let retried = self.db.broker.retry(id.into());
         self.tell(format!("retry {id}: {retried:?}"));
         let before = self.model.seen[&id].clone();
-        let has_reason = self.model.forbids_retry(id) || !self.model.holders(self.model.specs[&id].scope).is_empty();
+        let spec = &self.model.specs[&id];
+        let overlaps = spec.is_scheduled && self.model.awaited_task(spec.key.is_some()).is_some();
+        let has_reason = overlaps || self.model.forbids_retry(id) || !self.model.holders(spec.scope).is_empty();
         self.check();
         match retried {
             Ok(retried) => assert!(retried && self.model.seen[&id].is_unfinished()),
@@ -94,18 +100,10 @@ impl Run {
     }
 
     pub(super) fn purge(&mut self, keyed: bool, state: State) {
-        // A bulk operation leaves out what happened after it began, so it misses tasks until the clock has caught up.
-        if self.model.now < self.model.latest {
-            return;
-        }
         let count = self.queue(keyed).purge(state).unwrap();
         let ids = self.ids_in(keyed, state.as_str());
         self.tell(format!("purge {state} {ids:?}: {count}"));
         for id in ids {
-            // A purge erases the dedup key, and with it the memory of a cancelled version that may still run.
-            let scope = self.model.specs[&id].scope;
-            let versions = self.model.leases.iter_mut().filter(|lease| lease.first.scope == scope);
-            versions.for_each(|lease| lease.first.scope = None);
             self.model.endings.extend([State::Ready, State::Dead].contains(&state).then_some((id, "purged")));
         }
     }
@@ -147,12 +145,23 @@ impl Run {
         let [concurrency, tenant_concurrency, rate] =
             [4, 2, 6].map(|most| self.one_in(6).then(|| self.rng.u32(1..=most)));
         let (is_paused, paused_tenant) = (self.one_in(10), self.one_in(8).then_some("t"));
+        let hold = self.rng.choice([None, Some("t")]).filter(|_| self.one_in(4));
+        let held_until = hold.map(|_| self.model.now + RATE_PERIOD);
         self.tell(format!(
-            "keyed {keyed}: {concurrency:?} {tenant_concurrency:?} {rate:?} {is_paused} {paused_tenant:?}"
+            "keyed {keyed}: {concurrency:?} {tenant_concurrency:?} {rate:?} {is_paused} {paused_tenant:?} {hold:?}"
         ));
         self.set_rules(
             keyed,
-            Rules { is_paused, paused_tenant, concurrency, tenant_concurrency, rate, starts: Vec::new() },
+            Rules {
+                is_paused,
+                paused_tenant,
+                concurrency,
+                tenant_concurrency,
+                rate,
+                hold,
+                held_until,
+                starts: Vec::new(),
+            },
         );
     }
 
@@ -162,7 +171,13 @@ impl Run {
         limits = rules.rate.map_or(limits, |count| limits.rate(count, minutes(RATE_PERIOD)));
         let queue = self.queue(keyed);
         queue.set_limits(limits).and(if rules.is_paused { queue.pause() } else { queue.resume() }).unwrap();
-        rules.paused_tenant.map_or_else(|| queue.resume_tenant("t"), |tenant| queue.pause_tenant(tenant)).unwrap();
+        queue.end_hold().and(queue.resume_tenant("t")).unwrap();
+        rules.paused_tenant.iter().for_each(|tenant| queue.pause_tenant(tenant).unwrap());
+        if let Some(tenant) = rules.hold {
+            let time = minutes(RATE_PERIOD);
+            tenant.map_or_else(|| queue.hold(time), |tenant| queue.hold_tenant(tenant, time)).unwrap();
+            self.model.met.insert("a hold");
+        }
         self.model.rules[usize::from(keyed)] = rules;
     }
 }

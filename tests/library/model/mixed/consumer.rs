@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use pgwake::{Claim, ErrorKind, Kind};
+use pgwake::{Claim, ErrorKind, Failure, Kind, Task};
 
 use super::{HOUR, Held, Lease, Model, Run};
 use crate::support::NEVER;
+
+/// The way to settle that releases a claim at once, or suspends it.
+const RELEASE: u8 = 8;
 
 impl Run {
     /// Returns whether it claimed anything.
@@ -47,7 +50,12 @@ impl Run {
     pub(super) fn settle(&mut self) {
         let held = self.model.leases.iter().enumerate().filter(|(_, lease)| lease.held.is_some());
         if let Some(index) = self.rng.choice(Vec::from_iter(held.map(|(index, _)| index))) {
-            let how = self.rng.u8(..13);
+            let mut how = self.rng.u8(..13);
+            // A claim that is kept would count a later call of the same step as another step.
+            if how != 10 && self.one_in(2) {
+                let sleeps = how >= 4 && self.one_in(3);
+                how = if self.model.take_steps(index, sleeps) { RELEASE } else { how };
+            }
             self.settle_lease(index, how);
         }
     }
@@ -94,7 +102,7 @@ impl Run {
             3 => claim.ack_in(&mut self.client),
             4 | 5 => claim.fail("no").map(drop),
             6 | 7 => claim.fail_permanently("never").map(drop),
-            8 => claim.release(Duration::ZERO),
+            RELEASE => claim.release(Duration::ZERO),
             9 => claim.release(NEVER),
             10 => {
                 let extended = claim.extend(NEVER);
@@ -107,6 +115,35 @@ impl Run {
 }
 
 impl Model {
+    /// Runs a step, and then perhaps a sleep, as the holder of a plain task. Returns whether the task must suspend.
+    fn take_steps(&mut self, index: usize, sleeps: bool) -> bool {
+        let lease = &self.leases[index];
+        let Some(Held::Task(task)) = &lease.held else { return false };
+        let (id, (value, has_run)) = (lease.ids[0], echo_step(task));
+        self.story.push(format!("    step of {id}: {value:?}, ran {has_run}, then sleeps {sleeps}"));
+        let spec = self.specs.get_mut(&id).unwrap();
+        if spec.claim != Some(lease.number) || !self.seen[&id].is_unfinished() {
+            assert!(value.is_none() || !has_run, "a claim that was overtaken stored a step");
+            return false;
+        }
+        let Some(value) = value else {
+            assert!(!lease.is_live, "a live lease could not store a step");
+            return false;
+        };
+        assert_eq!(value, spec.version.as_bytes(), "task {id} has the step of an old payload");
+        assert_ne!(has_run, std::mem::replace(&mut spec.has_stored_step, true), "a step runs exactly once");
+        self.met.extend((!has_run).then_some("a stored step"));
+
+        let slept = sleeps.then(|| task.step_sleep("nap", NEVER / 2).map_err(|error| error.kind()));
+        let suspends = slept == Some(Err(ErrorKind::Suspended));
+        assert!(suspends || !sleeps || !lease.is_live || (spec.has_slept && slept == Some(Ok(()))), "{slept:?}");
+        if suspends && !std::mem::replace(&mut spec.has_slept, true) {
+            spec.not_before = Some(self.now + HOUR / 2);
+            self.met.insert("a suspension");
+        }
+        suspends
+    }
+
     fn check_start(&mut self, id: i64) {
         let spec = &self.specs[&id];
         assert!(!self.has_expired(id), "task {id} started after its expiry");
@@ -135,6 +172,8 @@ impl Model {
     fn check_rules(&self, keyed: bool, id: i64) {
         let (rules, tenant) = (&self.rules[usize::from(keyed)], self.specs[&id].tenant);
         assert!(!rules.is_paused && (tenant.is_none() || tenant != rules.paused_tenant), "{id} started in a pause");
+        let is_held = rules.held_until.and(rules.hold).is_some_and(|held| held.is_none() || held == tenant);
+        assert!(!is_held, "{id} started during a hold");
         let has_slot = |lease: &&Lease| {
             lease.is_live && lease.first.key.is_some() == keyed && self.seen[&lease.ids[0]].state == "running"
         };
@@ -150,7 +189,7 @@ impl Model {
     fn check_nothing_was_eligible(&self, keyed: bool) {
         let rules = &self.rules[usize::from(keyed)];
         let has_limit = rules.concurrency.or(rules.tenant_concurrency).or(rules.rate).is_some();
-        if rules.is_paused || rules.paused_tenant.is_some() || has_limit {
+        if rules.is_paused || rules.paused_tenant.is_some() || rules.hold.is_some() || has_limit {
             return;
         }
         let is_free = |key: Option<char>| {
@@ -164,4 +203,14 @@ impl Model {
             assert!(!is_eligible, "task {id} is ready, and the fetch found nothing");
         }
     }
+}
+
+/// Calls a step whose value is the payload. Returns that value unless the call failed, and whether the closure ran.
+fn echo_step(task: &Task) -> (Option<Vec<u8>>, bool) {
+    let mut has_run = false;
+    let value = task.step_bytes("echo", |_| {
+        has_run = true;
+        Ok::<_, Failure>(task.payload().to_vec())
+    });
+    (value.ok(), has_run)
 }

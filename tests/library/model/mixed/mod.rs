@@ -1,5 +1,5 @@
 //! The model in which any two features meet. Each option is drawn independently of the others, between operators'
-//! actions, lapsed leases and steps of the clock in both directions.
+//! actions, schedules' ticks, durable steps, lapsed leases and steps of the clock in both directions.
 //!
 //! The other models predict every result for a few features. This one checks that each result keeps the promises.
 
@@ -7,6 +7,7 @@ mod actions;
 mod consumer;
 mod producer;
 mod promises;
+mod schedules;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,6 +17,7 @@ use fastrand::Rng;
 use pgwake::postgres::{Client, Statement};
 use pgwake::{Backoff, GroupId, KeyedQueue, Queue};
 
+use self::schedules::ModelSchedule;
 use super::Held;
 use crate::support::NEVER;
 use crate::support::db::Db;
@@ -23,7 +25,7 @@ use crate::support::db::Db;
 /// The model's time is in minutes. Every lease, delay, expiry and window lasts this long.
 const HOUR: i64 = 60;
 
-/// No sum of the clock's steps equals this period, so the margin that a rate adds to it never decides a claim.
+/// No sum of the clock's steps equals this period of rates and holds, so the margin that a rate adds never decides a claim.
 const RATE_PERIOD: i64 = 47;
 
 /// Whether the queue is keyed, the tenant, the job name and the dedup key.
@@ -50,6 +52,13 @@ struct Spec {
     /// It has never been delayed, held or expired, so only its id decides its place in its key.
     is_in_line: bool,
     replaced_by: Option<i64>,
+    /// It was dead when a replacement came.
+    is_superseded: bool,
+    /// It had expired on its last lease when another task came for its dedup key.
+    has_lost_key: bool,
+    is_scheduled: bool,
+    has_stored_step: bool,
+    has_slept: bool,
     /// The number of the only claim that may settle it.
     claim: Option<usize>,
 }
@@ -87,6 +96,10 @@ struct Rules {
     concurrency: Option<u32>,
     tenant_concurrency: Option<u32>,
     rate: Option<u32>,
+    /// The tenant that is held, or none for the whole queue.
+    hold: Option<Option<&'static str>>,
+    /// Cleared once that time has come.
+    held_until: Option<i64>,
     /// When the starts that count against the rate happened.
     starts: Vec<i64>,
 }
@@ -101,13 +114,12 @@ struct ModelGroup {
 #[derive(Default)]
 struct Model {
     now: i64,
-    /// The latest time that the clock has shown.
-    latest: i64,
     specs: BTreeMap<i64, Spec>,
     seen: BTreeMap<i64, Seen>,
     leases: Vec<Lease>,
     /// For plain and for keyed.
     rules: [Rules; 2],
+    schedules: [Option<ModelSchedule>; 2],
     groups: BTreeMap<GroupId, ModelGroup>,
     /// The task that last took each dedup key.
     last_holders: BTreeMap<Scope, i64>,
@@ -134,7 +146,7 @@ struct Run {
 impl Run {
     fn new(seed: u64) -> Self {
         let db = Db::new();
-        db.move_clock("0");
+        db.move_clock(&db.value::<String>(schedules::SHIFT_TO_START));
         // The broker's own upkeep would come at moments that no seed decides.
         db.execute(
             "ALTER FUNCTION pgwake.do_upkeep RENAME TO upkeep_now;
@@ -160,8 +172,9 @@ impl Run {
     fn step(&mut self) {
         let keyed = self.one_in(3);
         match self.rng.u8(..100) {
-            0..30 => self.enqueue(keyed),
-            30..55 => _ = self.fetch(keyed),
+            0..25 => self.enqueue(keyed),
+            25..29 => self.change_schedule(keyed),
+            29..55 => _ = self.fetch(keyed),
             55..74 => self.settle(),
             74..79 => {
                 let minutes = [-25, -10, 25, 40, 70, 120][self.rng.usize(..6)];
@@ -178,6 +191,7 @@ impl Run {
     /// Lifts every obstacle and acks what comes, until nothing is left.
     fn drain(&mut self) {
         [false, true].into_iter().for_each(|keyed| self.set_rules(keyed, Rules::default()));
+        [false, true].into_iter().for_each(|keyed| self.remove_schedule(keyed));
         for id in Vec::from_iter(self.model.groups.keys().copied()) {
             self.close_group(id);
             self.check();
@@ -228,5 +242,5 @@ fn any_mix_of_features_keeps_the_promises() {
         met.append(&mut run.model.met);
     }
     assert!(failed.is_empty(), "the seeds {failed:?} failed");
-    assert_eq!(met.len(), 8, "the runs met only {met:?}");
+    assert_eq!(met.len(), 12, "the runs met only {met:?}");
 }

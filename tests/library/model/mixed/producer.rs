@@ -2,15 +2,22 @@
 
 use pgwake::{ErrorKind, NewTask, OnDuplicate};
 
-use super::{HOUR, Run, Spec};
+use super::{HOUR, Model, Run, Spec};
 use crate::support::NEVER;
+
+/// What an enqueue answered.
+pub struct Sent {
+    pub id: i64,
+    pub is_new: bool,
+    pub has_replaced: bool,
+}
 
 impl Run {
     fn maybe<T: Copy>(&mut self, odds: u8, choices: &[T]) -> Option<T> {
         self.rng.choice(choices).copied().filter(|_| self.one_in(odds))
     }
 
-    fn draw(&mut self, keyed: bool) -> (Spec, NewTask) {
+    pub(super) fn draw(&mut self, keyed: bool) -> (Spec, NewTask) {
         self.model.count += 1;
         let groups = Vec::from_iter(self.model.groups.keys().rev().take(3).copied());
         let in_an_hour = [self.model.now + HOUR];
@@ -59,7 +66,7 @@ impl Run {
     }
 
     pub(super) fn enqueue(&mut self, keyed: bool) {
-        let (mut spec, task) = self.draw(keyed);
+        let (spec, task) = self.draw(keyed);
         let sent = match (spec.key, self.rng.bool()) {
             (None, false) => self.plain.enqueue(task),
             (None, true) => self.plain.enqueue_in(&mut self.client, task),
@@ -67,49 +74,63 @@ impl Run {
             (Some(key), true) => self.keyed.enqueue_in(&mut self.client, key.to_string(), task),
         };
         self.tell(format!("enqueue {spec:?}: {sent:?}"));
-        let model = &mut self.model;
-        let mut holders = model.holders(spec.scope);
-        holders.retain(|id| model.seen[id].state == "running" || !model.has_expired(*id));
+        let sent =
+            sent.map(|sent| Sent { id: sent.id().get(), is_new: sent.is_new(), has_replaced: sent.has_replaced() });
+        let sent = sent.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}"));
+        self.model.judge_enqueue(spec, sent.map_err(|error| error.to_string()));
+    }
+}
+
+impl Model {
+    pub(super) fn judge_enqueue(&mut self, mut spec: Spec, sent: Result<Sent, String>) {
+        let stored = self.holders(spec.scope);
+        let mut holders = stored.clone();
+        holders.retain(|id| self.seen[id].state == "running" || !self.has_expired(*id));
         let has_group = |spec: &Spec| spec.group.or(spec.after).is_some();
-        let cannot_replace = |spec: &Spec| keyed || has_group(spec);
+        let cannot_replace = |spec: &Spec| spec.key.is_some() || has_group(spec);
         let is_refused = spec.replaces
             && (cannot_replace(&spec)
                 || spec.window_end.is_some()
-                || holders.iter().any(|id| cannot_replace(&model.specs[id])));
+                || holders.iter().any(|id| cannot_replace(&self.specs[id])));
         let sent = match sent {
             Ok(sent) => sent,
             Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
-                let may_be_shut = spec.group.is_some_and(|id| model.groups[&id].is_closed || spec.after.is_some());
-                return assert!(is_refused || may_be_shut, "a good enqueue was refused: {error}");
+                // An expired holder whose death is yet to be reported is still there to be replaced.
+                let meets_dying =
+                    spec.replaces && stored.iter().any(|id| self.seen[id].is_spent && cannot_replace(&self.specs[id]));
+                let may_be_shut = spec.group.is_some_and(|id| self.groups[&id].is_closed || spec.after.is_some());
+                return assert!(is_refused || may_be_shut || meets_dying, "a good enqueue was refused: {error}");
             }
         };
         assert!(!is_refused, "a combination that cannot work was accepted");
 
-        let id = sent.id().get();
-        if sent.is_new() {
+        let id = sent.id;
+        if sent.is_new {
             assert!(holders.is_empty() || spec.replaces, "a duplicate of {holders:?} was added");
         } else {
-            let other = &model.specs[&id];
+            let other = &self.specs[&id];
             assert_eq!(other.scope, spec.scope, "task {id} has another tenant, job or key");
-            let has_window = other.window_end.is_some_and(|end| model.now < end)
-                && model.seen[&id].state != "cancelled"
+            let has_window = other.window_end.is_some_and(|end| self.now < end)
+                && self.seen[&id].state != "cancelled"
                 && !spec.replaces;
-            let is_renewed = spec.replaces && model.seen[&id].is_unfinished();
+            let is_renewed = spec.replaces && self.seen[&id].is_unfinished();
             assert!(
                 holders.contains(&id) || has_window || is_renewed,
                 "task {id} will never run, and swallowed the new one"
             );
-            assert_eq!(sent.has_replaced(), spec.replaces);
+            assert_eq!(sent.has_replaced, spec.replaces);
             if !spec.replaces {
                 return;
             }
             spec.window_end = other.window_end;
         }
-        if let Some(last) = spec.scope.and_then(|scope| model.last_holders.insert(scope, id)) {
-            let last_spec = model.specs.get_mut(&last).unwrap();
+        if let Some(last) = spec.scope.and_then(|scope| self.last_holders.insert(scope, id)) {
+            let last_spec = self.specs.get_mut(&last).unwrap();
             last_spec.replaced_by = (spec.replaces && last_spec.replaces && last != id).then_some(id);
         }
-        model.specs.insert(id, spec);
+        for (id, old) in self.specs.iter_mut().filter(|(_, old)| spec.replaces && old.scope == spec.scope) {
+            old.is_superseded |= self.seen[id].state == "dead";
+        }
+        self.specs.insert(id, spec);
     }
 }

@@ -35,7 +35,12 @@ impl Model {
 
     /// The unfinished tasks that have a dedup key.
     pub(super) fn holders(&self, scope: Option<Scope>) -> Vec<i64> {
-        let has_key = |id: &i64| scope.is_some() && self.specs[id].scope == scope && self.seen[id].is_unfinished();
+        let has_key = |id: &i64| {
+            scope.is_some()
+                && self.specs[id].scope == scope
+                && !self.specs[id].has_lost_key
+                && self.seen[id].is_unfinished()
+        };
         self.specs.keys().copied().filter(has_key).collect()
     }
 
@@ -90,9 +95,10 @@ impl Model {
                 let is_newer_version = |other: &super::Spec| other.replaces && other.scope == spec.scope;
                 let (cause, holds) = match new.error.as_deref() {
                     Some("expired") => ("an expiry", self.has_expired(id) && old != "running"),
-                    Some("replaced") => {
-                        ("a replaced task", self.specs.range(id + 1..).any(|(_, it)| is_newer_version(it)))
-                    }
+                    Some("replaced") => (
+                        "a replaced task",
+                        spec.is_superseded || self.specs.range(id + 1..).any(|(_, it)| is_newer_version(it)),
+                    ),
                     _ => {
                         ("a cancelled follower", spec.requires_success && spec.after.is_some_and(|it| self.is_lost(it)))
                     }
@@ -108,21 +114,39 @@ impl Model {
                 self.met.insert("a retry");
             }
         }
-        for (&id, spec) in &mut self.specs {
-            // A retry may take the dedup key anew, and its window with it.
-            if before.get(&id).is_some_and(|old| old.state == "dead") && self.seen[&id].is_unfinished() {
-                spec.window_end = spec.window_end.map(|end| end.max(self.now + HOUR));
+        let was_unfinished = |id: i64| before.get(&id).is_some_and(Seen::is_unfinished);
+        let mut arrivals = Vec::new();
+        for id in Vec::from_iter(self.specs.keys().copied()) {
+            if !was_unfinished(id) && self.seen[&id].is_unfinished() {
+                self.arrive(id, before.contains_key(&id), |other| was_unfinished(other) || arrivals.contains(&other));
+                arrivals.push(id);
             }
         }
         for (&id, spec) in &self.specs {
-            let is_superseded =
-                spec.replaced_by.is_some_and(|it| !["cancelled", "purged"].contains(&&*self.seen[&it].state));
+            let is_superseded = spec.is_superseded
+                || spec.replaced_by.is_some_and(|it| !["cancelled", "purged"].contains(&&*self.seen[&it].state));
             assert!(!(is_superseded && self.seen[&id].state == "dead"), "a retry of {id} would undo its replacement");
         }
         for &scope in self.last_holders.keys() {
             let holders = self.holders(Some(scope));
             let has_successor = holders.len() == 2 && holders.iter().any(|id| self.specs[id].replaces);
             assert!(holders.len() < 2 || has_successor, "the tasks {holders:?} have one dedup key");
+        }
+    }
+
+    /// Takes in a task that an enqueue has added or a retry has brought back.
+    fn arrive(&mut self, id: i64, is_retry: bool, was_unfinished: impl Fn(i64) -> bool) {
+        for other in self.holders(self.specs[&id].scope) {
+            let is_dying = self.has_expired(other) && self.seen[&other].is_spent && self.seen[&other].state == "ready";
+            self.specs.get_mut(&other).unwrap().has_lost_key = is_dying;
+        }
+        if is_retry {
+            let spec = self.specs.get_mut(&id).unwrap();
+            // A retry may take the dedup key anew, and its window with it.
+            (spec.window_end, spec.has_lost_key) = (spec.window_end.map(|end| end.max(self.now + HOUR)), false);
+            if spec.is_scheduled {
+                self.retry_scheduled(id, was_unfinished);
+            }
         }
     }
 
