@@ -29,6 +29,10 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a statement may go unanswered. A longer wait would cost a live worker its next heartbeat too.
 const PATIENCE: Duration = Duration::from_secs(15);
 
+/// A round reads a few pages for each queue. So a broker with thousands of queues spaces its busy rounds by this much
+/// for each, or they would keep a core of the server busy.
+const INTERVAL_PER_QUEUE: Duration = Duration::from_millis(1);
+
 /// Dropping it ends the thread.
 pub(crate) struct Maintenance {
     shared: Arc<Shared>,
@@ -112,7 +116,7 @@ impl Maintenance {
             .map_or_else(|error| !error.is_transient(), |next| next != Some(Duration::ZERO))
     }
 
-    /// Brings the next round forward to within a second.
+    /// Brings the next round forward to within a second, unless the broker has thousands of queues.
     pub fn note_activity(&self) {
         self.shared.busy.store(true, Relaxed);
     }
@@ -134,7 +138,7 @@ impl Shared {
     }
 
     fn run(&self) {
-        let (mut next_round, mut next_tick) = (Instant::now(), Instant::now());
+        let [mut next_round, mut next_tick, mut rests_until] = [Instant::now(); 3];
         let (mut was_notified, mut failing) = (false, false);
         // A sample costs more than the rest of a round, and would slow a consumer that is just getting started.
         let first_sample = Instant::now() + BUSY_INTERVAL;
@@ -153,7 +157,7 @@ impl Shared {
                 // A report that could not be stored stays in the buffer for the next tick.
                 drop(self.store.store_all_progress(self.deadline()));
             }
-            if (is_tick && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
+            if (is_tick && now >= rests_until && self.busy.swap(false, Relaxed)) || was_notified || now >= next_round {
                 let _round = self.in_round.lock();
                 let pause = match self.round(self.deadline(), now >= first_sample) {
                     Ok(needed_in) => {
@@ -170,6 +174,9 @@ impl Shared {
                     }
                 };
                 next_round = after(Instant::now(), pause);
+                let queues = u32::try_from(self.consumers.lock().len()).unwrap_or(u32::MAX);
+                // The wait for a tick makes up the last second.
+                rests_until = after(now, (INTERVAL_PER_QUEUE * queues).saturating_sub(BUSY_INTERVAL));
             }
             was_notified = self.wakes.recv_deadline(next_round.min(next_tick)).is_ok();
         }

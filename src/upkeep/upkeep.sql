@@ -26,7 +26,7 @@ BEGIN
     next_at := coalesce(next_at, (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1));
 END $$;
 
--- Deletes up to _limit rows of each kind that is no longer needed. Returns whether more may be left.
+-- Deletes a bounded number of the rows that are no longer needed. Returns whether more may be left.
 CREATE FUNCTION delete_outdated(_queues text[], _limit integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -36,6 +36,8 @@ DECLARE
                      SELECT id FROM finished WHERE queue = q.name AND state = 'dead' AND finished_at <= _now - seconds(q.keep_dead)
                      ORDER BY finished_at LIMIT _limit FOR UPDATE SKIP LOCKED) old
                  WHERE q.name = ANY (_queues) AND q.keep_dead IS NOT NULL LIMIT _limit);
+    -- A pool of many queues leaves a count for almost every claim, and each further round would read all its queues.
+    _most_counts integer := 20 * _limit;
     _more boolean;
 BEGIN
     PERFORM forget_tasks(_tasks, _erases => false) WHERE _tasks <> '{}';
@@ -45,7 +47,8 @@ BEGIN
         RETURNING 1
     ), claim_counts AS (
         DELETE FROM dispatch WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
+            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second
+            LIMIT _most_counts FOR UPDATE SKIP LOCKED))
         RETURNING 1
     ), revoked_keys AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
@@ -54,7 +57,8 @@ BEGIN
         DELETE FROM repair_step WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM repair_step WHERE at < _now - interval '1 day' ORDER BY at LIMIT _limit FOR UPDATE SKIP LOCKED))
     )
-    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys), (SELECT count(*) FROM claim_counts)) INTO _more;
+    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys))
+        OR _most_counts = (SELECT count(*) FROM claim_counts) INTO _more;
     RETURN _more;
 END $$;
 

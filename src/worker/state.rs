@@ -8,6 +8,7 @@ mod choosing;
 mod completing;
 mod executing;
 mod fetching;
+mod line;
 mod queue;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -21,6 +22,7 @@ use self::executing::Slot;
 pub(super) use self::executing::{Assignment, ExecutorId, Outcome};
 pub(super) use self::fetching::{ClaimOrder, FetcherStep};
 use self::fetching::{FIRST_OBSTACLE_CHECK, Reservation};
+use self::line::Line;
 use self::queue::QueueState;
 use super::event::Counts;
 use super::policy::Scaler;
@@ -104,8 +106,9 @@ struct BrokerState {
     /// Fetchers that have been woken, and have not yet asked what to do.
     woken_fetchers: Vec<Waker>,
     reservations: Vec<Reservation>,
-    /// No queue's timer runs out before this.
-    next_timer: Instant,
+    line: Line,
+    /// When each open queue's timer runs out.
+    timers: BTreeSet<(Instant, QueueId)>,
     /// Some idle queue is due for a fallback poll.
     survey_due: bool,
     /// The server is unreachable, so no queue is polled before this.
@@ -180,6 +183,7 @@ impl WorkerState {
         broker.queues.insert((queue.name.clone(), queue.keyed), id);
         broker.queue_count += 1;
         self.queues.insert(id, QueueState::new(queue.clone(), runner, broker_id, self.threads, now));
+        self.refresh(id);
         Ok(Added { id, queue, new_broker: known_broker.is_none().then_some(broker_id) })
     }
 
@@ -295,6 +299,11 @@ impl WorkerState {
             && !self.is_running_handlers()
     }
 
+    /// Whether some queue is about to be claimed from.
+    pub fn expects_work(&self) -> bool {
+        !self.claimable.is_empty()
+    }
+
     /// Whether a statement that claims or settles may still be sent.
     pub fn is_talking_to_server(&self) -> bool {
         self.brokers.values().any(|broker| broker.fetchers > 0 || broker.unsettled > 0)
@@ -348,9 +357,9 @@ impl WorkerState {
         self.give_back_buffer(id, 0);
     }
 
-    /// Brings the indexes and the broker's timer up to date after a queue has changed.
+    /// Brings the indexes up to date after a queue has changed.
     fn refresh(&mut self, id: QueueId) {
-        let Some(queue) = self.queues.get(&id) else { return };
+        let Some(queue) = self.queues.get_mut(&id) else { return };
         let Some(broker) = self.brokers.get_mut(&queue.broker) else { return };
         for (set, member) in [(&mut self.claimable, queue.may_have_work()), (&mut self.holding, queue.is_holding())] {
             if member {
@@ -359,8 +368,15 @@ impl WorkerState {
                 set.remove(&id)
             };
         }
+        let (place, timer) = (queue.place_in_line(id), queue.is_open().then(|| queue.schedule.timer()));
+        broker.line.relocate(std::mem::replace(&mut queue.indexed_place, place), place);
+        if timer != queue.indexed_timer {
+            if let Some(old) = std::mem::replace(&mut queue.indexed_timer, timer) {
+                broker.timers.remove(&(old, id));
+            }
+            broker.timers.extend(timer.map(|timer| (timer, id)));
+        }
         if queue.is_open() {
-            broker.next_timer = broker.next_timer.min(queue.schedule.timer());
             broker.survey_due |= queue.is_idle() && queue.schedule.is_fallback_due();
         } else if queue.removed && queue.is_drained() {
             let broker_id = queue.broker;
@@ -387,7 +403,8 @@ impl BrokerState {
             sleeping_fetchers: Vec::new(),
             woken_fetchers: Vec::new(),
             reservations: Vec::new(),
-            next_timer: now,
+            line: Line::default(),
+            timers: BTreeSet::new(),
             survey_due: false,
             paused_until: None,
             outbox: VecDeque::new(),

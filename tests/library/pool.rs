@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pgwake::crossbeam_channel::{Sender, unbounded};
@@ -303,6 +303,25 @@ fn many_idle_queues_share_their_polls_and_any_of_them_is_woken() {
     db.broker.queue("199").unwrap().enqueue(NewTask::new("x").delay(ms(200))).unwrap();
     eventually("both are run", || worker.snapshot().count(Ending::Done) == 2);
     assert!(proxy.count(".poll(") + proxy.count(".survey_queues(") < 30, "{} claims", proxy.count(".poll("));
+}
+
+#[test]
+fn a_drain_of_many_queues_sends_no_other_statement_for_each_claim() {
+    let db = Db::new();
+    db.execute("SELECT pgwake.enqueue_many(n::text, '{x}') FROM generate_series(1, 200) n");
+    // Only an old backlog makes the scaler ask for statistics.
+    db.move_clock("1 minute");
+    let ((proxy, broker), start) = (db.behind_proxy(), Instant::now());
+    let pool = Worker::pool().threads(1).pollers(pgwake::Pollers::fixed(1));
+    let worker =
+        (1..=200).fold(pool, |pool, n| pool.queue(&broker.queue(&n.to_string()).unwrap(), done)).start().unwrap();
+    eventually("the drain has begun", || worker.snapshot().count(Ending::Done) > 0);
+    assert!(worker.wait_until_empty(LONG * 4).unwrap());
+    assert_eq!(worker.snapshot().count(Ending::Done), 200);
+
+    let [stats, contents] = [".queue_stats(", ".queue_contents("].map(|call| proxy.count(call) as u64);
+    assert!((1..=1 + start.elapsed().as_secs()).contains(&stats), "{stats} requests for statistics");
+    assert!((1..=5).contains(&contents), "{contents} checks for emptiness");
 }
 
 #[test]

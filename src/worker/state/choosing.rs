@@ -54,7 +54,7 @@ impl WorkerState {
     pub(super) fn choose(&self, asking: Option<BrokerId>, now: Instant) -> Choice {
         let mut best: Option<(f64, QueueId, &QueueState, &BrokerState)> = None;
         let (mut weight_of_rank, mut held_back) = (0, false);
-        for (id, queue) in self.claimable.iter().filter_map(|&id| Some((id, self.queues.get(&id)?))) {
+        for (id, queue, weight) in self.candidates() {
             let Some(broker) = self.brokers.get(&queue.broker) else { continue };
             if !(asking == Some(queue.broker) || broker.has_free_fetcher()) || broker.is_paused(now) {
                 continue;
@@ -65,15 +65,15 @@ impl WorkerState {
                 continue;
             }
             let (options, finish) = (&queue.served.options, queue.virtual_finish(self.virtual_clock_of(queue), now));
-            match best.map(|(best_finish, _, best, _)| (best.served.options.rank, best_finish)) {
+            match best.map(|(best_finish, best_id, best, _)| (best.served.options.rank, (best_finish, best_id))) {
                 Some((rank, _)) if options.rank < rank => continue,
-                Some((rank, best_finish)) if options.rank == rank => {
-                    weight_of_rank += options.weight;
-                    if finish >= best_finish {
+                Some((rank, best_order)) if options.rank == rank => {
+                    weight_of_rank += weight;
+                    if (finish, id) >= best_order {
                         continue;
                     }
                 }
-                _ => weight_of_rank = options.weight,
+                _ => weight_of_rank = weight,
             }
             best = Some((finish, id, queue, broker));
         }
@@ -91,6 +91,15 @@ impl WorkerState {
             queue: id,
             demand,
         })
+    }
+
+    /// The queues that may be the next to be claimed from, each with the weight that it stands for. Those that hold
+    /// claims are few, and each stands for itself. The first of a line stands for all of its rank there.
+    pub(super) fn candidates(&self) -> impl Iterator<Item = (QueueId, &QueueState, usize)> {
+        let holding = self.holding_queues().filter(|(id, _)| self.claimable.contains(id));
+        let waiting = self.brokers.values().filter_map(|broker| broker.line.first());
+        (holding.map(|(id, queue)| (id, queue, queue.served.options.weight)))
+            .chain(waiting.filter_map(|(id, weight)| Some((id, self.queues.get(&id)?, weight))))
     }
 
     /// Only queues of one rank are compared, so each rank has a clock of its own.

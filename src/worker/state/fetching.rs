@@ -197,9 +197,8 @@ impl WorkerState {
     }
 
     fn advance_timers(&mut self, id: BrokerId, now: Instant, noise: f64) {
-        let Some(broker) = self.brokers.get_mut(&id).filter(|broker| now >= broker.next_timer) else { return };
-        broker.next_timer = after(now, CENTURY);
-        for id in Vec::from_iter(broker.queues.values().copied()) {
+        let Some(broker) = self.brokers.get(&id) else { return };
+        for id in Vec::from_iter(broker.timers.iter().take_while(|&&(at, _)| at <= now).map(|&(_, id)| id)) {
             if let Some(queue) = self.queues.get_mut(&id) {
                 queue.schedule.advance(now, noise);
             }
@@ -241,7 +240,7 @@ impl WorkerState {
             }
             Choice::NoWork => false,
             // Another broker's queue comes first, or no queue has room.
-            _ => self.claimable.iter().filter_map(|queue| self.queues.get(queue)).any(|queue| queue.broker == id),
+            _ => self.candidates().any(|(_, queue, _)| queue.broker == id),
         };
         let shared_pool = self.brokers.len() > 1;
         let Some(broker) = self.brokers.get_mut(&id) else { return FetcherStep::Exit };
@@ -250,7 +249,8 @@ impl WorkerState {
             return FetcherStep::CheckObstacles(self.queues_of(id));
         }
         broker.sleeping_fetchers.push(waker.clone());
-        let mut until = broker.paused_until.filter(|&until| now < until).unwrap_or(broker.next_timer);
+        let next_timer = broker.timers.first().map_or_else(|| after(now, CENTURY), |&(at, _)| at);
+        let mut until = broker.paused_until.filter(|&until| now < until).unwrap_or(next_timer);
         if !broker.failing {
             until = until.min(broker.obstacle_check_at);
         }

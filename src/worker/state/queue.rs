@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::BrokerId;
+use super::line::Place;
+use super::{BrokerId, QueueId};
 use crate::time::after;
 use crate::wake::{PollSchedule, Subscription};
 use crate::worker::event::Counts;
@@ -39,6 +40,9 @@ pub(super) struct QueueState {
     pub requested_bytes: usize,
     pub unsettled: usize,
     pub counts: Counts,
+    /// What the broker's line and timers have for this queue, so that it can be found there again.
+    pub indexed_place: Option<Place>,
+    pub indexed_timer: Option<Instant>,
     /// Claims that have not started, oldest first.
     buffer: VecDeque<(ClaimRecord, AnyClaim)>,
     buffer_bytes: usize,
@@ -73,6 +77,8 @@ impl QueueState {
             requested_bytes: 0,
             unsettled: 0,
             counts: Counts::default(),
+            indexed_place: None,
+            indexed_timer: None,
             buffer: VecDeque::new(),
             buffer_bytes: 0,
             running: 0,
@@ -96,6 +102,12 @@ impl QueueState {
 
     pub fn is_holding(&self) -> bool {
         self.requested + self.buffer.len() + self.running > 0
+    }
+
+    pub fn place_in_line(&self, id: QueueId) -> Option<Place> {
+        let options = &self.served.options;
+        let waits = self.may_have_work() && !self.is_holding();
+        waits.then(|| Place::new(id, options.rank, options.weight, self.virtual_time))
     }
 
     pub fn is_drained(&self) -> bool {

@@ -21,6 +21,10 @@ use crate::worker::state::{BrokerId, ClaimOrder, FetcherStep, QueueId, Waker};
 /// A fetcher that has found no work for this long tells the scaler, which lets surplus fetchers end.
 const EMPTY_WAIT: Duration = Duration::from_secs(2);
 
+/// The least time between a fetcher's requests for statistics. Each queue caches its own, so a fetcher that goes
+/// through many queues would otherwise send a second statement for every claim.
+const STATS_INTERVAL: Duration = Duration::from_secs(1);
+
 /// The longest that a report to the other workers may keep a fetcher from its next claim.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -33,6 +37,7 @@ pub(crate) struct Fetcher {
     waiting_since: Instant,
     /// The queue that was last found empty during that wait.
     saw_empty: Option<QueueId>,
+    next_stats_at: Instant,
 }
 
 impl Fetcher {
@@ -40,8 +45,16 @@ impl Fetcher {
     pub fn spawn_missing(shared: &Arc<Shared>, broker: BrokerId) -> Result<()> {
         while shared.update(|state| state.add_fetcher(broker)) {
             let (waker, wakes) = crossbeam_channel::bounded(1);
-            let fetcher =
-                Self { shared: shared.clone(), broker, waker, wakes, waiting_since: Instant::now(), saw_empty: None };
+            let now = Instant::now();
+            let fetcher = Self {
+                shared: shared.clone(),
+                broker,
+                waker,
+                wakes,
+                waiting_since: now,
+                saw_empty: None,
+                next_stats_at: now,
+            };
             shared
                 .spare_fetchers
                 .run("poller", move || fetcher.run())
@@ -118,7 +131,10 @@ impl Fetcher {
         // Claims bring statistics only if there is an event hook. The scaler needs them only to grow faster, so they
         // are worth a statement of their own only when the backlog is old.
         let wants_stats = !limited && !info.sync_match() && info.stats().is_none() && info.queue_time() > EMPTY_WAIT;
-        let stats = wants_stats.then(|| order.runner.recent_stats().ok()).flatten();
+        let mut stats = None;
+        if wants_stats && Instant::now() >= self.next_stats_at {
+            (stats, self.next_stats_at) = (order.runner.recent_stats().ok(), Instant::now() + STATS_INTERVAL);
+        }
         self.rescale(|scaler, now| {
             stats.into_iter().for_each(|stats| scaler.on_stats(now, stats));
             if limited {
