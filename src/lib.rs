@@ -118,9 +118,11 @@ mod limits;
 mod local;
 mod metrics;
 #[cfg(feature = "web")]
+#[doc(hidden)]
 pub mod parse;
 mod parts;
 mod random;
+#[doc(hidden)]
 pub mod runs;
 mod schedule;
 mod schema;
@@ -175,19 +177,13 @@ pub use worker::{
 };
 pub use {crossbeam_channel, postgres};
 
-/// The manual's snippets, as doctests.
+/// The manual's listings, as doctests. Those of the tutorial are `examples/tutorial.rs`.
 #[cfg(all(doctest, feature = "cron", feature = "json", feature = "local"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
-#[doc = include_str!("../docs/connecting.md")]
-#[doc = include_str!("../docs/groups.md")]
-#[doc = include_str!("../docs/observing.md")]
-#[doc = include_str!("../docs/limits.md")]
-#[doc = include_str!("../docs/operations.md")]
-#[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/steps.md")]
-#[doc = include_str!("../docs/timing.md")]
-#[doc = include_str!("../docs/recipes.md")]
-#[cfg_attr(feature = "diesel", doc = include_str!("../docs/drivers.md"))]
-#[cfg_attr(feature = "web", doc = include_str!("../docs/dashboard.md"))]
+#[doc = include_str!("../docs/groups.md")]
+#[doc = include_str!("../docs/schedules.md")]
+#[doc = include_str!("../docs/limits.md")]
+#[doc = include_str!("../docs/connecting.md")]
 struct Manual;

@@ -1,4 +1,6 @@
 //! Reads durations and rates as the command and the dashboard take them.
+//!
+//! It is public only because the command is a crate of its own. It is no part of the API, and may change in any release.
 
 use std::time::Duration;
 

@@ -12,6 +12,10 @@ impl Broker {
     ///
     /// To its group, deleting a member that is not done is a failure, so the followers that need success are cancelled.
     ///
+    /// Its steps, its result in its group and the copy of its error in a task that its death enqueued go too. What
+    /// stays is its queue's and job's counts, its tenant's name until a consumer has cleaned up, a run's record of its
+    /// input, and its outcome in a parent that has joined it.
+    ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the task is running: [cancel](Self::cancel) it first.

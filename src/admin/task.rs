@@ -18,6 +18,8 @@ impl Broker {
     /// A waiting task never runs. A running one can no longer be acked, and if its lease is being
     /// renewed, its holder is [asked to stop](crate::Claim::stop_requested) within a second. The other
     /// messages of a running batch come again, without having spent an attempt.
+    ///
+    /// A cancelled task stays stored for its [`keep`](crate::NewTask::keep), or else for an hour.
     pub fn cancel(&self, id: TaskId) -> Result<bool> {
         self.store().cancel(id).map_err(|error| error.context(format_args!("cancelling task {id}")))
     }

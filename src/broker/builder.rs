@@ -77,6 +77,8 @@ impl Broker {
 
 impl BrokerBuilder {
     /// The schema that holds the queues, which should hold nothing else. The default is `pgwake`.
+    ///
+    /// Its name has 1 to 63 bytes. The parameter `schema` of a Prisma URL does not set it.
     pub fn schema(self, schema: &str) -> Self {
         Self { schema: schema.into(), ..self }
     }

@@ -25,6 +25,15 @@ const STUCK_CHECK: Duration = Duration::from_secs(1);
 ///
 /// The handle is only an id and a broker. Dropping it neither closes nor cancels the group.
 ///
+/// A group that is closed with no members succeeds at once. An open one is never deleted.
+///
+/// # Transactions
+///
+/// Changes are counted when their transaction commits, so an open one holds up no ack and no other producer. A refusal
+/// can therefore come from your `COMMIT`: if the group finished or was cancelled meanwhile, or if another transaction
+/// added the other half of a cycle. Under REPEATABLE READ or SERIALIZABLE, the commit can also fail with SQLSTATE
+/// 40001; try the transaction again.
+///
 /// # Example
 ///
 /// ```no_run

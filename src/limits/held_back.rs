@@ -47,8 +47,8 @@ impl HeldBack {
         self.remaining
     }
 
-    /// A name for programs: `concurrency`, `rate`, `hold`, `tenant_concurrency`, `tenant_rate`, `tenant_hold`,
-    /// `tenant_paused` or `unknown`.
+    /// A name for programs: `concurrency`, `rate`, `hold`, `tenant_concurrency`, `tenant_rate`, `tenant_hold`
+    /// or `tenant_paused`.
     pub fn as_str(&self) -> &'static str {
         match (self.cause, self.per_tenant) {
             (HoldCause::Concurrency, false) => "concurrency",

@@ -72,6 +72,9 @@ impl Limits {
     }
 
     /// The most leases at once, from 1 to a billion.
+    ///
+    /// A task that waits for its retry holds no slot. If the limit is lowered, nothing starts until the count is under
+    /// it. A claim under a limit is flushed, so its slot also stays taken through a crash of the server.
     #[must_use]
     pub fn concurrency(self, count: u32) -> Self {
         Self { concurrency: Some(count), ..self }
@@ -79,6 +82,10 @@ impl Limits {
 
     /// The most starts in any window of `period`. The count is from 1 to a billion, and the period from
     /// 10 ms to 366 days.
+    ///
+    /// A task that is claimed and given back counts too, and starts from before the rate was set do not. A handler
+    /// begins a little after its claim, so a start counts for slightly longer than `period`, and a busy queue reaches a
+    /// few percent less than the rate.
     #[must_use]
     pub fn rate(self, count: u32, period: Duration) -> Self {
         Self { rate: Some(Rate { count, period }), ..self }

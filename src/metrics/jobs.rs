@@ -47,6 +47,9 @@ impl TaskCounts {
 }
 
 /// Durations, counted in 20 buckets from under a millisecond to over a day.
+///
+/// The buckets end at 1, 5, 10, 25, 50, 100, 250 and 500 ms; 1, 2.5, 5, 10 and 30 s; 1, 5 and 15 minutes; and 1, 6 and
+/// 24 hours. The last takes the rest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Histogram {
     pub(crate) counts: Vec<u64>,

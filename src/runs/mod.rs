@@ -7,6 +7,8 @@
 //! handler [records](Run::record) how each job ended, and the worker stores that before it settles the job's task.
 //! An input is known by its bytes and by how many equal ones came before it in its list. It keeps the number that it
 //! got when it was first listed.
+//!
+//! It is public only because the command is a crate of its own. It is no part of the API, and may change in any release.
 
 mod calls;
 mod jobs;

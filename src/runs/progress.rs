@@ -82,6 +82,7 @@ impl RunInfo {
     }
 }
 
+#[doc(hidden)]
 impl Broker {
     /// The runs that are remembered, the latest first, each with its latest list. It reads all their inputs.
     pub fn runs(&self) -> Result<Vec<RunInfo>> {

@@ -185,6 +185,7 @@ impl Run {
     }
 }
 
+#[doc(hidden)]
 impl Broker {
     /// Deletes a run's record, its output, its tasks and its queue's limits. Returns `false` if there is no such run.
     ///

@@ -14,6 +14,9 @@ impl Broker {
     /// starts with its next tick. An unchanged one keeps the ticks that it owes, so a program may call
     /// this at every start. A paused schedule stays paused.
     ///
+    /// Each task gets the headers `pgwake-schedule`, with the name, and `pgwake-tick`, with the tick's time in RFC
+    /// 3339. They count towards its limit of headers.
+    ///
     /// # Errors
     ///
     /// A bad name, interval or task, a task with a group or a fixed time such as [`run_at`](crate::NewTask::run_at),

@@ -120,6 +120,8 @@ impl Broker {
     /// Any number of processes may declare the same `name`; each tick is enqueued once. `make` is given
     /// the tick's time, and may be called in several processes for one tick. See [`Schedule`].
     ///
+    /// While two versions of a program declare different rules under one name, the ticks of both are enqueued.
+    ///
     /// # Errors
     ///
     /// A bad name or interval, or a missing schema. Later errors, those of `make` too, are logged and retried.

@@ -13,6 +13,9 @@ use crate::time::CENTURY;
 /// Declare it in code with [`Broker::schedule`](crate::Broker::schedule), or store it in the database with
 /// [`Broker::set_schedule`](crate::Broker::set_schedule). A new or edited schedule starts with its next tick.
 ///
+/// If the clock goes back by up to a minute, a schedule waits for it. After a larger step it follows the new time, so
+/// those times can tick again.
+///
 /// # Example
 ///
 /// ```no_run
@@ -93,6 +96,9 @@ impl Schedule {
     /// When clocks go forward, a fixed time that is skipped ticks at the end of the gap. When they go back,
     /// one that is repeated ticks once. Expressions with a wildcard or step in the time follow the clock:
     /// they have no ticks in a gap, and tick in both passes of a repeated hour.
+    ///
+    /// A seventh field is the year. Names such as `MON` and `JAN`, the day modifiers `L`, `W` and `#`, and shorthands
+    /// such as `@daily` work too.
     ///
     /// # Errors
     ///

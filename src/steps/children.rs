@@ -78,6 +78,8 @@ impl Task {
     ///
     /// The children of a detached task are done at once, with no result.
     ///
+    /// It keeps the child's first ending, also if a dead child is retried later.
+    ///
     /// # Errors
     ///
     /// As for `step_sleep`, or a task that this one did not start.

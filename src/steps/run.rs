@@ -19,6 +19,10 @@ impl Task {
     /// A name may repeat, as in a loop: its calls are told apart by their order. A failure is not stored. To act on one,
     /// return it from `body` as a value.
     ///
+    /// Each call has a key of its own, so to retry under one key, loop inside `body`. If the handler goes on after a
+    /// failure and stores a later step of the same name, the failed call fails in every attempt. `body` cannot set a
+    /// result or add a follow-up, since later attempts skip it.
+    ///
     /// # Errors
     ///
     /// - [`Callback`](crate::ErrorKind::Callback) if `body` fails. With `?`, a permanent [`Failure`] stays permanent.

@@ -73,6 +73,9 @@ impl NewTask {
 
     /// No attempt starts later than this long after the enqueue. The task then ends as cancelled, with the
     /// error `expired`. An attempt that is running goes on. Replaces `expires_at`.
+    ///
+    /// An expired task is never claimed and holds no dedup key, but it shows as waiting until a consumer of its queue
+    /// has cancelled it. In a keyed queue, the messages behind it go on.
     pub fn expires_in(self, time: Duration) -> Self {
         self.with(|options| options.expiry = Some(Expiry::In(time)))
     }
@@ -85,11 +88,18 @@ impl NewTask {
     /// Makes the task a member of a [group](crate::Group) that is open, or that has a running member.
     ///
     /// A task that is dropped for its dedup key does not become a member.
+    ///
+    /// An enqueue does not say who sends it, so a closed group takes members from anyone while one is running, or while
+    /// more than 1,000 are unfinished.
     pub fn group(self, group: GroupId) -> Self {
         self.with(|options| options.group = Some(group))
     }
 
     /// Holds the task back until a group is closed and all its members are done.
+    ///
+    /// Until then it shows as scheduled. In a keyed queue it holds back no other message, and joins the end of its key
+    /// when it is released. To wait for two groups, give each a follower that is a member of a third. An enqueue that
+    /// would close a cycle is refused.
     pub fn after_group(self, group: GroupId) -> Self {
         self.with(|options| options.after_group = Some(group))
     }

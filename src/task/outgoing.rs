@@ -59,6 +59,12 @@ pub enum OnDuplicate {
     Keep,
     /// A waiting task takes the new payload, options and due time, and keeps its id. A running task gets one
     /// successor, which starts after its attempt has ended. The last committed payload always runs.
+    ///
+    /// A running task that has a successor is not retried: if its attempt fails, it ends as cancelled, with the error
+    /// `replaced`. So does a dead task that has the dedup key, or a retry could write it over the new one. If you
+    /// cancel the running task, the successor waits for the end of its lease, since the handler may still be running.
+    ///
+    /// The new payload starts with no steps. A replacement in your own transaction locks the old task until you commit.
     Replace,
 }
 

@@ -18,6 +18,15 @@ use crate::time::after;
 /// Made by [`Broker::signal`](crate::Broker::signal). Like a queue, it polls with backoff while it
 /// cannot listen, and makes a slow safety poll while it can.
 ///
+/// A trigger can send the notification:
+///
+/// ```sql
+/// CREATE FUNCTION notify_outbox() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NOTIFY outbox; RETURN NULL; END $$;
+/// CREATE TRIGGER notify AFTER INSERT ON outbox EXECUTE FUNCTION notify_outbox();
+/// ```
+///
+/// A row that becomes ready without one is found within about two timeouts, or by the safety poll.
+///
 /// # Example
 ///
 /// ```no_run

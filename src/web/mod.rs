@@ -52,6 +52,20 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 /// It has threads and at most four database connections of its own, so no number of requests can keep a
 /// worker in the same process waiting for a connection.
 ///
+/// A change is a POST with a form token that other sites cannot read, and acts once however often it is sent. A long
+/// action goes on in the background, one at a time. Unless it is read-only, the dashboard also samples the backlogs, so
+/// that its charts go on while no worker runs.
+///
+/// | Limit | Past it |
+/// |---|---|
+/// | 3 requests at work | A request waits 5 s for its turn, and then gets 503. |
+/// | 64 HTTP connections | The oldest that waits for its client is closed. |
+/// | 5 s to send a request, and 60 s to receive the response | 408, or the connection is closed. |
+/// | 64 KiB for a request's head, and 64 KiB for its body | 431 and 413 |
+/// | 10 s for a database call | 503 |
+/// | 10 KiB of text in a payload that is corrected | Use `pgwake retry --payload`. |
+/// | 64 KiB of a text payload on a page, or 4 KiB as hex | The page links to the whole payload. |
+///
 /// # Example
 ///
 /// ```no_run

@@ -26,6 +26,9 @@ use crate::wake::WakeMode;
 ///
 /// A database outage never ends it. Dropping the last clone begins a shutdown, and does not wait for it.
 ///
+/// While the server takes no acks or renewals, as on a full disk, it claims nothing. It reports work that it cannot
+/// take, such as that of a paused queue, with a warning and [`Event::Blocked`](crate::Event::Blocked).
+///
 /// # Example
 ///
 /// ```no_run

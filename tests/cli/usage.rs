@@ -176,18 +176,34 @@ fn completions_are_a_script_that_the_shell_takes() {
     assert_eq!(run(cli.program("bash").args(["-c", script])).exits(0).stdout, "enqueue\n");
 }
 
+fn flags(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_lowercase() && c != '-').filter(|word| word.starts_with("--") && word.len() > 3)
+}
+
 #[test]
-fn the_reference_names_every_command_and_flag() {
+fn the_manual_names_every_command_and_only_flags_that_exist() {
     let (cli, reference) = (Cli::new(), include_str!("../../docs/cli.md"));
-    let help = cli.ok("--help");
+    let mut help = cli.ok("--help");
     let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands = Vec::from_iter(commands.filter_map(|line| line.split_whitespace().next()).filter(|&n| n != "help"));
-    assert!(commands.contains(&"completions"));
+    let commands = commands.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help");
+    let commands = Vec::from_iter(commands.map(String::from));
+    assert!(commands.iter().any(|command| command == "completions"));
     for command in commands {
-        assert!(reference.contains(&format!("pgwake {command}")), "{command}");
-        let help = cli.ok(&format!("{command} --help"));
-        for flag in help.split(|c: char| !c.is_ascii_lowercase() && c != '-').filter(|word| word.starts_with("--")) {
-            assert!(reference.contains(flag), "{command} {flag}");
-        }
+        assert!(reference.contains(&format!("`pgwake {command}`")), "{command}");
+        help += &cli.ok(&format!("{command} --help"));
     }
+    help += &cli.ok("schedule set --help");
+
+    let pages = [reference, include_str!("../../docs/monitoring.md"), include_str!("../../docs/schedules.md")];
+    for flag in pages.into_iter().flat_map(flags).filter(|flag| !flag.starts_with("---")) {
+        assert!(flags(&help).any(|known| known == flag), "{flag}");
+    }
+}
+
+#[test]
+fn the_long_help_adds_details_to_the_short_one() {
+    let cli = Cli::new();
+    let [short, long] = ["run -h", "run --help"].map(|arguments| cli.ok(arguments));
+    assert!(short.contains("Examples:") && !short.contains("Repeating a run:"), "{short}");
+    assert!(long.contains("Examples:") && long.contains("Repeating a run:"), "{long}");
 }

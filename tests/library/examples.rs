@@ -147,3 +147,11 @@ fn each_tenant_is_served_from_the_server_that_its_hash_names() {
     lines.sort();
     assert_eq!(lines, ["east acme", "east globex", "east hooli", "east initech", "west umbrella", "west wonka"]);
 }
+
+#[test]
+fn the_tutorials_listings_make_up_its_example() {
+    let page = include_str!("../../docs/tutorial.md");
+    let listings = Vec::from_iter(page.split("```").filter_map(|block| block.strip_prefix("rust\n")));
+    let (_comment, program) = include_str!("../../examples/tutorial.rs").split_once("\n\n").unwrap();
+    assert_eq!(listings.join("\n"), program);
+}

@@ -1,4 +1,4 @@
-# Input for `promtool test rules`. The rules are those of docs/dashboard.md.
+# Input for `promtool test rules`. The rules are those of docs/monitoring.md.
 rule_files: [rules.yml]
 tests:
   - interval: 1m

@@ -22,7 +22,7 @@ fn promtool(arguments: &[&str], input: &str) {
 }
 
 fn documented_rules() -> &'static str {
-    let manual = include_str!("../../docs/dashboard.md");
+    let manual = include_str!("../../docs/monitoring.md");
     manual.split("```yaml\n").find(|block| block.starts_with("groups:")).unwrap().split("```").next().unwrap()
 }
 

@@ -21,7 +21,7 @@ impl Nginx {
         assert!(
             Command::new("openssl").args(certify.split(' ')).current_dir(&directory).output().unwrap().status.success()
         );
-        let manual = include_str!("../../docs/dashboard.md").split_once("```nginx\n").unwrap().1;
+        let manual = include_str!("../../docs/monitoring.md").split_once("```nginx\n").unwrap().1;
         let location = manual.split_once("```").unwrap().0.replace("127.0.0.1:7878", &target.to_string());
         let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {kind};"))

@@ -142,7 +142,7 @@ impl Cli {
 
     /// Of `--local` and `--database-url`, a flag beats the other's variable. Of the two variables, `PGWAKE_LOCAL` wins.
     fn parse_and_resolve() -> Result<Self, clap::Error> {
-        let matches = Self::command().try_get_matches()?;
+        let matches = crate::help::with_details(Self::command()).try_get_matches()?;
         let mut cli = Self::from_arg_matches(&matches)?;
         match ["local", "database_url"].map(|id| matches.value_source(id) == Some(ValueSource::CommandLine)) {
             [true, true] => {

@@ -16,6 +16,7 @@ mod enqueue;
 mod exit;
 mod filter;
 mod group;
+mod help;
 mod job_stats;
 mod known;
 mod limit;

@@ -48,7 +48,8 @@ pub struct JobOptions {
     /// Print each line of output as soon as it is complete (the default of work)
     #[arg(long, conflicts_with_all = ["group", "keep_order"])]
     pub line_buffer: bool,
-    /// Print each job's output in one piece, in the order of the inputs
+    /// Print each job's output in one piece, in the order of the inputs; under work, --log-dir keeps it safe
+    /// from a kill
     #[arg(short, long)]
     pub keep_order: bool,
     /// Also write each attempt's output to files in this directory
