@@ -49,6 +49,8 @@ BEGIN
     INTO _ended FROM ended;
 
     IF _ended.successors IS NOT NULL THEN
+        -- A dead task's successor has expired. It ends now, or a step back of the clock could run it before a retry of the old version.
+        PERFORM remove_tasks(_ended.successors, '{scheduled}', 'expired', _waits => false) WHERE _ending = 'dead';
         PERFORM take_dedup_key(id, queue, tenant, job, options) FROM work WHERE id = ANY (_ended.successors);
         PERFORM requeue_tasks(_ended.successors, NULL);
     END IF;

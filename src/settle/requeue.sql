@@ -23,11 +23,12 @@ BEGIN
         SET token = NULL, lease_until = NULL, started_at = NULL, worker = NULL, slot = NULL,
             attempt = attempt - (_refunds AND was_leased)::integer, needs_finish = needs_finish OR NOT _refunds,
             lane = lane & ~parked_bit(), scan_at = g.due_at, due_at = g.due_at, is_timer = g.due_at > _now,
-            -- A message that has had an attempt comes first in its key. Any other joins its key anew at its new time.
+            -- A message that has had an attempt comes first in its key. Any other joins its key anew at its new time,
+            -- unless it is in line and stays there.
             order_at = CASE WHEN w.key IS NULL THEN NULL WHEN was_leased OR order_id < 0 THEN in_line()
                             WHEN keeps_place THEN order_at WHEN g.due_at > _now THEN g.due_at ELSE in_line() END,
             order_id = CASE WHEN order_id < 0 THEN order_id WHEN was_leased THEN handed_back(next_id)
-                            WHEN keeps_place THEN order_id ELSE next_id END
+                            WHEN keeps_place OR (order_at = in_line() AND g.due_at <= _now) THEN order_id ELSE next_id END
         FROM given g WHERE w.ctid = g.place
         RETURNING w.id, w.queue, w.key, w.tenant, g.slot
     )

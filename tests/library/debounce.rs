@@ -301,3 +301,16 @@ fn two_batches_do_not_deadlock_when_a_holder_ends_while_the_first_waits_for_it()
         assert!(second.join().unwrap().unwrap().iter().all(|sent| sent.has_replaced()));
     });
 }
+
+#[test]
+fn a_task_dies_only_together_with_its_expired_successor() {
+    let db = Db::new();
+    let queue = db.queue();
+    let old = queue.enqueue(edit("1")).unwrap();
+    let running = fetch(&queue);
+    let successor = queue.enqueue(edit("2").expires_in(NEVER)).unwrap();
+    db.move_clock("2 hours");
+    running.fail_permanently("no").unwrap();
+    db.move_clock("-2 hours");
+    assert_eq!([old, successor].map(|sent| state(&db, sent).0), [State::Dead, State::Cancelled]);
+}

@@ -92,6 +92,21 @@ fn what_is_ready_keeps_its_place_when_it_is_rescheduled_to_now() {
 }
 
 #[test]
+fn a_message_that_waits_behind_a_cancelled_batch_keeps_its_place_through_a_step_back_and_a_reschedule() {
+    let db = Db::new();
+    let keyed = db.keyed().with_lease(NEVER);
+    let cancelled = keyed.enqueue("a", "0").unwrap().id();
+    let _running = fetch(&keyed);
+    db.broker.cancel(cancelled).unwrap();
+    let sent = keyed.enqueue_many([("a", "1"), ("a", "2")]).unwrap();
+    assert!(crate::support::db::is_empty(&keyed));
+    db.move_clock("-10 minutes");
+    assert!(db.broker.reschedule(sent[0].id(), Reschedule::now()).unwrap());
+    db.move_clock("2 hours");
+    assert_eq!(show(&fetch(&keyed)), "a:1,2");
+}
+
+#[test]
 fn each_failure_writes_its_error_once() {
     let db = Db::new();
     let (queue, mut rng) = (db.queue(), fastrand::Rng::with_seed(1));
