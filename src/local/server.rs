@@ -84,6 +84,7 @@ impl LocalServer {
 
     /// Whether `path` is the directory of any kept server, or one of that server's files. A program that walks a
     /// project's files should leave those alone.
+    #[doc(hidden)]
     pub fn owns(path: impl AsRef<Path>) -> bool {
         directory::is_of_server(path.as_ref())
     }

@@ -16,6 +16,7 @@ use crate::worker::Failure;
 
 impl Task {
     /// The token with which another process can run this claim's steps, through [`Broker::delegated_step`].
+    #[doc(hidden)]
     pub fn step_token(&self) -> i64 {
         self.lease.receipt.token
     }
@@ -28,6 +29,7 @@ impl Broker {
     /// # Errors
     ///
     /// As for `step_bytes`.
+    #[doc(hidden)]
     pub fn delegated_step<E: Into<Failure>>(
         &self,
         task: TaskId,
