@@ -30,7 +30,7 @@ pub struct Patroni {
     nodes: Vec<Node>,
     is_synchronous: bool,
     _etcd: Service,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 struct Node {
@@ -68,7 +68,8 @@ impl Patroni {
         for program in ["/usr/bin/patroni", "/usr/bin/etcd"] {
             ensure!(std::fs::exists(program)?, "{program} is missing; run ./dev cluster");
         }
-        let root = tempfile::Builder::new().prefix("pgwake-cluster-").tempdir()?;
+        let root = tempfile::Builder::new().prefix("pgwake-cluster-").disable_cleanup(true).tempdir()?;
+        println!("the cluster's logs are in {}, and stay there unless every check passes", root.path().display());
         let subdirectory = |name: &str| -> Result<PathBuf> {
             let path = root.path().join(name);
             std::fs::create_dir(&path)?;
@@ -89,9 +90,14 @@ impl Patroni {
             std::fs::write(node.directory.join("patroni.yml"), node.configuration(index, etcd_port, is_synchronous))?;
             nodes.push(node);
         }
-        let mut cluster = Self { nodes, is_synchronous, _etcd: etcd, _directory: root };
+        let mut cluster = Self { nodes, is_synchronous, _etcd: etcd, directory: root };
         cluster.repair()?;
         Ok(cluster)
+    }
+
+    /// Has the logs and the data deleted when the cluster stops.
+    pub fn discard_logs(&mut self) {
+        self.directory.disable_cleanup(false);
     }
 
     /// A URL with all three hosts.
@@ -193,7 +199,7 @@ impl Node {
         let (Self { port, api_port, directory, .. }, programs) = (self, programs());
         // The leader's lease is as short as this version of Patroni allows, to keep each failover brief.
         // It uses etcd's version 2 API. On version 3, Patroni 3.0.2 renews the leader key without comparing it, so a
-        // thawed leader can take the key back, and the cluster then discards what the new leader has committed.
+        // thawed leader may take the key back. That is the suspected cause of lost commits there, but is unproven.
         format!(
             "\
 scope: pgwake

@@ -85,6 +85,9 @@ pub fn run(plan: Plan, arguments: &[&str]) -> Result<Violations> {
     }
     if violations.is_empty() {
         println!("every promise was kept");
+        if let Database::Cluster(cluster) = &mut database {
+            cluster.discard_logs();
+        }
     }
     Ok(violations)
 }
