@@ -69,23 +69,30 @@ CREATE FUNCTION busy_key(_tenant text, _job text, _options jsonb) RETURNS text
 LANGUAGE sql STABLE
 RETURN encode(sha256(textsend(jsonb_build_array(_tenant, _job, _options -> 'dedup_key')::text)), 'hex');
 
--- Frees the dedup key of a task that has ended, and returns true. A task that is cancelled has not done its work, so its
--- window does not hold its key.
-CREATE FUNCTION free_dedup_key(_id bigint, _queue text, _tenant text, _job text, _options jsonb, _lease_until timestamptz, _ending text)
-RETURNS boolean
-LANGUAGE plpgsql AS $$
+CREATE TYPE dedup_holder AS (id bigint, queue text COLLATE "C", tenant text, job text, options jsonb, lease_until timestamptz);
+
+-- Frees the dedup keys of tasks that have ended. A task that is cancelled has not done its work, so its window does not
+-- hold its key.
+CREATE FUNCTION free_dedup_keys(_holders dedup_holder[], _ending text) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _now timestamptz := clock();
 BEGIN
-    DELETE FROM dedup WHERE queue = _queue AND dedup_key = _options ->> 'dedup_key' AND scope = dedup_scope(_tenant, _job) AND id = _id
-      AND (window_end <= clock() OR _ending NOT IN ('done', 'dead'));
-    IF NOT FOUND THEN
+    WITH held AS MATERIALIZED (
+        SELECT h.id, d.* FROM unnest(_holders) h, LATERAL (
+            SELECT ctid AS place, window_end > _now AND _ending IN ('done', 'dead') AS stays FROM dedup
+            WHERE queue = h.queue AND dedup_key = h.options ->> 'dedup_key' AND scope = dedup_scope(h.tenant, h.job) AND id = h.id OFFSET 0) d
+    ), freed AS (
+        -- The ids are tested again, because an enqueue may be taking the key of a task that is dying.
+        DELETE FROM dedup WHERE ctid = ANY (ARRAY(SELECT place FROM held WHERE NOT stays)) AND (id IN (SELECT id FROM held)) IS TRUE
+    ), windows AS (
         UPDATE dedup SET forget_at = window_end
-        WHERE queue = _queue AND dedup_key = _options ->> 'dedup_key' AND scope = dedup_scope(_tenant, _job) AND id = _id;
-    ELSIF _ending = 'cancelled' AND _lease_until > clock() THEN
-        INSERT INTO dedup AS d (queue, dedup_key, scope, id, window_end, forget_at)
-        VALUES (_queue, busy_key(_tenant, _job, _options), 'busy', 0, '-infinity', _lease_until)
-        ON CONFLICT (queue, dedup_key, scope) DO UPDATE SET forget_at = greatest(d.forget_at, _lease_until);
-    END IF;
-    RETURN true;
+        WHERE ctid = ANY (ARRAY(SELECT place FROM held WHERE stays)) AND (id IN (SELECT id FROM held)) IS TRUE
+    )
+    INSERT INTO dedup AS d (queue, dedup_key, scope, id, window_end, forget_at)
+    SELECT queue, busy_key(tenant, job, options), 'busy', 0, '-infinity', lease_until FROM unnest(_holders)
+    WHERE _ending = 'cancelled' AND lease_until > _now AND (id IN (SELECT id FROM held)) IS TRUE
+    ON CONFLICT (queue, dedup_key, scope) DO UPDATE SET forget_at = greatest(d.forget_at, excluded.forget_at);
 END $$;
 
 -- The time before which a replacement must not start, because a cancelled version may still be running.

@@ -38,7 +38,7 @@ BEGIN
            count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
-           count(free_dedup_key(id, queue, tenant, job, options, lease_until, _ending)) FILTER (WHERE options ? 'dedup_key') AS dedup_keys,
+           free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
            array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
            array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
            array_agg(id) FILTER (WHERE options ? 'after_group') AS followers,

@@ -170,6 +170,15 @@ BEGIN
     IF _deleted.tasks = cardinality(_ids) THEN
         RETURN NULL;
     END IF;
+    -- An ack of a task that has no key, no successor and no steps leaves settle_claims nothing to decide.
+    IF _actions IS NULL AND _results IS NULL THEN
+        _acks := ARRAY(SELECT id FROM work WHERE id = ANY (_ids) AND key IS NULL AND trail IS NULL
+                         AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE FOR UPDATE SKIP LOCKED);
+        IF cardinality(_acks) + coalesce(_deleted.tasks, 0) = cardinality(_ids) THEN
+            PERFORM end_tasks(_acks, 'done');
+            RETURN NULL;
+        END IF;
+    END IF;
     _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
     FOR _rest IN
         SELECT unnest(positions) AS n, unnest(outcomes) AS outcome FROM (
