@@ -281,6 +281,8 @@ fn an_overrun_is_failed_and_its_thread_replaced_up_to_the_cap() {
         });
     let worker = builder.start(move |_| released.recv().or(Ok(()))).unwrap();
     assert_eq!([0; 2].map(|_| overruns.recv_timeout(LONG).unwrap()), [true, false]);
+    // The worker now expects work, and has no thread with which to find out that there is none.
+    assert!(db.broker.cancel(queue.enqueue("cancelled").unwrap().id()).unwrap());
     assert!(worker.wait_until_empty(LONG).unwrap());
     assert_eq!(db.count("tasks WHERE state = 'dead' AND last_error LIKE '%after its timeout%'"), 2);
     assert_eq!((worker.snapshot().stuck(), worker.snapshot().busy()), (2, 0));

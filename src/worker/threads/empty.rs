@@ -52,10 +52,12 @@ impl Shared {
         let (mut checks, mut last_counts, mut is_caught_up) = (0_u32, None, false);
         loop {
             self.wait_until(deadline, |state| state.is_stopping() || state.is_quiet());
-            // The question reads every queue, so it is not asked in the pauses between the claims of a drain.
-            let is_idle = |state: &WorkerState| !state.is_stopping() && state.is_quiet() && !state.expects_work();
-            let (worth_asking, counts) = self.read(|state| (is_idle(state), state.counts()));
+            let (is_quiet, expects_work, counts) =
+                self.read(|state| (!state.is_stopping() && state.is_quiet(), state.expects_work(), state.counts()));
             checks = if last_counts.replace(counts) == Some(counts) { checks.saturating_add(1) } else { 0 };
+            // The question reads every queue, so it is not asked in the pauses between the claims of a drain. A claim
+            // that is expected may never come, as when every thread is stuck.
+            let worth_asking = is_quiet && (!expects_work || checks >= 3);
             // A schedule's tick that came due while no worker ran is no task until the upkeep has enqueued it.
             if worth_asking && !is_caught_up {
                 is_caught_up = self.read(WorkerState::contexts).iter().all(|context| context.maintenance().catch_up());
