@@ -20,6 +20,8 @@ const FILL: &str = "
            false, false, CASE WHEN place < 8 THEN 1 END, CASE WHEN place < 8 THEN now() END, CASE WHEN place < 8 THEN now() + '1 day' END
     FROM made, LATERAL (SELECT CASE WHEN place % 10 = 8 THEN now() + '1 day' ELSE now() - '1 hour'::interval END AS due_at) times
     WHERE place % 10 < 9;
+    INSERT INTO {schema}.dispatch SELECT 0, 8, now(), 0, false, queue, ROW(0, scan_at, id)::{schema}.scan_position, lease_until
+    FROM {schema}.work WHERE id BETWEEN 1401 AND 1600;
     INSERT INTO {schema}.finished (id, queue, state, payload, priority, attempt, max_attempts, created_at, finished_at, last_error)
     SELECT id, queue, 'dead', '{}', 0, 10, 10, now(), now(), 'timed out after ' || id || ' ms' FROM made WHERE place % 10 = 9;
     ANALYZE {schema}.work, {schema}.finished";

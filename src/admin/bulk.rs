@@ -1,9 +1,10 @@
 //! Retrying, cancelling or purging everything that a filter matches.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
+use super::bulk_statement::Obstacle;
 use super::cursor::Cursor;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use crate::broker::Broker;
@@ -15,6 +16,12 @@ use crate::task::{State, TaskId};
 
 /// The number of tasks in each transaction.
 const STEP: usize = 500;
+
+/// The most refusals whose reasons are kept.
+const MAX_REFUSALS: usize = 20;
+
+/// What must be done once, before the first task is changed.
+type Prelude = Box<dyn Fn(&Store) -> Result<()> + Send + Sync>;
 
 /// What a [`BulkOperation`] operation does to each task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +75,10 @@ pub struct BulkOperation {
     is_search_over: bool,
     count: u64,
     skipped: u64,
+    refusals: Vec<String>,
+    /// The dedup keys and schedules that the retries of a dry run will take, each with its task.
+    taken: HashMap<i64, i64>,
+    prelude: Option<Prelude>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,18 +103,36 @@ impl BulkOperation {
             is_search_over: false,
             count: 0,
             skipped: 0,
+            refusals: Vec::new(),
+            taken: HashMap::new(),
+            prelude: None,
         }
     }
 
-    /// Only counts the tasks, and changes none. A step then examines [`MAX_SEARCH_TASKS`] tasks.
+    /// A dry run that has ended, and found these tasks.
+    pub(crate) fn counted(
+        store: Arc<Store>,
+        action: BulkAction,
+        ids: &[i64],
+        prelude: Option<Prelude>,
+    ) -> Result<Self> {
+        let mut operation =
+            Self { is_search_over: true, prelude, ..Self::new(store.clone(), action, Filter::new()).dry_run() };
+        ids.chunks(MAX_SEARCH_TASKS)
+            .try_for_each(|ids| operation.add_counted(store.default_deadline(), ids.to_vec()))?;
+        Ok(operation)
+    }
+
+    /// Only counts the tasks, and changes none. A step then examines [`MAX_SEARCH_TASKS`] tasks. A task whose retry
+    /// would be refused is [skipped](Self::skipped), and not counted.
     pub fn dry_run(self) -> Self {
         Self { mode: Mode::DryRun, ..self }
     }
 
     /// Turns a dry run into the action on exactly the tasks that it has counted, which it remembers in 8 bytes each.
     ///
-    /// Use it after asking someone, since other tasks may have come to match the filter meanwhile. A task whose
-    /// state, queue, payload or headers no longer match is [skipped](Self::skipped).
+    /// Use it after asking someone, since other tasks may have come to match the filter meanwhile. A task that
+    /// no longer matches is [skipped](Self::skipped).
     pub fn confirm(self) -> Self {
         match self.mode {
             Mode::DryRun => Self { mode: Mode::Confirmed, is_search_over: true, count: 0, ..self },
@@ -127,26 +156,30 @@ impl BulkOperation {
         if states.is_empty() {
             return Err(self.action.refusal());
         }
-        let (store, is_dry_run) = (self.store.clone(), self.mode == Mode::DryRun);
-        let deadline = store.default_deadline();
-        if !self.is_search_over && (is_dry_run || self.pending.is_empty()) {
-            self.find(deadline, states.clone())?;
-        }
-        if !is_dry_run && !self.pending.is_empty() {
-            self.change(deadline, &states)?;
-        }
-        Ok(!self.is_search_over || (!is_dry_run && !self.pending.is_empty()))
-    }
-
-    fn find(&mut self, deadline: Deadline<'_>, mut states: Vec<State>) -> Result<()> {
-        let is_purge = self.action == BulkAction::Purge;
-        if is_purge && self.filter.allows(State::Running) {
-            states.push(State::Running);
-        }
         // The oldest go first, so that retried messages keep their order in their key. A task that waits for another
         // or for a group would not start sooner with a new time.
         let is_unheld = self.action == BulkAction::RunNow;
         let filter = Filter { states, newest_first: false, is_unheld, ..self.filter.clone() };
+        let (store, is_dry_run) = (self.store.clone(), self.mode == Mode::DryRun);
+        if !is_dry_run && let Some(prelude) = &self.prelude {
+            prelude(&store)?;
+            self.prelude = None;
+        }
+        let deadline = store.default_deadline();
+        if !self.is_search_over && (is_dry_run || self.pending.is_empty()) {
+            self.find(deadline, filter.clone())?;
+        }
+        if !is_dry_run && !self.pending.is_empty() {
+            self.change(deadline, filter)?;
+        }
+        Ok(!self.is_search_over || (!is_dry_run && !self.pending.is_empty()))
+    }
+
+    fn find(&mut self, deadline: Deadline<'_>, mut filter: Filter) -> Result<()> {
+        let is_purge = self.action == BulkAction::Purge;
+        if is_purge && self.filter.allows(State::Running) {
+            filter.states.push(State::Running);
+        }
         let size = if self.mode == Mode::DryRun { MAX_SEARCH_TASKS } else { STEP };
         let mut found = self.store.find(deadline, &filter, size, MAX_SEARCH_TASKS, self.after.clone())?;
         if is_purge {
@@ -154,30 +187,54 @@ impl BulkOperation {
             found.ids.retain(|id| found.running.binary_search(id).is_err());
             self.left_running.extend(found.running.into_iter().map(TaskId::from));
         }
-        if self.mode == Mode::DryRun {
-            self.count += found.ids.len() as u64;
+        match self.mode {
+            Mode::DryRun => self.add_counted(deadline, found.ids)?,
+            Mode::Direct | Mode::Confirmed => self.pending.extend(found.ids),
         }
-        self.pending.extend(found.ids);
         self.is_search_over = found.next.is_none();
         self.after = found.next;
         Ok(())
     }
 
-    fn change(&mut self, deadline: Deadline<'_>, states: &[State]) -> Result<()> {
-        let ids = Vec::from_iter(self.pending.iter().copied().take(STEP));
-        let states = states.iter().map(|state| state.as_str()).collect();
-        let matching = match self.mode {
-            Mode::Confirmed => self.store.still_matching(deadline, ids.clone(), self.filter.clone())?,
-            Mode::Direct | Mode::DryRun => ids.clone(),
-        };
-        let changed = self.store.apply(deadline, self.action, matching, states, Locks::Refuse)?;
-        let skipped = (ids.len() as u64).saturating_sub(changed);
-        self.pending.drain(..ids.len());
-        self.count += changed;
-        self.skipped += skipped;
-        if self.action == BulkAction::Purge && skipped > 0 {
-            self.left_running.extend(self.store.running_among(deadline, ids)?.into_iter().map(TaskId::from));
+    fn add_counted(&mut self, deadline: Deadline<'_>, mut ids: Vec<i64>) -> Result<()> {
+        if self.action == BulkAction::Retry && !ids.is_empty() {
+            let obstacles = self.store.foresee_retries(deadline, ids.clone())?;
+            let refused = HashSet::<i64>::from_iter(obstacles.into_iter().filter_map(|next| self.foresee(next)));
+            ids.retain(|id| !refused.contains(id));
+            self.skipped += refused.len() as u64;
         }
+        self.count += ids.len() as u64;
+        self.pending.extend(ids);
+        Ok(())
+    }
+
+    /// Returns the task's id if its retry would be refused, after the retries of those that were counted before it.
+    fn foresee(&mut self, Obstacle { id, refusal, needs }: Obstacle) -> Option<i64> {
+        let rival = needs.iter().find_map(|need| self.taken.get(need));
+        let rivalry =
+            rival.map(|rival| format!("task {rival} has the same dedup key or schedule, and is retried first"));
+        let Some(refusal) = refusal.or(rivalry) else {
+            self.taken.extend(needs.into_iter().map(|need| (need, id)));
+            return None;
+        };
+        self.note_refusals([format!("task {id}: {refusal}")]);
+        Some(id)
+    }
+
+    fn note_refusals(&mut self, refusals: impl IntoIterator<Item = String>) {
+        self.refusals.extend(refusals);
+        self.refusals.truncate(MAX_REFUSALS);
+    }
+
+    fn change(&mut self, deadline: Deadline<'_>, filter: Filter) -> Result<()> {
+        let size = self.pending.len().min(STEP);
+        let ids = Vec::from_iter(self.pending.range(..size).copied());
+        let applied = self.store.apply(deadline, self.action, ids, filter, Locks::Refuse)?;
+        self.pending.drain(..size);
+        self.count += applied.changed;
+        self.skipped += ((size - applied.running.len()) as u64).saturating_sub(applied.changed);
+        self.left_running.extend(applied.running.into_iter().map(TaskId::from));
+        self.note_refusals(applied.refusals);
         Ok(())
     }
 
@@ -186,10 +243,20 @@ impl BulkOperation {
         self.count
     }
 
-    /// The tasks that matched but were not changed. Another transaction had them locked or had changed
-    /// them, or they are dead and an unfinished task has their dedup key.
+    /// The tasks that matched but were not changed, other than those [left running](Self::left_running). Another
+    /// transaction had them locked or had changed them, or their retry was [refused](Self::refusals).
     pub fn skipped(&self) -> u64 {
         self.skipped
+    }
+
+    /// A sentence for each of the first 20 tasks that may not be [retried](Broker::retry), with its id and the reason.
+    pub fn refusals(&self) -> &[String] {
+        &self.refusals
+    }
+
+    /// As [`Broker::followers_at_stake`], for the tasks that a dry run has counted.
+    pub fn followers_at_stake(&self) -> Result<u64> {
+        self.store.followers_at_stake(&Vec::from_iter(self.pending.iter().copied()))
     }
 
     /// The tasks that a purge has left because they are running. It looks for them if its filter names no state.
@@ -222,5 +289,11 @@ impl Broker {
     /// ```
     pub fn bulk(&self, action: BulkAction, filter: &Filter) -> BulkOperation {
         BulkOperation::new(self.store().clone(), action, filter.clone())
+    }
+
+    /// How many followers are cancelled if these tasks are cancelled or deleted, because they need the tasks' groups to succeed.
+    pub fn followers_at_stake(&self, ids: &[TaskId]) -> Result<u64> {
+        let followers = self.store().followers_at_stake(&Vec::from_iter(ids.iter().map(|id| id.get())));
+        followers.map_err(|error| error.context("counting followers"))
     }
 }

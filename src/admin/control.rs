@@ -1,11 +1,11 @@
-//! The statements that cancel or retry one task, and change a queue's settings.
+//! The statements that cancel one task, and change a queue's settings.
 
 use std::time::Duration;
 
 use postgres::types::Type;
 
 use crate::db::{Deadline, Executor, JsonObject, Retry, column};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::settle::SettleResult;
 use crate::store::Store;
 use crate::task::{State, TaskId};
@@ -52,19 +52,5 @@ impl Store {
             let sql = "SELECT pgwake.change_queue($1, $2::pg_catalog.jsonb)";
             schema.query(connection, sql, &[(&queue, Type::TEXT), (&change, Type::TEXT)]).map(drop)
         })
-    }
-
-    pub fn retry_dead(&self, id: TaskId) -> Result<bool> {
-        self.wrote(self.call(self.default_deadline(), Retry::Never, move |schema, connection| {
-            let row = schema.query_one(
-                connection,
-                "SELECT * FROM pgwake.revive_tasks(ARRAY[$1])",
-                &[(&id.get(), Type::INT8)],
-            )?;
-            match column::<Option<String>>(&row, "problem")? {
-                Some(problem) => Err(Error::invalid(problem)),
-                None => Ok(column::<i32>(&row, "revived")? > 0),
-            }
-        }))
     }
 }

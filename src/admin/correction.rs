@@ -1,7 +1,10 @@
 //! Retrying a dead task with a corrected payload, or in another queue.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use postgres::types::Type;
 
+use super::task_info::TaskInfo;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_size};
 use crate::broker::Broker;
 use crate::db::{Param, Retry, column};
@@ -22,6 +25,8 @@ use crate::task::{Payload, TaskId};
 pub struct Correction {
     payload: Option<Payload>,
     queue: Option<String>,
+    forgets_steps: bool,
+    died_at: Option<SystemTime>,
 }
 
 impl Correction {
@@ -40,6 +45,17 @@ impl Correction {
         Self { queue: Some(name.into()), ..self }
     }
 
+    /// Deletes the task's steps, so that all of them run again. They get the same keys as before, so an outside service
+    /// that honours those does not repeat its work.
+    pub fn forget_steps(self) -> Self {
+        Self { forgets_steps: true, ..self }
+    }
+
+    /// Changes nothing if the task has been retried since `seen` was read, which may have corrected it.
+    pub fn if_unchanged(self, seen: &TaskInfo) -> Self {
+        Self { died_at: seen.finished_at().or(Some(UNIX_EPOCH)), ..self }
+    }
+
     fn check(&self) -> Result<()> {
         self.payload.iter().try_for_each(|payload| check_size("payload", &payload.0))?;
         self.queue.iter().try_for_each(|name| check_name("queue", name, MAX_NAME_BYTES))
@@ -48,7 +64,7 @@ impl Correction {
 
 impl Broker {
     /// Corrects a dead task and [retries](Self::retry) it, both or neither. It keeps its id, its options and its
-    /// failed attempts. Returns `false` if it is not dead.
+    /// failed attempts. Returns `false` if it is not dead, or is not [unchanged](Correction::if_unchanged).
     ///
     /// # Errors
     ///
@@ -58,9 +74,14 @@ impl Broker {
         let retried = correction.check().and_then(|()| {
             store.call(store.default_deadline(), Retry::Never, move |schema, connection| {
                 let payload = correction.payload.as_ref().map(|payload| &payload.0[..]);
-                let params: [Param<'_>; 3] =
-                    [(&id.get(), Type::INT8), (&payload, Type::BYTEA), (&correction.queue, Type::TEXT)];
-                column(&schema.query_one(connection, "SELECT pgwake.revive_corrected($1, $2, $3)", &params)?, 0)
+                let params: [Param<'_>; 5] = [
+                    (&id.get(), Type::INT8),
+                    (&payload, Type::BYTEA),
+                    (&correction.queue, Type::TEXT),
+                    (&correction.forgets_steps, Type::BOOL),
+                    (&correction.died_at, Type::TIMESTAMPTZ),
+                ];
+                column(&schema.query_one(connection, "SELECT pgwake.retry_task($1, $2, $3, $4, $5)", &params)?, 0)
             })
         });
         store.wrote(retried).map_err(|error| error.context(format_args!("retrying task {id}")))

@@ -1,9 +1,15 @@
 //! Deleting one task for good.
 
+use std::time::Duration;
+
 use postgres::types::Type;
 
+use super::bulk::BulkAction;
+use super::filter::Filter;
+use super::task_info::TaskInfo;
 use crate::broker::Broker;
 use crate::db::{Retry, column};
+use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::task::TaskId;
 
@@ -13,8 +19,8 @@ impl Broker {
     /// To its group, deleting a member that is not done is a failure, so the followers that need success are cancelled.
     ///
     /// Its steps, its result in its group and the copy of its error in a task that its death enqueued go too. What
-    /// stays is its queue's and job's counts, its tenant's name until a consumer has cleaned up, a run's record of its
-    /// input, and its outcome in a parent that has joined it.
+    /// stays is its queue's and job's counts, its tenant's starts until a rate limit's period has passed, a run's record
+    /// of its input, and its outcome in a parent that has joined it.
     ///
     /// # Errors
     ///
@@ -32,5 +38,15 @@ impl Broker {
             }
         });
         store.wrote(deleted).map_err(|error| error.context(format_args!("deleting task {id}")))
+    }
+
+    /// Deletes a finished task, unless it has been retried since `seen` was read. Use it after asking someone. Returns
+    /// `false` if the task was not finished, has changed, or is locked.
+    pub fn delete_unchanged(&self, seen: &TaskInfo) -> Result<bool> {
+        let (store, Some(at)) = (self.store(), seen.finished_at()) else { return Ok(false) };
+        let same = Filter::new().state(seen.state()).since(at).until(at + Duration::from_micros(1));
+        let applied =
+            store.apply(store.default_deadline(), BulkAction::Purge, vec![seen.id().get()], same, Locks::Refuse);
+        Ok(applied.map_err(|error| error.context(format_args!("deleting task {}", seen.id())))?.changed > 0)
     }
 }

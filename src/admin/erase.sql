@@ -15,39 +15,56 @@ BEGIN
     END LOOP;
 END $$;
 
--- Deletes those of the tasks that are in one of _states, with what other rows hold of them, and returns how many. Without
--- _waits, it leaves out the ones that another transaction has locked.
-CREATE FUNCTION erase_tasks(_ids bigint[], _states text[], _waits boolean) RETURNS integer
+-- Deletes the name of a tenant that has no task left from the line of turns, and from the usage of limits. Its starts stay
+-- until their rate's window has passed, or deleting tasks would lift the limit. A task and its turn are committed together.
+CREATE FUNCTION erase_idle_tenant(_queue text, _lane bigint, _priority smallint, _tenant text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM tenant_tasks(_lane, _priority, _tenant)) THEN
+        DELETE FROM turn WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM turn t WHERE ~lane = ~_lane AND tenant = _tenant
+              AND (SELECT true FROM tenant_tasks(_lane, t.priority, _tenant) LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
+        DELETE FROM limit_usage WHERE ctid = (
+            SELECT ctid FROM limit_usage WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
+              AND NOT EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) FOR UPDATE SKIP LOCKED);
+    END IF;
+END $$;
+
+-- Deletes those of the tasks that are in one of _states, with what other rows hold of them, and returns how many. It leaves
+-- out the ones that another transaction has locked.
+CREATE FUNCTION erase_tasks(_ids bigint[], _states text[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
-    _traces jsonb;
+    _traces jsonb := (
+        SELECT jsonb_agg(t) FROM (
+            SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, options ->> 'dedup_key' AS dedup_key, NULL::bigint AS group_id,
+                   trail -> 'death_tasks' AS death_tasks FROM work WHERE id = ANY (_ids)
+            UNION ALL
+            SELECT id, queue, key IS NOT NULL, priority, tenant, NULL, CASE WHEN state = 'done' THEN group_id END, trail -> 'death_tasks'
+            FROM finished WHERE id = ANY (_ids)) t
+        WHERE num_nonnulls(tenant, dedup_key, group_id, death_tasks) > 0);
     _trace record;
-    _children bigint[];
+    -- A child's result or error is kept for its parent, so it goes when the parent does.
+    _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
     _count integer;
 BEGIN
-    SELECT jsonb_agg(t) INTO _traces
-    FROM (SELECT id, queue, options ->> 'dedup_key' AS dedup_key, NULL::bigint AS group_id, trail -> 'death_tasks' AS death_tasks
-          FROM work WHERE id = ANY (_ids)
-          UNION ALL
-          SELECT id, queue, NULL, CASE WHEN state = 'done' THEN group_id END, trail -> 'death_tasks' FROM finished WHERE id = ANY (_ids)) t
-    WHERE num_nonnulls(dedup_key, group_id, death_tasks) > 0;
-
-    -- A child's result or error is kept for its parent, so it goes when the parent does.
-    _children := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
-
-    _count := remove_tasks(_ids, _states, 'purged', _waits);
+    _count := remove_tasks(_ids, _states, 'purged', _waits => false);
     _count := _count + forget_tasks(ARRAY(
         SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
 
     FOR _trace IN
         SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, queue text, dedup_key text, group_id bigint, death_tasks bigint[])
-        WHERE (SELECT true FROM work WHERE id = t.id) IS NULL AND (SELECT true FROM finished WHERE id = t.id) IS NULL
+        WHERE num_nonnulls(dedup_key, group_id, death_tasks) > 0
+          AND (SELECT true FROM work WHERE id = t.id) IS NULL AND (SELECT true FROM finished WHERE id = t.id) IS NULL
     LOOP
         DELETE FROM dedup WHERE queue = _trace.queue AND dedup_key = _trace.dedup_key AND id = _trace.id;
         DELETE FROM group_result WHERE group_id = _trace.group_id AND task_id = _trace.id;
         UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
         UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
     END LOOP;
+    PERFORM erase_idle_tenant(queue, lane_of(queue, keyed) | tenant_bit(), priority, tenant)
+    FROM jsonb_to_recordset(_traces) t (queue text, keyed boolean, priority smallint, tenant text)
+    WHERE tenant IS NOT NULL GROUP BY queue, keyed, priority, tenant;
     DELETE FROM promise WHERE name = ANY (ARRAY(SELECT 'pgwake:child:' || id FROM unnest(_children) id WHERE NOT has_parent(id)));
     RETURN _count;
 END $$;
@@ -59,7 +76,7 @@ DECLARE
     _ignored text := begin_own_transaction();
     _outcome text;
 BEGIN
-    IF erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}', _waits => false) > 0 THEN
+    IF erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN
         RETURN 'done';
     END IF;
     _outcome := coalesce((SELECT CASE WHEN lease_until > statement_clock() THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),

@@ -198,8 +198,7 @@ impl Broker {
 
     /// Up to `limit` running tasks of one queue or of all, the longest running first, to find what is stuck.
     ///
-    /// A [search](Self::search) for running tasks must step over the ready ones. This reads only the leases
-    /// that were renewed and the head of each queue, so it is quick, but may miss a task that was never renewed.
+    /// A [search](Self::search) for running tasks must step over the ready ones. This does not, so it is quick.
     ///
     /// # Errors
     ///

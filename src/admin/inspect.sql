@@ -2,31 +2,18 @@
 
 -- Why a waiting task is not running, and the id of the group or the message that it waits for. The reason is NULL if the
 -- task waits only for a limit or a worker, which task_details tells apart.
-CREATE FUNCTION wait_reason(_id bigint, OUT reason text, OUT waits_for bigint)
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _now timestamptz := statement_clock();
-BEGIN
-    SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
-                WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
-                WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
-                    THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
-                WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
-                WHEN first <> _id THEN 'key' END,
-           CASE WHEN scan_at = 'infinity' THEN (options ->> 'after_group')::bigint ELSE first END
-    INTO reason, waits_for
-    FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front
-    WHERE id = _id;
-    waits_for := CASE WHEN reason IN ('group', 'key') THEN waits_for END;
-END $$;
-
--- Whether a live worker serves a queue, or any other consumer has claimed from it in the last 30 s.
-CREATE FUNCTION is_consumed(_queue text, _keyed boolean) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM workers WHERE alive AND _queue = ANY (CASE WHEN _keyed THEN keyed_queues ELSE plain_queues END))
-        OR EXISTS (SELECT FROM recent_claims(statement_clock()) WHERE queue = _queue AND keyed = _keyed);
-END $$;
+CREATE FUNCTION wait_reason(_id bigint, _now timestamptz) RETURNS TABLE (reason text, waits_for bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT reason, CASE reason WHEN 'group' THEN (options ->> 'after_group')::bigint WHEN 'key' THEN first END
+    FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
+        SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
+                    WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
+                    WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
+                        THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
+                    WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
+                    WHEN first <> _id THEN 'key' END AS reason OFFSET 0) why
+    WHERE id = _id
+$$;
 
 -- The given tasks in the given order, with at most _bytes of each payload and result. The arrays that start
 -- with `failed` are parallel, and are left out unless _with_history.
@@ -46,11 +33,11 @@ BEGIN
         SELECT w.n, t.*, t.key IS NOT NULL AS keyed, r.reason, r.waits_for
         FROM unnest(_ids) WITH ORDINALITY w (id, n)
         CROSS JOIN LATERAL (SELECT * FROM tasks v WHERE v.id = w.id OFFSET 0) t
-        LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id) WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
+        LEFT JOIN LATERAL (SELECT * FROM wait_reason(t.id, statement_clock()) WHERE t.state IN ('ready', 'scheduled') OFFSET 0) r ON true
     ), scope AS MATERIALIZED (
         -- These reasons are costly to find, and the same for all of a tenant's tasks in a queue.
         SELECT s.*, CASE WHEN EXISTS (SELECT FROM held_back(s.queue, ARRAY[NULL, coalesce(s.tenant, '')])) THEN 'limit'
-                         WHEN is_consumed(s.queue, s.keyed) THEN 'backlog' ELSE 'no_worker' END AS reason
+                         WHEN (s.queue, s.keyed) IN (SELECT * FROM served_queues(statement_clock())) THEN 'backlog' ELSE 'no_worker' END AS reason
         FROM (SELECT DISTINCT t.queue, t.keyed, t.tenant FROM task t WHERE t.state = 'ready' AND t.reason IS NULL) s
     )
     SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,

@@ -30,9 +30,6 @@ impl QueueInfo {
     }
 
     /// Tasks held under a lease. They are counted, and never estimated.
-    ///
-    /// No index holds leases, so one that was never renewed can be missed while many waiting tasks lie ahead of it, as
-    /// after a large enqueue that committed late.
     pub fn running(&self) -> u64 {
         self.running
     }

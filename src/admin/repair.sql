@@ -21,28 +21,45 @@ BEGIN
     RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
 END $$;
 
--- The transition from dead back to ready. The tasks keep their ids and their history, and get all their attempts. A task
--- whose return would break a promise stays dead, and `problem` says why for one of them.
-CREATE FUNCTION revive_tasks(_ids bigint[], OUT revived integer, OUT problem text)
+-- Why the return of a dead task would break a promise, or NULL. _holder is the unfinished task that has its dedup key.
+CREATE FUNCTION retry_refusal(_task finished, _holder bigint) RETURNS text
+LANGUAGE sql
+RETURN CASE WHEN has_expired(_task.start_by, clock()) THEN 'it has expired, so no attempt may start'
+            WHEN _holder <> _task.id THEN format('its dedup key now belongs to task %s, which is unfinished', _holder)
+            WHEN EXISTS (SELECT FROM task_group WHERE id = _task.group_id AND cancelled_at IS NOT NULL)
+                THEN format('its group %s was cancelled', _task.group_id)
+            ELSE overlap_problem(_task.options ->> 'schedule') END;
+
+-- For a dry run, those of the dead tasks whose retry may be refused. Of tasks that share one of `needs`, only one can return.
+CREATE FUNCTION foresee_retries(_ids bigint[]) RETURNS TABLE (id bigint, refusal text, needs bigint[])
+LANGUAGE plpgsql {bounded_entry} AS $$
+BEGIN
+    RETURN QUERY
+    SELECT f.id, retry_refusal(f, (
+               SELECT w.id FROM dedup d, work w WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
+                 AND w.id = d.id AND is_overdue(w.start_by, w.lease_until, clock()) IS NOT TRUE)),
+           array_remove(ARRAY[lock_id(format('dedup %L %L', f.queue, dedup_scope(f.tenant, f.job)), f.options ->> 'dedup_key'),
+                              (SELECT lock_id('schedule', name) FROM schedule WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
+    FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}');
+END $$;
+
+-- The transition from dead back to ready. The tasks keep their ids and their history, and get all their attempts. It
+-- returns a row for each that was dead, and one that has a refusal stays so.
+CREATE FUNCTION revive_tasks(_ids bigint[]) RETURNS TABLE (task_id bigint, refusal text)
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
-    _ignored text := begin_own_transaction();
     _task finished;
-    _problem text;
-    _holder bigint;
 BEGIN
-    revived := 0;
-    FOR _task IN SELECT * FROM finished WHERE id = ANY (_ids) AND state = 'dead' ORDER BY id FOR UPDATE LOOP
-        _problem := CASE WHEN has_expired(_task.start_by, clock()) THEN 'it has expired, so no attempt may start'
-                         WHEN EXISTS (SELECT FROM task_group WHERE id = _task.group_id AND cancelled_at IS NOT NULL)
-                             THEN format('its group %s was cancelled', _task.group_id)
-                         ELSE overlap_problem(_task.options ->> 'schedule') END;
-        IF _problem IS NULL AND _task.options ? 'dedup_key' THEN
-            _holder := take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options);
-            _problem := 'its dedup key now belongs to task ' || nullif(_holder, _task.id) || ', which is unfinished';
+    FOR _task IN SELECT * FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE ORDER BY id FOR UPDATE LOOP
+        task_id := _task.id;
+        refusal := retry_refusal(_task, NULL);
+        IF refusal IS NULL AND _task.options ? 'dedup_key' THEN
+            refusal := (SELECT retry_refusal(_task, holder)
+                        FROM take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options) holder
+                        WHERE holder <> _task.id);
         END IF;
-        problem := coalesce(_problem, problem);
-        CONTINUE WHEN _problem IS NOT NULL;
+        RETURN NEXT;
+        CONTINUE WHEN refusal IS NOT NULL;
 
         DELETE FROM finished WHERE id = _task.id;
         PERFORM insert_tasks(ARRAY[ROW(_task.id, _task.queue, _task.key, _task.job, _task.tenant, _task.payload, _task.priority,
@@ -51,64 +68,70 @@ BEGIN
                 notify(work_topic(_task.queue, _task.key IS NOT NULL));
         UPDATE schedule SET last_task = _task.id WHERE name = _task.options ->> 'schedule' AND skip_while_unfinished;
         INSERT INTO group_change (group_id, retried) SELECT _task.group_id, 1 WHERE _task.group_id IS NOT NULL;
-        revived := revived + 1;
     END LOOP;
 END $$;
 
--- Retries a dead task with another payload, in another queue, or both; NULL leaves either as it is. False means that the
--- task is not dead. A refusal is an error, so that the correction is rolled back with it.
-CREATE FUNCTION revive_corrected(_id bigint, _payload bytea, _queue text) RETURNS boolean
+-- Retries one dead task, perhaps with another payload or in another queue. False means that it is not dead, or did not die
+-- at _died_at if that is given. A refusal is an error, so that the correction is rolled back with it.
+CREATE FUNCTION retry_task(_id bigint, _payload bytea, _queue text, _forgets_steps boolean, _died_at timestamptz) RETURNS boolean
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := begin_own_transaction();
     _task record;
 BEGIN
-    SELECT queue, options ->> 'dedup_key' AS dedup_key INTO _task FROM finished WHERE id = _id AND (state = 'dead') IS TRUE FOR UPDATE;
+    SELECT queue, options ->> 'dedup_key' AS dedup_key INTO _task FROM finished
+    WHERE id = _id AND (state = 'dead' AND finished_at = coalesce(_died_at, finished_at)) IS TRUE FOR UPDATE;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
     -- A dedup key belongs to its queue, where it would go on swallowing tasks for one that has left.
     DELETE FROM dedup WHERE _queue <> _task.queue AND queue = _task.queue AND dedup_key = _task.dedup_key AND id = _id;
     UPDATE finished SET payload = coalesce(_payload, payload), queue = coalesce(_queue, queue) WHERE id = _id;
-    PERFORM refuse(problem) FROM revive_tasks(ARRAY[_id]);
+    PERFORM refuse(refusal) FROM revive_tasks(ARRAY[_id]);
+    PERFORM forget_steps(_id) WHERE _forgets_steps;
     RETURN true;
 END $$;
 
--- Those of the tasks that still match the parts of a filter which a correction or a replacement can change. Without this, a
--- purge that was confirmed late would delete a task that someone has rescued since it was counted.
-CREATE FUNCTION still_matching(_ids bigint[], _queue text, _payload_part bytea, _headers text[]) RETURNS bigint[]
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT g.id FROM unnest(_ids) g (id), LATERAL (SELECT queue, payload, headers FROM tasks WHERE id = g.id OFFSET 0) t
-        WHERE (_queue IS NULL OR queue = _queue) AND (_payload_part IS NULL OR position(_payload_part IN payload) > 0)
-          AND coalesce(headers, '{}') @> jsonb_object(_headers));
-END $$;
-
--- One step of a bulk repair. It applies retry, run, cancel or purge to those of the tasks that are still in one of _states,
--- and returns how many. Without _waits it leaves out the tasks that another transaction has locked.
+-- One step of a bulk repair. It applies retry, run, cancel or purge to those of the tasks that still match _filter once they
+-- are locked. Without _waits it leaves out the tasks that another transaction has. `running` are those that a purge left.
 --
 -- A step that is sent again after a lost reply would find its tasks changed and count none. So it records its count
 -- under its random _step, in its own transaction.
-CREATE FUNCTION repair_tasks(_step bigint, _action text, _ids bigint[], _states text[], _waits boolean) RETURNS bigint
+CREATE FUNCTION repair_tasks(
+    _step bigint, _action text, _ids bigint[], _filter task_filter, _waits boolean, OUT changed bigint, OUT refusals text[], OUT running bigint[])
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := begin_own_transaction();
-    _count bigint;
+    _chosen bigint[];
 BEGIN
     INSERT INTO repair_step VALUES (_step, 0, clock()) ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN (SELECT tasks FROM repair_step WHERE id = _step);
+    IF FOUND THEN
+        PERFORM FROM finished WHERE _action = 'retry' AND id = ANY (_ids) ORDER BY id FOR UPDATE;
+        _chosen := lock_tasks(_ids, _waits) || ARRAY(SELECT id FROM finished WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
+        _chosen := ARRAY(SELECT e.id FROM unnest(_chosen) locked,
+                         LATERAL (SELECT (SELECT ctid FROM work WHERE id = locked) AS in_work, (SELECT ctid FROM finished WHERE id = locked) AS in_finished) p,
+                         examine(_filter, in_work, in_finished) e WHERE is_match);
+        IF _action = 'retry' THEN
+            refusals := ARRAY(SELECT format('task %s: %s', task_id, refusal) FROM revive_tasks(_chosen) WHERE refusal IS NOT NULL);
+        END IF;
+        changed := CASE _action
+            WHEN 'retry' THEN cardinality(_chosen) - cardinality(refusals)
+            WHEN 'cancel' THEN remove_tasks(_chosen, _filter.states, 'cancelled', _waits)
+            WHEN 'purge' THEN erase_tasks(_chosen, _filter.states)
+            WHEN 'run' THEN (SELECT count(*) FILTER (WHERE reschedule_task(id, 0, NULL, NULL) = 'done') FROM unnest(_chosen) id) END;
+        UPDATE repair_step SET tasks = changed WHERE id = _step;
     END IF;
-    _count := CASE _action
-        WHEN 'retry' THEN (revive_tasks(_ids)).revived
-        WHEN 'cancel' THEN remove_tasks(_ids, _states, 'cancelled', _waits)
-        WHEN 'purge' THEN erase_tasks(_ids, _states, _waits)
-        WHEN 'run' THEN (SELECT count(*) FILTER (WHERE reschedule_task(id, 0, NULL, NULL) = 'done') FROM unnest(ARRAY(
-            SELECT id FROM work WHERE id = ANY (_ids) AND state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
-              AND NOT is_held(id, scan_at, trail))) id) END;
-    UPDATE repair_step SET tasks = _count WHERE id = _step;
-    RETURN _count;
+    changed := (SELECT tasks FROM repair_step WHERE id = _step);
+    running := ARRAY(SELECT id FROM work WHERE _action = 'purge' AND id = ANY (_ids) AND lease_until > statement_clock());
+END $$;
+
+-- The groups other than _known that can no longer succeed if these tasks go, and how many followers are then cancelled.
+CREATE FUNCTION followers_at_stake(_ids bigint[], _known bigint[], OUT groups bigint[], OUT followers bigint)
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
+BEGIN
+    groups := ARRAY(SELECT group_id FROM tasks WHERE EXISTS (SELECT FROM group_follower) AND id = ANY (_ids) AND state <> 'done'
+                    EXCEPT SELECT unnest(_known || NULL::bigint));
+    followers := (SELECT count(*) FROM group_follower WHERE group_id = ANY (groups) AND require_success);
 END $$;
 
 -- Changes a waiting task's due time, its priority, or both; NULL leaves either as it is. The outcome is done, lost if the

@@ -9,30 +9,6 @@ CREATE TYPE task_filter AS (
     error_regex text, error_pattern text, since timestamptz, until timestamptz, newest_first boolean,
     payload_part bytea, headers jsonb, dedup_key text, is_unheld boolean);
 
--- The first line of an error with each number and id replaced by #, so that errors of one cause are equal. The line is
--- cut to its length afterwards, or ids of different lengths would cut it at different words.
-CREATE FUNCTION error_pattern(_error text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN left(regexp_replace(regexp_replace(
-    left(split_part(ltrim(coalesce(_error, ''), E' \r\n'), E'\n', 1), 400) COLLATE "C",
-    -- After a prefix such as cus_, an id needs no digit: mixed case or hexadecimal letters give it away.
-    '_(?:[A-Za-z]*[0-9]|[a-z]+[A-Z]|[A-Z]+[a-z][A-Za-z]{7}|[A-Z]{5,}[a-z]|[a-f]{6}\M)[\w-]*', '_#', 'g'),
-    -- A word that has a digit, with whatever hyphens and underscores join to its end.
-    '[A-Za-z0-9]*[0-9][\w-]*'
-    -- The same where the digit comes in a later part, and the first is no lower-case prefix.
-    || '|[a-z]*[A-Z][\w-]*[0-9][\w-]*'
-    -- Hexadecimal letters, and letters whose case changes too often for words.
-    || '|[a-f]{8}[\w-]*|[A-F]{8}[\w-]*|[\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*'
-    -- An email address.
-    || '|[\w.+-]+@[\w-]+(?:\.[\w-]+)+',
-    '#', 'g'), 200);
-
--- Public: dead tasks, grouped by queue and error.
-CREATE OR REPLACE VIEW failures AS
-SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks,
-       min(finished_at) AS first_at, max(finished_at) AS last_at, max(id) AS example_id
-FROM finished WHERE state = 'dead' GROUP BY 1, 2;
-
 -- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
 CREATE FUNCTION is_held(_id bigint, _scan_at timestamptz, _trail jsonb) RETURNS boolean
 LANGUAGE sql STABLE
@@ -135,7 +111,7 @@ BEGIN
     RETURN _rows;
 END $$;
 
--- The ranges of a queue that can hold what a filter matches.
+-- The ranges of a queue that can hold what a filter matches, in the order of a search.
 CREATE FUNCTION search_ranges(_filter task_filter, _queue text) RETURNS TABLE (source integer, priority smallint)
 LANGUAGE sql STABLE AS $$
     SELECT keyed::integer, p.priority FROM (VALUES (false), (true)) kinds (keyed), used_priorities(_queue, keyed) p
@@ -146,6 +122,7 @@ LANGUAGE sql STABLE AS $$
     SELECT f.source, 0::smallint FROM (VALUES (2, 'dead'), (3, 'cancelled'), (4, 'done')) f (source, state)
     WHERE f.state = ANY (_filter.states)
       AND (_queue = '' OR (SELECT true FROM finished WHERE queue = _queue AND state = f.state ORDER BY finished_at LIMIT 1))
+    ORDER BY 1, 2 DESC
 $$;
 
 -- Finds up to _limit tasks, and examines at most _bound to do so. It returns the position of the last that it
@@ -160,86 +137,43 @@ CREATE FUNCTION search(
     OUT ids bigint[], OUT running bigint[], OUT examined integer, OUT has_more boolean)
 LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
-    _from_queue text COLLATE "C" := convert_from(after_queue, getdatabaseencoding());
-    _queue text COLLATE "C";
+    _from_queue text COLLATE "C" := coalesce(convert_from(after_queue, getdatabaseencoding()), '');
+    _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue] WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
     _range record;
     _rows refcursor;
     _row record;
-    _resumes boolean;
     _bytes_read bigint := 0;
 BEGIN
     SELECT '{}', '{}', 0, false INTO ids, running, examined, has_more;
     SELECT coalesce(as_of, statement_clock()), coalesce(last_task, (SELECT max(id) FROM work), 0),
            coalesce(next_xact, pg_snapshot_xmax(pg_current_snapshot())::text::bigint) INTO as_of, last_task, next_xact;
-    FOREACH _queue IN ARRAY CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue]
-                                 WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END
+    FOR _range IN
+        SELECT queue, convert_to(queue, getdatabaseencoding()) AS name, source, priority
+        FROM unnest(_queues) queue, search_ranges(_filter, queue) WHERE queue >= _from_queue
     LOOP
-        CONTINUE WHEN _queue < _from_queue;
-        FOR _range IN SELECT * FROM search_ranges(_filter, _queue) ORDER BY source, priority DESC LOOP
-            _resumes := _queue = _from_queue AND examined = 0;
-            CONTINUE WHEN _resumes AND (_range.source, after_priority) < (after_source, _range.priority);
-            _resumes := _resumes AND _range.source = after_source AND _range.priority = after_priority;
-            _rows := open_range(_filter, _queue, _range.source, _range.priority, CASE WHEN _resumes THEN after_at END, after_id);
-            LOOP
-                FETCH _rows INTO _row;
-                EXIT WHEN NOT FOUND;
-                -- A full page goes on to the next row, so that the last page is known to be the last.
-                -- Large payloads end a call sooner, or reading them would outlast its timeout.
-                has_more := examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432;
-                EXIT WHEN has_more;
-                IF _row.is_match AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
-                                           ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
-                    ids := ids || _row.id;
-                    IF _row.state = 'running' THEN
-                        running := running || _row.id;
-                    END IF;
-                END IF;
-                _bytes_read := _bytes_read + _row.bytes_read;
-                examined := examined + 1;
-                after_at := _row.at;
-                after_id := _row.at_id;
-                IF _resumes IS NOT TRUE THEN
-                    _resumes := true;
-                    after_queue := convert_to(_queue, getdatabaseencoding());
-                    after_source := _range.source;
-                    after_priority := _range.priority;
-                END IF;
-            END LOOP;
-            CLOSE _rows;
-            IF has_more THEN
-                RETURN;
+        CONTINUE WHEN _range.name = after_queue AND (_range.source, after_priority) < (after_source, _range.priority);
+        _rows := open_range(_filter, _range.queue, _range.source, _range.priority,
+                            CASE WHEN (_range.name, _range.source, _range.priority) = (after_queue, after_source, after_priority) THEN after_at END, after_id);
+        LOOP
+            FETCH _rows INTO _row;
+            -- A full page goes on to the next row, so that the last page is known to be the last.
+            -- Large payloads end a call sooner, or reading them would outlast its timeout.
+            has_more := FOUND AND (examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432);
+            EXIT WHEN has_more OR NOT FOUND;
+            IF _row.is_match AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
+                                       ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
+                ids := ids || _row.id;
+                running := running || CASE WHEN _row.state = 'running' THEN ARRAY[_row.id] END;
             END IF;
+            _bytes_read := _bytes_read + _row.bytes_read;
+            examined := examined + 1;
+            after_queue := _range.name;
+            after_source := _range.source;
+            after_priority := _range.priority;
+            after_at := _row.at;
+            after_id := _row.at_id;
         END LOOP;
+        CLOSE _rows;
+        EXIT WHEN has_more;
     END LOOP;
-END $$;
-
--- Up to _limit running tasks of one queue or of all, the longest running first. It may miss a task that is younger than
--- its first renewal.
-CREATE FUNCTION longest_running(_queue text, _limit integer) RETURNS bigint[]
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-DECLARE
-    _queues text[] := CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END;
-    _share integer := greatest(5000 / greatest(cardinality(_queues), 1), 20);
-BEGIN
-    RETURN ARRAY(SELECT id FROM unnest(_queues) name, visible_leases(name, greatest(_share, _limit), _share, statement_clock())
-                 ORDER BY started_at, id LIMIT _limit);
-END $$;
-
--- Groups the given dead tasks by queue and error. The example is the one that died last.
-CREATE FUNCTION group_failures(_ids bigint[])
-RETURNS TABLE (
-    queue text, pattern text, tasks bigint, first_at timestamptz, last_at timestamptz, jobs text[],
-    example_id bigint, example_error text)
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-#variable_conflict use_column
-BEGIN
-    RETURN QUERY
-    SELECT readable(queue) COLLATE "default", readable(pattern) COLLATE "default", tasks, first_at, last_at,
-           jobs[:10] COLLATE "default", example_id,
-           (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
-    FROM (SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks, min(finished_at) AS first_at,
-                 max(finished_at) AS last_at, array_remove(array_agg(DISTINCT readable(job)), NULL) AS jobs,
-                 (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
-          FROM unnest(_ids) wanted, LATERAL (SELECT * FROM finished WHERE id = wanted OFFSET 0) f
-          WHERE state = 'dead' GROUP BY 1, 2) grouped;
 END $$;

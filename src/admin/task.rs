@@ -1,5 +1,6 @@
 //! Reading and changing one task, by its id.
 
+use super::correction::Correction;
 use super::reschedule::Reschedule;
 use super::task_info::TaskInfo;
 use crate::broker::Broker;
@@ -38,7 +39,7 @@ impl Broker {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it has expired, its group was cancelled, an unfinished task
     /// has its dedup key, or its schedule allows one task at a time and has one. It then stays dead.
     pub fn retry(&self, id: TaskId) -> Result<bool> {
-        self.store().retry_dead(id).map_err(|error| error.context(format_args!("retrying task {id}")))
+        self.retry_with(id, Correction::new())
     }
 
     /// Changes a waiting task's due time or priority, and wakes a waiter. The task keeps its id. Returns

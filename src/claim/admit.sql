@@ -111,9 +111,12 @@ DECLARE
     _worker text := _claim.worker;
     _places tid[] := _claim.places;
     _may_have_tenants boolean := _claim.keyed OR (_claim.scan).lane & tenant_bit() <> 0;
+    -- A lapse has put its task beyond the scan, where admin/running.sql finds it only if it is moved as by a renewal.
+    _moves_retries boolean := _claim.has_tidied AND NOT _may_have_tenants;
 BEGIN
     WITH leased AS (
-        UPDATE work SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = attempt + 1
+        UPDATE work SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = attempt + 1,
+                        scan_at = CASE WHEN _moves_retries AND attempt > 0 THEN _lease_until ELSE scan_at END
         WHERE ctid = ANY (_places)
         RETURNING id, due_at, payload, max_attempts, job, tenant, key, CASE WHEN NOT needs_finish THEN ctid END AS place,
                   attempt > 1 OR created_at <> due_at OR start_by IS NOT NULL OR group_id IS NOT NULL OR trail IS NOT NULL

@@ -147,7 +147,8 @@ BEGIN
 
     -- Step 5: recording the claim.
     IF ids IS NOT NULL THEN
-        _ignored := count_claims(_queue, _keyed, claimed_at, cardinality(ids), _time);
+        _ignored := count_claims(_queue, _keyed, claimed_at, cardinality(ids), _time, CASE WHEN NOT (_keyed OR _by_turn)
+            THEN ROW(-(_claim.scan).top, (_claim.scan).top_at, (_claim.scan).top_id)::scan_position END, _claim.lease_until);
         IF _queue_has.limits THEN
             PERFORM charge_limits(_queue, ARRAY[ROW(_allowance, _leases)::charge], claimed_at);
             IF _allowance.free = cardinality(_leases) THEN
@@ -167,7 +168,7 @@ BEGIN
             last_id := (_claim.scan).top_id;
             last_priority := (_claim.scan).top;
         ELSE
-            SELECT priority, scan_at, id INTO last_priority, last_at, last_id FROM work WHERE id = _leases[cardinality(_leases)];
+            SELECT priority, due_at, id INTO last_priority, last_at, last_id FROM work WHERE id = _leases[cardinality(_leases)];
         END IF;
     END IF;
 

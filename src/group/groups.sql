@@ -136,19 +136,6 @@ RETURN CASE _kind
             ORDER BY id LIMIT _limit) f
         ORDER BY f.id LIMIT _limit) END;
 
--- Why one of these dead members cannot be retried, or NULL. It tries the retry and takes it back, so that the rules stay
--- in revive_tasks.
-CREATE FUNCTION retry_problem(_ids bigint[]) RETURNS text
-LANGUAGE plpgsql {entry} AS $$
-DECLARE
-    _problem text;
-BEGIN
-    _problem := (revive_tasks(_ids)).problem;
-    RAISE no_data_found;
-EXCEPTION WHEN no_data_found THEN
-    RETURN _problem;
-END $$;
-
 -- The results of up to _limit done members, in order, from after _after. It stops once it has 64 MiB.
 CREATE FUNCTION group_results(_id bigint, _after bigint, _limit integer) RETURNS TABLE (task_id bigint, result bytea)
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::info::{GroupInfo, GroupState};
 use super::statement::GroupTasks;
-use crate::admin::TaskInfo;
+use crate::admin::{BulkAction, BulkOperation, TaskInfo};
 use crate::bounds::{MAX_PAGE_SIZE, check_count};
 use crate::broker::Broker;
 use crate::db::Deadline;
@@ -131,6 +131,25 @@ impl Group {
     /// [retry is refused](Broker::retry). The other members have then been retried.
     pub fn retry_dead(&self) -> Result<u64> {
         self.store().retry_dead_members(self.id).map_err(self.doing("retrying the dead members of"))
+    }
+
+    /// Counts the members that [`cancel`](Self::cancel) or [`retry_dead`](Self::retry_dead) would change. Once it is
+    /// [confirmed](BulkOperation::confirm), the operation does the same, but to no member that it has not counted.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an action other than `Cancel` and `Retry`.
+    pub fn dry_run(&self, action: BulkAction) -> Result<BulkOperation> {
+        let id = self.id;
+        let mark = move |store: &Store| store.mark_group_cancelled(store.default_deadline(), id);
+        let (kind, prelude) = match action {
+            BulkAction::Cancel => (GroupTasks::Unfinished, Some(Box::new(mark) as _)),
+            BulkAction::Retry => (GroupTasks::Dead, None),
+            _ => return Err(Error::invalid("a group can only be cancelled or retried")),
+        };
+        let ids = self.store().all_group_task_ids(id, kind);
+        ids.and_then(|ids| BulkOperation::counted(self.broker.store().clone(), action, &ids, prelude))
+            .map_err(self.doing("counting the members of"))
     }
 
     /// The whole [results](crate::Claim::set_result) of the members that are done and have one, by the members' ids.

@@ -6,12 +6,12 @@ use postgres::Row;
 use postgres::types::Type;
 
 use super::info::GroupInfo;
-use crate::admin::{BulkAction, TaskInfo};
+use crate::admin::{BulkAction, Filter, MAX_SEARCH_TASKS, TaskInfo};
 use crate::db::{Connection, Deadline, Executor, Params, Retry, column};
 use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::store::{Schema, Store};
-use crate::task::{GroupId, GroupRecord, State, TaskId};
+use crate::task::{GroupId, GroupRecord, TaskId};
 use crate::time::{from_seconds, to_seconds};
 
 /// The number of members in each transaction of a cancel or a retry.
@@ -146,11 +146,15 @@ impl Store {
         self.wrote(self.schema.query_in(client, "SELECT pgwake.close_group($1)", &[(&id.get(), Type::INT8)])).map(drop)
     }
 
-    pub fn cancel_group(&self, id: GroupId) -> Result<u64> {
-        let deadline = self.default_deadline();
+    pub fn mark_group_cancelled(&self, deadline: Deadline<'_>, id: GroupId) -> Result<()> {
         self.wrote(self.call(deadline, Retry::Idempotent, move |schema, connection| {
             schema.query(connection, "SELECT pgwake.mark_group_cancelled($1)", &[(&id.get(), Type::INT8)]).map(drop)
-        }))?;
+        }))
+    }
+
+    pub fn cancel_group(&self, id: GroupId) -> Result<u64> {
+        let deadline = self.default_deadline();
+        self.mark_group_cancelled(deadline, id)?;
         self.for_members(deadline, id, GroupTasks::Unfinished, BulkAction::Cancel)
     }
 
@@ -177,20 +181,26 @@ impl Store {
                 schema.group_task_ids(connection, id, kind, STEP, after)
             })?;
             let Some(&last) = ids.last() else { break };
-            let states = State::ALL.iter().map(|state| state.as_str()).collect();
-            let changed = self.apply(deadline, action, ids.clone(), states, Locks::Wait)?;
-            if action == BulkAction::Retry && changed < ids.len() as u64 && refusal.is_none() {
-                refusal = self.retry_problem(deadline, ids)?;
-            }
-            (total, after, deadline) = (total + changed, last, self.default_deadline());
+            let applied = self.apply(deadline, action, ids, Filter::new(), Locks::Wait)?;
+            refusal = refusal.or(applied.refusals.into_iter().next());
+            (total, after, deadline) = (total + applied.changed, last, self.default_deadline());
         }
         refusal.map_or(Ok(total), |why| Err(Error::invalid(format!("{total} were retried, but one stays dead: {why}"))))
     }
 
-    fn retry_problem(&self, deadline: Deadline<'_>, ids: Vec<i64>) -> Result<Option<String>> {
-        self.call(deadline, Retry::Harmless, move |schema, connection| {
-            column(&schema.query_one(connection, "SELECT pgwake.retry_problem($1)", &[(&ids, Type::INT8_ARRAY)])?, 0)
-        })
+    /// The ids of all of a group's tasks of one kind. Each page gets a new timeout.
+    pub fn all_group_task_ids(&self, id: GroupId, kind: GroupTasks) -> Result<Vec<i64>> {
+        let mut all = Vec::new();
+        loop {
+            let after = all.last().copied().unwrap_or(0);
+            let page = self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+                schema.group_task_ids(connection, id, kind, MAX_SEARCH_TASKS, after)
+            })?;
+            if page.is_empty() {
+                return Ok(all);
+            }
+            all.extend(page);
+        }
     }
 
     /// Reads a page at a time. Each gets a new timeout, or no large group could be read.

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::settings::{Limits, TenantLimits};
-use super::statement::Unset;
+use super::statement::Replaces;
 use crate::bounds::{MAX_NAME_BYTES, check_name};
 use crate::broker::{Kind, Queue};
 use crate::error::Result;
@@ -19,19 +19,28 @@ impl<K: Kind> Queue<K> {
     ///
     /// A limit that is zero or out of range, in which case nothing has changed.
     pub fn set_limits(&self, limits: Limits) -> Result<()> {
-        self.store_limits(limits, Unset::Removed)
+        self.store_limits(limits, Replaces::All)
     }
 
     /// As [`set_limits`](Self::set_limits), but the limits that `limits` does not name stay as they are. So two
     /// changes of different limits at the same time both take effect.
     pub fn change_limits(&self, limits: Limits) -> Result<()> {
-        self.store_limits(limits, Unset::Kept)
+        self.store_limits(limits, Replaces::Named)
     }
 
-    fn store_limits(&self, limits: Limits, unset: Unset) -> Result<()> {
+    /// Sets or removes only the limits in which `new` differs from `seen`. Use it to save what someone has edited.
+    ///
+    /// # Errors
+    ///
+    /// Also [`InvalidInput`](crate::ErrorKind::InvalidInput) if one of those is no longer as in `seen`.
+    pub fn swap_limits(&self, seen: Limits, new: Limits) -> Result<()> {
+        self.store_limits(new, Replaces::Differing(seen))
+    }
+
+    fn store_limits(&self, limits: Limits, replaces: Replaces<Limits>) -> Result<()> {
         limits
             .check()
-            .and_then(|()| self.store().set_limits(self.name(), limits, unset))
+            .and_then(|()| self.store().set_limits(self.name(), limits, replaces))
             .map_err(self.doing("limiting"))
     }
 
@@ -46,18 +55,23 @@ impl<K: Kind> Queue<K> {
     ///
     /// A bad name, or a limit that is zero or out of range.
     pub fn set_tenant_limits(&self, tenant: &str, limits: TenantLimits) -> Result<()> {
-        self.store_tenant_limits(tenant, limits, Unset::Removed)
+        self.store_tenant_limits(tenant, limits, Replaces::All)
     }
 
     /// As [`set_tenant_limits`](Self::set_tenant_limits), but the overrides that `limits` does not name stay as they are.
     pub fn change_tenant_limits(&self, tenant: &str, limits: TenantLimits) -> Result<()> {
-        self.store_tenant_limits(tenant, limits, Unset::Kept)
+        self.store_tenant_limits(tenant, limits, Replaces::Named)
     }
 
-    fn store_tenant_limits(&self, tenant: &str, limits: TenantLimits, unset: Unset) -> Result<()> {
+    /// As [`swap_limits`](Self::swap_limits), for one tenant's overrides.
+    pub fn swap_tenant_limits(&self, tenant: &str, seen: TenantLimits, new: TenantLimits) -> Result<()> {
+        self.store_tenant_limits(tenant, new, Replaces::Differing(seen))
+    }
+
+    fn store_tenant_limits(&self, tenant: &str, limits: TenantLimits, replaces: Replaces<TenantLimits>) -> Result<()> {
         check_tenant(tenant)
             .and_then(|()| limits.check())
-            .and_then(|()| self.store().set_tenant_limits(self.name(), tenant, limits, unset))
+            .and_then(|()| self.store().set_tenant_limits(self.name(), tenant, limits, replaces))
             .map_err(self.doing("limiting a tenant of"))
     }
 

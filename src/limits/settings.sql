@@ -1,13 +1,21 @@
 -- Changing the settings of queues and tenants, and saying what they hold back. The caller has checked every value.
 --
 -- A change is a JSON object with only the columns that it sets, so two changes at the same time both take effect. Once
--- it commits, no claim that saw the old settings is in flight.
+-- it commits, no claim that saw the old settings is in flight. Its field `was` may have what those columns must hold.
+
+-- Lets a change through that has been made already, since it is sent again after a lost reply.
+CREATE FUNCTION refuse_stale(_row anyelement, _change jsonb) RETURNS void
+LANGUAGE sql AS $$
+    SELECT refuse('someone else has changed that limit meanwhile')
+    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was') AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change)
+$$;
 
 CREATE FUNCTION change_queue(_queue text, _change jsonb) RETURNS void
 LANGUAGE plpgsql {bounded_entry} AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
     INSERT INTO queue (name) VALUES (_queue) ON CONFLICT DO NOTHING;
+    PERFORM refuse_stale(q, _change) FROM queue q WHERE name = _queue;
     UPDATE queue q SET (paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period) = (
         SELECT paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period
         FROM jsonb_populate_record(q, _change))
@@ -27,6 +35,7 @@ BEGIN
     PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
     INSERT INTO limit_override AS o (queue, per_tenant, tenant) VALUES (_queue, _tenant IS NOT NULL, coalesce(_tenant, ''))
     ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET paused = o.paused RETURNING ctid INTO _place;
+    PERFORM refuse_stale(o, _change) FROM limit_override o WHERE ctid = _place;
     UPDATE limit_override o SET (weight, concurrency, rate_count, rate_period, paused, held_until) = (
         SELECT weight, concurrency, rate_count, rate_period, paused, held_until FROM jsonb_populate_record(o, _change))
     WHERE ctid = _place RETURNING ctid INTO _place;

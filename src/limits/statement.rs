@@ -1,6 +1,5 @@
 //! The statements that set and read limits.
 
-use std::fmt::Display;
 use std::time::Duration;
 
 use postgres::Row;
@@ -15,42 +14,77 @@ use crate::store::Store;
 use crate::task::TaskId;
 use crate::time::{from_seconds, to_seconds};
 
-/// What becomes of the stored limits that a change leaves unset.
+/// Which of the stored limits a change replaces.
 #[derive(Clone, Copy)]
-pub(crate) enum Unset {
-    Removed,
-    Kept,
+pub(crate) enum Replaces<L> {
+    All,
+    /// Those that the new limits name.
+    Named,
+    /// Those in which the new limits differ from these, and only if they still are as here.
+    Differing(L),
 }
 
-impl Unset {
-    fn count(self, change: JsonObject, name: &str, value: Option<impl Display>) -> JsonObject {
-        match self {
-            Self::Removed => change.setting(name, value),
-            Self::Kept => change.value(name, value),
-        }
-    }
+/// Each limit as the columns that store it, with their values as JSON.
+type Columns = Vec<Vec<(String, Option<String>)>>;
 
-    fn rate(self, change: JsonObject, name: &str, rate: Option<Rate>) -> JsonObject {
-        let change = self.count(change, &format!("{name}_count"), rate.map(|rate| rate.count));
-        self.count(change, &format!("{name}_period"), rate.map(|rate| to_seconds(rate.period)))
+fn count_columns(name: &str, count: Option<u32>) -> Vec<(String, Option<String>)> {
+    vec![(name.into(), count.map(|count| count.to_string()))]
+}
+
+fn rate_columns(name: &str, rate: Option<Rate>) -> Vec<(String, Option<String>)> {
+    let period = (format!("{name}_period"), rate.map(|rate| to_seconds(rate.period).to_string()));
+    [count_columns(&format!("{name}_count"), rate.map(|rate| rate.count)), vec![period]].concat()
+}
+
+impl<L: Copy> Replaces<L> {
+    /// The change as settings.sql takes it.
+    fn change(self, new: L, columns: fn(L) -> Columns) -> JsonObject {
+        let object = |limits: Columns| {
+            limits.into_iter().flatten().fold(JsonObject::default(), |all, (name, value)| all.setting(&name, value))
+        };
+        let new = columns(new).into_iter();
+        match self {
+            Self::All => object(new.collect()),
+            Self::Named => object(new.filter(|limit| limit.iter().any(|(_, value)| value.is_some())).collect()),
+            Self::Differing(old) => {
+                let (new, old) = new.zip(columns(old)).filter(|(new, old)| new != old).unzip();
+                object(new).value("was", Some(object(old)))
+            }
+        }
     }
 }
 
 impl Store {
-    pub fn set_limits(&self, queue: &str, limits: Limits, unset: Unset) -> Result<()> {
+    pub fn set_limits(&self, queue: &str, limits: Limits, replaces: Replaces<Limits>) -> Result<()> {
         let deadline = self.default_deadline();
-        let change = unset.count(JsonObject::default(), "concurrency", limits.concurrency);
-        let change = unset.count(change, "tenant_concurrency", limits.tenant_concurrency);
-        let change = unset.rate(change, "rate", limits.rate);
-        self.change_queue(deadline, queue, unset.rate(change, "tenant_rate", limits.tenant_rate))?;
+        let change = replaces.change(limits, |limits| {
+            vec![
+                count_columns("concurrency", limits.concurrency),
+                count_columns("tenant_concurrency", limits.tenant_concurrency),
+                rate_columns("rate", limits.rate),
+                rate_columns("tenant_rate", limits.tenant_rate),
+            ]
+        });
+        self.change_queue(deadline, queue, change)?;
         self.count_older_leases(deadline, queue, limits.concurrency.or(limits.tenant_concurrency))
     }
 
-    pub fn set_tenant_limits(&self, queue: &str, tenant: &str, limits: TenantLimits, unset: Unset) -> Result<()> {
+    pub fn set_tenant_limits(
+        &self,
+        queue: &str,
+        tenant: &str,
+        limits: TenantLimits,
+        replaces: Replaces<TenantLimits>,
+    ) -> Result<()> {
         let deadline = self.default_deadline();
-        let change = unset.count(JsonObject::default(), "weight", limits.weight);
-        let change = unset.count(change, "concurrency", limits.concurrency);
-        self.change_scope(deadline, queue, Some(tenant), unset.rate(change, "rate", limits.rate))?;
+        let change = replaces.change(limits, |limits| {
+            vec![
+                count_columns("weight", limits.weight),
+                count_columns("concurrency", limits.concurrency),
+                rate_columns("rate", limits.rate),
+            ]
+        });
+        self.change_scope(deadline, queue, Some(tenant), change)?;
         self.count_older_leases(deadline, queue, limits.concurrency)
     }
 

@@ -50,14 +50,16 @@ BEGIN
     END IF;
 END $$;
 
--- Counts claimed tasks for the rates.
-CREATE FUNCTION count_claims(_queue text, _keyed boolean, _now timestamptz, _tasks integer, _newest_due timestamptz) RETURNS void
+-- Counts claimed tasks for the rates, and records where their leases can be found.
+CREATE FUNCTION count_claims(_queue text, _keyed boolean, _now timestamptz, _tasks integer, _newest_due timestamptz,
+                             _reach scan_position, _lease_until timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO dispatch AS d (second, queue, keyed, backend, tasks, newest_due)
-    VALUES (floor(date_part('epoch', _now)), _queue, _keyed, pg_backend_pid(), _tasks, _newest_due)
+    INSERT INTO dispatch AS d (second, queue, keyed, backend, tasks, newest_due, reach, lease_until)
+    VALUES (floor(date_part('epoch', _now)), _queue, _keyed, pg_backend_pid(), _tasks, _newest_due, _reach, _lease_until)
     ON CONFLICT (second, queue, keyed, backend) DO UPDATE
-    SET tasks = d.tasks + excluded.tasks, newest_due = greatest(d.newest_due, excluded.newest_due);
+    SET tasks = d.tasks + excluded.tasks, newest_due = greatest(d.newest_due, excluded.newest_due),
+        reach = greatest(d.reach, excluded.reach), lease_until = greatest(d.lease_until, excluded.lease_until);
 END $$;
 
 -- The claims of the last 30 s. Producers count nothing: a task that became ready in that time is either

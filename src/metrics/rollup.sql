@@ -118,8 +118,9 @@ BEGIN
     IF NOT take_step('sample', '9 seconds') THEN
         RETURN;
     END IF;
+    PERFORM delete_spent_watches(known_queues());
     WITH busy AS MATERIALIZED (
-        SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true) WHERE backlog + running > 0
+        SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true, '{old, new}') WHERE backlog + running > 0
     )
     INSERT INTO rollup AS r (step, queue, at, job, delete_at, backlog, backlog_age, running)
     SELECT step, q.name, interval_start(_now, step), '', rollup_end(_now, step, span), q.backlog, q.backlog_age, q.running

@@ -136,6 +136,28 @@ impl JobResult {
         };
         std::iter::once(Ok(self.output.first.clone())).chain((1..=self.output.parts).map(read))
     }
+
+    /// The last 32 KiB of each of its streams, where a failure is usually explained.
+    pub fn output_end(&self) -> Result<OutputPart> {
+        // The last part of a stream may be short, so the one before it is needed too.
+        let sql = "SELECT pg_catalog.substr(bytes, pg_catalog.length(bytes) - $4 + 1) \
+                   FROM pgwake.run_output, LATERAL (SELECT CASE WHEN $3 THEN stdout ELSE stderr END AS bytes) stream \
+                   WHERE run = $1 AND id = $2 AND pg_catalog.length(bytes) > 0 ORDER BY part DESC LIMIT 2";
+        let end = |is_stdout: bool, first: &[u8]| {
+            let mut bytes = first.to_vec();
+            if let Some(id) = self.output.id {
+                let size = argument(FIRST_PART_BYTES as i32, Type::INT4);
+                let rows =
+                    query(&self.store, sql, vec![int8(self.run), int8(id), argument(is_stdout, Type::BOOL), size])?;
+                for row in rows.iter().rev() {
+                    bytes.extend(column::<&[u8]>(row, 0)?);
+                }
+            }
+            Ok::<_, Error>(bytes.split_off(bytes.len().saturating_sub(FIRST_PART_BYTES as usize)))
+        };
+        let OutputPart { stdout, stderr } = &self.output.first;
+        Ok(OutputPart { stdout: end(true, stdout)?, stderr: end(false, stderr)? })
+    }
 }
 
 /// Leaves out the input and the output, which may be large or private.

@@ -46,6 +46,8 @@ const DEFINITIONS: &[&str] = &[
     include_str!("../admin/counts.sql"),
     include_str!("../admin/running.sql"),
     include_str!("../admin/stats.sql"),
+    include_str!("../admin/tenants.sql"),
+    include_str!("../admin/failures.sql"),
     include_str!("../admin/search.sql"),
     include_str!("../admin/inspect.sql"),
     include_str!("../admin/repair.sql"),

@@ -313,7 +313,10 @@ CREATE INDEX schedule_handled ON schedule (queue, handled_until) WHERE payload I
 
 -- What operators read. No task depends on these -------------------------------------------------------------------
 
--- Tasks claimed, for the rates. A row belongs to one backend for one second, so none is contended.
+-- A position in a lane of `work_due`. The depth is the negated priority, so that positions compare in the order of a scan.
+CREATE TYPE scan_position AS (depth integer, at timestamptz, id bigint);
+
+-- Tasks claimed, for the rates and for admin/running.sql. A row belongs to one backend for one second, so none is contended.
 CREATE TABLE dispatch (
     second     bigint,
     tasks      bigint NOT NULL,
@@ -321,6 +324,8 @@ CREATE TABLE dispatch (
     backend    integer,
     keyed      boolean,
     queue      text COLLATE "C",
+    reach      scan_position, -- the furthest that these claims scanned among plain tasks
+    lease_until timestamptz,
     PRIMARY KEY (second, queue, keyed, backend)
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 

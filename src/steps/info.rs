@@ -136,19 +136,4 @@ impl Broker {
         });
         steps.map_err(|error| error.context(format_args!("reading the steps of task {id}")))
     }
-
-    /// As [`retry`](Self::retry), but the task's steps are deleted, so that all of them run again. They get the same keys
-    /// as before, so an outside service that honours those does not repeat its work.
-    pub fn retry_from_top(&self, id: TaskId) -> Result<bool> {
-        let store = self.store();
-        let revived = store.wrote(store.call(store.default_deadline(), Retry::Never, move |schema, connection| {
-            let row =
-                schema.query_one(connection, "SELECT * FROM pgwake.revive_from_top($1)", &[(&id.get(), Type::INT8)])?;
-            match column::<Option<String>>(&row, "problem")? {
-                Some(problem) => Err(Error::invalid(problem)),
-                None => Ok(column::<i32>(&row, "revived")? > 0),
-            }
-        }));
-        revived.map_err(|error| error.context(format_args!("retrying task {id}")))
-    }
 }

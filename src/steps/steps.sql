@@ -121,14 +121,6 @@ BEGIN
     END IF;
 END $$;
 
--- Revives a dead task without its steps, with the results of revive_tasks.
-CREATE FUNCTION revive_from_top(_id bigint, OUT revived integer, OUT problem text)
-LANGUAGE plpgsql {entry} AS $$
-BEGIN
-    SELECT r.revived, r.problem INTO revived, problem FROM revive_tasks(ARRAY[_id]) r;
-    PERFORM forget_steps(_id) WHERE revived > 0;
-END $$;
-
 -- A stored task's steps for an operator, with at most _bytes of each value.
 CREATE FUNCTION list_steps(_id bigint, _bytes integer)
 RETURNS TABLE (name text, occurrence integer, kind text, started_at timestamptz, finished_at timestamptz, deadline timestamptz,

@@ -41,6 +41,7 @@ DECLARE
     _more boolean;
 BEGIN
     PERFORM forget_tasks(_tasks, _erases => false) WHERE _tasks <> '{}';
+    PERFORM keep_in_sight(array_agg(id)) FROM leases_in_reach(NULL, date_part('epoch', _now)::bigint - 40, _now);
     WITH dedup_keys AS (
         DELETE FROM dedup WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM dedup WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED))

@@ -1,18 +1,21 @@
 //! The changes that the dashboard can make. Each is a POST, and returns a sentence that says what happened.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use super::app::Context;
 use super::bulk::Verb;
 use super::http::Status;
-use super::params::Params;
+use super::params::{Params, Url};
 use super::problem::Problem;
 use super::view::{Page, format};
 use super::{confirm, filter, limits};
-use crate::{Broker, Correction, ErrorKind, Group, Queue, Reschedule, TaskId, WaitReason};
+use crate::{Broker, BulkOperation, Correction, ErrorKind, Group, Queue, Reschedule, TaskId, TaskInfo, WaitReason};
 
 /// Each task is one statement, so a longer list belongs in a filter.
 const MAX_IDS: usize = 200;
 
 type Run = fn(&Context<'_>) -> Result<String, Problem>;
+type Change = fn(&Broker, TaskId) -> crate::Result<bool>;
 type Confirm = fn(&Context<'_>) -> Result<Page, Problem>;
 
 pub(super) struct Action {
@@ -56,7 +59,7 @@ static ACTIONS: &[Action] = &[
     direct("run-schedule", run_schedule),
     confirmed("remove-schedule", |context| schedule(context, "Removed", Broker::remove_schedule), confirm::remove_schedule),
 
-    direct("retry-group", retry_group),
+    confirmed("retry-group", retry_group, confirm::retry_group),
     confirmed("close-group", close_group, confirm::close_group),
     confirmed("cancel-group", cancel_group, confirm::cancel_group),
 ];
@@ -73,28 +76,56 @@ pub(super) fn task_ids(params: &Params) -> Result<Vec<TaskId>, Problem> {
     Ok(ids)
 }
 
+/// Stands for a task as a confirmation saw it. It changes when the task finishes, is retried, or gets another payload.
+pub(super) fn version(id: TaskId, task: Option<&TaskInfo>) -> String {
+    let mut hasher = DefaultHasher::new();
+    task.map(|task| (task.finished_at(), task.queue(), task.payload())).hash(&mut hasher);
+    format!("{id}.{:x}", hasher.finish())
+}
+
+/// Whether the task is as its confirmation saw it. A script has seen nothing, and means the task as it is.
+fn is_as_seen(params: &Params, id: TaskId, task: Option<&TaskInfo>) -> bool {
+    let version = version(id, task);
+    params.get("version").is_none() || params.all("version").any(|seen| seen == version)
+}
+
+/// Applies `change` to a task, or returns `None` if the task is no longer what was confirmed.
+fn change_confirmed(context: &Context<'_>, verb: Verb, id: TaskId, change: Change) -> crate::Result<Option<bool>> {
+    if context.params.get("version").is_none() {
+        return change(context.broker, id).map(Some);
+    }
+    match context.broker.task(id)? {
+        task if !is_as_seen(context.params, id, task.as_ref()) => Ok(None),
+        Some(task) if task.finished_at().is_some() && verb == Verb::Purge => {
+            Ok(context.broker.delete_unchanged(&task)?.then_some(true))
+        }
+        Some(task) if task.finished_at().is_some() => Ok(Some(false)),
+        _ => change(context.broker, id).map(Some),
+    }
+}
+
 /// Goes on past a task that is in another state, locked or refused, and says why it was skipped.
-fn each_task(
-    context: &Context<'_>,
-    verb: Verb,
-    change: fn(&Broker, TaskId) -> crate::Result<bool>,
-) -> Result<String, Problem> {
+fn each_task(context: &Context<'_>, verb: Verb, change: Change) -> Result<String, Problem> {
     let past = if verb == Verb::Purge { "Deleted" } else { verb.past() };
     let summary = |changed| format!("{past} {}", format::plural(changed, "task"));
-    let (mut changed, mut unsuited, mut refusals) = (0, Vec::new(), Vec::new());
+    let (mut changed, mut stale, mut unsuited, mut refusals) = (0, Vec::new(), Vec::new(), Vec::new());
     // Retried messages keep their order in their key only if the oldest goes first.
     let mut ids = task_ids(context.params)?;
     ids.sort_unstable();
     for id in ids {
-        match change(context.broker, id) {
-            Ok(true) => changed += 1,
-            Ok(false) => unsuited.push(id),
+        match change_confirmed(context, verb, id, change) {
+            Ok(Some(true)) => changed += 1,
+            Ok(Some(false)) => unsuited.push(id),
+            Ok(None) => stale.push(id),
             Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Conflict) => refusals.push(error),
             Err(error) if changed == 0 => return Err(error.into()),
             Err(error) => return Err(error.context(format_args!("{}, and then failed", summary(changed))).into()),
         }
     }
     let mut notice = format!("{}.", summary(changed));
+    if !stale.is_empty() {
+        notice += &format!(" Skipped {} that changed after the question: {}.", stale.len(), format::ids(&stale));
+    }
     if !unsuited.is_empty() {
         let why = match verb {
             Verb::Retry => "not dead",
@@ -125,23 +156,33 @@ fn correct(context: &Context<'_>) -> Result<String, Problem> {
         // A browser sends each line end as CR LF. The form offers no payload that has a CR of its own.
         correction = correction.payload(text.replace("\r\n", "\n"));
     }
-    match context.broker.retry_with(id, correction)? {
+    let seen = context.broker.task(id)?.filter(|task| is_as_seen(params, id, Some(task)));
+    match seen.map_or(Ok(false), |seen| context.broker.retry_with(id, correction.if_unchanged(&seen)))? {
         true => Ok(format!("Corrected and retried task {id}.")),
-        false => Err(Problem::new(Status::Conflict, "Nothing was changed", format!("Task {id} is not dead."))),
+        false => Err(Problem::new(
+            Status::Conflict,
+            "Nothing was changed",
+            format!("Task {id} is not dead, or was retried after this form was shown."),
+        )),
     }
 }
 
-/// A confirmation's ticket stands for the tasks that it counted. A script has none, and gets what matches now.
+/// The action on the tasks that a confirmation counted, for which its ticket stands. A script has none.
+fn confirmed_count(context: &Context<'_>, purpose: Url) -> Result<Option<BulkOperation>, Problem> {
+    context.app.bulk.check_idle()?;
+    if context.params.all("ticket").next().is_none() {
+        return Ok(None);
+    }
+    let detail = "This confirmation was used already or is no longer known. Go back, and count the tasks again.";
+    let is_unknown = || Problem::new(Status::Conflict, "That confirmation is out of date", detail);
+    Ok(Some(context.app.counts.take(purpose, context.params).ok_or_else(is_unknown)?.confirm()))
+}
+
 fn matching(context: &Context<'_>, verb: Verb) -> Result<String, Problem> {
     let (app, params) = (context.app, context.params);
     filter::refuse_unknown_fields(params)?;
-    app.bulk.check_idle()?;
-    if params.all("ticket").next().is_some() {
-        let detail = "This confirmation was used already or is no longer known. Go back, and count the tasks again.";
-        let counted = app.counts.take(filter::url(verb.route(), params), params);
-        let counted =
-            counted.ok_or_else(|| Problem::new(Status::Conflict, "That confirmation is out of date", detail))?;
-        return app.bulk.run(verb, counted.confirm());
+    if let Some(confirmed) = confirmed_count(context, filter::url(verb.route(), params))? {
+        return app.bulk.run(verb, confirmed);
     }
     // A script that has lost its variables must not act on every task.
     if filter::conditions(params).next().is_none() {
@@ -203,7 +244,11 @@ fn group(context: &Context<'_>) -> Result<Group, Problem> {
 }
 
 fn retry_group(context: &Context<'_>) -> Result<String, Problem> {
-    Ok(format!("Retried {}.", format::plural(group(context)?.retry_dead()?, "task")))
+    let group = group(context)?;
+    match confirmed_count(context, Url::to("retry-group").with("id", group.id()))? {
+        Some(confirmed) => context.app.bulk.run(Verb::Retry, confirmed),
+        None => Ok(format!("Retried {}.", format::plural(group.retry_dead()?, "task"))),
+    }
 }
 
 fn close_group(context: &Context<'_>) -> Result<String, Problem> {
@@ -212,5 +257,16 @@ fn close_group(context: &Context<'_>) -> Result<String, Problem> {
 }
 
 fn cancel_group(context: &Context<'_>) -> Result<String, Problem> {
-    Ok(format!("Cancelled {}.", format::plural(group(context)?.cancel()?, "task")))
+    let group = group(context)?;
+    let Some(confirmed) = confirmed_count(context, Url::to("cancel-group").with("id", group.id()))? else {
+        return Ok(format!("Cancelled {}.", format::plural(group.cancel()?, "task")));
+    };
+    let notice = context.app.bulk.run(Verb::Cancel, confirmed)?;
+    match group.info()?.map(|info| info.unfinished()).filter(|&left| left > 0 && context.app.bulk.check_idle().is_ok())
+    {
+        Some(left) => {
+            Ok(format!("{notice} The group still has {}; cancel it again.", format::plural(left, "unfinished member")))
+        }
+        None => Ok(notice),
+    }
 }

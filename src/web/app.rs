@@ -13,7 +13,6 @@ use super::permits::{Permit, Permits};
 use super::problem::Problem;
 use super::view::{Page, assets, layout};
 use super::{pages, prometheus};
-use crate::random::random_bits;
 use crate::{Broker, BulkOperation, FailureReport};
 
 /// How many requests may read the database and render at once.
@@ -48,13 +47,13 @@ pub(super) struct Context<'a> {
     /// The page's own URL. For an action, it is that of the page to go back to.
     pub here: Url,
     /// Tells this page's forms from those of the same page at another time.
-    once: u64,
+    once: String,
 }
 
 impl Context<'_> {
     /// Where a form of this page posts to make a change, once, and come back.
     pub fn form_target(&self, action: Url) -> Url {
-        action.with("back", &self.here).with("once", self.once)
+        action.with("back", &self.here).with("once", &self.once)
     }
 }
 
@@ -67,7 +66,7 @@ impl App {
             counts: Tickets::default(),
             searches: Tickets::default(),
             failures: Tickets::default(),
-            answers: Answers::default(),
+            answers: Answers::new(),
             secrets,
             is_read_only,
             health: HealthCheck::default(),
@@ -97,7 +96,8 @@ impl App {
             let page = layout::sign_in(&here, given_token.is_some());
             return html(Status::Unauthorized, page).header("WWW-Authenticate", "Bearer");
         }
-        let context = Context { app: self, broker: &self.broker, params: &request.params, here, once: random_bits() };
+        let context =
+            Context { app: self, broker: &self.broker, params: &request.params, here, once: self.answers.stamp() };
         self.route(request, &context)
             .unwrap_or_else(|problem| html(problem.status, layout::problem(&context, &problem, request.method)))
     }

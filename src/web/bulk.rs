@@ -166,16 +166,17 @@ impl Run {
                 return Ok(format!("{}, and then stopped.", self.summary()));
             }
             if !has_more {
-                return Ok(format!("{}.{}", self.summary(), self.leftovers(&operation)));
+                return Ok(format!("{}.{}", self.summary(), Self::leftovers(&operation)));
             }
         }
     }
 
-    fn leftovers(&self, operation: &BulkOperation) -> String {
-        let refused = if self.verb == Verb::Retry { ", or may not be retried; retry one to see why" } else { "" };
-        let skipped = match operation.skipped() {
-            0 => String::new(),
-            count => format!(" Skipped {} that had changed or were locked{refused}.", format::number(count)),
+    fn leftovers(operation: &BulkOperation) -> String {
+        let count = format::number(operation.skipped());
+        let skipped = match operation.refusals() {
+            [] if operation.skipped() == 0 => String::new(),
+            [] => format!(" Skipped {count} that had changed or were locked."),
+            refusals => format!(" Skipped {count}: {}.", refusals.join("; ")),
         };
         match operation.left_running() {
             [] => skipped,

@@ -10,15 +10,13 @@ use super::params::Url;
 use super::problem::Problem;
 use super::view::{Page, Section, format, widgets};
 use super::{actions, filter, pages};
+use crate::{BulkAction, BulkOperation};
 
 /// How long one request counts. The page then shows its progress, and asks for more.
 const COUNT_TIME: Duration = Duration::from_secs(1);
 
 /// Each byte of a payload may take six in a form, and a request's body is limited to 64 KiB.
 const MAX_EDITED_BYTES: usize = 10 << 10;
-
-const FOLLOWERS: &str = "If a task is a member of a group and is not done, that group can no longer succeed. Its followers \
-                         are then cancelled, except those that were enqueued to run even if it fails.";
 
 pub(super) fn matching(context: &Context<'_>, verb: Verb) -> Result<Page, Problem> {
     filter::refuse_unknown_fields(context.params)?;
@@ -43,22 +41,43 @@ pub(super) fn matching(context: &Context<'_>, verb: Verb) -> Result<Page, Proble
             @for (_, label, value) in filter::conditions(context.params) { (widgets::fact(label, value)) }
         }
         @if !running.is_empty() { p { "These are running, and will be left: " (format::ids(&running)) "." } }
+        (refusals(&found))
     };
     if has_more {
-        let next = target.clone().with("ticket", counts.issue(&target, found)).with("back", &context.here);
+        let next = with_ticket(context, target, found).with("back", &context.here);
         let progress = widgets::going_on(&format!("Found {} so far.", format::plural(count, "task")), next);
         return Ok(tell(context, "Counting…", html! { (details) (progress) }));
     } else if count == 0 {
-        return Ok(tell(context, "No tasks match", details));
+        return Ok(tell(
+            context,
+            if found.skipped() > 0 { "No task can be retried" } else { "No tasks match" },
+            details,
+        ));
     }
     let details = html! {
         (details)
-        @if verb.is_destructive() { p { (FOLLOWERS) } }
+        @if verb.is_destructive() { (followers(found.followers_at_stake()?)) }
         p .note { "Only the tasks that were counted just now will be changed." }
     };
     let question = format!("{} {}", verb.label(), format::plural(count, "task"));
-    let target = target.clone().with("ticket", counts.issue(&target, found));
+    let target = with_ticket(context, target, found);
     Ok(ask(context, &question, details, target, verb.is_destructive()))
+}
+
+fn refusals(found: &BulkOperation) -> Markup {
+    html! {
+        @if found.skipped() > 0 {
+            p { (format::plural(found.skipped(), "task")) " may not be retried, and will stay dead:" }
+            ul { @for refusal in found.refusals() { li { (refusal) } } }
+        }
+    }
+}
+
+fn followers(count: u64) -> Markup {
+    html! {
+        @if count == 0 { p { "No followers depend on these tasks." } }
+        @else { p { "Their groups can then no longer succeed, which cancels " strong { (format::plural(count, "follower")) } "." } }
+    }
 }
 
 pub(super) fn cancel_tasks(context: &Context<'_>) -> Result<Page, Problem> {
@@ -79,10 +98,17 @@ fn selection(context: &Context<'_>, route: &'static str, label: &str, consequenc
     let details = html! {
         p { (consequence) " This cannot be undone." }
         p .ids { @for &id in &ids { (widgets::task_link(id)) " " } }
-        p { (FOLLOWERS) }
+        (followers(context.broker.followers_at_stake(&ids)?))
+    };
+    // The versions go in the form's body, because 200 of them would be too long for a URL.
+    let fields = html! {
+        @for &id in &ids {
+            input type="hidden" name="version" value=(actions::version(id, context.broker.task(id)?.as_ref()));
+        }
     };
     let target = ids.iter().fold(Url::to(route), |url, id| url.and("id", id));
-    Ok(ask(context, &format!("{label} {}", format::plural(ids.len() as u64, "task")), details, target, true))
+    let question = format!("{label} {}", format::plural(ids.len() as u64, "task"));
+    Ok(ask(context, &question, html! { (details) (fields) }, target, true))
 }
 
 pub(super) fn correct(context: &Context<'_>) -> Result<Page, Problem> {
@@ -91,9 +117,10 @@ pub(super) fn correct(context: &Context<'_>) -> Result<Page, Problem> {
     let is_editable = |text: &&str| {
         text.len() <= MAX_EDITED_BYTES && text.chars().all(|c| !c.is_control() || matches!(c, '\n' | '\t'))
     };
+    let target = Url::to("correct").with("id", task.id()).with("version", actions::version(task.id(), Some(&task)));
     let title = format!("Correct and retry task {}", task.id());
     let body = html! {
-        form .card.dialog.correction method="post" action=(context.form_target(Url::to("correct").with("id", task.id()))) {
+        form .card.dialog.correction method="post" action=(context.form_target(target)) {
             h1 { (title) }
             p { "It keeps its id, its options and its failed attempts. The old payload is not kept." }
             @match std::str::from_utf8(task.payload()).ok().filter(is_editable) {
@@ -146,8 +173,32 @@ pub(super) fn cancel_group(context: &Context<'_>) -> Result<Page, Problem> {
         p { "The group finishes without success. It has " (format::plural(group.followers(), "follower")) ". Followers are cancelled, "
             "except those that were enqueued to run even if it fails, which are released. This cannot be undone." }
     };
-    let question = format!("Cancel group {} and {}", group.id(), format::plural(group.unfinished(), "task"));
-    Ok(ask(context, &question, details, Url::to("cancel-group").with("id", group.id()), true))
+    let found = context.broker.group(group.id()).dry_run(BulkAction::Cancel)?;
+    let question = format!("Cancel group {} and {}", group.id(), format::plural(found.count(), "task"));
+    Ok(ask(
+        context,
+        &question,
+        details,
+        with_ticket(context, Url::to("cancel-group").with("id", group.id()), found),
+        true,
+    ))
+}
+
+pub(super) fn retry_group(context: &Context<'_>) -> Result<Page, Problem> {
+    let id = pages::group_info(context)?.id();
+    let found = context.broker.group(id).dry_run(BulkAction::Retry)?;
+    let details = html! { p { "Dead members become ready again, with all their attempts." } (refusals(&found)) };
+    if found.count() == 0 {
+        return Ok(tell(context, "No task can be retried", details));
+    }
+    let question = format!("Retry {}", format::plural(found.count(), "member"));
+    Ok(ask(context, &question, details, with_ticket(context, Url::to("retry-group").with("id", id), found), false))
+}
+
+/// Binds the action at `target` to the tasks that a dry run has counted.
+fn with_ticket(context: &Context<'_>, target: Url, found: BulkOperation) -> Url {
+    let ticket = context.app.counts.issue(&target, found);
+    target.with("ticket", ticket)
 }
 
 fn tell(context: &Context<'_>, title: &str, details: Markup) -> Page {
@@ -157,11 +208,11 @@ fn tell(context: &Context<'_>, title: &str, details: Markup) -> Page {
 
 fn ask(context: &Context<'_>, question: &str, details: Markup, target: Url, is_destructive: bool) -> Page {
     let body = html! {
-        .card.dialog {
+        form .card.dialog method="post" action=(context.form_target(target)) {
             h1 { (question) "?" }
             (details)
             .buttons {
-                (widgets::post_button(context, target, question, if is_destructive { "danger solid" } else { "primary" }))
+                button class=(if is_destructive { "danger solid" } else { "primary" }) name="csrf" value=(context.app.secrets.form_token()) { (question) }
                 a .button href=(context.here) { "Go back" }
             }
         }

@@ -107,3 +107,13 @@ fn work_that_is_paused_or_of_both_kinds_gets_a_warning() {
     assert_eq!(ended.json()[4]["detail"], r#""both" holds both plain tasks and keyed messages"#);
     assert_eq!(ended.json()[5]["detail"], r#""held" is paused, and holds unfinished work"#);
 }
+
+#[test]
+fn dead_rows_that_vacuum_does_not_remove_get_a_warning() {
+    let cli = Cli::new();
+    cli.db.execute("ALTER TABLE pgwake.work SET (autovacuum_enabled = off)");
+    cli.db.queue().enqueue_many(vec!["x"; 12_000]).unwrap();
+    cli.db.execute_in(&mut cli.db.client(), "DELETE FROM pgwake.work");
+    crate::support::eventually("the dead rows are reported", || cli.db.broker.bloat_warning().unwrap().is_some());
+    assert!(findings(&cli.run("doctor --json").exits(0)).contains(&"vacuum warning".into()));
+}

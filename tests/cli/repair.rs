@@ -41,3 +41,29 @@ fn a_failed_job_is_found_read_corrected_and_deleted() {
     cli.run(&format!("delete {id} {other}")).exits(1).says(&format!("task {id}: it is running"));
     assert_eq!(cli.db.count("tasks"), 1);
 }
+
+#[test]
+fn a_retry_by_filter_and_its_dry_run_say_why_a_task_stays_dead() {
+    let cli = Cli::new();
+    let id = cli.enqueue("x --dedup-key k");
+    fetch(&cli.db.queue()).fail_permanently("no").unwrap();
+    let reason = format!("task {id}: its dedup key now belongs to task {}", cli.enqueue("x --dedup-key k"));
+    cli.run("retry --all --dry-run").exits(0).says("would retry 0 tasks").says(&reason);
+    cli.run("retry --all").exits(1).says(&reason);
+
+    cli.db.execute(&format!(
+        "INSERT INTO pgwake.step (task_id, name, occurrence, kind, started_at) VALUES ({id}, 's', 1, 'run', now())"
+    ));
+    cli.ok(&format!("retry {id} --from-top --payload fixed --to other"));
+    assert_eq!((cli.task(id).queue(), cli.task(id).payload(), cli.db.count("step")), ("other", &b"fixed"[..], 0));
+}
+
+#[test]
+fn a_dry_run_counts_the_followers_that_would_be_cancelled() {
+    let cli = Cli::new();
+    let group = cli.db.broker.open_group().unwrap().id();
+    cli.db.queue().enqueue(pgwake::NewTask::new("x").group(group)).unwrap();
+    let follower = |needs_success| pgwake::NewTask::new("x").after_group(group).require_success(needs_success);
+    cli.db.broker.queue("next").unwrap().enqueue_many([true, true, false].map(follower)).unwrap();
+    cli.run("purge q --dry-run").exits(0).says("cancels 2 tasks");
+}

@@ -59,7 +59,7 @@ fn a_purge_names_the_running_tasks_that_it_left() {
     let mut found = db.broker.bulk(BulkAction::Purge, &Filter::new()).dry_run();
     assert_eq!(found.run().unwrap(), 2);
     let (second, mut purge) = (fetch(&db.queue()), found.confirm());
-    assert_eq!((purge.run().unwrap(), purge.skipped()), (1, 1));
+    assert_eq!((purge.run().unwrap(), purge.skipped()), (1, 0));
     assert_eq!(purge.left_running(), [first.id(), second.id()]);
     assert_eq!(db.broker.delete(first.id()).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
@@ -138,4 +138,39 @@ fn a_confirmed_purge_spares_a_task_that_was_replaced_since_it_was_counted() {
     let mut purge = found.confirm();
     assert_eq!((purge.run().unwrap(), purge.skipped()), (1, 1));
     assert_eq!(fetch(&db.queue()).payload(), b"precious");
+}
+
+#[test]
+fn a_tenants_name_goes_with_its_last_task() {
+    let db = Db::new();
+    let (queue, task) = (db.queue(), |tenant| NewTask::new("x").tenant(tenant));
+    queue.set_limits(pgwake::Limits::new().tenant_concurrency(1)).unwrap();
+    let dead = queue.enqueue(task("secret")).unwrap().id();
+    fetch(&queue).fail_permanently("no").unwrap();
+    let sent = queue.enqueue_many([task("secret").delay(NEVER), task("secret"), task("secret")]).unwrap();
+    let message = db.keyed().enqueue("a", task("secret")).unwrap().id();
+    assert!(db.broker.reschedule(sent[0].id(), pgwake::Reschedule::new().priority(5)).unwrap());
+    queue.enqueue(task("other").delay(NEVER)).unwrap();
+
+    assert!([dead, message, sent[0].id(), sent[1].id()].iter().all(|&id| db.broker.delete(id).unwrap()));
+    // The task that is left must keep its turn.
+    fetch(&queue).release(NEVER).unwrap();
+    assert_eq!(db.broker.bulk(BulkAction::Purge, &Filter::new().tenant("secret")).run().unwrap(), 1);
+    assert_eq!(tables_with_secrets(&db), [""; 0]);
+}
+
+#[test]
+fn what_was_decided_about_a_dead_task_is_not_done_after_its_next_death() {
+    let db = Db::new();
+    let id = db.queue().enqueue("x").unwrap().id();
+    let die = |error| (fetch(&db.queue()).fail_permanently(error).unwrap(), db.broker.task(id).unwrap().unwrap()).1;
+    let seen = die("junk");
+    let mut found = db.broker.bulk(BulkAction::Purge, &Filter::new().error_contains("junk")).dry_run();
+    assert_eq!(found.run().unwrap(), 1);
+    assert!(db.broker.retry(id).unwrap() && !db.broker.delete_unchanged(&seen).unwrap());
+    let latest = die("precious");
+    assert_eq!(found.confirm().run().unwrap(), 0);
+    assert!(!db.broker.delete_unchanged(&seen).unwrap());
+    assert!(!db.broker.retry_with(id, Correction::new().if_unchanged(&seen)).unwrap());
+    assert!(db.broker.delete_unchanged(&latest).unwrap());
 }

@@ -39,10 +39,12 @@ fn running_tasks_do_not_count_as_backlog() {
         assert_eq!(stats.backlog_age().is_zero(), truth[0] == 0);
     };
     insert(&db, "'q'", 50_000, "now() - '1 minute'::interval", LATER);
+    db.execute("INSERT INTO pgwake.dispatch VALUES (0, 1, now(), 0, false, 'q', ROW(0, now(), 0), now() + '1 hour')");
     check([0, 50_000, 0, 0]);
     insert(&db, "'q'", 5000, "now() - '1 minute'::interval", "NULL");
     check([5000, 50_000, 0, 0]);
     insert(&db, "'q'", 12_000, LATER, LATER);
+    db.execute("UPDATE pgwake.work SET due_at = now() WHERE scan_at > now()");
     insert(&db, "'q'", 12_000, LATER, "NULL");
     check([5000, 62_000, 12_000, 0]);
 }
@@ -94,4 +96,51 @@ fn messages_behind_a_retry_are_not_backlog() {
     queue.enqueue_many(vec![("stuck", "behind"); 15_000]).unwrap();
     queue.enqueue_many(vec![("free", "now"); 15_000]).unwrap();
     assert_near(counts(&queue.info().unwrap()), [15_000, 0, 15_000, 0]);
+}
+
+#[test]
+fn running_tasks_are_counted_exactly_wherever_they_lie() {
+    let db = Db::new();
+    let queue = db.queue().with_lease(NEVER);
+    let check = |running: u64| {
+        assert_eq!(db.count("tasks WHERE state = 'running'").unsigned_abs(), running);
+        assert_eq!([queue.info().unwrap().running(), db.broker.overview().unwrap()[0].running()], [running; 2]);
+        assert_eq!(db.broker.longest_running(None, 100).unwrap().len() as u64, running);
+    };
+    let claim = |count: u32| {
+        db.execute(&format!(
+            "SELECT FROM pgwake.poll('q', false, {count}, 0, 0, 'any', 7, 3600, 'w', 1, 1, false, NULL, NULL, NULL)"
+        ))
+    };
+    // Tasks whose enqueue commits late come to lie before those that are running, at each priority.
+    let mut client = db.client();
+    let mut late = client.transaction().unwrap();
+    queue.enqueue_many_in(&mut late, (0..200).map(|n| NewTask::new("late").priority(n % 2))).unwrap();
+    queue.enqueue(NewTask::new("x").priority(1)).unwrap();
+    queue.enqueue_many(vec!["x"; 12_000]).unwrap();
+    claim(3);
+    late.commit().unwrap();
+    check(3);
+
+    // A lapse puts a task behind the whole backlog, and the same claim takes it again.
+    db.expire_leases();
+    check(0);
+    claim(205);
+    db.execute("DELETE FROM pgwake.work WHERE payload = 'late'");
+    check(5);
+
+    // The record of these claims is deleted long before their leases end.
+    db.move_clock("5 minutes");
+    db.execute("SELECT pgwake.do_upkeep('{q}')");
+    assert_eq!(db.count("dispatch"), 0);
+    check(5);
+
+    // A task without a tenant is claimed by turn while a tenant has tasks, and outlasts that tenant's turns.
+    let id = queue.enqueue(NewTask::new("x").tenant("acme").delay(NEVER)).unwrap().id();
+    claim(1);
+    check(6);
+    assert!(db.broker.cancel(id).unwrap());
+    db.execute("SELECT pgwake.do_upkeep('{q}')");
+    assert_eq!(db.count("turn"), 0);
+    check(6);
 }

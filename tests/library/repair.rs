@@ -172,7 +172,8 @@ fn consumers_clean_up_what_has_expired_and_dead_tasks_only_when_told() {
 fn a_bulk_step_that_never_committed_is_done_when_it_is_sent_again() {
     let db = Db::new();
     let id = db.queue().enqueue("x").unwrap().id();
-    let step = format!("SELECT pgwake.repair_tasks(7, 'purge', ARRAY[{id}], '{{ready}}', false)");
+    let filter = r#"jsonb_populate_record(NULL::pgwake.task_filter, '{"states": ["ready"]}')"#;
+    let step = format!("SELECT changed FROM pgwake.repair_tasks(7, 'purge', ARRAY[{id}], {filter}, false)");
     // A crash of the server undoes a step as this rollback does, and its record with it.
     db.execute(&format!("BEGIN; {step}; ROLLBACK"));
     assert_eq!([db.value::<i64>(&step), db.value(&step), db.count("tasks")], [1, 1, 0]);

@@ -165,13 +165,40 @@ fn a_bulk_action_changes_what_its_dry_run_counted_and_nothing_else() {
 }
 
 #[test]
-fn a_retry_reports_the_tasks_whose_dedup_key_is_taken() {
+fn a_dry_run_foresees_the_retries_that_are_refused_and_both_say_why() {
     let db = Db::new();
-    db.queue().enqueue(NewTask::new("x").dedup_key("d")).unwrap();
-    fetch(&db.queue()).fail_permanently("no").unwrap();
-    db.queue().enqueue(NewTask::new("x").dedup_key("d")).unwrap();
-    let mut retry = db.broker.bulk(BulkAction::Retry, &Filter::new());
-    assert_eq!((retry.run().unwrap(), retry.skipped()), (0, 1));
+    let (queue, group) = (db.queue(), db.broker.open_group().unwrap());
+    let task = || NewTask::new("x");
+    let die = |task| (queue.enqueue(task).unwrap().id(), fetch(&queue).fail_permanently("no").unwrap()).0;
+    let refused = [
+        (die(task().dedup_key("taken")), "dedup key now belongs"),
+        (die(task().expires_in(NEVER)), "has expired"),
+        (die(task().group(group.id())), "was cancelled"),
+        ((die(task().dedup_key("twice")), die(task().dedup_key("twice"))).1, "dedup key"),
+    ];
+    die(task());
+    group.cancel().unwrap();
+    queue.enqueue(task().dedup_key("taken")).unwrap();
+    db.move_clock("2 hours");
+    let retry = || db.broker.bulk(BulkAction::Retry, &Filter::new());
+    for mut operation in [retry().dry_run(), retry()] {
+        assert_eq!((operation.run().unwrap(), operation.skipped(), operation.refusals().len()), (2, 4, 4));
+        for ((id, reason), said) in refused.iter().zip(operation.refusals()) {
+            assert!(said.starts_with(&format!("task {id}: ")) && said.contains(reason), "{said}");
+        }
+    }
+}
+
+#[test]
+fn nanoids_are_ids_and_words_of_their_length_are_not() {
+    let db = Db::new();
+    let patterns: Vec<String> = db.value(
+        "SELECT array_agg(DISTINCT pgwake.error_pattern(format('no %s in req_%1$s.', id))) FROM generate_series(1, 3000) n,
+         left(translate(encode(sha256(n::text::bytea), 'base64'), '+/', '-_'), 21) id",
+    );
+    assert_eq!(patterns, ["no # in req_#."]);
+    let words = "InvalidOperationError HTTPConnectionTimeout IndexOutOfBoundsError Content-Type-Mismatch";
+    assert_eq!(db.value::<String>(&format!("SELECT pgwake.error_pattern('{words}')")), words);
 }
 
 #[test]

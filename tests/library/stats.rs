@@ -219,3 +219,17 @@ fn a_resumed_claim_steps_over_no_dead_rows_of_any_priority() {
         assert!(resumed * 3 < from_start, "{resumed} pages against {from_start}");
     }
 }
+
+#[test]
+fn a_sample_of_the_backlogs_does_not_read_the_tasks_that_wait_for_later() {
+    let server = undisturbed();
+    let db = Db::on(&server);
+    let mut client = db.client();
+    let mut cost_after_adding = |count| {
+        db.queue().enqueue_many(vec![NewTask::new("x").delay(NEVER); count]).unwrap();
+        let sample = |_| (db.execute("DELETE FROM pgwake.metric_step"), pages(&db, &mut client, "sample_backlogs()")).1;
+        (0..2).map(sample).min().unwrap()
+    };
+    let (few, many) = (cost_after_adding(1), cost_after_adding(20_000));
+    assert!(many < 2 * few, "{many} pages against {few}");
+}

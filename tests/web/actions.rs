@@ -133,6 +133,7 @@ fn a_group_is_closed_and_retried_and_a_hold_is_ended() {
     let id = queue.enqueue(NewTask::new("x").group(group.id())).unwrap().id();
     crate::support::db::fetch(&queue).fail_permanently("no").unwrap();
     site.post(&format!("/retry-group?id={}", group.id()), "").is(303).has("Retried 1 task.");
+    site.get(&format!("/close-group?id={}", group.id())).has("0 followers").has("are released if every member is done");
     site.post(&format!("/close-group?id={}", group.id()), "").is(303);
     assert_eq!((site.state(id), group.info().unwrap().unwrap().state()), (Some(State::Ready), GroupState::Closed));
 

@@ -105,6 +105,16 @@ fn a_refresh_keeps_scroll_selection_and_typing_and_outlasts_an_outage() {
     proxy.resume();
     browser.wait("$('#stale').hidden && $('tbody tr').innerText.includes('urgent')");
     assert_eq!(browser.eval("getSelection().toString().trim()"), "payload 12");
+
+    // Selected text keeps its task on the page, which must then not claim to be live.
+    site.db.execute(&format!("DELETE FROM pgwake.work WHERE id = {}", ids[12].id()));
+    browser.wait_for_text("Selection held");
+    browser.eval("getSelection().removeAllRanges()");
+    browser.wait("!/Selection held|payload 12/.test(document.body.innerText)");
+
+    browser.open(&format!("http://{}/task?id={}", site.dashboard.address(), ids[0].id()));
+    site.db.execute(&format!("DELETE FROM pgwake.work WHERE id = {}", ids[0].id()));
+    browser.wait("$('h1').innerText.includes('This task is done') && $('#stale').hidden");
     assert_eq!(json!(browser.faults), json!([]));
 }
 
@@ -131,5 +141,28 @@ fn every_page_fits_a_phone_in_the_dark_and_runs_no_stored_text() {
         let checks = "[document.documentElement.scrollWidth <= innerWidth, !$('main img'), !$('#problem')]";
         assert_eq!(browser.eval(checks), json!([true, true, true]), "{page}");
     }
+    browser.open(&format!("http://{}/tasks", site.dashboard.address()));
+    assert_eq!(browser.eval("$('#sections a:last-child').getBoundingClientRect().right <= innerWidth"), true);
+    browser.click("#select-all");
+    browser.wait("$('td :checked')");
     assert_eq!(json!(browser.faults), json!([]));
+}
+
+#[test]
+fn a_search_is_stopped_and_goes_on() {
+    let (site, mut browser) = (Site::new(), Browser::start());
+    site.db.queue().enqueue_many((0..25_000).map(|_| "hay").chain(["order 4711"])).unwrap();
+    // The page's own requests wait at a gate, so that Stop comes while one is under way.
+    let gate =
+        "const send = fetch; window.sent = 0; const opened = new Promise((resolve) => window.open_gate = resolve);
+                window.fetch = async (...request) => { sent++; await opened; return send(...request); }";
+    browser.call("Page.addScriptToEvaluateOnNewDocument", json!({ "source": format!("{{ {gate} }}") }));
+    browser.open(&site.dashboard.link().replace("/?", "/tasks?payload=4711&"));
+    browser.wait("sent == 1 && $('.going-on')");
+    browser.click("#stop");
+    browser.eval("open_gate()");
+    browser.wait("!$('.going-on')");
+    assert_eq!(browser.eval("[sent, Boolean($('#go-on'))]"), json!([1, true]));
+    browser.click("#go-on");
+    browser.wait("$('tbody tr')?.innerText.includes('order 4711') && !$('#progress')");
 }

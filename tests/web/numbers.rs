@@ -11,26 +11,27 @@ use crate::support::{NEVER, eventually};
 #[test]
 fn running_tasks_and_small_tenants_are_counted_in_a_long_queue() {
     let site = Site::new();
-    let queue = site.db.queue();
+    let queue = site.db.queue().with_lease(NEVER);
     for (tenant, count) in [("a", 15_000), ("b", 15_000), ("c", 40)] {
         queue.enqueue_many((0..count).map(|_| NewTask::new("x").tenant(tenant))).unwrap();
     }
     let _held = Vec::from_iter((0..9).map(|_| fetch(&queue)));
-    let check = || {
-        site.get("/metrics").has("pgwake_queue_running_tasks{queue=\"q\"} 9\n");
-        let tenants = queue.busiest_tenants(25).unwrap();
-        assert_eq!(
-            Vec::from_iter(tenants.iter().map(|load| (load.running(), load.is_exact()))),
-            [(3, false), (3, false), (3, true)]
-        );
-        assert_eq!(tenants[2].backlog(), 37);
-    };
-    check();
+    site.get("/metrics").has("pgwake_queue_running_tasks{queue=\"q\"} 9\n");
+    let tenants = queue.busiest_tenants(25).unwrap();
+    assert_eq!(
+        Vec::from_iter(tenants.iter().map(|load| (load.running(), load.is_exact()))),
+        [(3, false), (3, false), (3, true)]
+    );
+    assert_eq!(tenants[2].backlog(), 37);
     site.get("/queue?name=q").has(r#"data-label="Ready">37<"#).has(r#"data-label="Ready"><span title="Estimated"#);
-    // After many claims, the tenants' heads are read in place of the lease watches.
-    site.db
-        .execute("UPDATE pgwake.turn SET leases = ARRAY(SELECT generate_series(-6000, -1)) WHERE leases IS NOT NULL");
-    check();
+    // A sample deletes the watches of leases that were settled, and must keep the others.
+    fetch(&queue).ack().unwrap();
+    eventually("nine watches are left", || {
+        site.db.execute("DELETE FROM pgwake.metric_step; SELECT pgwake.sample_backlogs()");
+        site.db.count("turn WHERE leases IS NOT NULL") == 9
+    });
+    site.get("/metrics").has("pgwake_queue_running_tasks{queue=\"q\"} 9\n");
+    site.get("/queue?name=q").has(r#"data-label="Run p95"><span title="Estimated from a histogram">~"#);
 }
 
 #[test]
@@ -106,4 +107,15 @@ fn a_failed_group_lists_every_failure_and_its_former_followers() {
     site.get(&page.link(&format!("{target}&amp;after=")).replace("&amp;", "&")).has("error 59.");
     queue.purge(pgwake::State::Dead).unwrap();
     site.get(&target).lacks("retry-group");
+}
+
+#[test]
+fn the_overview_warns_of_bloat() {
+    let site = Site::new();
+    site.get("/").lacks("Vacuum is held up");
+    site.db.execute("ALTER TABLE pgwake.work SET (autovacuum_enabled = off)");
+    site.db.queue().enqueue_many(vec!["x"; 12_000]).unwrap();
+    // A backend reports its counts of dead rows when it ends, at the latest.
+    site.db.execute_in(&mut site.db.client(), "DELETE FROM pgwake.work");
+    eventually("it warns", || site.get("/").body.contains("Vacuum is held up: table"));
 }

@@ -103,6 +103,7 @@ fn a_run_shows_its_progress_and_the_output_of_what_failed() {
     site.failed_run("run-nightly", "no such file");
     site.get("/runs").is(200).has(">nightly</a>").has("failed</span>").has(r#"value="2" max="2""#);
     site.get("/run?name=run-nightly").is(200).has("Job 2 failed").has("Standard error").lacks("Job 1 failed");
+    site.get("/run?name=run-nightly").has("éélast words.").has("no such file").lacks("first words");
     site.get("/run?name=run-nightly&after=2").is(200).lacks("Job 2 failed");
     site.get("/run?name=typo").is(404);
 }

@@ -1,8 +1,8 @@
 //! Finding, correcting and deleting tasks, and actions that touch exactly what was confirmed.
 
-use pgwake::{Limits, NewTask, Schedule, State};
+use pgwake::{Correction, Dashboard, Limits, NewTask, Schedule, State};
 
-use crate::site::Site;
+use crate::site::{BEARER, Site, TOKEN, send};
 use crate::support::db::fetch;
 use crate::support::{NEVER, eventually};
 
@@ -48,6 +48,69 @@ fn a_stale_limits_form_saves_only_what_its_user_changed() {
         site.db.queue().limits().unwrap(),
         Limits::new().concurrency(9).rate(20, std::time::Duration::from_secs(1))
     );
+    for stale in ["concurrency=6&was_concurrency=5", "concurrency=&was_concurrency=5"] {
+        site.post("/set-limits?queue=q", stale).is(409).has("changed concurrency to 9");
+    }
+    assert_eq!(site.db.queue().limits().unwrap().max_concurrency(), Some(9));
+}
+
+#[test]
+fn a_save_that_fails_half_way_says_that_the_limits_are_saved() {
+    let site = Site::with(|db| Dashboard::builder(db.builder().timeout(std::time::Duration::from_secs(3))));
+    site.db.execute(
+        "CREATE OR REPLACE FUNCTION pgwake.count_older_leases(_queue text) RETURNS void LANGUAGE plpgsql
+         AS 'BEGIN RAISE lock_not_available; END'",
+    );
+    site.post("/set-limits?queue=q", "concurrency=4").has("the limits are saved").lacks("Nothing was changed");
+    assert_eq!(site.db.queue().limits().unwrap().max_concurrency(), Some(4));
+}
+
+#[test]
+fn a_form_does_not_act_again_after_a_restart() {
+    let site = Site::new();
+    site.db.broker.set_schedule("nightly", Schedule::every(NEVER), site.db.queue().envelope("x")).unwrap();
+    let target = site.get("/schedules").link("/run-schedule?");
+    site.post(&target, "").is(303);
+    let restarted = Dashboard::builder(site.db.builder()).listen("127.0.0.1:0").token(TOKEN).start().unwrap();
+    send(restarted.address(), "POST", &target, BEARER, "").is(409).has("out of date");
+    assert_eq!(site.db.count("tasks"), 1);
+}
+
+#[test]
+fn forms_about_a_dead_task_leave_it_alone_once_a_colleague_has_rescued_it() {
+    let site = Site::new();
+    let id = site.dead("q", "wrong", "boom");
+    let [delete, cancel, correct] =
+        ["delete", "cancel", "correct"].map(|route| site.get(&format!("/{route}?id={id}")).form(&format!("/{route}?")));
+    assert!(site.db.broker.retry_with(id, Correction::new().payload("right")).unwrap());
+    site.post(&cancel.0, &cancel.1).has("Cancelled 0 tasks. Skipped 1 that changed");
+    fetch(&site.db.queue()).fail_permanently("boom").unwrap();
+    site.post(&delete.0, &delete.1).has("Deleted 0 tasks. Skipped 1 that changed");
+    site.post(&correct.0, "payload=wrong&to=other").is(409);
+    assert_eq!(site.db.broker.task(id).unwrap().unwrap().payload(), b"right");
+    let (target, body) = site.get(&format!("/delete?id={id}")).form("/delete?");
+    site.post(&target, &body).has("Deleted 1 task.");
+}
+
+#[test]
+fn a_groups_retry_and_cancel_take_only_the_members_that_were_counted() {
+    let site = Site::new();
+    let (group, member) = (site.db.broker.open_group().unwrap(), |group| NewTask::new("x").group(group));
+    let id = group.id();
+    site.db.broker.queue("next").unwrap().enqueue(NewTask::new("x").after_group(id)).unwrap();
+    let first = site.dead("q", member(id), "boom");
+    site.get(&format!("/delete?id={first}")).has("cancels <strong>1 follower<");
+    let retry = site.get(&format!("/retry-group?id={id}")).has("Retry 1 member?").link("/retry-group?");
+    let second = site.dead("q", member(id), "boom");
+    site.post(&retry, "").is(303);
+    eventually("it is retried", || site.state(first) == Some(State::Ready) && !site.get("/").body.contains("so far"));
+
+    let cancel = site.get(&format!("/cancel-group?id={id}")).has("and 1 task?").link("/cancel-group?");
+    let third = site.db.queue().enqueue(member(id)).unwrap().id();
+    site.post(&cancel, "").is(303);
+    eventually("it is cancelled", || site.state(first) == Some(State::Cancelled));
+    assert_eq!([second, third].map(|id| site.state(id)), [Some(State::Dead), Some(State::Ready)]);
+    assert!(group.info().unwrap().unwrap().is_cancelled());
 }
 
 #[test]

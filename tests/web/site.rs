@@ -72,7 +72,9 @@ impl Site {
         let recorder = run.clone();
         let handler = move |task: &pgwake::Task| {
             let number = recorder.number_of(task).unwrap();
-            let output = recorder.store_output(&mut std::io::empty(), &mut text.as_bytes())?;
+            // The last stored part of this has only a few bytes, and a cut at 32 KiB splits a character.
+            let stdout = format!("first words{}last words.", "é".repeat(540_665));
+            let output = recorder.store_output(&mut stdout.as_bytes(), &mut text.as_bytes())?;
             let error = (number == 2).then(|| text.into());
             recorder.record(EndedJob { number, task: task.id(), error, stamp: None, output, shown: None });
             Ok(())
@@ -134,6 +136,14 @@ impl Reply {
 
     pub fn header(&self, name: &str) -> &str {
         self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap()
+    }
+
+    /// The target of a confirmation's form, and the body that its hidden fields make.
+    #[track_caller]
+    pub fn form(&self, start: &str) -> (String, String) {
+        let versions = self.body.split(r#"name="version" value=""#).skip(1);
+        let fields = versions.map(|rest| format!("version={}&", rest.split('"').next().unwrap()));
+        (self.link(start), fields.collect())
     }
 
     /// The first link or form that leads to a URL which starts with `start`.

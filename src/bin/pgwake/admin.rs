@@ -46,10 +46,6 @@ pub struct Action<'a> {
     pub refusal: &'static str,
 }
 
-pub const RETRY: Action<'_> = Action { call: &Broker::retry, participle: "retried", refusal: "is unknown or not dead" };
-
-pub const RETRY_FROM_TOP: Action<'_> = Action { call: &Broker::retry_from_top, ..RETRY };
-
 pub const CANCEL: Action<'_> =
     Action { call: &Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished" };
 

@@ -19,7 +19,7 @@ pub struct RetryArgs {
     #[arg(value_name = "ID", required_unless_present_any = ["filter", "all"], conflicts_with_all = ["filter", "all", "dry_run"])]
     ids: Vec<TaskId>,
     /// Forget the tasks' steps, so that all of them run again
-    #[arg(long, conflicts_with_all = ["filter", "all", "dry_run", "payload", "to"])]
+    #[arg(long, conflicts_with_all = ["filter", "all", "dry_run"])]
     from_top: bool,
     /// Replace the payload of each task that is named by id
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "ids", conflicts_with_all = ["filter", "all", "dry_run"])]
@@ -81,17 +81,16 @@ pub fn retry(args: &RetryArgs, database: &Database, format: Format) -> Result<Ex
     // A worker may take each message as soon as it is retried, so a key keeps its order only if the oldest goes first.
     let mut ids = args.ids.clone();
     ids.sort_unstable();
-    if args.payload.is_some() || args.to.is_some() {
+    if !ids.is_empty() {
         let payload = args.payload.iter().map(|text| text.as_encoded_bytes());
         let correction = args.to.iter().fold(payload.fold(Correction::new(), Correction::payload), Correction::queue);
+        let correction = if args.from_top { correction.forget_steps() } else { correction };
         if let Some(queue) = &args.to {
             known::remark(&database.open()?, queue)?;
         }
         let call = |broker: &Broker, id| broker.retry_with(id, correction.clone());
-        return admin::Action { call: &call, ..admin::RETRY }.apply(&ids, database, format);
-    }
-    if !args.ids.is_empty() {
-        return if args.from_top { admin::RETRY_FROM_TOP } else { admin::RETRY }.apply(&ids, database, format);
+        let retry = admin::Action { call: &call, participle: "retried", refusal: "is unknown or not dead" };
+        return retry.apply(&ids, database, format);
     }
     let selection = &args.selection;
     let request = Request { action: BulkAction::Retry, verb: "retry", participle: "retried", selection, name: None };
@@ -133,9 +132,14 @@ impl Request<'_> {
         let broker = database.open()?;
         queue.map_or(Ok(()), |queue| known::require(&broker, queue))?;
         if selection.dry_run {
-            let count = finish(&mut broker.bulk(action, &filter).dry_run(), "found")?;
+            let mut found = broker.bulk(action, &filter).dry_run();
+            let count = finish(&mut found, "found")?;
             let message = format!("would {verb} {} {scope}", text::tasks(count));
-            return format.confirm(message, &json!({ "queue": queue, "count": count })).map(|()| Exit::Success);
+            format.confirm(message, &json!({ "queue": queue, "count": count }))?;
+            if found.skipped() > 0 {
+                output::say(format!("would skip {}{}", text::tasks(found.skipped()), reasons(&found)));
+            }
+            return self.warn_of_followers(&found).map(|()| Exit::Success);
         }
         let mut bulk = broker.bulk(action, &filter);
         if asks {
@@ -145,14 +149,10 @@ impl Request<'_> {
             .with_context(|| format!("stopped after it had {participle} {}", text::tasks(bulk.count())))?;
         let message = format!("{participle} {} {scope}", text::tasks(count));
         format.confirm(message, &json!({ "queue": queue, "count": count }))?;
-        let skipped = text::tasks(bulk.skipped());
-        ensure!(
-            bulk.skipped() == 0 || action != BulkAction::Retry,
-            "skipped {skipped} that had changed or expired, or whose dedup key, schedule or cancelled group forbids a \
-             retry; `pgwake retry ID` says which"
-        );
         if bulk.skipped() > 0 {
-            output::say(format!("skipped {skipped} that were locked or had changed"));
+            let skipped = format!("skipped {}{}", text::tasks(bulk.skipped()), reasons(&bulk));
+            ensure!(action != BulkAction::Retry, skipped);
+            output::say(skipped);
         }
         if !bulk.left_running().is_empty() {
             let ids = Vec::from_iter(bulk.left_running().iter().map(TaskId::to_string)).join(" ");
@@ -161,14 +161,23 @@ impl Request<'_> {
         Ok(Exit::Success)
     }
 
+    fn warn_of_followers(&self, found: &BulkOperation) -> Result<()> {
+        let followers = if self.action == BulkAction::Retry { 0 } else { found.followers_at_stake()? };
+        if followers > 0 {
+            output::say(format!(
+                "their groups can then no longer succeed, which cancels {} following them",
+                text::tasks(followers)
+            ));
+        }
+        Ok(())
+    }
+
     /// Shows how many tasks match, and fails unless the user agrees to go on. Returns the action on those tasks.
     fn ask(&self, bulk: BulkOperation, states: &[State], scope: &str) -> Result<BulkOperation> {
         ensure!(io::stdin().is_terminal(), Usage("this asks first, and there is no terminal to ask on; add --yes"));
         let mut found = bulk.dry_run();
         output::say(format!("found {}", text::tasks(finish(&mut found, "found")?)));
-        output::say(
-            "if one is a group's member and is not done, the followers that need the group to succeed are cancelled",
-        );
+        self.warn_of_followers(&found)?;
         let states = if states.is_empty() { self.action.states() } else { states };
         let states = Vec::from_iter(states.iter().map(|state| state.as_str())).join(", ");
         let matching = if self.selection.filter.is_narrower_than_a_queue() { "matching " } else { "" };
@@ -180,6 +189,15 @@ impl Request<'_> {
         io::stdin().read_line(&mut answer)?;
         ensure!(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"), "nothing was {}", self.participle);
         Ok(found.confirm())
+    }
+}
+
+/// Why tasks are skipped, to follow their count.
+fn reasons(bulk: &BulkOperation) -> String {
+    match bulk.refusals() {
+        [] => " that were locked or had changed".into(),
+        all if all.len() as u64 == bulk.skipped() => format!(": {}", all.join("; ")),
+        some => format!(", among them {}", some.join("; ")),
     }
 }
 

@@ -82,7 +82,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             div { p .note { "Group " (info.id().get()) } h1 { (title(&info)) " " (state(&info)) } }
             .buttons {
                 a .button href=(Url::to("tasks").with("group", info.id())) { "Tasks" }
-                @if info.dead() > 0 { (widgets::post_button(context, url("retry-group"), &format!("Retry {} dead", format::number(info.dead())), "")) }
+                @if info.dead() > 0 { (widgets::confirm_button(context, url("retry-group"), &format!("Retry {} dead", format::number(info.dead())), "")) }
                 @if info.state() == GroupState::Open { (widgets::confirm_button(context, url("close-group"), "Close", "")) }
                 @if info.state() != GroupState::Finished { (widgets::confirm_button(context, url("cancel-group"), "Cancel", "danger")) }
             }

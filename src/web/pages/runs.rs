@@ -89,16 +89,18 @@ fn row(run: &RunInfo) -> Markup {
     }
 }
 
-/// Shows the part of the job's output that came with its record.
 fn failure(job: &JobResult) -> Result<Markup, Problem> {
-    let mut parts = job.output();
-    let start = parts.next().transpose()?.unwrap_or_default();
+    let (mut end, is_cut) = (job.output_end()?, job.output().size_hint().0 > 1);
+    // A character that the cut has split would make text look binary.
+    for bytes in [&mut end.stdout, &mut end.stderr].into_iter().filter(|_| is_cut) {
+        bytes.drain(..bytes.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count());
+    }
     let body = html! {
         (payload::text_block(job.error().unwrap_or_default(), "error"))
-        @for (name, bytes) in [("Standard output", &start.stdout), ("Standard error", &start.stderr)] {
-            @if !bytes.is_empty() { p .note.padded { (name) } (payload::full(bytes)) }
+        @for (name, bytes) in [("Standard output", &end.stdout), ("Standard error", &end.stderr)] {
+            @if !bytes.is_empty() { p .note.padded { (name) } (payload::end(bytes)) }
         }
-        @if parts.size_hint().0 > 0 { p .note.padded { "This is the start of its output. " code { "pgwake runs output" } " prints it all." } }
+        @if is_cut { p .note.padded { "This is the end of its output. " code { "pgwake runs output" } " prints it all." } }
     };
     let input = payload::preview(job.input(), job.input().len());
     Ok(widgets::card(&format!("job-{}", job.number()), &format!("Job {} failed", job.number()), input, body))

@@ -28,6 +28,12 @@ pub fn full(bytes: &[u8]) -> Markup {
     }
 }
 
+/// As [`full`], but of binary data that is too long it shows the end.
+pub fn end(bytes: &[u8]) -> Markup {
+    let is_text = as_text(bytes, bytes.len()).is_some();
+    full(if is_text { bytes } else { &bytes[bytes.len().saturating_sub(MAX_HEX_BYTES)..] })
+}
+
 /// The inner element keeps a leading line break, which HTML drops straight after `<pre>`.
 pub fn text_block(text: &str, class: &str) -> Markup {
     html! { pre class=(class) { span { (text) } } }

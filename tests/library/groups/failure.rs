@@ -70,6 +70,6 @@ fn a_retry_that_must_leave_a_member_dead_says_why() {
     let group = db.broker.enqueue_group(NewGroup::new().members(members)).unwrap();
     (0..2).for_each(|_| _ = fetch(&db.queue()).fail_permanently("no").unwrap());
     db.move_clock("2 hours");
-    assert_refused(group.retry_dead(), "1 were retried, but one stays dead: it has expired");
+    assert_refused(group.retry_dead(), "1 were retried, but one stays dead: task 2: it has expired");
     assert_eq!([info(&group).dead(), info(&group).unfinished()], [1, 1]);
 }

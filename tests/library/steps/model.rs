@@ -166,7 +166,7 @@ impl World {
             assert!(self.db.broker.retry(id).unwrap());
             (flow.end, flow.failures) = (None, 0);
         } else {
-            assert!(self.db.broker.retry_from_top(id).unwrap());
+            assert!(self.db.broker.retry_with(id, pgwake::Correction::new().forget_steps()).unwrap());
             *flow = Flow { program: flow.program.clone(), ..Flow::default() };
         }
     }

@@ -102,10 +102,10 @@ fn attempts_count_failures_in_a_row_and_a_retry_goes_on_from_the_failed_step() {
 
     assert!(db.broker.retry(id).unwrap());
     let task = claim(&db);
-    assert!(!db.broker.retry_from_top(id).unwrap());
+    assert!(!db.broker.retry_with(id, pgwake::Correction::new().forget_steps()).unwrap());
     let key = key_of(&task, "b");
     assert_eq!((step(&task, "a", 9), task.fail_permanently("no").unwrap()), (0, Failed::Dead));
-    assert!(db.broker.retry_from_top(id).unwrap());
+    assert!(db.broker.retry_with(id, pgwake::Correction::new().forget_steps()).unwrap());
     let task = claim(&db);
     assert_eq!((step(&task, "a", 9), key_of(&task, "b")), (9, key));
 }
