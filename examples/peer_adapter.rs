@@ -1,14 +1,4 @@
-//! Lets an outside driver measure pgwake beside other queues: `peer_adapter ACTION URL NUMBERS...`.
-//!
-//! It prints one number a line; times are seconds on `CLOCK_MONOTONIC`. Every option is at its default.
-//!
-//! | Action | Does | Prints |
-//! |---|---|---|
-//! | `setup` | migrates | 0 |
-//! | `work THREADS BATCH EVERY` | runs a worker, ignoring BATCH | the time at start, and at every EVERY-th handler |
-//! | `paced` | enqueues a task for each line of input | the time when ready; at the end, that before each enqueue |
-//! | `single THREADS SECONDS` | enqueues one task a call | seconds taken |
-//! | `bulk TOTAL SIZE` | enqueues in batches | seconds taken |
+//! pgwake's side of `./dev bench peers`, with every option at its default. `bench/peers/adapter.rs` describes the actions.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -22,8 +12,11 @@ fn now() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-fn payload(id: usize) -> String {
-    format!(r#"{{"id":{id}}}"#)
+fn payload(id: usize, padding: usize) -> String {
+    match padding {
+        0 => format!(r#"{{"id":{id}}}"#),
+        _ => format!(r#"{{"id":{id},"pad":"{}"}}"#, "x".repeat(padding)),
+    }
 }
 
 fn open(url: &str) -> Result<Queue> {
@@ -36,17 +29,15 @@ fn main() -> Result<()> {
     let numbers = numbers.iter().map(|number| number.parse()).collect::<Result<Vec<usize>, _>>()?;
 
     match (action.as_str(), &numbers[..]) {
-        ("setup", []) => {
-            Broker::connect(url)?.migrate()?;
-            println!("0");
-        }
-        ("work", &[threads, _, every]) => {
+        ("setup", []) => Broker::connect(url)?.migrate()?,
+        ("work", &[threads, millis, every]) => {
             println!("{}", now());
             let seen = AtomicUsize::new(0);
             let worker = Worker::builder(&open(url)?).threads(threads).start(move |_: &Task| {
                 if (seen.fetch_add(1, Relaxed) + 1).is_multiple_of(every) {
                     println!("{}", now());
                 }
+                std::thread::sleep(Duration::from_millis(millis as u64));
                 Ok(())
             })?;
             worker.wait(Duration::MAX)?;
@@ -56,24 +47,37 @@ fn main() -> Result<()> {
             println!("{}", now());
             for (id, _) in std::io::stdin().lines().enumerate() {
                 sent.push(now());
-                queue.enqueue(payload(id))?;
+                queue.enqueue(payload(id, 0))?;
             }
             sent.iter().for_each(|time| println!("{time}"));
         }
-        ("single", &[threads, seconds]) => {
-            let (queue, start) = (open(url)?, now());
-            let ids = || (0..).take_while(|_| now() - start < seconds as f64);
-            std::thread::scope(|scope| {
-                let produce = || ids().try_for_each(|id| queue.enqueue(payload(id)).map(drop));
+        ("single", &[threads, millis, padding, gap_micros]) => {
+            let (queue, next_id, start) = (open(url)?, AtomicUsize::new(0), now());
+            let produce = || {
+                let mut sent = Vec::new();
+                while now() < start + millis as f64 / 1e3 {
+                    let id = next_id.fetch_add(1, Relaxed);
+                    let early_by = start + (id * gap_micros) as f64 / 1e6 - now();
+                    std::thread::sleep(Duration::from_secs_f64(early_by.max(0.0)));
+                    sent.push(now());
+                    queue.enqueue(payload(id, padding))?;
+                }
+                Ok(sent)
+            };
+            let sent = std::thread::scope(|scope| {
                 let producers = Vec::from_iter((0..threads).map(|_| scope.spawn(produce)));
-                producers.into_iter().try_for_each(|producer| producer.join().expect("a producer panicked"))
+                producers
+                    .into_iter()
+                    .map(|thread| thread.join().expect("a producer panicked"))
+                    .collect::<Result<Vec<_>>>()
             })?;
-            println!("{}", now() - start);
+            let end = now();
+            sent.iter().flatten().chain([&end]).for_each(|time| println!("{time}"));
         }
         ("bulk", &[total, size]) => {
             let (queue, start) = (open(url)?, now());
             for first in (0..total).step_by(size) {
-                queue.enqueue_many((first..total.min(first + size)).map(payload))?;
+                queue.enqueue_many((first..total.min(first + size)).map(|id| payload(id, 0)))?;
             }
             println!("{}", now() - start);
         }

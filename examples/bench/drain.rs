@@ -17,7 +17,7 @@ fn child(url: &str, schema: &str, count: u64) {
             std::thread::sleep(ms(5));
         }
     });
-    println!("{} {}", seconds * 1e6 / count as f64, common::peak_mib());
+    println!("{} {}", seconds * 1e6 / count as f64, common::peak_mib(std::process::id()));
 }
 
 fn drain(server: &Server, schema: &str, count: usize) -> (f64, f64) {
@@ -66,6 +66,19 @@ pub fn backlog() {
     for (figures, unit) in [(times, "µs a task"), (memory, "MiB")] {
         cases.iter().zip(figures).for_each(|((what, _), figure)| report(what, figure, figures[0], unit));
     }
+}
+
+/// A long drain's peak memory beside a short one's.
+pub fn memory() {
+    let server = &common::server();
+    let queue = broker(&server.url(), "s").queue("q").unwrap();
+    let peak = |count| {
+        fill(&queue, count, |n| format!(r#"{{"id":{n}}}"#).into());
+        drain(server, "s", count).1
+    };
+    let [short, long] = [50_000, 4_000_000].map(common::scaled);
+    let peaks = [common::median([short; 3].map(peak)), peak(long)];
+    common::table([&format!("after {short} tasks"), &format!("after {long}")], peaks, "MiB");
 }
 
 pub fn payloads() {

@@ -12,21 +12,16 @@ use crate::support::server::Server;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// Runs the parts that the arguments name, or all of them.
 pub fn run() {
-    type Part = (&'static str, fn(&Server));
-    let parts: [Part; 6] = [
+    common::run_parts(&[
         ("drain", drain),
         ("tenants", tenants),
+        ("mix", mix),
         ("blocked", blocked),
         ("newcomer", newcomer),
         ("slots", slots),
         ("rate", rate),
-    ];
-    let named = common::arguments();
-    for (_, part) in parts.iter().filter(|(name, _)| named.is_empty() || named.iter().any(|named| named == name)) {
-        part(&common::server());
-    }
+    ]);
 }
 
 /// A task of one of `tenants`, in an order that has nothing to do with their names.
@@ -36,7 +31,7 @@ fn task(n: usize, tenants: usize) -> NewTask {
 }
 
 fn drain(server: &Server) {
-    const TASKS: usize = 100_000;
+    let tasks = common::scaled(100_000);
     let roomy = Limits::new().concurrency(10_000).rate(1_000_000, SECOND);
     let cases = [
         ("drain with no limits and no tenants", Limits::new(), 0),
@@ -50,14 +45,14 @@ fn drain(server: &Server) {
         let (_, limits, tenants) = cases[case];
         let queue = broker(&server.url(), "s").queue("q").unwrap();
         queue.set_limits(limits).unwrap();
-        fill(&queue, TASKS, |n| task(n, tenants));
+        fill(&queue, tasks, |n| task(n, tenants));
         server.client().batch_execute("CHECKPOINT").unwrap();
         let start = Instant::now();
         let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
-        while worker.snapshot().count(Ending::Done) < TASKS as u64 {
+        while worker.snapshot().count(Ending::Done) < tasks as u64 {
             std::thread::sleep(ms(5));
         }
-        let rate = TASKS as f64 / start.elapsed().as_secs_f64();
+        let rate = tasks as f64 / start.elapsed().as_secs_f64();
         drop(worker);
         server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
         rate
@@ -67,7 +62,7 @@ fn drain(server: &Server) {
 
 /// Drains 10,000 tenants with 8 threads and handlers of 1 ms, under limits for each tenant.
 fn tenants(server: &Server) {
-    const TASKS: usize = 20_000;
+    let tasks = common::scaled(20_000);
     let cases = [
         ("10,000 tenants with no limit", Limits::new()),
         ("with a rate of 100/1s for each", Limits::new().tenant_rate(100, SECOND)),
@@ -76,21 +71,58 @@ fn tenants(server: &Server) {
     let rates: [f64; 3] = common::medians(3, |case| {
         let queue = broker(&server.url(), "s").queue("q").unwrap();
         queue.set_limits(cases[case].1).unwrap();
-        fill(&queue, TASKS, |n| task(n, 10_000));
+        fill(&queue, tasks, |n| task(n, 10_000));
         let handler = |_: &Task| {
             std::thread::sleep(ms(1));
             Ok(())
         };
         let seconds = common::seconds(|| drop(Worker::builder(&queue).threads(8).run_until_empty(handler).unwrap()));
         server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
-        TASKS as f64 / seconds
+        tasks as f64 / seconds
     });
     common::table(cases.map(|case| case.0), rates, "tasks/s");
 }
 
+/// Drains what a service might enqueue, with 64 threads and handlers of 5 ms.
+fn mix(server: &Server) {
+    let tasks = common::scaled(30_000);
+    let mixed = |n: usize| {
+        NewTask::new(format!("{n:1024}"))
+            .job_name(["email", "invoice", "report", "webhook"][n % 4])
+            .header("traceparent", format!("00-{n:032x}-{n:016x}-01"))
+            .tenant(format!("tenant-{}", fastrand::usize(..200)))
+            .priority(fastrand::i16(0..3))
+    };
+    let rates: [f64; 2] = common::medians(3, |case| {
+        let (queue, is_mixed) = (broker(&server.url(), "s").queue("q").unwrap(), case == 1);
+        if is_mixed {
+            queue.set_limits(Limits::new().tenant_concurrency(4)).unwrap();
+        }
+        fill(&queue, tasks, |n| if is_mixed { mixed(n) } else { task(n, 0) });
+        server.client().batch_execute("CHECKPOINT").unwrap();
+        let handler = move |_: &Task| {
+            std::thread::sleep(ms(5));
+            if is_mixed && fastrand::usize(..20) == 0 { Err(std::io::Error::other("refused").into()) } else { Ok(()) }
+        };
+        let start = Instant::now();
+        let worker = Worker::builder(&queue).threads(64).start(handler).unwrap();
+        // Failed attempts count too, because waiting for the last retry would measure only its backoff.
+        while [Ending::Done, Ending::Retry].map(|ending| worker.snapshot().count(ending)).iter().sum::<u64>()
+            < tasks as u64
+        {
+            std::thread::sleep(ms(5));
+        }
+        let rate = tasks as f64 / start.elapsed().as_secs_f64();
+        drop(worker);
+        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        rate
+    });
+    common::table(["plain tasks", "a service's mix"], rates, "attempts/s");
+}
+
 /// The time of a fetch for a free tenant, beside tenants that have work and have spent their rate.
 fn blocked(server: &Server) {
-    let queues = [0, 10_000, 100_000].map(|tenants| {
+    let queues = [0, 10_000, 100_000].map(common::scaled).map(|tenants| {
         let queue = broker(&server.url(), &format!("s{tenants}")).queue("q").unwrap();
         queue.set_limits(Limits::new().tenant_rate(1, 3600 * SECOND)).unwrap();
         fill(&queue, 2 * tenants, |n| task(n, tenants));

@@ -10,6 +10,8 @@ mod support;
 #[expect(dead_code, reason = "the example uses the rest")]
 mod shards;
 
+mod buffers;
+mod burst;
 mod charts;
 mod cli;
 mod common;
@@ -17,12 +19,14 @@ mod common;
 mod dashboard;
 mod drain;
 mod groups;
+mod idle;
 mod limits;
 mod link;
 #[cfg(feature = "local")]
 mod local;
 mod lookup;
 mod operator;
+mod peers;
 mod pollers;
 #[cfg(feature = "json")]
 mod pool;
@@ -54,24 +58,27 @@ type Benchmark = (&'static str, fn(), InAll, &'static str);
 #[rustfmt::skip]
 const BENCHMARKS: &[Benchmark] = &[
     ("backlog", drain::backlog, InAll::Run, "time and memory of a drain as the tables grow"),
+    ("buffers", buffers::run, InAll::Run, "buffers for a claim after two minutes of an open snapshot; SCALE"),
     ("cli", cli::run, InAll::Run, "`pgwake work` beside xargs; the argument is the pgwake binary"),
     ("groups", groups::run, InAll::Run, "a group beside plain tasks, and a replacing enqueue beside a deduplicating one"),
     ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
+    ("idle", idle::run, InAll::Run, "an idle worker's statements and writes in two minutes; SCALE"),
     ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
-    ("limits", limits::run, InAll::Run, "what limits and tenants cost; the arguments pick from drain, tenants, blocked, newcomer, slots and rate"),
+    ("limits", limits::run, InAll::Run, "what limits and tenants cost; any of drain, tenants, mix, blocked, newcomer, slots and rate; SCALE"),
     ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),
     #[cfg(feature = "local")]
     ("local", local::run, InAll::Run, "the start of a local server, and of an isolated broker for a test"),
+    ("memory", drain::memory, InAll::Run, "a worker's memory after four million tasks and after 50,000; SCALE"),
     ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
     ("operator", operator::questions, InAll::Run, "overview and searches in 200 queues; the argument is the number of tasks"),
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
     ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
     #[cfg(feature = "json")]
-    ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; the argument is the idle seconds"),
+    ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; any of drain, queues, weights and idle; SCALE"),
     ("processes", scaling::processes, InAll::Run, "100 worker processes behind PgBouncer beside a lone one"),
     ("recording", operator::recording, InAll::Run, "what recording metrics costs a drain; the argument is the number of tasks"),
     ("reply", waking::reply, InAll::Run, "request and reply beside a one-way task"),
-    ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks"),
+    ("shapes", shapes::drains, InAll::Run, "drains of keys, priorities, outcomes and retries beside plain tasks; SCALE"),
     ("shards", scaling::shards, InAll::Run, "enqueues on two servers with slow flushes beside one, and the loss of one"),
     ("pickups", shapes::pickups, InAll::Run, "pickup beside running tasks, dead rows and an old snapshot"),
     ("loaded", shapes::under_load, InAll::Run, "pickup within one process, and at half of the top steady rate"),
@@ -83,6 +90,8 @@ const BENCHMARKS: &[Benchmark] = &[
 
     #[cfg(feature = "web")]
     ("dashboard", dashboard::run, InAll::Skip, "each page on 10,000 tasks and on 5,000,000, or as many as the argument"),
+    ("peers", peers::run, InAll::Skip, "pgwake beside other queues; any of pickup, drain, single, bulk, together, snapshot and idle; SCALE"),
+    ("burst", burst::run, InAll::Skip, "disk for a task in 40 s at the top rate, and what is left five minutes later; SCALE"),
     ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),
     ("snapshot", steady::with_old_snapshot, InAll::Skip, "the same while a transaction holds an old snapshot"),
     ("link", link::run, InAll::Skip, "a proxy with 5 ms of delay before the loopback port in the argument"),
@@ -95,6 +104,7 @@ fn main() -> ExitCode {
     let Some((_, run, ..)) = BENCHMARKS.iter().find(|benchmark| benchmark.0 == name) else {
         eprintln!("usage: bench NAME [ARGUMENT...]\n");
         BENCHMARKS.iter().for_each(|(name, .., about)| eprintln!("  {name:<12} {about}"));
+        eprintln!("\nSCALE is a number such as 0.1, which runs a benchmark at that share of its size.");
         return ExitCode::from(2);
     };
     run();

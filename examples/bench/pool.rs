@@ -21,13 +21,8 @@ impl Job for Small {
     const NAME: &'static str = "small";
 }
 
-/// The argument is the number of seconds for which the idle load is measured.
 pub fn run() {
-    let idle = Duration::from_secs(common::arguments().first().map_or(60, |seconds| seconds.parse().unwrap()));
-    let server = &common::server();
-    drains(server);
-    weights(server);
-    idle_queues(server, idle);
+    common::run_parts(&[("drain", drains), ("queues", many_queues), ("weights", weights), ("idle", idle_queues)]);
 }
 
 fn queues(broker: &Broker, count: usize) -> Vec<Queue> {
@@ -35,7 +30,6 @@ fn queues(broker: &Broker, count: usize) -> Vec<Queue> {
 }
 
 fn drains(server: &Server) {
-    println!("drain of {BACKLOG} tasks");
     let broker = broker(&server.url(), "drain");
     let rates: [f64; 3] = common::medians(5, |case| {
         let (queues, typed) = (queues(&broker, if case == 1 { 10 } else { 1 }), case == 2);
@@ -50,6 +44,26 @@ fn drains(server: &Server) {
         BACKLOG as f64 / common::seconds(|| drop(pool.run_until_empty().unwrap()))
     });
     table(["one queue", "ten queues in one pool", "one queue of typed jobs"], rates, "tasks/s");
+}
+
+/// Each queue has ten tasks in both cases, so that the claims are of the same size and only their number differs.
+fn many_queues(server: &Server) {
+    let counts = [1000, 10_000].map(common::scaled);
+    let rates: [f64; 2] = common::medians(3, |case| {
+        let broker = broker(&server.url(), "many");
+        let (queues, tasks) = (queues(&broker, counts[case]), 10 * counts[case]);
+        let sql =
+            "SELECT many.enqueue_many('q' || n, array_fill('x'::bytea, '{10}')) FROM generate_series(0, $1 - 1) n";
+        server.client().execute(sql, &[&i32::try_from(counts[case]).unwrap()]).unwrap();
+        server.client().batch_execute("CHECKPOINT").unwrap();
+        let pool =
+            queues.iter().fold(Worker::pool().threads(THREADS), |pool, queue| pool.queue(queue, |_: &Task| Ok(())));
+        let seconds = common::seconds(|| assert_eq!(pool.run_until_empty().unwrap().count(Ending::Done), tasks as u64));
+        broker.close();
+        server.client().batch_execute("DROP SCHEMA many CASCADE").unwrap();
+        tasks as f64 / seconds
+    });
+    table([&format!("{} queues", counts[0]), &format!("{} queues", counts[1])], rates, "tasks/s");
 }
 
 fn weights(server: &Server) {
@@ -82,7 +96,8 @@ fn idle_pool(broker: &Broker, count: usize) -> (Worker, Receiver<Instant>) {
     (worker, beginnings)
 }
 
-fn idle_queues(server: &Server, idle: Duration) {
+fn idle_queues(server: &Server) {
+    let idle = common::scaled_seconds(60);
     // The pool has a database to itself, so that only its statements and connections are counted.
     let mut client = server.client();
     client.batch_execute("CREATE DATABASE idle").unwrap();

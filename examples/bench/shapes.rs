@@ -1,15 +1,13 @@
 //! Shapes of load other than one queue of plain tasks, each beside that plain case.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use pgwake::postgres::Client;
 use pgwake::{Batch, Broker, NewTask, Task, Worker};
 
-use crate::common::{self, broker, fill};
+use crate::common::{self, broker, fill, with_producers};
 use crate::support::{LONG, NEVER, ms};
 
-const TASKS: usize = 50_000;
 const THREADS: usize = 24;
 
 fn task(n: usize) -> NewTask {
@@ -39,18 +37,18 @@ pub fn drains() {
         "leases that ran out",
     ];
     let server = common::server();
-    let (mut client, mut round) = (server.client(), 0);
+    let (mut client, mut round, tasks) = (server.client(), 0, common::scaled(50_000));
     let rates: [f64; 7] = common::medians(3, |case| {
         round += 1;
         let schema = format!("s{round}");
         let broker = broker(&server.url(), &schema);
         let (queue, keyed) = (broker.queue("q").unwrap(), broker.keyed_queue("q").unwrap());
         match case {
-            1 => drop(keyed.enqueue_many((0..TASKS).map(|n| ((n % 10_000).to_string(), task(n)))).unwrap()),
-            2 => fill(&queue, TASKS, |n| task(n).priority(i16::try_from(n % 10_000).unwrap())),
-            3 => fill(&queue, TASKS, |n| task(n).keep(NEVER)),
-            4 => fill(&queue, TASKS, |n| task(n).dedup_key(n.to_string())),
-            _ => fill(&queue, TASKS, task),
+            1 => drop(keyed.enqueue_many((0..tasks).map(|n| ((n % 10_000).to_string(), task(n)))).unwrap()),
+            2 => fill(&queue, tasks, |n| task(n).priority(i16::try_from(n % 10_000).unwrap())),
+            3 => fill(&queue, tasks, |n| task(n).keep(NEVER)),
+            4 => fill(&queue, tasks, |n| task(n).dedup_key(n.to_string())),
+            _ => fill(&queue, tasks, task),
         }
         if case >= 5 {
             lease_all(&mut client, &schema);
@@ -71,7 +69,7 @@ pub fn drains() {
         });
         broker.close();
         client.batch_execute(&format!("DROP SCHEMA {schema} CASCADE")).unwrap();
-        TASKS as f64 / seconds
+        tasks as f64 / seconds
     });
     common::table(cases, rates, "tasks/s");
 }
@@ -184,24 +182,8 @@ pub fn under_load() {
         times.sort_by(f64::total_cmp);
         times[times.len() * 99 / 100]
     };
-    let (idle, (top, ())) = (p99(), with_producers(&producer, f64::INFINITY, || std::thread::sleep(ms(3000))));
-    let (rate, loaded) = with_producers(&producer, top / 2.0, p99);
+    let enqueue = |_| _ = producer.enqueue("x").unwrap();
+    let (idle, (top, ())) = (p99(), with_producers(f64::INFINITY, enqueue, || std::thread::sleep(ms(3000))));
+    let (rate, loaded) = with_producers(top / 2.0, enqueue, p99);
     common::table(["p99 pickup when idle", &format!("at {rate:.0} of at most {top:.0} tasks/s")], [idle, loaded], "ms");
-}
-
-/// Runs `measure` while eight threads enqueue up to `rate` tasks a second, one a call. Also returns the rate reached.
-fn with_producers<T>(queue: &pgwake::Queue, rate: f64, measure: impl FnOnce() -> T) -> (f64, T) {
-    let (sent, stopped, start) = (AtomicU32::new(0), AtomicBool::new(false), Instant::now());
-    let produce = || {
-        while !stopped.load(Relaxed) {
-            let due = Duration::from_secs_f64(f64::from(sent.fetch_add(1, Relaxed)) / rate);
-            std::thread::sleep(due.saturating_sub(start.elapsed()));
-            queue.enqueue("x").unwrap();
-        }
-    };
-    let figure = std::thread::scope(|scope| {
-        (0..8).for_each(|_| drop(scope.spawn(produce)));
-        (measure(), stopped.store(true, Relaxed)).0
-    });
-    (f64::from(sent.into_inner()) / start.elapsed().as_secs_f64(), figure)
 }

@@ -1,6 +1,5 @@
 //! Ten minutes of eight producers that enqueue one task a call as fast as they can, and one worker.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -24,20 +23,15 @@ fn run(server: &Server) {
     let (queue, mut client) = (broker(&server.url(), "s").queue("q").unwrap(), server.client());
     let worker =
         Worker::builder(&broker(&server.url(), "s").queue("q").unwrap()).threads(24).start(|_| Ok(())).unwrap();
-    let finished = AtomicBool::new(false);
-    thread::scope(|scope| {
-        for _ in 0..8 {
-            scope.spawn(|| while queue.enqueue(r#"{"id":123}"#).is_ok() && !finished.load(Relaxed) {});
-        }
+    let enqueue = |_| _ = queue.enqueue(r#"{"id":123}"#).unwrap();
+    common::with_producers(f64::INFINITY, enqueue, || {
         println!("  minute  tasks/s  tables and indexes (MiB)");
-        let size = "SELECT sum(pg_total_relation_size(oid))::int8 >> 20 FROM pg_class WHERE relnamespace = 's'::regnamespace AND relkind = 'r'";
         let mut before = 0;
         for minute in 1..=10 {
             thread::sleep(Duration::from_secs(60));
             let done = worker.snapshot().count(Ending::Done);
-            let mib: i64 = client.query_one(size, &[]).unwrap().get(0);
-            println!("  {minute:>6}  {:>7}  {mib}", (done - std::mem::replace(&mut before, done)) / 60);
+            let mib = common::schema_bytes(&mut client, "s") / common::MIB;
+            println!("  {minute:>6}  {:>7}  {mib:.0}", (done - std::mem::replace(&mut before, done)) / 60);
         }
-        finished.store(true, Relaxed);
     });
 }
