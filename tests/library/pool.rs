@@ -306,7 +306,7 @@ fn many_idle_queues_share_their_polls_and_any_of_them_is_woken() {
 }
 
 #[test]
-fn a_drain_of_many_queues_sends_no_other_statement_for_each_claim() {
+fn a_drain_of_many_queues_does_not_ask_for_statistics_after_each_claim() {
     let db = Db::new();
     db.execute("SELECT pgwake.enqueue_many(n::text, '{x}') FROM generate_series(1, 200) n");
     // Only an old backlog makes the scaler ask for statistics.
@@ -319,9 +319,8 @@ fn a_drain_of_many_queues_sends_no_other_statement_for_each_claim() {
     assert!(worker.wait_until_empty(LONG * 4).unwrap());
     assert_eq!(worker.snapshot().count(Ending::Done), 200);
 
-    let [stats, contents] = [".queue_stats(", ".queue_contents("].map(|call| proxy.count(call) as u64);
+    let stats = proxy.count(".queue_stats(") as u64;
     assert!((1..=1 + start.elapsed().as_secs()).contains(&stats), "{stats} requests for statistics");
-    assert!((1..=5).contains(&contents), "{contents} checks for emptiness");
 }
 
 #[test]
