@@ -164,7 +164,11 @@ impl Store {
     /// Reads a task's outcome, which is `None` while the task is unfinished.
     pub fn outcome(&self, deadline: Deadline<'_>, id: TaskId) -> Result<Option<Outcome>> {
         self.call(deadline, Retry::Harmless, move |schema, connection| {
-            let rows = schema.query(connection, "SELECT * FROM pgwake.outcome($1)", &[(&id.get(), Type::INT8)])?;
+            let rows = schema.query(
+                connection,
+                "SELECT state, kept, last_error, result FROM pgwake.outcome(ARRAY[$1])",
+                &[(&id.get(), Type::INT8)],
+            )?;
             let Some(row) = rows.first() else {
                 return Err(Error::invalid(
                     "it is not stored: the id is wrong, or its outcome has expired or had no keep option",

@@ -58,16 +58,9 @@ BEGIN
     ORDER BY t.n;
 END $$;
 
--- What a waiter needs to know of one task. No row means that the id is unknown or expired.
-CREATE FUNCTION outcome(_id bigint)
-RETURNS TABLE (state text, kept boolean, last_error text, result bytea)
+-- The state of each of the tasks, with what a waiter needs to know of it. One that is unknown or expired has no row.
+CREATE FUNCTION outcome(_ids bigint[]) RETURNS TABLE (id bigint, state text, kept boolean, last_error text, result bytea)
 LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 BEGIN
-    RETURN QUERY SELECT t.state, t.keep IS NOT NULL, t.last_error, t.result FROM tasks t WHERE t.id = _id;
-END $$;
-
-CREATE FUNCTION states_of(_ids bigint[]) RETURNS TABLE (id bigint, state text)
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    RETURN QUERY SELECT t.id, t.state FROM tasks t WHERE t.id = ANY (_ids);
+    RETURN QUERY SELECT t.id, t.state, t.keep IS NOT NULL, t.last_error, t.result FROM tasks t WHERE t.id = ANY (_ids);
 END $$;

@@ -71,7 +71,7 @@ impl Schema {
     /// The states of those of the tasks that are stored.
     pub(crate) fn states(&self, connection: &mut Connection, ids: &[TaskId]) -> Result<HashMap<TaskId, State>> {
         let ids = Vec::from_iter(ids.iter().map(|id| id.get()));
-        let rows = self.query(connection, "SELECT id, state FROM pgwake.states_of($1)", &[(&ids, Type::INT8_ARRAY)])?;
+        let rows = self.query(connection, "SELECT id, state FROM pgwake.outcome($1)", &[(&ids, Type::INT8_ARRAY)])?;
         rows.iter().map(|row| Ok((column::<i64>(row, 0)?.into(), column::<&str>(row, 1)?.parse()?))).collect()
     }
 

@@ -91,11 +91,13 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
     let server = undisturbed();
     let db = Db::on(&server);
     let mut client = db.client();
-    let page = |queue, state| {
-        let filter = format!(
+    let filter = |queue, state| {
+        format!(
             "ROW('{queue}', '{{{state}}}', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL, false)"
-        );
-        format!("search({filter}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)")
+        )
+    };
+    let page = |queue, state| {
+        format!("search({}, 10, 1000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)", filter(queue, state))
     };
     let mut round = || {
         let mut costs = Vec::new();
@@ -109,9 +111,13 @@ fn plans_that_were_made_for_tiny_tables_stay_cheap_on_large_ones() {
             for call in [
                 format!("renew_leases('{{{held}}}', '{{7}}', '{{60}}')"),
                 format!("settle_many('{{{held}}}', '{{7}}', NULL, NULL, NULL, NULL, NULL)"),
-                format!("outcome({id})"),
+                format!("outcome('{{{id}}}')"),
                 format!("cancel({id})"),
                 format!("revive_tasks('{{{id}}}')"),
+                format!("foresee_retries('{{{id}}}')"),
+                format!("followers_at_stake('{{{id}}}', '{{}}')"),
+                format!("longest_running('{queue}', 9)"),
+                format!("repair_tasks({id}, 'cancel', '{{{id}}}', {}, false)", filter(queue, "ready")),
                 page(queue, "scheduled"),
                 page(queue, "dead"),
                 "queue_contents('{q}', '{false}')".into(),
