@@ -52,6 +52,7 @@ impl Correction {
     }
 
     /// Changes nothing if the task has been retried since `seen` was read, which may have corrected it.
+    #[doc(hidden)]
     pub fn if_unchanged(self, seen: &TaskInfo) -> Self {
         Self { died_at: seen.finished_at().or(Some(UNIX_EPOCH)), ..self }
     }

@@ -42,6 +42,7 @@ impl Broker {
 
     /// Deletes a finished task, unless it has been retried since `seen` was read. Use it after asking someone. Returns
     /// `false` if the task was not finished, has changed, or is locked.
+    #[doc(hidden)]
     pub fn delete_unchanged(&self, seen: &TaskInfo) -> Result<bool> {
         let (store, Some(at)) = (self.store(), seen.finished_at()) else { return Ok(false) };
         let same = Filter::new().state(seen.state()).since(at).until(at + Duration::from_micros(1));

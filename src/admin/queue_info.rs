@@ -50,7 +50,7 @@ impl QueueInfo {
     }
 
     /// Whether the whole queue is on [hold](crate::Queue::hold).
-    pub fn is_held(&self) -> bool {
+    pub fn is_on_hold(&self) -> bool {
         self.is_held
     }
 

@@ -15,6 +15,9 @@ impl NewTask {
     ///
     /// A death must never be refused, so `task` cannot have a dedup key or a group. Its payload is at most 1 MiB.
     ///
+    /// A last lease that ran out becomes a death at the next claim from its queue, so that waits while the queue is
+    /// paused or has no consumer.
+    ///
     /// # Example
     ///
     /// ```no_run

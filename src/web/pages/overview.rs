@@ -123,7 +123,7 @@ fn row(context: &Context<'_>, queue: &QueueInfo) -> Markup {
             td .wide {
                 (widgets::queue_link(name))
                 @if queue.is_paused() { " " (widgets::badge("warning", "paused")) }
-                @if queue.is_held() { " " (widgets::badge("warning", "on hold")) }
+                @if queue.is_on_hold() { " " (widgets::badge("warning", "on hold")) }
                 @if queue.is_unserved() && !queue.is_paused() { " " (widgets::badge("dead", "no worker")) }
             }
             (count("Ready", stats.backlog(), State::Ready))

@@ -37,7 +37,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
             #status .banner.warning { "Nothing is known of this queue: no task, setting, worker or schedule has its name. Check the spelling." }
         } @else if info.is_paused() {
             #status .banner.warning { "This queue is paused. Tasks can be added, but none will start." }
-        } @else if info.is_unserved() && !info.is_held() {
+        } @else if info.is_unserved() && !info.is_on_hold() {
             #status .banner.warning { "Tasks are waiting, and no worker is known to serve them. A worker takes either plain tasks or keyed messages." }
         } @else if let Some(rule) = held_back {
             #status .banner {
@@ -46,7 +46,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
                     (widgets::post_button(context, Url::to("end-hold").with("queue", name), "End the hold", ""))
                 }
             }
-        } @else if info.is_held() {
+        } @else if info.is_on_hold() {
             #status .banner {
                 span { "This queue is on hold." }
                 (widgets::post_button(context, Url::to("end-hold").with("queue", name), "End the hold", ""))
