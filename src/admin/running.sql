@@ -3,12 +3,12 @@
 --   a message, in `key_lease`;  a task that was claimed by turn, in a lease watch;
 --   any other, in `work_moved` once it has been moved to its lease's end, and until then within the reach that `dispatch` has.
 
--- The running tasks that lie where the scans of claims before _second have been, in _queues or with NULL in all.
-CREATE FUNCTION leases_in_reach(_queues text[], _second bigint, _now timestamptz) RETURNS SETOF work
+-- The running tasks that lie where the scans of claims have been.
+CREATE FUNCTION leases_in_reach(_queues text[], _now timestamptz) RETURNS SETOF work
 LANGUAGE sql STABLE AS $$
     SELECT w.*
     FROM (SELECT queue, -max((reach).depth) AS lowest, array_agg(d) AS claims FROM dispatch d
-          WHERE second < _second AND lease_until > _now AND (reach).id IS NOT NULL AND (queue = ANY (_queues)) IS NOT FALSE GROUP BY queue) q,
+          WHERE lease_until > _now AND (reach).id IS NOT NULL AND (queue = ANY (_queues)) IS TRUE GROUP BY queue) q,
          used_priorities(q.queue, false, q.lowest) p,
          -- A scan that went on to a lower priority has passed all that was due at this one.
          LATERAL (SELECT CASE WHEN (reach).depth = -p.priority THEN (reach).at ELSE to_timestamp(second + 1) END AS at, (reach).id
@@ -17,14 +17,6 @@ LANGUAGE sql STABLE AS $$
          LATERAL (SELECT * FROM work WHERE lane = lane_of(q.queue, false) AND priority = p.priority AND (scan_at, id) <= (last.at, last.id)
                     AND lease_until > _now ORDER BY scan_at DESC, id DESC) w
 $$;
-
--- Moves running tasks to their leases' ends, as a renewal would. Whatever deletes the record of their claim does this first.
-CREATE FUNCTION keep_in_sight(_ids bigint[]) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    UPDATE work SET scan_at = lease_until WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM work WHERE id = ANY (_ids) AND lease_until > clock() AND scan_at = due_at FOR UPDATE SKIP LOCKED));
-END $$;
 
 -- Deletes the lease watches whose tasks are all settled, or running_tasks would look up every claim of a whole lease time.
 -- It leaves those that a claim may be about to delete, which would then wait.
@@ -41,7 +33,7 @@ CREATE FUNCTION running_tasks(_queues text[], _now timestamptz)
 RETURNS TABLE (id bigint, queue text, keyed boolean, tenant text, started_at timestamptz)
 LANGUAGE sql STABLE AS $$
     SELECT DISTINCT id, queue, key IS NOT NULL, tenant, started_at FROM (
-        SELECT * FROM leases_in_reach(_queues, 9223372036854775807, _now)
+        SELECT * FROM leases_in_reach(_queues, _now)
         UNION ALL SELECT * FROM work WHERE queue = ANY (_queues) AND scan_at <> due_at AND scan_at < 'infinity'
         UNION ALL SELECT * FROM work WHERE id = ANY (ARRAY(
             SELECT unnest(leases) FROM turn WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()

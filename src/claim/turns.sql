@@ -91,15 +91,17 @@ END $$;
 CREATE FUNCTION delete_idle_turns(_queues text[], _limit integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    _deleted record;
+    _deleted integer;
 BEGIN
-    WITH deleted AS (DELETE FROM turn WHERE ctid = ANY (ARRAY(
+    DELETE FROM turn WHERE ctid = ANY (ARRAY(
         SELECT idle.ctid FROM (SELECT lane_of(name, keyed) | tenant_bit() AS lane
                                FROM unnest(_queues) name, (VALUES (false), (true)) kinds (keyed) OFFSET 0) l,
         LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND (tenant = '' AND is_blocked) IS NOT TRUE
                    AND (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL
+                   -- A watch is the only record of the running tasks that have no tenant: see admin/running.sql.
+                   AND (SELECT true FROM work WHERE id = ANY (leases) AND token IS NOT NULL LIMIT 1) IS NULL
                  LIMIT _limit FOR UPDATE SKIP LOCKED) idle
-        LIMIT _limit)) RETURNING leases)
-    SELECT count(*) AS turns, count(keep_in_sight(leases)) INTO _deleted FROM deleted;
-    RETURN _deleted.turns = _limit;
+        LIMIT _limit));
+    GET DIAGNOSTICS _deleted = ROW_COUNT;
+    RETURN _deleted = _limit;
 END $$;

@@ -41,7 +41,7 @@ BEGIN
             -- A task that has expired will never run, so it must not swallow the new one. One that is dying cannot be
             -- removed here, and only loses its key.
             CONTINUE WHEN (SELECT remove_tasks(ARRAY[id], '{scheduled, ready}', 'expired', _waits => true) > 0
-                           FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now));
+                           FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS TRUE);
             -- If a holder could end before it is replaced, its key would be taken out of order, and batches would deadlock.
             IF _replaces THEN
                 PERFORM FROM work WHERE id = _taken.id FOR UPDATE;

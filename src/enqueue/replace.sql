@@ -30,7 +30,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     WITH replaced AS (
         UPDATE finished SET state = 'cancelled', last_error = 'replaced', delete_at = clock() + kept_for(options)
-        WHERE options ->> 'dedup_key' = _key AND coalesce(tenant, '') = coalesce(_tenant, '') AND state = 'dead'
+        WHERE options ->> 'dedup_key' = _key COLLATE "C" AND coalesce(tenant, '') = coalesce(_tenant, '') AND state = 'dead'
           AND (queue = _queue AND job IS NOT DISTINCT FROM _job) IS TRUE
         RETURNING group_id
     )

@@ -62,6 +62,26 @@ BEGIN
         reach = greatest(d.reach, excluded.reach), lease_until = greatest(d.lease_until, excluded.lease_until);
 END $$;
 
+-- Deletes up to _limit counts that no rate reads, and returns whether more may be left. Those of a queue whose leases
+-- may still be live leave one row behind, through which admin/running.sql finds their tasks.
+CREATE FUNCTION delete_old_claim_counts(_limit integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := clock();
+    _deleted dispatch[];
+BEGIN
+    WITH deleted AS (
+        DELETE FROM dispatch d WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
+        RETURNING d
+    )
+    SELECT array_agg(d) INTO _deleted FROM deleted;
+    PERFORM count_claims(queue, false, to_timestamp(max(second)), 0, max(newest_due), (array_agg(reach ORDER BY reach DESC))[1], max(lease_until))
+    FROM unnest(_deleted) WHERE lease_until > _now AND (reach).id IS NOT NULL GROUP BY queue;
+    -- The rows that were left behind would fill every later batch, so they alone do not ask for another.
+    RETURN cardinality(_deleted) = _limit AND EXISTS (SELECT FROM unnest(_deleted) WHERE tasks > 0);
+END $$;
+
 -- The claims of the last 30 s. Producers count nothing: a task that became ready in that time is either
 -- still waiting, or is among `recent`.
 CREATE FUNCTION recent_claims(_now timestamptz)

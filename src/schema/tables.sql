@@ -86,7 +86,7 @@ CREATE INDEX finished_group ON finished (group_id, state, id) WHERE group_id IS 
 -- The second condition is always true. It keeps a query for one queue from stepping over the others' dead tasks here.
 CREATE INDEX finished_dead ON finished (finished_at, id) WHERE state = 'dead' AND attempt >= 0;
 -- A replacement finds the dead versions of its task here.
-CREATE INDEX finished_version ON finished ((options ->> 'dedup_key'), coalesce(tenant, ''))
+CREATE INDEX finished_version ON finished ((options ->> 'dedup_key') COLLATE "C", coalesce(tenant, ''))
     WHERE state = 'dead' AND options ->> 'dedup_key' IS NOT NULL;
 
 -- The failed attempts of stored tasks. Each is written once, however often its task fails afterwards.

@@ -36,20 +36,12 @@ DECLARE
                      SELECT id FROM finished WHERE queue = q.name AND state = 'dead' AND finished_at <= _now - seconds(q.keep_dead)
                      ORDER BY finished_at LIMIT _limit FOR UPDATE SKIP LOCKED) old
                  WHERE q.name = ANY (_queues) AND q.keep_dead IS NOT NULL LIMIT _limit);
-    -- A pool of many queues leaves a count for almost every claim, and each further round would read all its queues.
-    _most_counts integer := 20 * _limit;
     _more boolean;
 BEGIN
     PERFORM forget_tasks(_tasks, _erases => false) WHERE _tasks <> '{}';
-    PERFORM keep_in_sight(array_agg(id)) FROM leases_in_reach(NULL, date_part('epoch', _now)::bigint - 40, _now);
     WITH dedup_keys AS (
         DELETE FROM dedup WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM dedup WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED))
-        RETURNING 1
-    ), claim_counts AS (
-        DELETE FROM dispatch WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second
-            LIMIT _most_counts FOR UPDATE SKIP LOCKED))
         RETURNING 1
     ), revoked_keys AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
@@ -58,9 +50,9 @@ BEGIN
         DELETE FROM repair_step WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM repair_step WHERE at < _now - interval '1 day' ORDER BY at LIMIT _limit FOR UPDATE SKIP LOCKED))
     )
-    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys))
-        OR _most_counts = (SELECT count(*) FROM claim_counts) INTO _more;
-    RETURN _more;
+    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys)) INTO _more;
+    -- A pool of many queues leaves a count for almost every claim, and each further round would read all its queues.
+    RETURN delete_old_claim_counts(20 * _limit) OR _more;
 END $$;
 
 -- One round of upkeep for a consumer of _queues. `needed_in` is the seconds until the next is needed: 0 if work is left,

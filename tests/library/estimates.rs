@@ -129,10 +129,18 @@ fn running_tasks_are_counted_exactly_wherever_they_lie() {
     db.execute("DELETE FROM pgwake.work WHERE payload = 'late'");
     check(5);
 
-    // The record of these claims is deleted long before their leases end.
+    // The records of these claims are merged long before their leases end, which must lock no running task.
     db.move_clock("5 minutes");
-    db.execute("SELECT pgwake.do_upkeep('{q}')");
-    assert_eq!(db.count("dispatch"), 0);
+    let mut upkeep = client.transaction().unwrap();
+    db.execute_in(&mut upkeep, "SELECT pgwake.do_upkeep('{q}')");
+    assert_eq!(
+        db.value::<i64>(
+            "SELECT count(*) FROM (SELECT FROM pgwake.work WHERE token IS NOT NULL FOR UPDATE SKIP LOCKED) free"
+        ),
+        5
+    );
+    upkeep.commit().unwrap();
+    assert_eq!(db.count("dispatch WHERE tasks > 0"), 0);
     check(5);
 
     // A task without a tenant is claimed by turn while a tenant has tasks, and outlasts that tenant's turns.
@@ -141,6 +149,6 @@ fn running_tasks_are_counted_exactly_wherever_they_lie() {
     check(6);
     assert!(db.broker.cancel(id).unwrap());
     db.execute("SELECT pgwake.do_upkeep('{q}')");
-    assert_eq!(db.count("turn"), 0);
+    assert_eq!(db.count("turn WHERE tenant IS NOT NULL"), 0);
     check(6);
 }

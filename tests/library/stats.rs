@@ -239,3 +239,24 @@ fn a_sample_of_the_backlogs_does_not_read_the_tasks_that_wait_for_later() {
     let (few, many) = (cost_after_adding(1), cost_after_adding(20_000));
     assert!(many < 2 * few, "{many} pages against {few}");
 }
+
+#[test]
+fn an_enqueue_with_a_dedup_key_reads_no_other_keys_dead_or_expired_tasks() {
+    let server = undisturbed();
+    let db = Db::on(&server);
+    let mut client = db.client();
+    let enqueues =
+        ["enqueue('q', 'x', dedup_key => 'a')", "enqueue('q', 'x', dedup_key => 'b', on_duplicate => 'replace')"];
+    // The plans are made while the tables are tiny.
+    db.execute("ANALYZE");
+    let mut costs = || enqueues.map(|enqueue| [0; 3].map(|_| pages(&db, &mut client, enqueue))[2]);
+    let before = costs();
+    db.execute(
+        "SELECT pgwake.enqueue_many('other', array_agg(''::bytea), array_agg(jsonb_build_object('dedup_key', n::text, 'expires_in', 0)))
+         FROM generate_series(1, 8000) n;
+         SET LOCAL search_path = pgwake;
+         SELECT end_tasks(array_agg(id), 'dead') FROM work WHERE queue = 'other' AND id % 2 = 0",
+    );
+    let after = costs();
+    assert!(after[0] < 3 * before[0] && after[1] < 3 * before[1], "{before:?} pages, then {after:?}");
+}

@@ -74,7 +74,8 @@ SELECT name, paused, date_part('epoch', keep_dead), concurrency, rate_count, rat
        tenant_rate_period
 FROM old_queue;
 INSERT INTO dispatch TABLE old_dispatch;
-PERFORM keep_in_sight(ARRAY(SELECT id FROM work WHERE token IS NOT NULL AND key IS NULL AND tenant IS NULL));
+-- No claim of this format has recorded the running tasks, so they go where admin/running.sql finds renewed ones.
+UPDATE work SET scan_at = lease_until WHERE lease_until > _now AND key IS NULL AND tenant IS NULL;
 
 IF _version = 1 THEN
     INSERT INTO schedule (name, missed, skip_while_unfinished, handled_until) SELECT name, 'latest', false, last_tick FROM old_schedule;
