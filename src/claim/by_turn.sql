@@ -136,6 +136,7 @@ BEGIN
           FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
                        CASE WHEN _is_ahead IS NOT TRUE THEN (may).free
                             WHEN _is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
+                                 AND NOT has_scarce_permits((may).rate_count, (may).rate_period)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
                 FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,

@@ -55,7 +55,7 @@ BEGIN
             RETURN _taken.id;
         END IF;
         -- The holder has ended, is dying, or was deleted by hand. A retry may have brought it back since.
-        UPDATE dedup d SET id = _id, forget_at = NULL, window_end = CASE WHEN id = _id THEN window_end ELSE _window_end END
+        UPDATE dedup d SET id = _id, forget_at = NULL, window_end = greatest(window_end, CASE WHEN id <> _id THEN _window_end END)
         WHERE queue = _queue AND dedup_key = _key AND scope = _scope AND id = _taken.id AND forget_at IS NOT DISTINCT FROM _taken.forget_at
           AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE));
         EXIT WHEN FOUND;

@@ -43,6 +43,11 @@ CREATE FUNCTION rate_window(_period float8) RETURNS interval
 LANGUAGE sql IMMUTABLE
 RETURN seconds(_period + least(_period * 0.03, 1));
 
+-- A prefetched task that is given back has spent its permit, so only permits that come at least every 100 ms may be risked.
+CREATE FUNCTION has_scarce_permits(_count integer, _period float8) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_period > 0.1 * _count) IS TRUE;
+
 -- The starts that count against a rate, and when the next permit comes if none is left.
 CREATE FUNCTION rate_use(_slices rate_slice[], _count integer, _period float8, _now timestamptz, OUT used bigint, OUT until timestamptz)
 LANGUAGE plpgsql IMMUTABLE STRICT AS $$
@@ -81,7 +86,7 @@ END $$;
 -- unless _saves, which needs the queue's claim lock.
 --
 -- Only the first half of a limit may be prefetched, so that one process cannot hoard it. A rate under 2,000 is not
--- prefetched, because a buffered task starts late, and wastes its permit if it is given back.
+-- prefetched, because a buffered task starts late.
 CREATE FUNCTION allowances(_rules queue_rules, _tenants text[], _room integer, _now timestamptz, _saves boolean) RETURNS allowance[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -92,7 +97,7 @@ BEGIN
     END IF;
     RETURN ARRAY(
         SELECT ROW(tenant, weight, CASE WHEN cause IS NULL THEN least(rate_count - (rate).used, concurrency - slots, _any) ELSE 0 END,
-                   CASE WHEN cause IS NOT NULL OR rate_count < 2000 THEN 0
+                   CASE WHEN cause IS NOT NULL OR rate_count < 2000 OR has_scarce_permits(rate_count, rate_period) THEN 0
                         ELSE greatest(least(rate_count / 2 - (rate).used, concurrency / 2 - slots, _any), 0) END,
                    cause, CASE cause WHEN 'paused' THEN 'infinity' WHEN 'hold' THEN held_until ELSE (rate).until END,
                    holders, CASE WHEN recounts THEN slots ELSE recounted END, slices, rate_count, rate_period)::allowance

@@ -1,7 +1,7 @@
 -- Settling: ending a lease, and deciding what becomes of its task or batch.
 --
--- An action is ack, fail, bury (fail for good), release or lapse, and NULL means ack. An outcome is done, retry, dead,
--- replaced, lost, or locked if another transaction has the task.
+-- An action is ack, fail, bury (fail for good), release, give back (release what never started) or lapse, and NULL means
+-- ack. An outcome is done, retry, dead, replaced, lost, or locked if another transaction has the task.
 
 CREATE TYPE settlement AS (
     members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text, result bytea, outcome text);
@@ -63,7 +63,7 @@ BEGIN
         -- A claim that a step has told to suspend is released, whatever its holder made of that.
         LATERAL (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
                  OFFSET 0) s (resumes_at),
-        LATERAL (SELECT CASE WHEN s.resumes_at IS NULL THEN coalesce(g.action, 'ack') ELSE 'release' END) c (action)
+        LATERAL (SELECT CASE WHEN s.resumes_at IS NOT NULL OR g.action = 'give back' THEN 'release' ELSE coalesce(g.action, 'ack') END) c (action)
         ORDER BY g.n);
     SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
 
@@ -77,6 +77,9 @@ BEGIN
         WHERE outcome IN ('retry', 'dead', 'replaced') AND action <> 'release' HAVING count(*) > 0;
         PERFORM requeue_tasks(array_agg(m.id ORDER BY m.n), array_agg(due_at ORDER BY m.n), _refunds => action = 'release')
         FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n) WHERE outcome = 'retry' GROUP BY action = 'release';
+        -- A tenant whose tasks are given back returns to the front of the line, or a slow one before it would starve it.
+        PERFORM ask_for_turns(array_agg(id), '-infinity') FROM unnest(_ids, _actions, _all.outcomes) c (id, action, outcome)
+        WHERE action = 'give back' AND outcome = 'retry';
     END IF;
     PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
     FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;

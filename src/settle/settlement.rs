@@ -24,6 +24,8 @@ pub(crate) enum Action {
     Release {
         delay: Duration,
     },
+    /// Releases a claim that never started, which also refunds its tenant's turn.
+    GiveBack,
 }
 
 /// A request to end one claim.
@@ -83,9 +85,8 @@ impl Settlement {
         Self { receipt, last, action, place: None, in_doubt: false.into(), unless_acked: false }
     }
 
-    /// Gives a claim back without spending an attempt.
     pub fn give_back(receipt: Receipt, last: TaskId) -> Self {
-        Self::new(receipt, last, Action::Release { delay: Duration::ZERO })
+        Self::new(receipt, last, Action::GiveBack)
     }
 
     /// Makes this a failure that applies only if the holder's own ack did not commit. An ack in its place would
@@ -122,6 +123,7 @@ impl Settlement {
             Action::Fail { .. } => Some("fail"),
             Action::DeadLetter { .. } => Some("bury"),
             Action::Release { .. } => Some("release"),
+            Action::GiveBack => Some("give back"),
         }
     }
 

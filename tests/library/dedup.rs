@@ -153,3 +153,14 @@ fn a_follower_is_not_replaced() {
     group.close().unwrap();
     assert_eq!(fetch(&db.queue()).payload(), b"follower");
 }
+
+#[test]
+fn a_replacement_leaves_the_keys_window_open() {
+    let db = Db::new();
+    let (queue, task) = (db.queue(), NewTask::new("x").dedup_key("k"));
+    for version in [task.clone().dedup_window(NEVER), task.clone().on_duplicate(pgwake::OnDuplicate::Replace)] {
+        assert!(queue.enqueue(version).unwrap().is_new());
+        fetch(&queue).ack().unwrap();
+    }
+    assert!(!queue.enqueue(task).unwrap().is_new());
+}

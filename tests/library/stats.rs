@@ -254,7 +254,7 @@ fn an_enqueue_with_a_dedup_key_reads_no_other_keys_dead_or_expired_tasks() {
     db.execute(
         "SELECT pgwake.enqueue_many('other', array_agg(''::bytea), array_agg(jsonb_build_object('dedup_key', n::text, 'expires_in', 0)))
          FROM generate_series(1, 8000) n;
-         SET LOCAL search_path = pgwake;
+         SELECT set_config('search_path', relnamespace::regnamespace::text, true) FROM pg_class WHERE oid = 'pgwake.work'::regclass;
          SELECT end_tasks(array_agg(id), 'dead') FROM work WHERE queue = 'other' AND id % 2 = 0",
     );
     let after = costs();

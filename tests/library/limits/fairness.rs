@@ -230,3 +230,30 @@ fn turns_grow_only_while_the_line_goes_round_quickly() {
     assert_eq!([10, 20, 30, 40].map(tenants_served), [200, 100, 100, 50]);
     assert_eq!(tenants_served(10_000), 200, "the line has become slow");
 }
+
+#[test]
+fn tenants_whose_prefetched_tasks_are_given_back_keep_their_turns() {
+    let db = Db::new();
+    ["a", "b", "c", "d"].iter().for_each(|tenant| fill(&db.queue(), tenant, 3));
+    assert_eq!(claim_many(&db, 1, 3), "abcd");
+    let settle = |tenant, action| {
+        db.execute(&format!(
+            "SELECT pgwake.settle_many(ARRAY[id], '{{7}}', '{{{action}}}', NULL, NULL, NULL, NULL)
+             FROM pgwake.work WHERE token = 7 AND tenant = '{tenant}'"
+        ));
+    };
+    for (tenant, action) in [("b", "release"), ("c", "give back"), ("d", "give back")] {
+        settle(tenant, action);
+    }
+    assert_eq!(claim_many(&db, 4, 0), "cdab", "a handler's own release has had its turn");
+}
+
+#[test]
+fn a_scarce_permit_is_not_risked_on_a_task_that_may_be_given_back() {
+    for (count, seconds, claimed) in [(1, 3600, 1), (5000, 86_400, 1), (100, 1, 4)] {
+        let db = Db::new();
+        db.queue().set_limits(Limits::new().tenant_rate(count, ms(1000 * seconds))).unwrap();
+        db.queue().enqueue_many((10..60).map(|tenant| task_of(&tenant.to_string()))).unwrap();
+        assert_eq!(claim_many(&db, 1, 3).len() / 2, claimed, "{count} in {seconds} s");
+    }
+}

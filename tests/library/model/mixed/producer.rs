@@ -126,6 +126,10 @@ impl Model {
         }
         if let Some(last) = spec.scope.and_then(|scope| self.last_holders.insert(scope, id)) {
             let last_spec = self.specs.get_mut(&last).unwrap();
+            if spec.replaces {
+                // A replacement inherits the key's window.
+                spec.window_end = spec.window_end.max(last_spec.window_end);
+            }
             last_spec.replaced_by = (spec.replaces && last_spec.replaces && last != id).then_some(id);
         }
         for (id, old) in self.specs.iter_mut().filter(|(_, old)| spec.replaces && old.scope == spec.scope) {
