@@ -130,7 +130,9 @@ impl Error {
         // An ERROR rolls the statement back. A session that ends, or a pooler that loses its server,
         // may do so after the commit.
         let in_doubt = code.starts_with("08") || ends_session;
-        let message = format!("{message} (SQLSTATE {code})");
+        // The schema's own refusals are whole sentences, whose prefix is meant for other clients.
+        let refusal = message.strip_prefix("pgwake: ").filter(|_| kind_of(code) == ErrorKind::InvalidInput);
+        let message = refusal.map_or_else(|| format!("{message} (SQLSTATE {code})"), String::from);
         Self(Box::new(Inner { kind: kind_of(code), message, source: None, sqlstate: Some(code.into()), in_doubt }))
     }
 

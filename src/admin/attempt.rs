@@ -75,7 +75,7 @@ pub enum WaitReason {
     Expired,
     /// No live [`Worker`](crate::Worker) serves its queue and kind, and nothing has been claimed there for 30 s.
     NoWorker,
-    /// It is ready, and waits for a free thread.
+    /// It is ready, and its queue has a live worker or had a claim in the last 30 s.
     Backlog,
 }
 
@@ -124,7 +124,9 @@ impl fmt::Display for WaitReason {
             Self::Limit => f.write_str("a limit, a hold or its tenant's pause keeps it back"),
             Self::Expired => f.write_str("it has expired, and will be cancelled"),
             Self::NoWorker => f.write_str("no worker is known to serve its queue"),
-            Self::Backlog => f.write_str("it waits for a free thread"),
+            Self::Backlog => {
+                f.write_str("it waits to be claimed; its queue has a live worker, or had a claim in the last 30 s")
+            }
         }
     }
 }

@@ -69,7 +69,8 @@ impl Broker {
     ///
     /// # Errors
     ///
-    /// A bad queue name, a payload that is too large, or any reason for which [`retry`](Self::retry) refuses.
+    /// A bad queue name, a payload that is too large, a change to a job of `pgwake run`, or any reason for which
+    /// [`retry`](Self::retry) refuses.
     pub fn retry_with(&self, id: TaskId, correction: Correction) -> Result<bool> {
         let store = self.store();
         let retried = correction.check().and_then(|()| {

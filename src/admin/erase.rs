@@ -18,9 +18,10 @@ impl Broker {
     ///
     /// To its group, deleting a member that is not done is a failure, so the followers that need success are cancelled.
     ///
-    /// Its steps, its result in its group and the copy of its error in a task that its death enqueued go too. What
-    /// stays is its queue's and job's counts, its tenant's starts until a rate limit's period has passed, a run's record
-    /// of its input, and its outcome in a parent that has joined it.
+    /// Its steps, its result in its group and the copy of its error in a task that its death enqueued go too, and
+    /// so do its input and output in a run, where it then counts as never run. What stays is its queue's and job's counts,
+    /// its tenant's starts until a rate limit's period has passed, a run's hash of its input,
+    /// and its outcome in a parent that has joined it.
     ///
     /// # Errors
     ///

@@ -46,6 +46,7 @@ DECLARE
     _trace record;
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
+    _inputs run_input[] := ARRAY(SELECT i FROM inputs_of_tasks(_ids) i);
     _count integer;
 BEGIN
     _count := remove_tasks(_ids, _states, 'purged', _waits => false);
@@ -66,6 +67,7 @@ BEGIN
     FROM jsonb_to_recordset(_traces) t (queue text, keyed boolean, priority smallint, tenant text)
     WHERE tenant IS NOT NULL GROUP BY queue, keyed, priority, tenant;
     DELETE FROM promise WHERE name = ANY (ARRAY(SELECT 'pgwake:child:' || id FROM unnest(_children) id WHERE NOT has_parent(id)));
+    PERFORM erase_inputs(_inputs) WHERE cardinality(_inputs) > 0;
     RETURN _count;
 END $$;
 

@@ -79,11 +79,14 @@ DECLARE
     _ignored text := begin_own_transaction();
     _task record;
 BEGIN
-    SELECT queue, options ->> 'dedup_key' AS dedup_key INTO _task FROM finished
+    SELECT queue, payload, options ->> 'dedup_key' AS dedup_key INTO _task FROM finished
     WHERE id = _id AND (state = 'dead' AND finished_at = coalesce(_died_at, finished_at)) IS TRUE FOR UPDATE;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
+    -- A run would delete the corrected task wherever it is, and run the input that it has on record.
+    PERFORM refuse('it is a job of `pgwake run`, so it cannot be corrected or moved; edit the input and repeat the run')
+    FROM inputs_of_tasks(ARRAY[_id]) WHERE _payload <> _task.payload OR _queue <> _task.queue;
     -- A dedup key belongs to its queue, where it would go on swallowing tasks for one that has left.
     DELETE FROM dedup WHERE _queue <> _task.queue AND queue = _task.queue AND dedup_key = _task.dedup_key AND id = _id;
     UPDATE finished SET payload = coalesce(_payload, payload), queue = coalesce(_queue, queue) WHERE id = _id;

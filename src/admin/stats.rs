@@ -24,6 +24,14 @@ impl<K: Kind> Queue<K> {
 }
 
 impl Broker {
+    /// Whether the queue has tasks or settings, ended a task in the last day, or is named by a worker or a schedule.
+    #[doc(hidden)]
+    pub fn knows_queue(&self, queue: &str) -> Result<bool> {
+        Ok(self.overview()?.iter().any(|known| known.name() == queue)
+            || self.workers()?.iter().any(|worker| worker.queues().iter().any(|served| served == queue))
+            || self.schedules()?.iter().any(|schedule| schedule.queue() == Some(queue)))
+    }
+
     /// Every queue that has tasks or settings, or finished a task in the last day, by name.
     ///
     /// Counts are exact up to 10,000, so it reads up to that many tasks of each queue and state.

@@ -30,7 +30,9 @@ pub struct EndedJob {
     /// Why it failed, if it did.
     pub error: Option<String>,
     /// As [`NewInput::stamp`](super::NewInput::stamp), but taken after the job, which may have edited the file.
-    pub stamp: Option<i64>,
+    pub stamp: Option<Vec<u8>>,
+    /// The names, as in a stamp, of the files that changed while it ran, each with whether it existed before.
+    pub written: Vec<(Vec<u8>, bool)>,
     /// What it wrote.
     pub output: StoredOutput,
     /// Where that was printed, if it was.
@@ -103,20 +105,28 @@ impl Session {
         let bytes = |of: fn(&EndedJob) -> Option<&[u8]>| {
             argument(Vec::from_iter(jobs.iter().map(|job| of(job).map(<[u8]>::to_vec))), Type::BYTEA_ARRAY)
         };
+        let (files, editors): (Vec<_>, Vec<_>) = jobs
+            .iter()
+            .flat_map(|job| {
+                job.written.iter().map(|(name, existed)| (name.clone(), existed.then_some(job.number.cast_signed())))
+            })
+            .unzip();
         let arguments = vec![
             int8(self.run),
             numbers(|job| Some(job.number.cast_signed())),
             numbers(|job| Some(job.task.get())),
             bytes(|job| job.error.as_ref().map(String::as_bytes)),
-            numbers(|job| job.stamp),
+            bytes(|job| job.stamp.as_deref()),
             bytes(|job| Some(&job.output.first.stdout[..]).filter(|bytes| !bytes.is_empty())),
             bytes(|job| Some(&job.output.first.stderr[..]).filter(|bytes| !bytes.is_empty())),
             numbers(|job| job.output.id),
             argument(Vec::from_iter(jobs.iter().map(|job| job.output.parts)), Type::INT4_ARRAY),
             numbers(|job| job.shown.map(|shown| shown.place)),
             numbers(|job| job.shown.map(|shown| shown.length.cast_signed())),
+            argument(files, Type::BYTEA_ARRAY),
+            argument(editors, Type::INT8_ARRAY),
         ];
-        let sql = "SELECT pgwake.record_jobs($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
+        let sql = "SELECT pgwake.record_jobs($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)";
         query(self.store(), sql, arguments).map(drop)
     }
 }

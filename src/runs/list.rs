@@ -9,13 +9,13 @@ use crate::db::column;
 use crate::error::{Error, Result};
 
 /// An input, as it is added to a list.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct NewInput<'a> {
     /// The payload of its task.
     pub bytes: &'a [u8],
-    /// A number that changes with the file that the input names, if it names one. A finished input runs again if
-    /// this is not the [stamp](super::EndedJob::stamp) of its job.
-    pub stamp: Option<i64>,
+    /// For each file that the input names, 8 bytes that stand for its name and 8 that change with it. A finished input
+    /// runs again if one differs from the [stamp](super::EndedJob::stamp) of its job, unless it is the jobs' output.
+    pub stamp: Option<Vec<u8>>,
 }
 
 /// What has become of an input.
@@ -47,6 +47,8 @@ pub struct Listed {
     pub number: u64,
     /// It is `Pending` if its job will run.
     pub state: InputState,
+    /// Whether it runs again because its files have changed.
+    pub is_changed: bool,
 }
 
 /// A line of this process's list, as it stands now.
@@ -83,14 +85,19 @@ impl Run {
             int8(session.id),
             int8(*lines + 1),
             argument(Vec::from_iter(inputs.iter().map(|input| input.bytes.to_vec())), Type::BYTEA_ARRAY),
-            argument(Vec::from_iter(inputs.iter().map(|input| input.stamp)), Type::INT8_ARRAY),
+            argument(Vec::from_iter(inputs.iter().map(|input| input.stamp.clone())), Type::BYTEA_ARRAY),
             argument(session.options.retries_failed, Type::BOOL),
             session.max_attempts(),
             argument(is_last, Type::BOOL),
         ];
-        let sql = "SELECT number, state FROM pgwake.list_inputs($1, $2, $3, $4, $5, $6, $7)";
-        let listed =
-            |row| Ok(Listed { number: column::<i64>(row, "number")?.unsigned_abs(), state: InputState::of(row)? });
+        let sql = "SELECT number, state, is_changed FROM pgwake.list_inputs($1, $2, $3, $4, $5, $6, $7)";
+        let listed = |row| {
+            Ok(Listed {
+                number: column::<i64>(row, "number")?.unsigned_abs(),
+                state: InputState::of(row)?,
+                is_changed: column(row, "is_changed")?,
+            })
+        };
         let rows = query(session.store(), sql, arguments)?;
         *lines += rows.len() as i64;
         rows.iter().map(listed).collect()

@@ -17,21 +17,24 @@ BEGIN
     RETURN EXISTS (SELECT FROM run_line WHERE digest = _digest AND session + 0 = _list AND occurrence = _occurrence);
 END $$;
 
--- Whether the file that a finished input names is no longer as its job left it. A file that is gone has not changed,
--- since users move away what is done. Nor has one that the job of an equal line has edited in its turn.
-CREATE FUNCTION has_changed(_input run_input, _stamp bigint, _since timestamptz) RETURNS boolean
+-- Whether a file that a finished input names is no longer as its job left it. A file that is gone has not changed,
+-- since users move away what is done. Nor has the jobs' output, or a file that the job of an equal line has edited in its turn.
+CREATE FUNCTION has_changed(_input run_input, _stamp bytea, _since timestamptz) RETURNS boolean
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     -- The stamp may have been taken before a job ended that ran during this session.
-    RETURN coalesce(_input.finished_at < _since, _input.stamp IS NOT NULL) AND NOT EXISTS (
-        SELECT FROM run_input
-        WHERE digest = _input.digest AND run + 0 = _input.run AND stamp = _stamp AND coalesce(finished_at < _since, true));
+    RETURN coalesce(_input.finished_at < _since, _input.stamp IS NOT NULL) AND EXISTS (
+        SELECT FROM generate_series(1, length(_stamp), 16) start
+        WHERE (SELECT true FROM run_file
+               WHERE run = _input.run AND name = substr(_stamp, start, 8) AND editor IS DISTINCT FROM _input.number) IS NULL
+          AND NOT EXISTS (SELECT FROM run_input WHERE digest = _input.digest AND run + 0 = _input.run
+                            AND position(substr(_stamp, start, 16) IN stamp) > 0 AND coalesce(finished_at < _since, true)));
 END $$;
 
 -- Adds lines to a session's list from position _first on, and enqueues the inputs among them that must run. A preview
 -- takes the same decisions and acts on none. A call that is repeated only returns its lines again.
 CREATE FUNCTION list_inputs(
-    _session bigint, _first bigint, _inputs bytea[], _stamps bigint[], _retries_failed boolean, _max_attempts integer,
+    _session bigint, _first bigint, _inputs bytea[], _stamps bytea[], _retries_failed boolean, _max_attempts integer,
     _is_last boolean)
 RETURNS SETOF run_line
 LANGUAGE plpgsql {bounded_entry} AS $$
@@ -88,7 +91,7 @@ BEGIN
                   FROM ranked WHERE _acts AND known_number IS NOT NULL OFFSET 0) r
             WHERE i.ctid = r.place
         ), lines AS (
-            INSERT INTO run_line SELECT _session, _first + n - 1, number, digest, occurrence, new_state FROM ranked
+            INSERT INTO run_line SELECT _session, _first + n - 1, number, digest, occurrence, new_state, is_changed IS TRUE FROM ranked
         )
         SELECT count(*) INTO _new FROM ranked WHERE known_number IS NULL;
 
@@ -140,7 +143,7 @@ LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN (_own).role = 'join' THEN (_run).list ELSE (_own).id END;
 
 -- Gives a new task to each pending input of the session's list whose task was withdrawn, or died with its holder.
--- With _overrides_operator, so it does where the task was cancelled or deleted. Returns how many of the list's
+-- With _overrides_operator, so it does where the task was cancelled. Returns how many of the list's
 -- pending inputs then have a task.
 CREATE FUNCTION requeue_inputs(
     _session bigint, _after bigint, _until bigint, _max_attempts integer, _overrides_operator boolean)
@@ -162,7 +165,7 @@ BEGIN
           WHERE run = _run.id AND number > _after AND number <= _until AND state = 'pending'
             AND (list = _list OR (_list <> _run.list AND is_on_list(_list, digest, occurrence))) OFFSET 0) i,
          LATERAL (SELECT task IN ('scheduled', 'ready', 'running') AS has_task) h,
-         LATERAL (SELECT NOT has_task AND (task_id IS NULL OR task = 'dead' OR _overrides_operator) AS needs_task) n;
+         LATERAL (SELECT NOT has_task AND input IS NOT NULL AND (task_id IS NULL OR task = 'dead' OR _overrides_operator) AS needs_task) n;
     _ids := enqueue_inputs(_run, _found.numbers, _found.inputs, _max_attempts, _found.old_tasks);
     PERFORM delete_input_tasks(array_remove(_found.old_tasks, NULL));
     UPDATE run_input i SET task_id = n.id

@@ -1,16 +1,20 @@
 -- How jobs ended, and where their output was shown.
 
 -- Records how jobs ended. The arrays are parallel, and a job without an error has succeeded. A success stands, and
--- a failure counts only if its task is still the input's.
+-- a failure counts only if its task is still the input's. The last two arrays are rows for run_file.
 CREATE FUNCTION record_jobs(
-    _run bigint, _numbers bigint[], _tasks bigint[], _errors bytea[], _stamps bigint[], _stdouts bytea[], _stderrs bytea[],
-    _outputs bigint[], _parts integer[], _shown_on bigint[], _shown_until bigint[])
+    _run bigint, _numbers bigint[], _tasks bigint[], _errors bytea[], _stamps bytea[], _stdouts bytea[], _stderrs bytea[],
+    _outputs bigint[], _parts integer[], _shown_on bigint[], _shown_until bigint[], _files bytea[], _editors bigint[])
 RETURNS void
 LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _now timestamptz := clock();
 BEGIN
     PERFORM FROM run WHERE id = _run FOR UPDATE;
+    INSERT INTO run_file AS f
+    SELECT _run, name, CASE WHEN count(editor) = count(*) AND min(editor) = max(editor) THEN min(editor) END
+    FROM unnest(_files, _editors) u (name, editor) WHERE EXISTS (SELECT FROM run WHERE id = _run) GROUP BY name
+    ON CONFLICT (run, name) DO UPDATE SET editor = NULL WHERE f.editor <> excluded.editor;
     WITH recorded AS (
         UPDATE run_input i
         SET state = CASE WHEN j.error IS NULL THEN 'done' ELSE 'failed' END, finished_at = _now, spent_at = NULL,

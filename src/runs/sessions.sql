@@ -152,6 +152,9 @@ BEGIN
         RETURN false;
     END IF;
     DELETE FROM run_output WHERE ctid = ANY (ARRAY(SELECT ctid FROM run_output WHERE run = _id LIMIT 100));
+    IF NOT FOUND THEN
+        DELETE FROM run_file WHERE ctid = ANY (ARRAY(SELECT ctid FROM run_file WHERE run = _id LIMIT _limit));
+    END IF;
     IF FOUND THEN
         RETURN true;
     END IF;

@@ -35,7 +35,7 @@ CREATE TABLE run_input (
     digest      uuid NOT NULL,
     list        bigint NOT NULL,            -- equals run.list if the latest list names it
     task_id     bigint,                     -- its latest task, unless that is done or was withdrawn
-    stamp       bigint,                     -- of the file that it names, when its job ended
+    stamp       bytea,                      -- when its job ended, 8 bytes for the name of each of its files and 8 for the state
     finished_at timestamptz,                -- NULL if release 0.2.0 finished it, which kept no output
     spent_at    timestamptz,                -- when its list succeeded, if other sessions kept the run from being forgotten
     shown_on    bigint,                     -- where its output was printed, or NULL if nowhere yet
@@ -44,7 +44,7 @@ CREATE TABLE run_input (
     parts       integer NOT NULL DEFAULT 0, -- how many rows that has
     occurrence  integer NOT NULL,
     state       text COLLATE "C" NOT NULL CHECK (state IN ('pending', 'done', 'failed')),
-    input       bytea,
+    input       bytea,                      -- NULL from when its task is erased until a list names it again
     error       bytea,
     stdout      bytea,
     stderr      bytea,
@@ -63,6 +63,7 @@ CREATE TABLE run_line (
     digest     uuid NOT NULL,
     occurrence integer NOT NULL,
     state      text COLLATE "C" NOT NULL, -- of its input, once the line had been listed
+    is_changed boolean NOT NULL,          -- whether it runs again because its files have changed
     PRIMARY KEY (session, position)
 );
 
@@ -76,4 +77,12 @@ CREATE TABLE run_output (
     stdout bytea NOT NULL,
     stderr bytea NOT NULL,
     PRIMARY KEY (run, id, part)
+);
+
+-- The files that a table's rows name and that changed while those rows' jobs ran.
+CREATE TABLE run_file (
+    run    bigint,
+    name   bytea,  -- as in run_input.stamp
+    editor bigint, -- the one input whose job edits it in place; NULL if a job created it, or several wrote to it
+    PRIMARY KEY (run, name)
 );

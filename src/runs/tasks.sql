@@ -24,6 +24,32 @@ BEGIN
     END IF;
 END $$;
 
+-- The inputs whose tasks these are. A forgotten run has no name, but its tasks are still its own to delete.
+CREATE FUNCTION inputs_of_tasks(_ids bigint[]) RETURNS SETOF run_input
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT i.* FROM (SELECT id, queue, payload FROM tasks WHERE EXISTS (SELECT FROM run) AND id = ANY (_ids) OFFSET 0) t,
+         LATERAL (SELECT id FROM run WHERE name = t.queue OR name IS NULL OFFSET 0) r,
+         LATERAL (SELECT * FROM run_input WHERE digest = input_digest(t.payload) AND run + 0 = r.id AND task_id = t.id OFFSET 0) i;
+END $$;
+
+-- Erases the text, error and output of those of the inputs whose tasks are gone, so that they count as never run. Their
+-- rows stay, since the lists of open sessions point to them.
+CREATE FUNCTION erase_inputs(_inputs run_input[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _input run_input;
+BEGIN
+    PERFORM FROM run WHERE id = ANY (ARRAY(SELECT run FROM unnest(_inputs))) ORDER BY id FOR UPDATE;
+    FOR _input IN SELECT * FROM unnest(_inputs) WHERE task_state(task_id) IS NULL LOOP
+        UPDATE run_input SET state = 'pending', input = NULL, error = NULL, stdout = NULL, stderr = NULL, output = NULL, parts = 0,
+                             stamp = NULL, finished_at = NULL, shown_on = NULL, shown_until = NULL
+        WHERE run = _input.run AND number = _input.number AND task_id = _input.task_id;
+        DELETE FROM run_output WHERE FOUND AND run = _input.run AND id = _input.output;
+    END LOOP;
+END $$;
+
 -- Removes and returns the dedup keys by which release 0.2.0 recorded the inputs of a run.
 CREATE FUNCTION take_input_keys(_queue text) RETURNS TABLE (digest uuid, task bigint, is_finished boolean)
 LANGUAGE sql

@@ -156,9 +156,13 @@ fn correct(context: &Context<'_>) -> Result<String, Problem> {
         // A browser sends each line end as CR LF. The form offers no payload that has a CR of its own.
         correction = correction.payload(text.replace("\r\n", "\n"));
     }
+    let remark = match params.get("to") {
+        Some(queue) if !context.broker.knows_queue(queue)? => format!(" Nothing was known of queue {queue:?} so far."),
+        _ => String::new(),
+    };
     let seen = context.broker.task(id)?.filter(|task| is_as_seen(params, id, Some(task)));
     match seen.map_or(Ok(false), |seen| context.broker.retry_with(id, correction.if_unchanged(&seen)))? {
-        true => Ok(format!("Corrected and retried task {id}.")),
+        true => Ok(format!("Corrected and retried task {id}.{remark}")),
         false => Err(Problem::new(
             Status::Conflict,
             "Nothing was changed",

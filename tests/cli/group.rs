@@ -80,3 +80,18 @@ fn nothing_hangs_behind_a_failed_group_and_the_follower_reads_the_results() {
     assert_eq!(cli.ok(&format!("group results {first}")), "good\nmended\n");
     cli.ok(&waiter);
 }
+
+#[test]
+fn what_cancels_a_follower_says_so() {
+    for command in ["group cancel GROUP", "delete MEMBER"] {
+        let cli = Cli::new();
+        let id = open(&cli, "");
+        let member = cli.enqueue(&format!("bad --max-attempts 1 --group {id}"));
+        cli.ok(&format!("enqueue next publish --after-group {id}"));
+        cli.ok(&format!("group close {id}"));
+        run(&mut cli.worker("--until-empty", "false")).exits(3);
+        let command = command.replace("GROUP", &id.to_string()).replace("MEMBER", &member.to_string());
+        cli.run(&command).exits(0).says("1 task following it");
+        assert_eq!(cli.db.count("tasks WHERE queue = 'next' AND state = 'cancelled'"), 1);
+    }
+}

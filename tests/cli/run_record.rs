@@ -160,7 +160,7 @@ fn an_input_is_done_only_if_its_success_was_recorded() {
         cli.ok("purge run-n --state dead --yes");
         cli.ok(meddling);
         run_on(&cli, "bad a b", "--name n").exits(3).says("2 done").says("\"bad\": exit status 1");
-        assert_eq!(ran(&cli), "bad a b", "{meddling}");
+        assert_eq!(ran(&cli), "bad bad a b", "{meddling}");
     }
 }
 
@@ -254,4 +254,58 @@ fn a_run_that_has_printed_a_failure_does_not_end_with_0_when_an_operator_retries
     cli.write("go", "");
     running.finish().exits(5);
     assert_eq!(run(&mut command()).exits(0).stdout, "out bad\nout slow\n");
+}
+
+#[test]
+fn a_file_that_the_jobs_write_repeats_no_row_and_a_changed_input_file_does() {
+    for output_exists in [false, true] {
+        let cli = Cli::new();
+        ["a", "b", "c", "shared"].iter().chain(output_exists.then_some(&"all")).for_each(|name| cli.write(name, "x"));
+        // The job of `a` fails without writing, and that of `c` edits its own file.
+        let script = r#"echo "$1" >> ran; [ $1 != c ] || echo edit >> c; [ $1 != a ] && echo "$1" >> "$3""#;
+        let rows = "a,shared,all\nb,shared,all\nc,shared,all\n";
+        let repeat = || run(&mut cli.runner(rows, "-j 1 --colsep ,", script)).exits(3);
+        for expected in ["a b c", ""] {
+            assert!(!repeat().stderr.contains("repeats"));
+            assert_eq!(ran(&cli), expected);
+        }
+        for (file, expected, count) in [("b", "b", "1 job"), ("c", "c", "1 job"), ("shared", "a b c", "3 jobs")] {
+            cli.write(file, "changed by the user");
+            repeat().says(&format!("repeats {count} whose files have changed"));
+            repeat();
+            assert_eq!(ran(&cli), expected);
+        }
+    }
+}
+
+#[test]
+fn the_task_of_an_input_is_neither_corrected_nor_moved() {
+    let cli = Cli::new();
+    run_on(&cli, "good bad", "--name n").exits(3);
+    let id: i64 = cli.db.value("SELECT id FROM pgwake.tasks");
+    for change in ["--payload good", "--to other"] {
+        cli.run(&format!("retry {id} {change}")).exits(1).says("edit the input and repeat the run");
+        assert_eq!(cli.db.count("tasks WHERE (queue, state, payload) = ('run-n', 'dead', 'bad')"), 1);
+    }
+    cli.ok(&format!("retry {id} --payload bad --to run-n"));
+}
+
+#[test]
+fn deleting_the_task_of_an_input_erases_its_record() {
+    for command in ["delete ID", "purge run-n --yes"] {
+        let cli = Cli::new();
+        let script = r#"echo "$1" >> ran; echo "$1" >&2; [ $1 = good ] || { yes "$1" | head -n 9000; false; }"#;
+        let repeat = || run(&mut cli.runner("good\nsecret\n", "-j 1 --name n", script)).exits(3);
+        let traces = || {
+            let rows = format!("run_input i WHERE i::text LIKE '%{}%' OR error IS NOT NULL", "736563726574");
+            [cli.db.count(&rows), cli.db.count("run_output")]
+        };
+        repeat();
+        assert_eq!(traces(), [1, 1]);
+        cli.ok(&command.replace("ID", &cli.db.value::<i64>("SELECT id FROM pgwake.tasks").to_string()));
+        assert_eq!(traces(), [0, 0]);
+        run(&mut cli.runner("", "--name n --join", script));
+        repeat();
+        assert_eq!(ran(&cli), "good secret secret");
+    }
 }

@@ -166,3 +166,19 @@ fn a_search_is_stopped_and_goes_on() {
     browser.click("#go-on");
     browser.wait("$('tbody tr')?.innerText.includes('order 4711') && !$('#progress')");
 }
+
+#[test]
+fn a_refresh_does_not_let_an_edited_form_undo_a_limit_that_was_saved_meanwhile() {
+    let (site, mut browser) = (Site::new(), Browser::start());
+    let set = |count| site.db.queue().set_limits(pgwake::Limits::new().concurrency(count)).unwrap();
+    set(4);
+    browser.open(&site.dashboard.link().replace("/?", "/queue?name=q&"));
+    browser.click("[name=concurrency]");
+    browser.press("5");
+    set(6);
+    site.db.queue().pause().unwrap();
+    browser.wait_for_text("Resume");
+    browser.press("\r");
+    browser.wait_for_text("Someone else has changed concurrency to 6");
+    assert_eq!(site.db.queue().limits().unwrap().max_concurrency(), Some(6));
+}

@@ -104,6 +104,10 @@ fn a_run_shows_its_progress_and_the_output_of_what_failed() {
     site.get("/runs").is(200).has(">nightly</a>").has("failed</span>").has(r#"value="2" max="2""#);
     site.get("/run?name=run-nightly").is(200).has("Job 2 failed").has("Standard error").lacks("Job 1 failed");
     site.get("/run?name=run-nightly").has("éélast words.").has("no such file").lacks("first words");
+    let page = site.get("/run?name=run-nightly").body;
+    let (stdout, stderr) = page.split_once("Standard output").unwrap().1.split_once("Standard error").unwrap();
+    let has = |text| [stdout, stderr].map(|stream| stream.contains(text));
+    assert_eq!([has("last words."), has("no such file")], [[true, false], [false, true]]);
     site.get("/run?name=run-nightly&after=2").is(200).lacks("Job 2 failed");
     site.get("/run?name=typo").is(404);
 }

@@ -169,3 +169,28 @@ fn a_list_leads_back_a_page() {
     let second = turn(&third, "prev").has("task 50.").lacks("task 100.");
     turn(&second, "prev").has("task 0.").lacks("Previous page");
 }
+
+#[test]
+fn a_correction_warns_of_an_unknown_queue_and_a_refusal_is_a_plain_sentence() {
+    let site = Site::new();
+    let [first, second] = ["a", "b"].map(|payload| site.dead("q", payload, "boom"));
+    site.post(&format!("/correct?id={first}"), "to=typo").has("Nothing was known of queue");
+    site.post(&format!("/correct?id={second}"), "to=q").has("Corrected").lacks("Nothing was known");
+    let id = site.dead("keys", NewTask::new("a").dedup_key("k"), "boom");
+    site.db.broker.queue("keys").unwrap().enqueue(NewTask::new("b").dedup_key("k")).unwrap();
+    site.post(&format!("/retry?id={id}"), "").has(&format!("task {id}: its dedup key")).lacks("SQLSTATE");
+}
+
+#[test]
+fn a_failed_group_is_cancelled_with_its_follower() {
+    let site = Site::new();
+    let group = site.db.broker.open_group().unwrap();
+    site.dead("q", NewTask::new("member").group(group.id()), "boom");
+    let follower = site.db.queue().enqueue(NewTask::new("follower").after_group(group.id())).unwrap().id();
+    group.close().unwrap();
+    let page = format!("/group?id={}", group.id());
+    let question = site.get(&site.get(&page).link("/cancel-group?")).has("1 follower");
+    site.post(&question.link("/cancel-group?"), "");
+    assert_eq!(site.state(follower), Some(pgwake::State::Cancelled));
+    site.get(&page).lacks("/cancel-group?");
+}

@@ -76,7 +76,15 @@ impl Site {
             let stdout = format!("first words{}last words.", "é".repeat(540_665));
             let output = recorder.store_output(&mut stdout.as_bytes(), &mut text.as_bytes())?;
             let error = (number == 2).then(|| text.into());
-            recorder.record(EndedJob { number, task: task.id(), error, stamp: None, output, shown: None });
+            recorder.record(EndedJob {
+                number,
+                task: task.id(),
+                error,
+                stamp: None,
+                written: Vec::new(),
+                output,
+                shown: None,
+            });
             Ok(())
         };
         run.pool(&self.db.broker.queue(name).unwrap(), handler).run_until_empty().unwrap();

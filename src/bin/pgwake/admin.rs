@@ -8,8 +8,8 @@ use serde_json::json;
 
 use crate::database::Database;
 use crate::exit::Exit;
-use crate::known;
 use crate::output::{self, Format};
+use crate::{known, text};
 
 /// How long `--stop-old` waits for running tasks, unless it is told.
 const WAIT_FOR_TASKS: Duration = Duration::from_secs(60);
@@ -44,19 +44,23 @@ pub struct Action<'a> {
     pub call: &'a dyn Fn(&Broker, TaskId) -> pgwake::Result<bool>,
     pub participle: &'static str,
     pub refusal: &'static str,
+    /// Whether the task's group can no longer succeed afterwards.
+    pub fails_group: bool,
 }
 
 pub const CANCEL: Action<'_> =
-    Action { call: &Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished" };
+    Action { call: &Broker::cancel, participle: "cancelled", refusal: "is unknown or has finished", fails_group: true };
 
-pub const DELETE: Action<'_> = Action { call: &Broker::delete, participle: "deleted", refusal: "is not stored" };
+pub const DELETE: Action<'_> =
+    Action { call: &Broker::delete, participle: "deleted", refusal: "is not stored", fails_group: true };
 
 impl Action<'_> {
     /// A task that it does not apply to is an error, but does not keep it from the others.
     pub fn apply(&self, ids: &[TaskId], database: &Database, format: Format) -> Result<Exit> {
-        let Self { call, participle, refusal } = *self;
+        let Self { call, participle, refusal, fails_group } = *self;
         let (broker, mut exit) = (database.open()?, Exit::Success);
         for &id in ids {
+            let followers = if fails_group { broker.followers_at_stake(&[id])? } else { 0 };
             let (applied, message) = match call(&broker, id) {
                 Ok(true) => (true, format!("{participle} task {id}")),
                 Ok(false) => (false, format!("task {id} {refusal}")),
@@ -66,6 +70,12 @@ impl Action<'_> {
                 Err(error) => return Err(error.into()),
             };
             format.confirm(message, &json!({ "id": id.get(), participle: applied }))?;
+            if applied && followers > 0 {
+                output::say(format!(
+                    "its group can no longer succeed, which cancels {} following it",
+                    text::tasks(followers)
+                ));
+            }
             exit = if applied { exit } else { Exit::Error };
         }
         Ok(exit)

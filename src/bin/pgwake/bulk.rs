@@ -89,7 +89,8 @@ pub fn retry(args: &RetryArgs, database: &Database, format: Format) -> Result<Ex
             known::remark(&database.open()?, queue)?;
         }
         let call = |broker: &Broker, id| broker.retry_with(id, correction.clone());
-        let retry = admin::Action { call: &call, participle: "retried", refusal: "is unknown or not dead" };
+        let retry =
+            admin::Action { call: &call, participle: "retried", refusal: "is unknown or not dead", fails_group: false };
         return retry.apply(&ids, database, format);
     }
     let selection = &args.selection;

@@ -53,7 +53,7 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", value_parser = time::duration)]
         timeout: Option<Duration>,
     },
-    /// Close a group and cancel its unfinished members
+    /// Close a group and cancel its unfinished members, and the followers that need its success
     Cancel(Id),
     /// Make a group's dead members ready again
     Retry(Id),
@@ -97,7 +97,15 @@ pub fn run(command: Command, database: &Database, format: Format) -> Result<Exit
             }
         }
         Command::Wait { group: Id { id }, timeout } => return wait(id, timeout, database, format),
-        Command::Cancel(Id { id }) => confirm_count("cancelled", id, database.open()?.group(id).cancel()?, format)?,
+        Command::Cancel(Id { id }) => {
+            let group = database.open()?.group(id);
+            let followers = group.info()?.filter(|info| !info.has_succeeded()).map_or(0, |info| info.followers());
+            confirm_count("cancelled", id, group.cancel()?, format)?;
+            if followers > 0 {
+                let fate = "followers are cancelled, except those enqueued with --even-if-failed, which are released";
+                output::say(format!("it had {} following it; {fate}", text::tasks(followers)));
+            }
+        }
         Command::Retry(Id { id }) => confirm_count("retried", id, database.open()?.group(id).retry_dead()?, format)?,
         Command::Failures(Id { id }) => failures(&database.open()?.group(id), format)?,
         Command::Results(Id { id }) => {

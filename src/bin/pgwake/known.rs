@@ -7,7 +7,7 @@ use crate::output;
 
 /// Fails if nothing is known of the queue.
 pub fn require(broker: &Broker, queue: &str) -> Result<()> {
-    if !is_known(broker, queue)? {
+    if !broker.knows_queue(queue)? {
         let hint = if queue.parse::<TaskId>().is_ok() { "this takes a queue's name, not a task's id; " } else { "" };
         bail!("nothing is known of queue {queue:?}; {hint}`pgwake stats` lists the queues");
     }
@@ -16,15 +16,8 @@ pub fn require(broker: &Broker, queue: &str) -> Result<()> {
 
 /// Says so if nothing is known of the queue. It is for commands that may rightly come before the queue's first task.
 pub fn remark(broker: &Broker, queue: &str) -> pgwake::Result<()> {
-    if !is_known(broker, queue)? {
+    if !broker.knows_queue(queue)? {
         output::say(format_args!("nothing is known of queue {queue:?} so far"));
     }
     Ok(())
-}
-
-/// Whether the queue has tasks or settings, ended a task in the last day, or is named by a worker or a schedule.
-fn is_known(broker: &Broker, queue: &str) -> pgwake::Result<bool> {
-    Ok(broker.overview()?.iter().any(|known| known.name() == queue)
-        || broker.workers()?.iter().any(|worker| worker.queues().iter().any(|served| served == queue))
-        || broker.schedules()?.iter().any(|schedule| schedule.queue() == Some(queue)))
 }

@@ -23,7 +23,7 @@ pub struct TaskOptions {
     /// Attempts before the task is dead [default: 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
     max_attempts: Option<u32>,
-    /// Skip the task if an unfinished one has this dedup key; {} stands for the payload
+    /// Skip the task if an unfinished one of the same tenant and job has this dedup key; {} stands for the payload
     #[arg(long, value_name = "KEY", value_parser = parse::name)]
     dedup_key: Option<String>,
     /// Whether to keep or replace a task that has the dedup key [default: keep]

@@ -218,6 +218,11 @@ document.addEventListener("keydown", (event) => {
   shortcut();
 });
 
+// A refresh must not update the values that a form was shown with once it is edited, or saving would undo another's change.
+document.addEventListener("input", ({ target }) => {
+  if (target instanceof Element) target.closest("form.settings")?.setAttribute("data-keep", "");
+});
+
 document.addEventListener("change", ({ target }) => {
   if (target instanceof HTMLInputElement && target.id === "select-all") {
     for (const box of rowBoxes()) box.checked = target.checked;

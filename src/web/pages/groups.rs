@@ -84,7 +84,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
                 a .button href=(Url::to("tasks").with("group", info.id())) { "Tasks" }
                 @if info.dead() > 0 { (widgets::confirm_button(context, url("retry-group"), &format!("Retry {} dead", format::number(info.dead())), "")) }
                 @if info.state() == GroupState::Open { (widgets::confirm_button(context, url("close-group"), "Close", "")) }
-                @if info.state() != GroupState::Finished { (widgets::confirm_button(context, url("cancel-group"), "Cancel", "danger")) }
+                @if info.state() != GroupState::Finished || !(info.has_succeeded() || info.is_cancelled()) { (widgets::confirm_button(context, url("cancel-group"), "Cancel", "danger")) }
             }
         }
         (widgets::card("details", &format::plural(info.members(), "member"), progress(&info), details(&info)))

@@ -52,6 +52,8 @@ pub struct Counts {
     pub inputs: u64,
     /// Inputs that were done when they were listed.
     pub skipped: u64,
+    /// Inputs that run again because their files have changed.
+    pub changed: u64,
     pub has_input_ended: bool,
 }
 
@@ -130,10 +132,11 @@ impl Feeder {
                 break;
             };
             state = self.state.lock();
-            for Listed { number, state: input_state, .. } in listed {
+            for Listed { number, state: input_state, is_changed, .. } in listed {
                 state.listed.insert(number);
                 state.counts.inputs += 1;
                 state.counts.skipped += u64::from(input_state == InputState::Done);
+                state.counts.changed += u64::from(is_changed);
             }
             state.counts.has_input_ended = is_last;
             self.changed.notify_all();

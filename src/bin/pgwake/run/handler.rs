@@ -16,6 +16,7 @@ use crate::work::control::Phase;
 use crate::work::job::{Job, give_back};
 use crate::work::printer::Stream;
 use crate::work::runner::Runner;
+use crate::work::template::row::Columns;
 
 pub struct Handler {
     pub run: Run,
@@ -39,6 +40,9 @@ impl Handler {
             delivery.catch_up(runner);
         }
         let transcript = Transcript::new(prints && !runner.is_grouped);
+        // Only the rows of a table can share a file, so other inputs are spared this look.
+        let columns = runner.template.columns;
+        let before = (columns != Columns::One).then(|| identity::stamp(task.payload(), columns).unwrap_or_default());
         let outcome = runner.run(&Job { number, transcript: Some(&transcript), ..Job::of_task(&self.queue, task) });
 
         let failure = outcome.as_ref().err();
@@ -46,7 +50,7 @@ impl Handler {
             // An interrupted job will run again, so printing its output would repeat it.
             Some((None, _)) => return outcome,
             Some((_, false)) => self.show_failed_attempt(task, transcript),
-            _ => self.record(task, number, failure.and_then(Failure::message), transcript, prints),
+            _ => self.record(task, number, failure.and_then(Failure::message), transcript, prints, before),
         };
         if let Some((failure, why)) = failure.zip(failure.and_then(Failure::message)) {
             let verdict = if failure.is_permanent() { "failed" } else { "will be retried" };
@@ -82,9 +86,14 @@ impl Handler {
         error: Option<&str>,
         transcript: Transcript,
         prints: bool,
+        stamp_before: Option<Vec<u8>>,
     ) -> Result<bool> {
         let (stamp, is_printed_live) =
             (identity::stamp(task.payload(), self.runner.template.columns), transcript.is_printed_live);
+        let written = stamp_before
+            .zip(stamp.as_ref())
+            .map(|(before, after)| identity::written(&before, after))
+            .unwrap_or_default();
         let [mut stdout, mut stderr] = transcript.into_streams();
         let stored = outage::outlast(&self.runner, Phase::Overdue, || {
             stdout.rewind().and(stderr.rewind())?;
@@ -100,7 +109,15 @@ impl Handler {
             true => self.delivery.print_once(&self.runner, Ended { number, state, input: task.payload() }, streams)?,
             false => None,
         };
-        self.run.record(EndedJob { number, task: task.id(), error: error.map(Into::into), stamp, output, shown });
+        self.run.record(EndedJob {
+            number,
+            task: task.id(),
+            error: error.map(Into::into),
+            stamp,
+            written,
+            output,
+            shown,
+        });
         Ok(true)
     }
 }

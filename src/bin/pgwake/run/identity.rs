@@ -56,19 +56,26 @@ fn layout(columns: Columns) -> Option<&'static [u8]> {
     }
 }
 
-/// A number that changes with the files and directories that an input's values name, if they name any.
+/// For each file or directory that an input's values name, 8 bytes that stand for its name and 8 that change with it.
 ///
 /// It leaves out the inode and its time of change, or copying or restoring a project would make every job run again.
-pub fn stamp(input: &[u8], columns: Columns) -> Option<i64> {
+pub fn stamp(input: &[u8], columns: Columns) -> Option<Vec<u8>> {
     let cells = columns.decode(input);
-    let files = cells.iter().filter_map(|cell| std::fs::metadata(OsStr::from_bytes(&cell.value)).ok());
+    let files = cells.iter().filter_map(|cell| Some((cell, std::fs::metadata(OsStr::from_bytes(&cell.value)).ok()?)));
     // Beside other values, a directory is mostly where the jobs write, so each job would make the earlier ones run again.
-    let facts = files.filter(|file| file.is_file() || (file.is_dir() && cells.len() == 1)).flat_map(|file| {
-        let size = if file.is_dir() { 0 } else { file.len().cast_signed() };
-        [size, file.mtime(), file.mtime_nsec()].map(i64::to_be_bytes)
-    });
-    let facts = Vec::from_iter(facts);
-    (!facts.is_empty()).then(|| digest(facts.iter().map(|fact| &fact[..])) as i64)
+    let stamp =
+        files.filter(|(_, file)| file.is_file() || (file.is_dir() && cells.len() == 1)).flat_map(|(cell, file)| {
+            let size = if file.is_dir() { 0 } else { file.len().cast_signed() };
+            let facts = [size, file.mtime(), file.mtime_nsec()].map(i64::to_be_bytes);
+            [digest([&cell.value[..]]), digest([facts.as_flattened()])].map(|hash| (hash as u64).to_be_bytes())
+        });
+    Some(Vec::from_iter(stamp.flatten())).filter(|stamp| !stamp.is_empty())
+}
+
+/// The names of the files that differ between two stamps of an input, each with whether it existed before.
+pub fn written(before: &[u8], after: &[u8]) -> Vec<(Vec<u8>, bool)> {
+    let has = |start: &[u8]| before.chunks(16).any(|file| file.starts_with(start));
+    Vec::from_iter(after.chunks(16).filter(|file| !has(file)).map(|file| (file[..8].to_vec(), has(&file[..8]))))
 }
 
 /// The first 128 bits of the SHA-256 of `parts`, each ended by NUL. Changing this would make every run start over.

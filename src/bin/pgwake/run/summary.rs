@@ -30,13 +30,16 @@ pub fn conclude(handler: &Handler, last: &Snapshot, is_complete: bool) -> Result
     }
 
     let counts = feeder.as_ref().map(|feeder| feeder.counts());
-    let Counts { inputs, skipped, has_input_ended } = counts.unwrap_or_default();
+    let Counts { inputs, skipped, changed, has_input_ended } = counts.unwrap_or_default();
     let remarks = match skipped {
         0 if inputs == 0 && has_input_ended => "; the input was empty".into(),
         0 => String::new(),
         _ => format!("; skipped {} already done", count(skipped)),
     };
     runner.summarize(last, &[("inputs", inputs), ("skipped", skipped)], &remarks)?;
+    if changed > 0 {
+        runner.printer.say(format_args!("this run repeats {} whose files have changed", text::jobs(changed)));
+    }
     if let Some(lost @ 1..) = lost_outputs {
         runner
             .printer
