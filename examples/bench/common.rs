@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use pgwake::postgres::Client;
+use pgwake::postgres::error::SqlState;
 use pgwake::{Broker, NewTask, Queue};
 
 use crate::support::server::Server;
@@ -70,6 +71,13 @@ pub fn broker(url: &str, schema: &str) -> Broker {
     let broker = Broker::builder(url).schema(schema).connect().unwrap();
     broker.migrate().unwrap();
     broker
+}
+
+/// Drops a schema, and tries again if that deadlocks with the upkeep of a broker that is still open.
+pub fn drop_schema(client: &mut Client, schema: &str) {
+    while let Err(error) = client.batch_execute(&format!("DROP SCHEMA {schema} CASCADE")) {
+        assert_eq!(error.code(), Some(&SqlState::T_R_DEADLOCK_DETECTED), "{error}");
+    }
 }
 
 /// Enqueues `count` tasks in large batches. `task` is given the numbers from zero.

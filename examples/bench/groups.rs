@@ -48,7 +48,7 @@ fn drain(rounds: usize) {
         });
         let info = group.info().unwrap().unwrap();
         assert!(info.has_succeeded() && info.done() as usize == in_group * MEMBERS, "{info:?}");
-        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        common::drop_schema(&mut server.client(), "s");
         eprintln!("{} drained in {seconds:.1} s", ["plain tasks", "a group"][in_group]);
         MEMBERS as f64 / seconds
     });

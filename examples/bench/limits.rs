@@ -54,7 +54,7 @@ fn drain(server: &Server) {
         }
         let rate = tasks as f64 / start.elapsed().as_secs_f64();
         drop(worker);
-        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        common::drop_schema(&mut server.client(), "s");
         rate
     });
     common::table(cases.map(|case| case.0), rates, "tasks/s");
@@ -77,7 +77,7 @@ fn tenants(server: &Server) {
             Ok(())
         };
         let seconds = common::seconds(|| drop(Worker::builder(&queue).threads(8).run_until_empty(handler).unwrap()));
-        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        common::drop_schema(&mut server.client(), "s");
         tasks as f64 / seconds
     });
     common::table(cases.map(|case| case.0), rates, "tasks/s");
@@ -114,7 +114,7 @@ fn mix(server: &Server) {
         }
         let rate = tasks as f64 / start.elapsed().as_secs_f64();
         drop(worker);
-        server.client().batch_execute("DROP SCHEMA s CASCADE").unwrap();
+        common::drop_schema(&mut server.client(), "s");
         rate
     });
     common::table(["plain tasks", "a service's mix"], rates, "attempts/s");

@@ -60,7 +60,7 @@ fn many_queues(server: &Server) {
             queues.iter().fold(Worker::pool().threads(THREADS), |pool, queue| pool.queue(queue, |_: &Task| Ok(())));
         let seconds = common::seconds(|| assert_eq!(pool.run_until_empty().unwrap().count(Ending::Done), tasks as u64));
         broker.close();
-        server.client().batch_execute("DROP SCHEMA many CASCADE").unwrap();
+        common::drop_schema(&mut server.client(), "many");
         tasks as f64 / seconds
     });
     table([&format!("{} queues", counts[0]), &format!("{} queues", counts[1])], rates, "tasks/s");

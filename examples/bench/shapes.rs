@@ -68,7 +68,7 @@ pub fn drains() {
             _ => drain_plain(&broker),
         });
         broker.close();
-        client.batch_execute(&format!("DROP SCHEMA {schema} CASCADE")).unwrap();
+        common::drop_schema(&mut client, &schema);
         tasks as f64 / seconds
     });
     common::table(cases, rates, "tasks/s");
