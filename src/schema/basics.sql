@@ -28,10 +28,12 @@ LANGUAGE sql STABLE
 RETURN hashtextextended(_name, hashtextextended(_purpose || current_schema()::text, 0));
 
 -- Marks a transaction as the library's own, which commits straight after its one statement. It must not tie up a
--- shared connection behind a long lock, not even in the triggers of its commit.
+-- shared connection behind a long lock, not even in the triggers of its commit. It waits for its flush even if a reload of
+-- the server's settings has turned that off since the connection was opened.
 CREATE FUNCTION begin_own_transaction() RETURNS text
 LANGUAGE sql
-RETURN set_config('lock_timeout', '2s', true) || set_config('pgwake.own_transaction', 'on', true);
+RETURN set_config('lock_timeout', '2s', true) || set_config('pgwake.own_transaction', 'on', true)
+    || CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) ELSE '' END;
 
 CREATE FUNCTION is_own_transaction() RETURNS boolean
 LANGUAGE sql STABLE

@@ -38,7 +38,7 @@ impl Statement for StepWriter {
     fn run(&self, connection: &mut Connection, steps: &[&Finished]) -> Result<Vec<SettleResult>> {
         let row = self.0.query_one(
             connection,
-            "SELECT pgwake.store_steps($1, $2, $3, $4, $5, $6)",
+            "SELECT pgwake.store_steps($1, $2, $3, $4, $5, $6) FROM pgwake.begin_own_transaction()",
             &[
                 (&Vec::from_iter(steps.iter().map(|step| step.call.receipt.id)), Type::INT8_ARRAY),
                 (&Vec::from_iter(steps.iter().map(|step| step.call.receipt.token)), Type::INT8_ARRAY),

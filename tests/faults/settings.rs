@@ -156,6 +156,25 @@ fn what_was_confirmed_survives_a_crash_although_synchronous_commit_is_off() {
 }
 
 #[test]
+fn what_was_confirmed_survives_a_crash_after_a_reload_turned_synchronous_commit_off() {
+    let server = Server::start(&["wal_writer_delay = 10s", "autovacuum = off"]);
+    let db = Db::on(&server);
+    let queue = db.builder().max_connections(1).connect().unwrap().queue("q").unwrap();
+    queue.enqueue("before").unwrap();
+    let mut client = server.client();
+    for sql in ["ALTER SYSTEM SET synchronous_commit = off", "SELECT pg_reload_conf()"] {
+        client.batch_execute(sql).unwrap();
+    }
+    eventually("it is reloaded", || {
+        client.query_one("SHOW synchronous_commit", &[]).unwrap().get::<_, &str>(0) == "off"
+    });
+    queue.enqueue("after").unwrap();
+    server.crash();
+    server.boot();
+    assert_eq!(db.count("tasks"), 2);
+}
+
+#[test]
 fn a_client_that_vanishes_before_its_commit_does_not_keep_its_locks() {
     let (db, role) = role_with(&["default_transaction_isolation = serializable"]);
     let proxy = Proxy::start(db.server.port());
