@@ -17,6 +17,7 @@ use crate::support::{LONG, NEVER, eventually, ms};
 // The dumps are of released formats. They must never be edited or made anew.
 const FORMAT_1: &str = include_str!("../formats/format_1.sql");
 const FORMAT_2: &str = include_str!("../formats/format_2.sql");
+const FORMAT_3: &str = include_str!("../formats/format_3.sql");
 
 /// The claim of a worker that uses format 2, from the queue `q`.
 const OLD_CLAIM: &str =
@@ -233,10 +234,9 @@ fn roles_that_were_granted_by_hand_keep_their_kinds() {
 fn an_upgrade_leaves_the_same_objects_as_an_installation() {
     let objects = "SELECT array_agg(pg_describe_object(classid, objid, 0) ORDER BY pg_describe_object(classid, objid, 0)) \
                    FROM pg_depend WHERE refobjid = 'pgwake'::regnamespace";
-    let [installed, from_1, from_2] =
-        ["", FORMAT_1, FORMAT_2].map(|dump| Old::upgraded(dump).value::<Vec<String>>(objects));
-    assert_eq!(from_1, installed);
-    assert_eq!(from_2, installed);
+    let [installed, upgraded @ ..] =
+        ["", FORMAT_1, FORMAT_2, FORMAT_3].map(|dump| Old::upgraded(dump).value::<Vec<String>>(objects));
+    upgraded.iter().for_each(|upgraded| assert_eq!(*upgraded, installed));
 }
 
 #[test]
@@ -246,7 +246,33 @@ fn a_dump_of_format_1_opens_and_its_tasks_finish() {
 
 #[test]
 fn a_dump_of_format_2_opens_with_its_group_limits_and_schedule() {
-    let old = Old::upgraded(FORMAT_2);
+    check_features(Old::upgraded(FORMAT_2));
+}
+
+#[test]
+fn a_dump_of_format_3_opens_with_its_steps_and_its_run() {
+    let old = Old::upgraded(FORMAT_3);
+    let run = old.broker.run("run-batch").unwrap().unwrap();
+    assert_eq!((run.total, run.done, run.failed), (2, 1, 1));
+    old.broker.resolve("payment/ch_17", "paid").unwrap();
+    let task = fetch(&old.broker.queue("flows").unwrap());
+    let charge = task.step_bytes("charge", |_| Err::<Vec<u8>, _>(std::io::Error::other("it ran again"))).unwrap();
+    let paid = task.step_wait_bytes("paid", "payment/ch_17", NEVER).unwrap();
+    assert_eq!((&*charge, paid.as_deref()), (&b"ch_17"[..], Some(&b"paid"[..])));
+    check_features(old);
+}
+
+/// `migrate` leaves a schema of the current format as it is, so an edit of the SQL would never reach its users.
+#[test]
+fn the_sql_of_the_latest_format_is_as_it_was_released() {
+    let functions = "SELECT array_agg(proname || ' ' || md5(prosrc) ORDER BY proname, prosrc) FROM pg_proc \
+                     WHERE pronamespace = 'pgwake'::regnamespace";
+    let [installed, released] = ["", FORMAT_3].map(|dump| Old::upgraded(dump).value::<Vec<String>>(functions));
+    assert_eq!(installed, released, "changing a released schema needs a new format");
+}
+
+/// Checks a dump's group, limits and schedule, and then its tasks.
+fn check_features(old: Old) {
     let broker = &old.broker;
     let queue = broker.queue("features").unwrap();
     assert_eq!(queue.limits().unwrap(), pgwake::Limits::new().concurrency(5));
