@@ -170,7 +170,7 @@ DECLARE
     _outdated bigint[];
 BEGIN
     IF _due = '{}' THEN
-        RETURN (SELECT upkeep_at FROM group_counter WHERE upkeep_at > _now ORDER BY upkeep_at LIMIT 1);
+        RETURN (SELECT revisit_at(upkeep_at, _now) FROM group_counter WHERE upkeep_at IS NOT NULL ORDER BY upkeep_at LIMIT 1);
     END IF;
     _outdated := ARRAY(
         SELECT id FROM task_group g

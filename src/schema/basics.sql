@@ -22,6 +22,11 @@ CREATE FUNCTION seconds(_seconds float8) RETURNS interval
 LANGUAGE sql IMMUTABLE
 RETURN make_interval(secs => _seconds);
 
+-- When upkeep comes back for a row that is due at _at. One that is already due was locked, and nothing will tell of its release.
+CREATE FUNCTION revisit_at(_at timestamptz, _now timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE WHEN _at <= _now THEN _now + interval '1 second' ELSE _at END;
+
 -- The advisory lock for one _purpose and _name in this schema.
 CREATE FUNCTION lock_id(_purpose text, _name text) RETURNS bigint
 LANGUAGE sql STABLE

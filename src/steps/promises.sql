@@ -72,7 +72,7 @@ BEGIN
             UPDATE promise SET upkeep_at = CASE WHEN child IS NULL THEN expires_at ELSE _now + interval '1 day' END WHERE name = _promise.name;
         END IF;
     END LOOP;
-    RETURN CASE WHEN _limit = 0 THEN _now ELSE (SELECT upkeep_at FROM promise WHERE upkeep_at > _now ORDER BY upkeep_at LIMIT 1) END;
+    RETURN CASE WHEN _limit = 0 THEN _now ELSE (SELECT revisit_at(upkeep_at, _now) FROM promise ORDER BY upkeep_at LIMIT 1) END;
 END $$;
 
 -- Public: resolves a promise, and keeps its value for seven days. False means that it has a value already, which stays.

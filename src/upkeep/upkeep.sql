@@ -20,6 +20,8 @@ BEGIN
         deaths := deaths_among(_locked);
         IF remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) + cardinality(deaths) > 0 AND cardinality(_ids) = _limit THEN
             next_at := _now;
+        ELSIF cardinality(_locked) < cardinality(_ids) THEN
+            next_at := revisit_at(_now, _now);
         END IF;
     END IF;
     -- Tasks that expire one after the other are ended together, a second at a time.

@@ -117,3 +117,13 @@ fn sql_sets_the_expiry_either_way() {
     );
     assert_eq!(db.count("tasks WHERE expires_at BETWEEN now() + '59 min' AND now() + '61 min'"), 2);
 }
+
+#[test]
+fn upkeep_comes_back_soon_for_an_expired_task_that_was_locked() {
+    let db = Db::new();
+    db.queue().enqueue(expired("late")).unwrap();
+    let mut client = db.client();
+    let mut transaction = client.transaction().unwrap();
+    db.execute_in(&mut transaction, "SELECT FROM pgwake.work FOR UPDATE");
+    assert!(db.value::<bool>("SELECT (needed_in <= 1) IS TRUE FROM pgwake.do_upkeep('{q}')"));
+}
