@@ -139,6 +139,15 @@ impl Store {
         Ok(queues)
     }
 
+    /// Whether the overview would list this queue. It counts no task.
+    pub fn has_record_of(&self, queue: &str) -> Result<bool> {
+        let queue = queue.to_owned();
+        self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
+            let sql = "SELECT $1 = ANY (pgwake.known_queues())";
+            column(&schema.query_one(connection, sql, &[(&queue, Type::TEXT)])?, 0)
+        })
+    }
+
     pub fn task(&self, id: TaskId) -> Result<Option<TaskInfo>> {
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
             let sql = "SELECT * FROM pgwake.task_details(ARRAY[$1], 2147483646, true)";

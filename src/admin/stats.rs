@@ -27,7 +27,7 @@ impl Broker {
     /// Whether the queue has tasks or settings, ended a task in the last day, or is named by a worker or a schedule.
     #[doc(hidden)]
     pub fn knows_queue(&self, queue: &str) -> Result<bool> {
-        Ok(self.overview()?.iter().any(|known| known.name() == queue)
+        Ok(self.store().has_record_of(queue).map_err(|error| error.context("listing queues"))?
             || self.workers()?.iter().any(|worker| worker.queues().iter().any(|served| served == queue))
             || self.schedules()?.iter().any(|schedule| schedule.queue() == Some(queue)))
     }

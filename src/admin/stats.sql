@@ -23,7 +23,7 @@ END $$;
 
 -- The queues that have tasks or settings, or finished a task in the last day. Each takes one index probe.
 CREATE FUNCTION known_queues() RETURNS text[]
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 BEGIN
     RETURN ARRAY(
         WITH RECURSIVE unfinished (lane, name) AS (

@@ -19,9 +19,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let queue = context.broker.queue(context.params.require("name")?)?;
     let (name, info, held_back) = (queue.name(), queue.overview()?, queue.held_back()?);
     let mut workers = context.broker.workers()?;
-    let is_known = context.broker.overview()?.iter().any(|known| known.name() == name)
-        || workers.iter().any(|worker| worker.queues().iter().any(|served| served == name))
-        || context.broker.schedules()?.iter().any(|schedule| schedule.queue() == Some(name));
+    let is_known = context.broker.knows_queue(name)?;
     workers.retain(|worker| worker.is_alive() && worker.queues().iter().any(|served| served == name));
     let tasks = Url::to("tasks").with("queue", name);
     let body = html! {
