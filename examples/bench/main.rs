@@ -38,7 +38,6 @@ mod steps;
 mod waiting;
 mod waking;
 
-use std::fs::File;
 use std::process::{Command, ExitCode};
 
 /// What `all` does with a benchmark.
@@ -46,8 +45,6 @@ use std::process::{Command, ExitCode};
 enum InAll {
     /// It runs the benchmark and shows the output.
     Run,
-    /// It runs the benchmark and saves the standard output as `docs/benchmarks/NAME.csv`.
-    SaveCsv,
     /// It leaves the benchmark out, because that is very slow or measures nothing by itself.
     Skip,
 }
@@ -72,7 +69,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("notify", waking::notify, InAll::Run, "what notifications cost transactional enqueues"),
     ("operator", operator::questions, InAll::Run, "overview and searches in 200 queues; the argument is the number of tasks"),
     ("payloads", drain::payloads, InAll::Run, "a worker's memory with large payloads"),
-    ("pollers", pollers::run, InAll::SaveCsv, "the scaler beside fixed numbers of pollers"),
+    ("pollers", pollers::run, InAll::Run, "the scaler beside fixed numbers of pollers"),
     #[cfg(feature = "json")]
     ("pool", pool::run, InAll::Run, "a pool of many queues beside one queue; any of drain, queues, weights and idle; SCALE"),
     ("processes", scaling::processes, InAll::Run, "100 worker processes behind PgBouncer beside a lone one"),
@@ -86,7 +83,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("run-memory", runner::memory, InAll::Run, "the memory of `pgwake run` with 100,000 inputs and with a million"),
     ("run-start", runner::start, InAll::Run, "how soon `pgwake run` starts its first job"),
     ("steps", steps::run, InAll::Run, "a step beside an enqueue, a resolve beside a pickup, and a million suspended tasks"),
-    ("waiting", waiting::run, InAll::SaveCsv, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
+    ("waiting", waiting::run, InAll::Run, "pickup and idle load of four ways to wait; the argument is the idle seconds"),
 
     #[cfg(feature = "web")]
     ("dashboard", dashboard::run, InAll::Skip, "each page on 10,000 tasks and on 5,000,000, or as many as the argument"),
@@ -95,8 +92,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("steady", steady::with_vacuum, InAll::Skip, "ten minutes of steady load"),
     ("snapshot", steady::with_old_snapshot, InAll::Skip, "the same while a transaction holds an old snapshot"),
     ("link", link::run, InAll::Skip, "a proxy with 5 ms of delay before the loopback port in the argument"),
-    ("charts", charts::draw, InAll::Skip, "redraws the charts from the CSV files"),
-    ("all", all, InAll::Skip, "runs the first group, saves the CSV files and redraws the charts"),
+    ("charts", charts::draw, InAll::Skip, "redraws the chart from its CSV file"),
+    ("all", all, InAll::Skip, "runs the first group"),
 ];
 
 fn main() -> ExitCode {
@@ -114,25 +111,10 @@ fn main() -> ExitCode {
 /// Runs each benchmark in a process of its own, so that none inherits another's threads or memory.
 fn all() {
     let mut failed = Vec::new();
-    for &(name, _, in_all, _) in BENCHMARKS {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let csv = charts::path(&format!("{name}.csv"));
-        // The old figures are replaced only after a successful run.
-        let unfinished = csv.with_extension("csv.new");
-        match in_all {
-            InAll::Skip => continue,
-            InAll::SaveCsv => command.arg(name).stdout(File::create(&unfinished).unwrap()),
-            InAll::Run => command.arg(name),
-        };
+    for &(name, ..) in BENCHMARKS.iter().filter(|benchmark| matches!(benchmark.2, InAll::Run)) {
         println!("{name}");
-        let succeeded = command.status().unwrap().success();
-        match in_all {
-            InAll::SaveCsv if succeeded => std::fs::rename(unfinished, csv).unwrap(),
-            InAll::SaveCsv => std::fs::remove_file(unfinished).unwrap(),
-            _ => {}
-        }
+        let succeeded = Command::new(std::env::current_exe().unwrap()).arg(name).status().unwrap().success();
         failed.extend((!succeeded).then_some(name));
     }
-    charts::draw();
     assert!(failed.is_empty(), "these benchmarks failed: {failed:?}");
 }
