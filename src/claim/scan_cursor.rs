@@ -28,6 +28,9 @@ const OVERLAP: Duration = Duration::from_secs(1);
 /// How many priorities have a position. A scan reads the others from their starts.
 const MAX_POSITIONS: usize = 16;
 
+/// A busy machine slows rescans too. So priorities stay strict until this many claims have made dead rows the likely cause.
+const STRICT_CLAIMS: u64 = 1000;
+
 const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,6 +70,7 @@ pub(super) struct ScanCursor {
     positions: BTreeMap<i32, Position>,
     /// The priority that is being drained.
     priority: Option<i32>,
+    claims: u64,
     draining: bool,
     /// How often the position has been moved back. A poll that began before that must not move it on.
     rewinds: u64,
@@ -84,6 +88,7 @@ impl ScanCursor {
         Self {
             positions: BTreeMap::new(),
             priority: None,
+            claims: 0,
             draining: false,
             rewinds: 0,
             rescan_owed: false,
@@ -106,7 +111,8 @@ impl ScanCursor {
         let resumes = now < if self.draining { self.rescan_at } else { self.rest_until };
         let resumes = !std::mem::take(&mut self.rescan_owed) && resumes;
         // Other priorities are read from their starts for as long as that is cheap, so that their order stays strict.
-        let is_used = |last: &&Position| resumes && (now < self.rest_until || Some(last.priority) == self.priority);
+        let uses_all = now < self.rest_until && self.claims >= STRICT_CLAIMS;
+        let is_used = |last: &&Position| resumes && (uses_all || Some(last.priority) == self.priority);
         let with_overlap = |&last: &Position| match last.due_at.checked_sub(OVERLAP) {
             Some(due_at) if !self.draining || Some(last.priority) != self.priority => Position { due_at, ..last },
             _ => last,
@@ -126,9 +132,9 @@ impl ScanCursor {
     pub fn record(&mut self, now: Instant, deadline: Instant, plan: &Plan, seen: ScanResult) -> PollHint {
         let mut hint = seen.hint;
         let is_rescan = plan.resume.is_empty();
-        let is_new_and_lower =
-            |last: Position| Some(last.priority) < self.priority && !self.positions.contains_key(&last.priority);
-        let is_descending = seen.position.is_some_and(is_new_and_lower);
+        let has_position = |last: Position| self.claims >= STRICT_CLAIMS && self.positions.contains_key(&last.priority);
+        let is_descending =
+            seen.position.is_some_and(|last| Some(last.priority) < self.priority && !has_position(last));
         if let Some(last) = seen.position.filter(|_| plan.rewinds == self.rewinds) {
             self.advance(last, seen.start, is_rescan);
         }
@@ -165,6 +171,7 @@ impl ScanCursor {
             }
         }
         self.positions.insert(last.priority, last);
+        self.claims += 1;
         // A resumed scan leaves out the priorities below its own, so a higher one must not take over.
         if is_rescan || Some(last.priority) < self.priority {
             self.priority = Some(last.priority);
@@ -297,6 +304,8 @@ mod tests {
         for last in [at(0, 10), at(5, 20), at(0, 30)] {
             poll(&mut scan, now, slow(last, last));
         }
+        assert!(scan.plan(now).resume.len() <= 1, "a few claims leave few dead rows");
+        (0..STRICT_CLAIMS).for_each(|_| _ = poll(&mut scan, now, slow(at(0, 30), at(0, 30))));
         assert_eq!(scan.plan(now).resume, [at(0, 29), at(5, 19)]);
         poll(&mut scan, now, slow(at(0, 35), at(9, 40)));
         assert_eq!(scan.plan(now).resume, [at(0, 34), at(5, 39), at(9, 39)]);
