@@ -2,13 +2,12 @@
 
 -- Enqueues the tasks that on_dead asked for. Each holds a copy of a dead task's error, so that task records where it is.
 CREATE FUNCTION enqueue_death_tasks(_on_dead jsonb[]) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _tasks new_task[] := death_tasks(_on_dead);
     _task new_task;
 BEGIN
-    PERFORM insert_tasks(_tasks);
-    FOREACH _task IN ARRAY _tasks LOOP
+    FOREACH _task IN ARRAY death_tasks(_on_dead) LOOP
+        PERFORM insert_tasks(ARRAY[_task]);
         UPDATE finished
         SET trail = coalesce(trail, '{}') || jsonb_build_object('death_tasks', coalesce(trail -> 'death_tasks', '[]') || to_jsonb(_task.id))
         WHERE id = (_task.options ->> 'dead_task')::bigint;
@@ -20,10 +19,10 @@ END $$;
 CREATE FUNCTION erase_idle_tenant(_queue text, _lane bigint, _priority smallint, _tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM tenant_tasks(_lane, _priority, _tenant)) THEN
+    IF NOT EXISTS (SELECT FROM tenant_rows(_queue, _lane, _priority, _tenant, 'infinity')) THEN
         DELETE FROM turn WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM turn t WHERE ~lane = ~_lane AND tenant = _tenant
-              AND (SELECT true FROM tenant_tasks(_lane, t.priority, _tenant) LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
+              AND (SELECT true FROM tenant_rows(_queue, _lane, t.priority, _tenant, 'infinity') LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
         DELETE FROM limit_usage WHERE ctid = (
             SELECT ctid FROM limit_usage WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
               AND NOT EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) FOR UPDATE SKIP LOCKED);
@@ -76,23 +75,15 @@ CREATE FUNCTION erase_task(_id bigint) RETURNS text
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := begin_own_transaction();
-    _outcome text;
+    _outcome text := CASE WHEN erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN 'done' END;
 BEGIN
-    IF erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN
-        RETURN 'done';
-    END IF;
-    _outcome := coalesce((SELECT CASE WHEN lease_until > statement_clock() THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),
+    _outcome := coalesce(_outcome, (SELECT CASE WHEN state_of(work) = 'running' THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),
                          (SELECT 'locked' FROM finished WHERE id = _id));
-    IF _outcome IS NOT NULL THEN
-        RETURN _outcome;
-    END IF;
     -- A task that is done and was not kept can still have a dedup window, and a result in its group. No index leads from
     -- its id to those, so this reads every open window and looks into every group.
-    WITH keys AS (
-        DELETE FROM dedup WHERE forget_at IS NOT NULL AND id = _id RETURNING 1
-    ), results AS (
-        DELETE FROM group_result WHERE group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) AND task_id = _id RETURNING 1
-    )
-    SELECT CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
+    WITH keys AS (DELETE FROM dedup WHERE _outcome IS NULL AND forget_at IS NOT NULL AND id = _id RETURNING 1),
+    results AS (DELETE FROM group_result WHERE _outcome IS NULL AND task_id = _id
+                  AND group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) RETURNING 1)
+    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END) INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
     RETURN _outcome;
 END $$;

@@ -8,7 +8,7 @@ LANGUAGE sql STABLE AS $$
     FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
         SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
                     WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
-                    WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
+                    WHEN state_of(w) = 'scheduled'
                         THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
                     WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
                     WHEN first <> _id THEN 'key' END AS reason OFFSET 0) why

@@ -1,25 +1,19 @@
 -- What operators do to tasks.
 
-CREATE FUNCTION unfinished_states() RETURNS text[] LANGUAGE sql IMMUTABLE RETURN '{scheduled, ready, running}'::text[];
+-- The outcome for a task that could not be locked.
+CREATE FUNCTION locked_or_lost(_id bigint) RETURNS text LANGUAGE sql RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
 
 -- Public: cancels a task. False means that it had finished or is unknown.
 CREATE OR REPLACE FUNCTION cancel(id bigint) RETURNS boolean
-LANGUAGE plpgsql {entry} AS $$
-BEGIN
-    RETURN remove_tasks(ARRAY[id], unfinished_states(), 'cancelled', _waits => true) > 0;
-END $$;
+LANGUAGE sql {entry}
+RETURN remove_tasks(ARRAY[id], '{scheduled, ready, running}', 'cancelled', _waits => true) > 0;
 
 -- The same on one of the library's connections. The outcome is done, lost when there is no such task, or locked.
 CREATE FUNCTION try_cancel(_id bigint) RETURNS text
-LANGUAGE plpgsql {entry} AS $$
-DECLARE
-    _ignored text := begin_own_transaction();
-BEGIN
-    IF remove_tasks(ARRAY[_id], unfinished_states(), 'cancelled', _waits => false) > 0 THEN
-        RETURN 'done';
-    END IF;
-    RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
-END $$;
+LANGUAGE sql {entry} AS $$
+    SELECT begin_own_transaction();
+    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done' ELSE locked_or_lost(_id) END
+$$;
 
 -- Why the return of a dead task would break a promise, or NULL. _holder is the unfinished task that has its dedup key.
 CREATE FUNCTION retry_refusal(_task finished, _holder bigint) RETURNS text
@@ -32,16 +26,14 @@ RETURN CASE WHEN has_expired(_task.start_by, clock()) THEN 'it has expired, so n
 
 -- For a dry run, those of the dead tasks whose retry may be refused. Of tasks that share one of `needs`, only one can return.
 CREATE FUNCTION foresee_retries(_ids bigint[]) RETURNS TABLE (id bigint, refusal text, needs bigint[])
-LANGUAGE plpgsql {bounded_entry} AS $$
-BEGIN
-    RETURN QUERY
+LANGUAGE sql {bounded_entry} AS $$
     SELECT f.id, retry_refusal(f, (
                SELECT w.id FROM dedup d, work w WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
-                 AND w.id = d.id AND is_overdue(w.start_by, w.lease_until, clock()) IS NOT TRUE)),
+                 AND w.id = d.id AND is_overdue(w, clock()) IS NOT TRUE)),
            array_remove(ARRAY[lock_id(format('dedup %L %L', f.queue, dedup_scope(f.tenant, f.job)), f.options ->> 'dedup_key'),
                               (SELECT lock_id('schedule', name) FROM schedule WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
-    FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}');
-END $$;
+    FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}')
+$$;
 
 -- The transition from dead back to ready. The tasks keep their ids and their history, and get all their attempts. It
 -- returns a row for each that was dead, and one that has a refusal stays so.
@@ -52,12 +44,10 @@ DECLARE
 BEGIN
     FOR _task IN SELECT * FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE ORDER BY id FOR UPDATE LOOP
         task_id := _task.id;
-        refusal := retry_refusal(_task, NULL);
-        IF refusal IS NULL AND _task.options ? 'dedup_key' THEN
-            refusal := (SELECT retry_refusal(_task, holder)
-                        FROM take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options) holder
-                        WHERE holder <> _task.id);
-        END IF;
+        -- The dedup key is taken last, since a refusal for another reason would not give it back.
+        refusal := coalesce(retry_refusal(_task, NULL), (
+            SELECT retry_refusal(_task, holder) FROM take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options) holder
+            WHERE _task.options ? 'dedup_key' AND holder <> _task.id));
         RETURN NEXT;
         CONTINUE WHEN refusal IS NOT NULL;
 
@@ -130,12 +120,11 @@ END $$;
 
 -- The groups other than _known that can no longer succeed if these tasks go, and how many followers are then cancelled.
 CREATE FUNCTION followers_at_stake(_ids bigint[], _known bigint[], OUT groups bigint[], OUT followers bigint)
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    groups := ARRAY(SELECT group_id FROM tasks WHERE EXISTS (SELECT FROM group_follower) AND id = ANY (_ids) AND state <> 'done'
-                    EXCEPT SELECT unnest(_known || NULL::bigint));
-    followers := (SELECT count(*) FROM group_follower WHERE group_id = ANY (groups) AND require_success);
-END $$;
+LANGUAGE sql STABLE {bounded_entry} AS $$
+    SELECT ids, (SELECT count(*) FROM group_follower WHERE group_id = ANY (ids) AND require_success) FROM (SELECT ARRAY(
+        SELECT group_id FROM tasks WHERE EXISTS (SELECT FROM group_follower) AND id = ANY (_ids) AND state <> 'done'
+        EXCEPT SELECT unnest(_known || NULL::bigint)) OFFSET 0) g (ids)
+$$;
 
 -- Changes a waiting task's due time, its priority, or both; NULL leaves either as it is. The outcome is done, lost if the
 -- task is running, finished or unknown, or locked if another transaction has it.
@@ -148,14 +137,13 @@ DECLARE
     _task record;
 BEGIN
     IF lock_tasks(ARRAY[_id], false) = '{}' THEN
-        RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
+        RETURN locked_or_lost(_id);
     END IF;
     -- A lease that ran out is taken back first, or its holder's renewal would undo the new time. After the last attempt
     -- there is nothing to reschedule, and the death is left to a claim, which reports it.
-    PERFORM settle_claims(ARRAY[id], ARRAY[token], '{lapse}', NULL, NULL, NULL, _waits => false)
-    FROM work WHERE id = _id AND lease_until <= _now AND attempt < max_attempts;
+    PERFORM settle_lapsed(ARRAY[id]) FROM work WHERE id = _id AND lease_until <= _now AND attempt < max_attempts;
     UPDATE work SET priority = coalesce(_priority, priority) WHERE id = _id AND token IS NULL
-    RETURNING scan_at = 'infinity' AS is_held, is_due(scan_at, due_at, is_timer, _now) INTO _task;
+    RETURNING scan_at = 'infinity' AS is_held, is_due(work, _now) INTO _task;
     IF NOT FOUND THEN
         RETURN 'lost';
     ELSIF _task.is_held THEN

@@ -18,17 +18,6 @@ LANGUAGE sql STABLE AS $$
                     AND lease_until > _now ORDER BY scan_at DESC, id DESC) w
 $$;
 
--- Deletes the lease watches whose tasks are all settled, or running_tasks would look up every claim of a whole lease time.
--- It leaves those that a claim may be about to delete, which would then wait.
-CREATE FUNCTION delete_spent_watches(_queues text[]) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    DELETE FROM turn WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM turn WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
-          AND at > statement_clock() + interval '5 seconds' AND (SELECT true FROM work WHERE id = ANY (leases) AND token IS NOT NULL LIMIT 1) IS NULL
-        LIMIT 10000 FOR UPDATE SKIP LOCKED));
-END $$;
-
 CREATE FUNCTION running_tasks(_queues text[], _now timestamptz)
 RETURNS TABLE (id bigint, queue text, keyed boolean, tenant text, started_at timestamptz)
 LANGUAGE sql STABLE AS $$
@@ -43,9 +32,7 @@ $$;
 
 -- Up to _limit running tasks of one queue or of all, the longest running first.
 CREATE FUNCTION longest_running(_queue text, _limit integer) RETURNS bigint[]
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-DECLARE
-    _queues text[] := CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END;
-BEGIN
-    RETURN ARRAY(SELECT id FROM running_tasks(_queues, statement_clock()) ORDER BY started_at, id LIMIT _limit);
-END $$;
+LANGUAGE sql STABLE {bounded_entry} AS $$
+    SELECT ARRAY(SELECT id FROM running_tasks(queues, statement_clock()) ORDER BY started_at, id LIMIT _limit)
+    FROM (SELECT CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END OFFSET 0) q (queues)
+$$;

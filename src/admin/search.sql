@@ -10,9 +10,9 @@ CREATE TYPE task_filter AS (
     payload_part bytea, headers jsonb, dedup_key text, is_unheld boolean);
 
 -- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
-CREATE FUNCTION is_held(_id bigint, _scan_at timestamptz, _trail jsonb) RETURNS boolean
+CREATE FUNCTION is_held(_task work) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN _scan_at = 'infinity' OR (CASE WHEN _trail ? 'steps' THEN suspended_for(_id) END IN ('promise', 'child')) IS TRUE;
+RETURN _task.scan_at = 'infinity' OR (CASE WHEN _task.trail ? 'steps' THEN suspended_for(_task.id) END IN ('promise', 'child')) IS TRUE;
 
 -- Applies a filter to the task at a place in `work` or in `finished`. Searches and repairs both go by this.
 CREATE FUNCTION examine(_filter task_filter, _in_work tid, _in_finished tid)
@@ -29,7 +29,7 @@ LANGUAGE sql STABLE AS $$
            AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key) AND is_held IS NOT TRUE
            AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0)
     FROM (SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, created_at AS happened_at,
-                 state_of(scan_at, due_at, is_timer, lease_until) AS state, _filter.is_unheld AND is_held(id, scan_at, trail) AS is_held,
+                 state_of(work) AS state, _filter.is_unheld AND is_held(work) AS is_held,
                  CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
           FROM work WHERE ctid = _in_work
           UNION ALL

@@ -7,9 +7,7 @@ DECLARE
     _keys text[] := ARRAY(SELECT DISTINCT key FROM work WHERE id = ANY (_claim.candidates));
 BEGIN
     _claim.keys := try_lock_keys(_claim.queue, _keys);
-    IF cardinality(_claim.keys) < cardinality(_keys) THEN
-        _claim.passed_keys := _claim.passed_keys || ARRAY(SELECT unnest(_keys) EXCEPT SELECT unnest(_claim.keys));
-    END IF;
+    _claim.passed_keys := _claim.passed_keys || ARRAY(SELECT unnest(_keys) EXCEPT SELECT unnest(_claim.keys));
     -- The candidates are read again, since they were found before the lock. A key that has a batch out counts only
     -- through that batch's first message, and only if its lease has run out.
     _claim.found_keys := ARRAY(
@@ -26,17 +24,16 @@ END $$;
 
 -- The next batch of each found key: its due messages from the front, within the claim's limits. A key belongs to the
 -- tenant of its first message, so one that was found in another tenant's turn has no batch here.
-CREATE FUNCTION next_batches(_claim claim_state) RETURNS SETOF offer
+CREATE FUNCTION next_batches(_claim claim_state, _keys found_key[]) RETURNS SETOF offer
 LANGUAGE sql STABLE AS $$
-    SELECT min(found_id), min(key), array_agg(id ORDER BY position), sum(bytes)::bigint,
-           bool_and(can_prefetch(attempt, max_attempts, start_by, (_claim).lease_until))
-    FROM (SELECT k.ordinality AS n, k.id AS found_id, k.key, m.id, m.attempt, m.max_attempts, m.start_by, m.bytes,
+    SELECT n, min(found_id), min(key), array_agg(id ORDER BY position), sum(bytes)::bigint, bool_and(can_prefetch)
+    FROM (SELECT k.ordinality AS n, k.id AS found_id, k.key, m.id, m.can_prefetch, m.bytes,
                  row_number() OVER so_far AS position, bool_and(m.is_due) OVER so_far AS is_due,
-                 bool_and(can_batch(m.attempt, m.max_attempts)) OVER so_far AND sum(m.bytes) OVER so_far <= (_claim).batch_bytes AS fits,
+                 bool_and(m.can_batch) OVER so_far AND sum(m.bytes) OVER so_far <= _claim.batch_bytes AS fits,
                  first_value(m.tenant) OVER so_far IS NOT DISTINCT FROM k.tenant AS is_own
-          FROM unnest((_claim).found_keys) WITH ORDINALITY k, key_front((_claim).queue, k.key, (_claim).batch_count, (_claim).now) m
+          FROM unnest(_keys) WITH ORDINALITY k, key_front(_claim.queue, k.key, _claim.batch_count, _claim.now, _claim.lease_until) m
           WINDOW so_far AS (PARTITION BY k.ordinality ORDER BY m.at, m.order_id ROWS UNBOUNDED PRECEDING)) front
-    WHERE is_own AND is_due AND (position = 1 OR fits) AND position <= (_claim).batch_count
+    WHERE is_own AND is_due AND (position = 1 OR fits) AND position <= _claim.batch_count
     GROUP BY n ORDER BY n
 $$;
 
@@ -63,7 +60,7 @@ BEGIN
     GET DIAGNOSTICS _parked = ROW_COUNT;
 
     IF _waiting <> '{}' OR _unreached <> '{}' THEN
-        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(_queue, _waiting);
+        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
     END IF;
     _claim.effort := _claim.effort + _parked;
     -- A flood of messages for one key must not keep the others waiting, so later claims park the rest of it.

@@ -9,7 +9,6 @@ CREATE TYPE taken_turn AS (
     covers_until timestamptz, was_blocked boolean);
 
 CREATE TYPE turn_round AS (
-    priority      integer,
     turns         taken_turn[],
     allowances    allowance[], -- parallel to the turns
     is_ahead      boolean,     -- it only prefetches, and a tenant's limit may cut it short
@@ -18,21 +17,20 @@ CREATE TYPE turn_round AS (
     found_tenants text[]       -- those that had a candidate
 );
 
--- One tenant's rows that can be claimed at _now and are due by _until, in order, from a position on.
+-- One tenant's rows in order, from a position on and up to _until. `is_claimable` is for a claim at _now.
 CREATE FUNCTION tenant_rows(
-    _queue text, _lane bigint, _priority integer, _tenant text, _from timestamptz, _from_id bigint, _until timestamptz, _now timestamptz)
-RETURNS TABLE (place tid, id bigint, scan_at timestamptz, key text, token bigint, attempt integer, max_attempts integer)
+    _queue text, _lane bigint, _priority integer, _tenant text, _now timestamptz, _from timestamptz DEFAULT '-infinity',
+    _from_id bigint DEFAULT 0, _until timestamptz DEFAULT NULL, _poison_policy text DEFAULT 'any')
+RETURNS TABLE (place tid, id bigint, scan_at timestamptz, key text, token bigint, is_claimable boolean)
 LANGUAGE sql STABLE AS $$
-    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+    (SELECT ctid, id, scan_at, key, token, is_claimable(work, _now, _poison_policy) FROM work
      WHERE _tenant <> '' AND ~lane = ~_lane AND hashtextextended(tenant, priority) = hashtextextended(_tenant, _priority)
        AND (priority = _priority AND tenant = _tenant) IS TRUE AND tenant IS NOT NULL AND queue = _queue
-       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
-     ORDER BY scan_at, id)
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= coalesce(_until, _now) ORDER BY scan_at, id)
     UNION ALL
-    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+    (SELECT ctid, id, scan_at, key, token, is_claimable(work, _now, _poison_policy) FROM work
      WHERE _tenant = '' AND lane = _lane & ~tenant_bit() AND priority = _priority AND queue = _queue
-       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
-     ORDER BY scan_at, id)
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= coalesce(_until, _now) ORDER BY scan_at, id)
 $$;
 
 -- Moves a range of `turn` to the first row of its next priority. `top` becomes NULL after the last.
@@ -83,26 +81,20 @@ BEGIN
 END $$;
 
 -- Finds the next candidates, at the highest priority at which a turn is due. Plain tasks are locked as they are found.
-CREATE FUNCTION pick_by_turn(INOUT claim claim_state, _rules queue_rules, OUT round turn_round)
+CREATE FUNCTION pick_by_turn(INOUT claim claim_state, OUT round turn_round)
 LANGUAGE plpgsql AS $$
 DECLARE
-    _queue text := claim.queue;
     _now timestamptz := claim.now;
-    _lease_until timestamptz := claim.lease_until;
-    _keyed boolean := claim.keyed;
-    _passed_keys text[] := claim.passed_keys;
-    _takes_poison boolean := claim.poison_policy <> 'none';
     _scan scan_range := claim.scan;
     -- Tenants' limits allow less for prefetching, so what can start at once has rounds of its own.
-    _is_ahead boolean := _rules.for_tenants AND claim.wanted <= 0;
-    _count integer := CASE WHEN _rules.for_tenants AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
+    _is_ahead boolean := claim.has_tenant_limits AND claim.wanted <= 0;
+    _count integer := CASE WHEN claim.has_tenant_limits AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
     -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
     _crowd constant integer := 32;
     _rows integer;
-    _depth integer := CASE WHEN _keyed THEN greatest(claim.reach, 1) ELSE 1 END;
+    _depth integer := CASE WHEN claim.keyed THEN greatest(claim.min_read, 1) ELSE 1 END;
     _taken record;
     _turns integer;
-    _is_crowded boolean;
 BEGIN
     LOOP
         IF _scan.top IS NULL THEN
@@ -111,20 +103,20 @@ BEGIN
         ELSIF _scan.top_at <= _now THEN
             -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
             _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0 THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
-            _rows := greatest(_rows, claim.reach, CASE WHEN _is_ahead THEN _crowd END);
+            _rows := greatest(_rows, claim.min_read, CASE WHEN _is_ahead THEN _crowd END);
             _taken := take_turns(_scan, _now, _rows);
             EXIT WHEN _taken.turns IS NOT NULL;
         END IF;
         _scan := next_turn_level(_scan);
     END LOOP;
-    round.priority := _scan.top;
     round.turns := _taken.turns;
-    round.allowances := allowances(_rules, ARRAY(SELECT tenant FROM unnest(_taken.turns)), _count, _now, _saves => true);
+    round.allowances := CASE WHEN claim.has_tenant_limits
+        THEN allowances(claim.queue, ARRAY(SELECT tenant FROM unnest(round.turns)), _count, _now, _saves => true)
+        ELSE array_fill(no_limit(), ARRAY[cardinality(round.turns)]) END;
     -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
     -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
-    _is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
+    round.is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
-    round.is_crowded := _is_crowded;
     -- If every waiting tenant is here, each gets as many turns as there is room for.
     _turns := CASE WHEN _taken.rows = _rows THEN ceil(_count / _rows::float8)
                    ELSE greatest(_count / (SELECT sum(weight) FROM unnest(round.allowances)), 1) END;
@@ -134,21 +126,21 @@ BEGIN
     INTO claim.candidates, round.is_full, round.found_tenants, claim.places, claim.found_bytes, claim.fitness
     FROM (SELECT t.tenant, t.n, t.weight, t.served + own.nth AS start, own.*
           FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
-                       CASE WHEN _is_ahead IS NOT TRUE THEN (may).free
-                            WHEN _is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
+                       CASE WHEN NOT _is_ahead THEN (may).free
+                            WHEN round.is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
                                  AND NOT has_scarce_permits((may).rate_count, (may).rate_period)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
                 FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
           LATERAL (SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (
-              SELECT r.id, locked.* FROM tenant_rows(_queue, _scan.lane, _scan.top, t.tenant, t.covers_from, t.covers_id, _now, _now) r
+              SELECT r.id, locked.*
+              FROM tenant_rows(claim.queue, _scan.lane, _scan.top, t.tenant, _now, t.covers_from, t.covers_id, _now, claim.poison_policy) r
               LEFT JOIN LATERAL (
-                  SELECT ctid AS place, octet_length(payload) AS bytes, fitness(token, attempt, max_attempts, start_by, _lease_until)
-                  FROM work WHERE NOT _keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
+                  SELECT ctid AS place, octet_length(payload) AS bytes, fitness(work, claim.lease_until)
+                  FROM work WHERE NOT claim.keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
                     AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
                   FOR UPDATE SKIP LOCKED) locked ON true
-              WHERE (_takes_poison OR NOT is_poison_candidate(r.token, r.attempt, r.max_attempts))
-                AND CASE WHEN _keyed THEN r.key NOT IN (SELECT unnest(_passed_keys)) ELSE locked.place IS NOT NULL END
+              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys)) ELSE locked.place IS NOT NULL END
               LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
           LIMIT _count * _depth) found;
 
@@ -159,17 +151,17 @@ BEGIN
     claim.effort := claim.effort + cardinality(round.turns) - cardinality(coalesce(round.found_tenants, '{}'));
 END $$;
 
+-- A turn at this time is beyond the claim at _now, and due for every later one.
+CREATE FUNCTION next_claim(_now timestamptz) RETURNS timestamptz LANGUAGE sql STABLE RETURN _now + interval '1 microsecond';
+
 -- Ends a round. _tenants has the tenant of each of the claim's tasks _ids. It charges the leases to the tenants' limits, and puts each
 -- tenant that has more tasks back in line.
-CREATE FUNCTION finish_turns(_claim claim_state, _rules queue_rules, _round turn_round, _ids bigint[], _tenants text[]) RETURNS claim_state
+CREATE FUNCTION finish_turns(_claim claim_state, _round turn_round, _ids bigint[], _tenants text[]) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := _claim.now;
     _lane bigint := (_claim.scan).lane;
-    -- A turn at this time is beyond the present claim, and due for every later one.
-    _next_claim timestamptz := _now + interval '1 microsecond';
     _charges charge[];
-    _is_stuck boolean;
     _clock_stepped boolean;
 BEGIN
     WITH served AS MATERIALIZED (
@@ -187,15 +179,15 @@ BEGIN
                     WHEN _round.is_full OR _round.is_ahead OR (turn).tenant IN (SELECT unnest(_round.found_tenants)) THEN 'waiting'
                     ELSE 'locked' END AS status
         FROM served s, LATERAL (
-            SELECT * FROM tenant_rows(_claim.queue, _lane, _round.priority, (turn).tenant, (turn).covers_from, (turn).covers_id,
-                                      (turn).covers_until, _now) LIMIT 1) next
+            SELECT * FROM tenant_rows(_claim.queue, _lane, (_claim.scan).top, (turn).tenant, _now, (turn).covers_from, (turn).covers_id,
+                                      (turn).covers_until) WHERE is_claimable LIMIT 1) next
     ), placed AS MATERIALIZED (
         SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'served' THEN _now WHEN 'waiting' THEN (turn).at
                               WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
         FROM waiting ORDER BY n
     ), put_back AS (
         INSERT INTO turn (lane, priority, tenant, at, id, served, length, covers_from, covers_id, covers_until, is_timer, is_blocked)
-        SELECT _lane, _round.priority, (turn).tenant, coalesce(at, _next_claim),
+        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, next_claim(_now)),
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
                -- A turn that is longer than the tenant's limits allow would leave its round part empty.
                least(starts, (may).spare / 2) / (may).weight,
@@ -205,9 +197,9 @@ BEGIN
         -- A turn in the future would keep claims from enlisting the tenant ''.
         FROM placed WHERE status <> 'later' OR (turn).tenant <> ''
     )
-    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _rules.for_tenants AND starts > 0),
-           (SELECT bool_or(at IS NULL) FROM placed), (SELECT bool_or(status = 'later') FROM placed)
-    INTO _charges, _is_stuck, _clock_stepped;
+    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _claim.has_tenant_limits AND starts > 0),
+           _claim.contended OR bool_or(at IS NULL), bool_or(status = 'later')
+    INTO _charges, _claim.contended, _clock_stepped FROM placed;
     -- A due turn covers a later task only after the clock was set back. The turn now waits for that time, as a timer
     -- must, so the tasks that wait for no time need turns of their own.
     IF _clock_stepped THEN
@@ -218,7 +210,6 @@ BEGIN
     -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
     PERFORM charge_limits(_claim.queue, _charges, _now + CASE WHEN _round.is_crowded THEN interval '100 ms' ELSE '0' END),
             watch_leases(_lane, _claim.leases, _claim.lease_until);
-    _claim.contended := _claim.contended OR _is_stuck IS TRUE;
     -- A second round of prefetching would find the tenants that the first had to leave.
     IF _round.is_ahead THEN
         _claim.room := 0;
@@ -226,13 +217,12 @@ BEGIN
     RETURN _claim;
 END $$;
 
--- Adds to a hint what the line says of the next poll.
-CREATE FUNCTION hint_by_turn(_hint poll_hint, _claim claim_state, _range scan_range) RETURNS poll_hint
+-- Adds to a claim what the line says of the next poll.
+CREATE FUNCTION hint_by_turn(_claim claim_state, _range scan_range) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := _claim.now;
     _next record;
-    _unnamed scan_range;
 BEGIN
     WHILE _range.top IS NOT NULL LOOP
         SELECT min(at) AS at, bool_or(is_blocked) AS is_blocked, bool_or(NOT is_timer AND at > clock()) AS clock_stepped INTO _next
@@ -242,31 +232,26 @@ BEGIN
             UPDATE turn SET at = clock(), covers_from = '-infinity' WHERE lane = _range.lane AND NOT is_timer AND at > clock();
         END IF;
         IF _next.at <= _now OR _next.clock_stepped THEN
-            _hint.ready := 1;
-            RETURN _hint;
+            _claim.ready := 1;
+            RETURN _claim;
         END IF;
-        _hint.limited := _hint.limited OR _next.is_blocked IS TRUE;
+        _claim.limited := _claim.limited OR _next.is_blocked;
         -- A turn that was put off to the next claim has locked tasks, and polling for it at once would spin.
-        IF _next.at = _now + interval '1 microsecond' THEN
-            _hint.contended := true;
+        IF _next.at = next_claim(_now) THEN
+            _claim.contended := true;
         ELSE
-            _hint.next_at := least(_hint.next_at, nullif(_next.at, 'infinity'));
+            _claim.next_at := least(_claim.next_at, nullif(_next.at, 'infinity'));
         END IF;
         _range := next_turn_level(_range);
     END LOOP;
 
-    SELECT (SELECT at FROM turn WHERE lane = _range.lane AND priority = watch_priority() AND at >= watches_from(_range)
-            ORDER BY at LIMIT 1) AS at,
-           (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) AS is_blocked
-    INTO _next;
-    _hint.ready := (_next.at <= _now IS TRUE)::integer;
-    _hint.next_at := least(_hint.next_at, _next.at);
-    -- The tenant '' has no turns for its timers and leases, so its tasks are asked. A limit on it would make that a waste.
-    IF _hint.ready = 0 AND _next.is_blocked IS NULL THEN
-        _unnamed := start_scan(whole_lane(_range.lane & ~tenant_bit()), _now);
-        IF _unnamed.top IS NOT NULL THEN
-            _hint := hint_in_order(_hint, _claim.queue, _unnamed, CASE WHEN _claim.room = 0 THEN _unnamed END, _now);
-        END IF;
+    _claim.next_at := least(_claim.next_at, (SELECT at FROM watches(_range) LIMIT 1));
+    IF _claim.next_at <= _now THEN
+        _claim.ready := 1;
+    ELSIF (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) IS NULL THEN
+        -- The tenant '' has no turns for its timers and leases, so its tasks are asked. A limit on it would make that a waste.
+        _range := start_scan(whole_lane(_range.lane & ~tenant_bit()), _now);
+        RETURN hint_in_order(_claim, _range, _range);
     END IF;
-    RETURN _hint;
+    RETURN _claim;
 END $$;

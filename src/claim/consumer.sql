@@ -17,10 +17,6 @@ CREATE FUNCTION delay_problem(_field text, _delay interval) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN date_part('epoch', _delay) NOT BETWEEN 0 AND 3155760000 THEN _field || ' must be from 0 to 100 years' END;
 
-CREATE FUNCTION receipt_problem(_id bigint, _token bigint) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN _id IS NULL OR _token IS NULL THEN 'id and token must not be NULL' END;
-
 -- Upkeep ------------------------------------------------------------------------------------------------------------
 
 -- Does a round of upkeep for a consumer of _queue, and returns the seconds until it should do the next. A consumer that
@@ -53,15 +49,13 @@ END $$;
 
 -- The token has 52 random bits, which a JavaScript number can hold. It carries no mark (see holder/mark.rs), and needs
 -- none: the slash keeps the holder's name from starting with a host's, so no process takes these leases over.
-CREATE FUNCTION consumer_poll(_queue text, _keyed boolean, _count integer, _lease float8, OUT ids bigint[], OUT hint poll_hint)
+CREATE FUNCTION consumer_poll(_queue text, _keyed boolean, _count integer, _lease float8) RETURNS poll_reply
 LANGUAGE plpgsql AS $$
 DECLARE
     _token bigint := ('x' || right(replace(gen_random_uuid()::text, '-', ''), 13))::bit(52)::bigint;
     _name text := format('sql/%s:%s', coalesce(nullif(current_setting('application_name'), ''), session_user), pg_backend_pid());
-    _poll record := poll(_queue, _keyed, _count, 0, 0, 'any', _token, _lease, _name, 1, 0, false, NULL, NULL, NULL, _is_own => false);
 BEGIN
-    ids := coalesce(_poll.start_order, _poll.ids);
-    hint := ROW(_poll.ready, _poll.claimed_at + seconds(_poll.run_time + _poll.next_in), _poll.contended, _poll.limited, _poll.slack);
+    RETURN poll(_queue, _keyed, _count, 0, 0, 'any', _token, _lease, _name, 1, 0, false, NULL, NULL, NULL, _is_own => false);
 END $$;
 
 -- Public: leases up to `count` tasks, in the order in which they should start. A keyed queue gives one message of each key.
@@ -73,13 +67,14 @@ LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := refuse(coalesce(consumer_problem(queue, keyed), lease_problem(lease),
                                      CASE WHEN (count BETWEEN 1 AND 1000) IS NOT TRUE THEN 'count must be from 1 to 1000' END));
-    _ids bigint[] := (consumer_poll(queue, keyed, count, date_part('epoch', lease))).ids;
+    _reply poll_reply := consumer_poll(queue, keyed, count, date_part('epoch', lease));
 BEGIN
     RETURN QUERY
     SELECT w.id, w.token, w.payload, w.attempt, w.max_attempts, readable(w.job) COLLATE "default", w.options -> 'headers',
            readable(w.tenant) COLLATE "default", readable(w.key) COLLATE "default", w.created_at, w.start_by, w.group_id,
            (w.options ->> 'after_group')::bigint, (w.options ->> 'dead_task')::bigint, readable(w.options ->> 'dead_error')
-    FROM unnest(_ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM work t WHERE t.id = c.id OFFSET 0) w ORDER BY c.n;
+    FROM unnest(coalesce(_reply.start_order, _reply.ids)) WITH ORDINALITY c (id, n),
+         LATERAL (SELECT * FROM work t WHERE t.id = c.id OFFSET 0) w ORDER BY c.n;
     -- A consumer that always finds work never calls next_poll.
     IF FOUND THEN
         _ignored := consumer_upkeep(queue, _is_busy => true);
@@ -87,12 +82,11 @@ BEGIN
 END $$;
 
 -- What a claim would find now. It changes nothing, and waits only briefly for a lock.
-CREATE FUNCTION consumer_hint(_queue text, _keyed boolean) RETURNS poll_hint
+CREATE FUNCTION consumer_hint(_queue text, _keyed boolean) RETURNS poll_reply
 LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
 DECLARE
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
-    _hint poll_hint;
-    _trial record;
+    _hint poll_reply;
 BEGIN
     -- An enqueue that is committing may rely on a notification that the consumer has already had, so this waits until it
     -- is visible. Each of the two blocks ends with an error of its own, which undoes it and frees its locks.
@@ -103,19 +97,19 @@ BEGIN
         EXCEPTION WHEN SQLSTATE 'PW999' OR lock_not_available THEN NULL;
         END;
     END IF;
-    _hint := (consumer_poll(_queue, _keyed, 0, NULL)).hint;
+    _hint := consumer_poll(_queue, _keyed, 0, NULL);
     -- A task counts as ready even while an open transaction has it locked, and a consumer that was sent back for it
     -- would spin. Only a claim can tell the two apart.
     IF _hint.ready > 0 THEN
         BEGIN
-            _trial := consumer_poll(_queue, _keyed, 1, 1);
-            _hint := _trial.hint;
-            _hint.ready := greatest(_hint.ready, cardinality(_trial.ids));
+            _hint := consumer_poll(_queue, _keyed, 1, 1);
+            _hint.ready := greatest(_hint.ready, cardinality(_hint.ids));
             RAISE SQLSTATE 'PW999';
         EXCEPTION
-            WHEN SQLSTATE 'PW999' THEN _hint.contended := true;
-            WHEN lock_not_available THEN _hint := ROW(0, NULL, true, false, NULL);
+            WHEN SQLSTATE 'PW999' THEN NULL;
+            WHEN lock_not_available THEN _hint := NULL;
         END;
+        _hint.contended := true;
     END IF;
     RETURN _hint;
 END $$;
@@ -127,10 +121,10 @@ DECLARE
     _ignored text := refuse(consumer_problem(queue, keyed));
     _upkeep_in float8 := consumer_upkeep(queue, _is_busy => false);
     _upkeep_at timestamptz := clock() + seconds(_upkeep_in);
-    _hint poll_hint := consumer_hint(queue, keyed);
+    _hint poll_reply := consumer_hint(queue, keyed);
 BEGIN
     -- No notification tells of the end of a lock, so a consumer that met one must come back by itself.
-    RETURN greatest(interval '0', least(least(_upkeep_at, _hint.next_at) - clock(),
+    RETURN greatest(interval '0', least(least(_upkeep_at, _hint.claimed_at + seconds(_hint.run_time + _hint.next_in)) - clock(),
         CASE WHEN _hint.ready > 0 THEN interval '0' WHEN _hint.contended THEN interval '100 milliseconds' END));
 END $$;
 

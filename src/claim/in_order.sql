@@ -1,20 +1,25 @@
 -- Choosing candidates in a queue that has no tenants: by priority, then by due time.
 
+-- Whether a task waits for no time and yet lies in the future, because the clock was set back past its enqueue.
+CREATE FUNCTION is_early(_task work, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _task.scan_at > _now AND _task.scan_at < 'infinity' AND NOT _task.is_timer AND _task.token IS NULL;
+
 -- The priorities of a range from the highest down, each with the position after which its scan starts. A claim scans
 -- them one at a time, or it would step over the future tasks of one to reach the next. Priorities whose rows are all
 -- leased past _free_by are left out, unless that is NULL.
 CREATE FUNCTION priorities(_range scan_range, _free_by timestamptz) RETURNS TABLE (priority integer, after_at timestamptz, after_id bigint)
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE level (priority, after_at, after_id) AS (
-        SELECT (_range).top, (_range).top_at, (_range).top_id
+        SELECT _range.top, _range.top_at, _range.top_id
         UNION ALL
         SELECT below.* FROM level, LATERAL (
             (SELECT w.priority::integer, w.scan_at, 0::bigint FROM work w
-             WHERE w.lane = (_range).lane AND w.priority < level.priority AND w.priority > gap_floor(_range, level.priority)
+             WHERE w.lane = _range.lane AND w.priority < level.priority AND w.priority > gap_floor(_range, level.priority)
                AND (w.lease_until > _free_by AND w.scan_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.scan_at LIMIT 1)
             UNION ALL
-            SELECT (_range).resume[i], (_range).resume_at[i], (_range).resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
+            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
             LIMIT 1) below
     )
     SELECT * FROM level
@@ -28,18 +33,18 @@ CREATE FUNCTION start_scan(_range scan_range, _now timestamptz) RETURNS scan_ran
 LANGUAGE plpgsql AS $$
 BEGIN
     SELECT priority, scan_at, id - 1 INTO _range.top, _range.top_at, _range.top_id FROM work
-    WHERE lane = _range.lane AND priority > gap_floor(_range, 32768) AND is_claimable(NULL, start_by, key, _now)
+    WHERE lane = _range.lane AND priority > gap_floor(_range, 32768) AND is_in_sight(work, _now)
     ORDER BY priority DESC, scan_at, id LIMIT 1;
     RETURN CASE WHEN FOUND THEN _range ELSE resumed_at(_range, cardinality(_range.resume)) END;
 END $$;
 
 -- The rows of a range that can be claimed, in order. It is inlined into its caller's query, whose LIMIT ends the scan.
-CREATE FUNCTION claimable_rows(_queue text, _range scan_range, _now timestamptz) RETURNS SETOF work
+CREATE FUNCTION claimable_rows(_queue text, _range scan_range, _now timestamptz, _poison_policy text) RETURNS SETOF work
 LANGUAGE sql STABLE AS $$
     SELECT level.* FROM priorities(_range, _now) p, LATERAL (
         SELECT * FROM work
-        WHERE lane = (_range).lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-          AND scan_at <= _now AND is_claimable(lease_until, start_by, key, _now)
+        WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+          AND scan_at <= _now AND is_claimable(work, _now, _poison_policy)
         ORDER BY scan_at, id) level
 $$;
 
@@ -47,45 +52,33 @@ $$;
 CREATE FUNCTION pick_in_order(_claim claim_state) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
-    _queue text := _claim.queue;
-    _now timestamptz := _claim.now;
-    _lease_until timestamptz := _claim.lease_until;
-    _count integer := greatest(_claim.room, _claim.reach);
-    _takes_poison boolean := _claim.poison_policy <> 'none';
+    _count integer := greatest(_claim.room, _claim.min_read);
     _scan scan_range := _claim.scan;
-    _found record;
+    _priority integer;
+    _at timestamptz;
 BEGIN
     -- The rows come in the order of the scan, and the aggregates keep it.
     IF _claim.keyed THEN
-        SELECT array_agg(id) AS ids, min(priority) AS priority, (array_agg(scan_at))[count(*)] AS at INTO _found
-        FROM (SELECT * FROM claimable_rows(_queue, _scan, _now)
-              WHERE key NOT IN (SELECT unnest(_claim.passed_keys))
-                AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts)) LIMIT _count) found;
+        SELECT array_agg(id), min(priority), (array_agg(scan_at))[count(*)] INTO _claim.candidates, _priority, _at
+        FROM (SELECT * FROM claimable_rows(_claim.queue, _scan, _claim.now, _claim.poison_policy)
+              WHERE key NOT IN (SELECT unnest(_claim.passed_keys)) LIMIT _count) found;
     ELSE
-        SELECT array_agg(id) AS ids, min(priority) AS priority, max(scan_at) AS at, array_agg(place) AS places,
-               sum(bytes) AS bytes, min(fitness) AS fitness
-        INTO _found
-        FROM (SELECT level.* FROM priorities(_scan, _now) p, LATERAL (
-                  SELECT ctid AS place, id, priority, scan_at, octet_length(payload) AS bytes,
-                         fitness(token, attempt, max_attempts, start_by, _lease_until)
-                  FROM work
-                  WHERE lane = _scan.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-                    AND scan_at <= _now AND is_claimable(lease_until, start_by, NULL, _now)
-                    AND (token IS NULL OR _takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
+        SELECT array_agg(id), min(priority), max(scan_at), array_agg(place), sum(bytes), min(fitness)
+        INTO _claim.candidates, _priority, _at, _claim.places, _claim.found_bytes, _claim.fitness
+        FROM (SELECT level.* FROM priorities(_scan, _claim.now) p, LATERAL (
+                  SELECT ctid AS place, id, priority, scan_at, octet_length(payload) AS bytes, fitness(work, _claim.lease_until) FROM work
+                  WHERE lane = _scan.lane AND queue = _claim.queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+                    AND scan_at <= _claim.now AND is_claimable(work, _claim.now, _claim.poison_policy)
                   ORDER BY scan_at, id LIMIT _count FOR UPDATE SKIP LOCKED) level
               LIMIT _count) found;
-        IF _found.priority < _scan.top THEN
+        IF _priority < _scan.top THEN
             -- The latest time may be that of a higher priority than the last row's.
-            _found.at := (SELECT scan_at FROM work WHERE ctid = _found.places[cardinality(_found.places)]);
+            _at := (SELECT scan_at FROM work WHERE ctid = _claim.places[cardinality(_claim.places)]);
         END IF;
-        _claim.places := _found.places;
-        _claim.found_bytes := _found.bytes;
-        _claim.fitness := _found.fitness;
     END IF;
-    _claim.candidates := _found.ids;
-    _claim.is_at_end := coalesce(cardinality(_found.ids), 0) < _count;
-    IF _found.ids IS NOT NULL THEN
-        _claim.scan := ROW(_scan.lane, _found.priority, _found.at, _found.ids[cardinality(_found.ids)],
+    _claim.is_at_end := coalesce(cardinality(_claim.candidates), 0) < _count;
+    IF _claim.candidates IS NOT NULL THEN
+        _claim.scan := ROW(_scan.lane, _priority, _at, _claim.candidates[cardinality(_claim.candidates)],
                            _scan.resume, _scan.resume_at, _scan.resume_id);
     END IF;
     RETURN _claim;
@@ -97,8 +90,7 @@ END $$;
 CREATE FUNCTION pick_lone(_claim claim_state) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
-    _queue text := _claim.queue;
-    _lane bigint := lane_of(_queue, false);
+    _lane bigint := lane_of(_claim.queue, false);
     _now timestamptz := _claim.now;
     _found record;
 BEGIN
@@ -108,9 +100,8 @@ BEGIN
                      AND (count(*) < 64 OR min(priority) FILTER (WHERE scan_at > _now)
                               = (SELECT priority FROM work WHERE lane = _lane ORDER BY priority, scan_at DESC LIMIT 1)) AS is_whole,
                  min(place) FILTER (WHERE free_at <= _now) AS place, min(free_at) FILTER (WHERE free_at > _now) AS next_at
-          FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at,
-                       scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL AS is_early
-                FROM work WHERE lane = _lane AND queue = _queue AND NOT has_expired(start_by, _now)
+          FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at, is_early(work, _now)
+                FROM work WHERE lane = _lane AND queue = _claim.queue AND is_in_sight(work, _now)
                 ORDER BY priority DESC, scan_at LIMIT 64) first_rows) head
     LEFT JOIN LATERAL (SELECT ctid AS place, id, priority, scan_at FROM work
                        WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
@@ -132,69 +123,59 @@ END $$;
 -- Moves up to 5,000 rows that have been leased for a second to the ends of their leases, as a renewal would. A claim
 -- leaves a row where it is, so every scan steps over those whose holders neither settle nor renew.
 CREATE FUNCTION move_running_aside(_range scan_range, _now timestamptz) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
+LANGUAGE sql AS $$
     UPDATE work SET scan_at = lease_until WHERE ctid = ANY (ARRAY(
         SELECT running.ctid FROM priorities(_range, NULL) p, LATERAL (
             SELECT ctid FROM work
             WHERE lane = _range.lane AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id) AND scan_at <= _now
               AND lease_until > _now AND started_at < _now - interval '1 second'
             ORDER BY scan_at, id LIMIT 5000 FOR UPDATE SKIP LOCKED) running
-        LIMIT 5000));
-END $$;
+        LIMIT 5000))
+$$;
 
--- Makes the tasks of a lane that wait for no time ready again, after the clock was set back past their enqueue.
-CREATE FUNCTION follow_clock_step(_lane bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := clock();
-    _with_tenants bigint[];
-BEGIN
+-- Makes the early tasks of a lane ready again. They then lie before what their tenants' turns cover, so they get new turns.
+CREATE FUNCTION follow_clock_step(_lane bigint, _now timestamptz DEFAULT clock()) RETURNS void
+LANGUAGE sql AS $$
     WITH moved AS (
         UPDATE work SET scan_at = _now, due_at = least(due_at, _now), order_at = CASE WHEN order_at > _now THEN _now ELSE order_at END
-        WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM work WHERE lane = _lane AND scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL
-            FOR UPDATE SKIP LOCKED))
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM work WHERE lane = _lane AND is_early(work, _now) FOR UPDATE SKIP LOCKED))
         RETURNING id, tenant
     )
-    SELECT array_agg(id) INTO _with_tenants FROM moved WHERE tenant IS NOT NULL;
-    -- The tasks now lie before what their old turns cover.
-    PERFORM ask_for_turns(_with_tenants);
-END $$;
+    SELECT ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) FROM moved
+$$;
 
--- Adds to a hint what a range says of the next poll. _rest is the part of the range that the claim has not scanned. It is
--- NULL if the claim wanted more, since a ready row that it then left behind is locked, and to report it as ready would spin.
-CREATE FUNCTION hint_in_order(_hint poll_hint, _queue text, _range scan_range, _rest scan_range, _now timestamptz) RETURNS poll_hint
+-- Adds to a claim what a range says of the next poll. _rest is the part of the range that the claim has not scanned. A claim
+-- that wanted more ignores it, since a ready row that it left behind is locked, and to report that as ready would spin.
+CREATE FUNCTION hint_in_order(_claim claim_state, _range scan_range, _rest scan_range) RETURNS claim_state
 LANGUAGE plpgsql AS $$
 DECLARE
-    _next record;
+    _now timestamptz := _claim.now;
+    _long_running bigint;
+    _clock_stepped boolean;
 BEGIN
-    IF _rest.top IS NOT NULL THEN
-        _hint.ready := (SELECT count(*) FROM (SELECT FROM claimable_rows(_queue, _rest, _now) LIMIT 16) ready);
-        IF _hint.ready > 0 THEN
-            RETURN _hint;
-        END IF;
+    IF _claim.room = 0 AND _rest.top IS NOT NULL THEN
+        _claim.ready := (SELECT count(*) FROM (SELECT FROM claimable_rows(_claim.queue, _rest, _now, 'any') LIMIT 16) ready);
     END IF;
-    SELECT min(free_at) FILTER (WHERE free_at > _now) AS at, bool_or(free_at <= _now) IS TRUE AS passed_over,
-           count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second') AS long_running,
-           bool_or(is_early AND free_at > clock()) AS clock_stepped
-    INTO _next
+    IF _claim.ready > 0 OR _range.top IS NULL THEN
+        RETURN _claim;
+    END IF;
+    SELECT least(_claim.next_at, min(free_at) FILTER (WHERE free_at > _now)), _claim.contended OR bool_or(free_at <= _now),
+           count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second'), bool_or(is_early)
+    INTO _claim.next_at, _claim.contended, _long_running, _clock_stepped
     FROM priorities(_range, NULL) p, LATERAL (
         (SELECT greatest(scan_at, lease_until) AS free_at, started_at, false AS is_early FROM work
-         WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-           AND scan_at <= _now AND is_claimable(NULL, start_by, key, _now))
+         WHERE lane = _range.lane AND queue = _claim.queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+           AND scan_at <= _now AND is_in_sight(work, _now))
         UNION ALL
         -- The first future row gives the time. A few more are read because timers may hide that the clock was set back.
-        (SELECT scan_at, NULL, NOT is_timer AND token IS NULL FROM work
-         WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND scan_at > _now AND scan_at < 'infinity'
+        (SELECT scan_at, NULL, is_early(work, clock()) FROM work
+         WHERE lane = _range.lane AND queue = _claim.queue AND priority = p.priority AND scan_at > _now AND scan_at < 'infinity'
          ORDER BY scan_at LIMIT 16)) level;
-    _hint.next_at := least(_hint.next_at, _next.at);
-    _hint.contended := _hint.contended OR _next.passed_over;
-    IF _next.clock_stepped THEN
+    IF _clock_stepped THEN
         PERFORM follow_clock_step(_range.lane);
-        _hint.ready := 1;
-    ELSIF _next.long_running > 500 THEN
+        _claim.ready := 1;
+    ELSIF _long_running > 500 THEN
         PERFORM move_running_aside(_range, _now);
     END IF;
-    RETURN _hint;
+    RETURN _claim;
 END $$;

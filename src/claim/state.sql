@@ -13,100 +13,108 @@ RETURN ROW(_lane, NULL, NULL, NULL, NULL, NULL, NULL)::scan_range;
 -- The index in `resume` of the next priority under _priority.
 CREATE FUNCTION resume_below(_range scan_range, _priority integer) RETURNS integer
 LANGUAGE sql IMMUTABLE
-RETURN width_bucket(_priority - 1, (_range).resume);
+RETURN width_bucket(_priority - 1, _range.resume);
 
 -- The priorities between this and _priority have no position, so a scan reads them from their starts.
 CREATE FUNCTION gap_floor(_range scan_range, _priority integer) RETURNS integer
 LANGUAGE sql IMMUTABLE
-RETURN coalesce((_range).resume[resume_below(_range, _priority)], (_range).resume[1], -32769);
+RETURN coalesce(_range.resume[resume_below(_range, _priority)], _range.resume[1], -32769);
 
 -- The range from the position _index on. Its `top` is NULL if there is no such position.
 CREATE FUNCTION resumed_at(_range scan_range, _index integer) RETURNS scan_range
 LANGUAGE sql IMMUTABLE
-RETURN ROW((_range).lane, (_range).resume[_index], (_range).resume_at[_index], (_range).resume_id[_index],
-           (_range).resume, (_range).resume_at, (_range).resume_id)::scan_range;
+RETURN ROW(_range.lane, _range.resume[_index], _range.resume_at[_index], _range.resume_id[_index],
+           _range.resume, _range.resume_at, _range.resume_id)::scan_range;
 
 -- A key that a round has locked, with the candidate through which it was found.
 CREATE TYPE found_key AS (key text COLLATE "C", id bigint, tenant text COLLATE "C");
 
--- What one lease would take: a task, or the batch of a key.
-CREATE TYPE offer AS (found_id bigint, key text COLLATE "C", members bigint[], bytes bigint, can_prefetch boolean);
+-- What one lease would take: a task, or the batch of a key. `n` is its position among the round's candidates or found keys.
+CREATE TYPE offer AS (n bigint, found_id bigint, key text COLLATE "C", members bigint[], bytes bigint, can_prefetch boolean);
 
 CREATE TYPE claim_state AS (
     -- The request.
-    queue         text COLLATE "C",
-    keyed         boolean,
-    now           timestamptz,
-    token         bigint,
-    lease_until   timestamptz,
-    worker        text,
-    batch_count   integer,
-    batch_bytes   bigint,
-    poison_policy text,       -- how many poison candidates to take: 'any', 'one' or 'none'
-    ahead_bytes   bigint,     -- nothing is prefetched past this
+    queue text COLLATE "C", keyed boolean, token bigint, worker text, batch_count integer, batch_bytes bigint,
+    poison_policy text,        -- how many poison candidates to take: 'any', 'one' or 'none'
+    ahead_bytes   bigint,      -- nothing is prefetched past this
     -- How far the claim has come.
-    wanted        integer,    -- further leases that can start at once
-    room          integer,    -- those and the ones that may be prefetched; 0 ends the claim
-    bytes         bigint,     -- of the payloads taken
-    effort        integer,    -- the rows that it has tidied, which bounds the statement's time
-    reach         integer,    -- how many rows a round reads at least; it grows while rounds bring nothing
+    wanted        integer,     -- further leases that can start at once
+    room          integer,     -- those and the ones that may be prefetched; 0 ends the claim
+    bytes         bigint,      -- of the payloads taken
+    effort        integer,     -- the rows that it has tidied, which bounds the statement's time
+    is_at_end     boolean,     -- the scan has no more candidates
+    is_cut_short  boolean,     -- the claim has met a candidate that it must not take
+    now           timestamptz,
+    lease_until   timestamptz,
+    has_tenant_limits boolean, -- some tenant may have a limit, a hold, a pause or a weight
     scan          scan_range,
-    is_at_end     boolean,    -- the scan has no more candidates
-    is_cut_short  boolean,    -- the claim has met a candidate that it must not take
-    passed_keys   text[],     -- keys that the scan leaves out
+    min_read      integer,     -- how many rows a round reads at least; it grows while rounds bring nothing
+    passed_keys   text[],      -- keys that the scan leaves out
     -- The present round.
-    candidates    bigint[],   -- the tasks that the scan found, in order; plain ones are locked
-    fitness       integer,    -- the lowest among plain candidates: see the function of that name
-    found_bytes   bigint,     -- of their payloads
-    keys          text[],     -- the keys that the round has locked
+    candidates    bigint[],    -- the tasks that the scan found, in order; plain ones are locked
+    fitness       integer,     -- the lowest among plain candidates: see the function of that name
+    found_bytes   bigint,      -- of their payloads
+    keys          text[],      -- the keys that the round has locked
     found_keys    found_key[], -- those of them that may have a batch, in order
-    leases        bigint[],   -- each task, or batch's first message, that is admitted
-    ids           bigint[],   -- all of the admitted tasks, in the order in which they should start
-    places        tid[],      -- their rows, or before that those of plain candidates
-    -- What the reply must say.
-    poison_id     bigint,     -- the one poison candidate among the leases
-    deaths        text[],     -- the tasks that died of a lapsed lease: see deaths_among
-    has_tidied    boolean,    -- it may have made a task ready where its scan will not find it
-    contended     boolean,    -- it passed over work that another transaction has locked
-    next_at       timestamptz -- when to poll again, or infinity, if the pick has seen all that a hint would read
+    leases        bigint[],    -- each task, or batch's first message, that is admitted
+    ids           bigint[],    -- all of the admitted tasks, in the order in which they should start
+    places        tid[],       -- their rows, or before that those of plain candidates
+    -- What the reply must say: see poll_reply.
+    has_tidied    boolean,     -- it may have made a task ready where its scan will not find it
+    poison_id bigint, deaths text[], ready integer, next_at timestamptz, contended boolean, limited boolean
 );
 
--- When to poll again.
-CREATE TYPE poll_hint AS (
-    ready     integer,     -- rows that are ready beyond those claimed, up to 16
-    next_at   timestamptz, -- when a delay, a lease or a limit ends
-    contended boolean,     -- a due row was locked, or an enqueue was committing
-    limited   boolean,     -- a limit holds work back
-    slack     float8       -- seconds by which a consumer that keeps losing permits to others may be late
+CREATE TYPE poll_reply AS (
+    -- These arrays have an element for each task. A place is NULL if an ack must do more than delete.
+    ids bigint[], due_ats timestamptz[], payloads bytea[], max_attempts integer[], jobs text[], tenants text[], keys text[], places tid[],
+    details        text[],   -- see details_of
+    start_order    bigint[], -- `ids` in the order in which they should start, if that is another
+    poison_id      bigint,   -- the one poison candidate among the leases
+    deaths         text[],   -- the tasks that died of a lapsed lease: see deaths_among
+    first_priority integer,  -- where the scan began; the next may resume after the position that follows
+    last_priority integer, last_at timestamptz, last_id bigint,
+    claimed_at     timestamptz,
+    seek_time      float8,   -- seconds that it took to find the first row
+    run_time       float8,   -- seconds from claimed_at to the moment from which next_in counts
+    ready          integer,  -- rows that are ready beyond those claimed, up to 16
+    next_in        float8,   -- seconds until a delay, a lease or a limit ends
+    contended      boolean,  -- a due row was locked, or an enqueue was committing
+    limited        boolean,  -- a limit holds work back
+    slack          float8,   -- seconds by which a consumer that keeps losing permits to others may be late
+    backlog bigint, backlog_age float8, add_rate float8, dispatch_rate float8
 );
 
 -- True if the lease ran out and the next attempt is the third or later, or the last. Such a task may be crashing its
 -- process, so a worker runs one at a time, and the innocent ones among them finish.
-CREATE FUNCTION is_poison_candidate(_token bigint, _attempt integer, _max_attempts integer) RETURNS boolean
+CREATE FUNCTION is_poison_candidate(_task work) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN _token IS NOT NULL AND _attempt < _max_attempts AND _attempt >= least(2, _max_attempts - 1);
+RETURN _task.token IS NOT NULL AND _task.attempt < _task.max_attempts AND _task.attempt >= least(2, _task.max_attempts - 1);
 
--- Whether a claim must look at a row that is due. Nobody holds it, and it has not expired. An expired message counts,
--- because it may be the only one through which its key can be found.
-CREATE FUNCTION is_claimable(_lease_until timestamptz, _start_by timestamptz, _key text, _now timestamptz) RETURNS boolean
+-- Scans ignore a task that has expired. They must not ignore a message, which may be the only way to find its key.
+CREATE FUNCTION is_in_sight(_task work, _now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN (_lease_until IS NULL OR _lease_until <= _now) AND (_start_by IS NULL OR _start_by > _now OR _key IS NOT NULL);
+RETURN _task.start_by IS NULL OR _task.start_by > _now OR _task.key IS NOT NULL;
+
+-- Whether a row that is due is a candidate.
+CREATE FUNCTION is_claimable(_task work, _now timestamptz, _poison_policy text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (_task.lease_until IS NULL OR (_task.lease_until <= _now AND (_poison_policy <> 'none' OR NOT is_poison_candidate(_task))))
+    AND is_in_sight(_task, _now);
 
 -- Whether a task may be claimed before a thread is free for it. A crash while it waits in the buffer costs it an attempt,
 -- so that must not be its last. A task that expires before its lease would end is left for a thread that can start it at once.
-CREATE FUNCTION can_prefetch(_attempt integer, _max_attempts integer, _start_by timestamptz, _lease_until timestamptz) RETURNS boolean
+CREATE FUNCTION can_prefetch(_task work, _lease_until timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN _attempt + 1 < _max_attempts AND (_start_by IS NULL OR _start_by > _lease_until);
+RETURN _task.attempt + 1 < _task.max_attempts AND (_task.start_by IS NULL OR _task.start_by > _lease_until);
 
 -- 1 if a task can be prefetched, 0 if it can only start at once, and -1 if a lapsed lease must be settled first.
-CREATE FUNCTION fitness(_token bigint, _attempt integer, _max_attempts integer, _start_by timestamptz, _lease_until timestamptz)
-RETURNS integer
+CREATE FUNCTION fitness(_task work, _lease_until timestamptz) RETURNS integer
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN _token IS NULL THEN can_prefetch(_attempt, _max_attempts, _start_by, _lease_until)::integer ELSE -1 END;
+RETURN CASE WHEN _task.token IS NULL THEN can_prefetch(_task, _lease_until)::integer ELSE -1 END;
 
 -- Whether a claim has room for _leases more that have _bytes in all. One claim carries 4 MiB, unless its first task is larger.
-CREATE FUNCTION has_room_for(_claim claim_state, _leases integer, _bytes bigint, _can_prefetch boolean) RETURNS boolean
+CREATE FUNCTION has_room_for(_claim claim_state, _leases bigint, _bytes bigint, _can_prefetch boolean) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN _leases > (_claim).room THEN false
-            WHEN _leases <= (_claim).wanted THEN (_leases = 1 AND (_claim).bytes = 0) OR (_claim).bytes + _bytes <= 4194304
-            ELSE _can_prefetch AND (_claim).bytes + _bytes <= least((_claim).ahead_bytes, 4194304) END;
+RETURN CASE WHEN _leases > _claim.room THEN false
+            WHEN _leases <= _claim.wanted THEN (_leases = 1 AND _claim.bytes = 0) OR _claim.bytes + _bytes <= 4194304
+            ELSE _can_prefetch AND _claim.bytes + _bytes <= least(_claim.ahead_bytes, 4194304) END;

@@ -30,12 +30,12 @@ BEGIN
     INSERT INTO turn (lane, priority, at, is_timer, leases) VALUES (_lane, watch_priority(), _until, true, _ids);
 END $$;
 
--- A resumed scan leaves the watches before its latest position to the next scan from the start.
-CREATE FUNCTION watches_from(_range scan_range) RETURNS timestamptz
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    RETURN (SELECT coalesce(max(at), '-infinity') FROM unnest(_range.resume_at) at);
-END $$;
+-- The watches of a range, in order. A resumed scan leaves those before its latest position to the next scan from the start.
+CREATE FUNCTION watches(_range scan_range) RETURNS TABLE (place tid, at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT ctid, at FROM turn WHERE lane = _range.lane AND priority = watch_priority()
+      AND at >= (SELECT coalesce(max(at), '-infinity') FROM unnest(_range.resume_at) at) ORDER BY at
+$$;
 
 -- Checks up to 50 watches that are due. A lease that has lapsed gets its tenant a turn. Every lease is watched until it is
 -- settled, because a late renewal makes that turn find nothing, and the task would be lost to claims if its holder then died.
@@ -44,12 +44,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _ids bigint[];
 BEGIN
-    WITH due AS (
-        DELETE FROM turn WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM turn WHERE lane = _range.lane AND priority = watch_priority()
-              AND at BETWEEN watches_from(_range) AND _now ORDER BY at LIMIT 50))
-        RETURNING leases
-    )
+    WITH due AS (DELETE FROM turn WHERE ctid = ANY (ARRAY(SELECT place FROM watches(_range) WHERE at <= _now LIMIT 50)) RETURNING leases)
     SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
     IF _ids IS NOT NULL THEN
         PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
@@ -69,7 +64,7 @@ BEGIN
         SELECT _lane, p.priority, '', _now, '-infinity', 0 FROM priorities(_tasks, _now) p
         WHERE (SELECT true FROM turn WHERE ~lane = ~_lane AND tenant = '' AND is_blocked IN (false, true) AND priority = p.priority
                ORDER BY is_blocked, priority, at LIMIT 1) IS NULL
-          AND (SELECT true FROM tenant_rows(_queue, _lane, p.priority, '', p.after_at, p.after_id, _now, _now) LIMIT 1);
+          AND (SELECT true FROM tenant_rows(_queue, _lane, p.priority, '', _now, p.after_at, p.after_id) WHERE is_claimable LIMIT 1);
     END IF;
 END $$;
 
@@ -78,30 +73,32 @@ CREATE FUNCTION unblock_turns(_queue text, _tenant text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO turn (lane, priority, tenant, at, covers_from, covers_id)
-    SELECT lane, priority, tenant, clock(), covers_from, covers_id
-    FROM (VALUES (false), (true)) kinds (keyed), LATERAL (
-        SELECT * FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant = _tenant AND is_blocked
-        UNION ALL
-        SELECT * FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant >= '' AND is_blocked AND _tenant IS NULL
+    SELECT l.lane, priority, tenant, clock(), covers_from, covers_id
+    FROM tenant_lanes(ARRAY[_queue]) l, LATERAL (
+        SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant = _tenant AND is_blocked
+        UNION ALL SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked AND _tenant IS NULL
         OFFSET 0) blocked;
 END $$;
 
--- Deletes up to _limit turns of those lanes in which no tenant has a task left, so that their claims stop taking turns.
--- A task and its turn are committed together, so this statement sees both or neither.
-CREATE FUNCTION delete_idle_turns(_queues text[], _limit integer) RETURNS boolean
+-- Deletes up to _limit rows that nobody needs, and returns the present if more may be left. A watch stays while it has a
+-- lease, since it is the only record of that: see admin/running.sql.
+CREATE FUNCTION delete_idle_turns(_queues text[], _limit integer) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
     _deleted integer;
 BEGIN
     DELETE FROM turn WHERE ctid = ANY (ARRAY(
-        SELECT idle.ctid FROM (SELECT lane_of(name, keyed) | tenant_bit() AS lane
-                               FROM unnest(_queues) name, (VALUES (false), (true)) kinds (keyed) OFFSET 0) l,
-        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND (tenant = '' AND is_blocked) IS NOT TRUE
-                   AND (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL
-                   -- A watch is the only record of the running tasks that have no tenant: see admin/running.sql.
+        SELECT idle.ctid FROM tenant_lanes(_queues) l,
+        -- A lane in which no tenant has a task loses its turns too, so that its claims stop taking turns. A task and its turn
+        -- are committed together, so this statement sees both or neither.
+        LATERAL (SELECT (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL AS is_empty OFFSET 0) e,
+        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
+                   -- A claim that is about to delete a watch would wait for this lock.
+                   AND at >= CASE WHEN is_empty THEN '-infinity' ELSE statement_clock() + interval '5 seconds' END
+                   AND (tenant = '' AND is_blocked) IS NOT TRUE
                    AND (SELECT true FROM work WHERE id = ANY (leases) AND token IS NOT NULL LIMIT 1) IS NULL
                  LIMIT _limit FOR UPDATE SKIP LOCKED) idle
         LIMIT _limit));
     GET DIAGNOSTICS _deleted = ROW_COUNT;
-    RETURN _deleted = _limit;
+    RETURN CASE WHEN _deleted = _limit THEN clock() END;
 END $$;

@@ -41,12 +41,12 @@ BEGIN
             -- A task that has expired will never run, so it must not swallow the new one. One that is dying cannot be
             -- removed here, and only loses its key.
             CONTINUE WHEN (SELECT remove_tasks(ARRAY[id], '{scheduled, ready}', 'expired', _waits => true) > 0
-                           FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS TRUE);
+                           FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS TRUE);
             -- If a holder could end before it is replaced, its key would be taken out of order, and batches would deadlock.
             IF _replaces THEN
                 PERFORM FROM work WHERE id = _taken.id FOR UPDATE;
             ELSE
-                PERFORM FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE;
+                PERFORM FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS NOT TRUE;
             END IF;
             IF FOUND OR _taken.id = ANY (_batch) THEN
                 RETURN _taken.id;
@@ -57,7 +57,7 @@ BEGIN
         -- The holder has ended, is dying, or was deleted by hand. A retry may have brought it back since.
         UPDATE dedup d SET id = _id, forget_at = NULL, window_end = greatest(window_end, CASE WHEN id <> _id THEN _window_end END)
         WHERE queue = _queue AND dedup_key = _key AND scope = _scope AND id = _taken.id AND forget_at IS NOT DISTINCT FROM _taken.forget_at
-          AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE));
+          AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS NOT TRUE));
         EXIT WHEN FOUND;
     END LOOP;
     RETURN _id;

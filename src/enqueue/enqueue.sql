@@ -6,7 +6,7 @@ CREATE FUNCTION insert_tasks(_tasks new_task[], _holds boolean DEFAULT false) RE
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
-    _with_tenants bigint[];
+    _ignored text;
 BEGIN
     WITH given AS MATERIALIZED (
         SELECT *, (_holds OR (options ? 'after_group' AND trail IS NULL)) IS TRUE AS is_held,
@@ -30,18 +30,16 @@ BEGIN
                -- A message that a retry brings back goes before the newer ones of its key.
                CASE WHEN key IS NULL THEN NULL WHEN trail IS NULL THEN id ELSE handed_back(id) END,
                tenant, start_by, group_id, options, trail
-        FROM given
+        FROM given RETURNING id, tenant
     )
-    SELECT array_agg(id) INTO _with_tenants FROM given WHERE tenant IS NOT NULL;
-    IF _with_tenants IS NOT NULL THEN
-        PERFORM ask_for_turns(_with_tenants);
-    END IF;
+    SELECT ask_for_turns(array_agg(id)) INTO _ignored FROM inserted WHERE tenant IS NOT NULL;
 END $$;
 
--- Adds checked tasks, with the results of enqueue_many.
-CREATE FUNCTION add_tasks(_tasks new_task[], OUT ids bigint[], OUT duplicates text[])
-LANGUAGE plpgsql AS $$
+-- Does the work of enqueue_many for tasks that have options.
+CREATE FUNCTION add_tasks(_queue text, _payloads bytea[], _options jsonb[], OUT ids bigint[], OUT duplicates text[])
+LANGUAGE plpgsql {entry} AS $$
 DECLARE
+    _tasks new_task[] := new_tasks(_queue, _payloads, _options);
     _has record;
     _task record;
     _new new_task[] := _tasks;
@@ -94,17 +92,6 @@ BEGIN
     END IF;
 END $$;
 
--- Checks and adds tasks, with the settings that the lookups of dedup keys, groups and tenants need.
-CREATE FUNCTION enqueue_with_options(_queue text, _payloads bytea[], _options jsonb[], OUT ids bigint[], OUT duplicates text[])
-LANGUAGE plpgsql {entry} AS $$
-DECLARE
-    _added record := add_tasks(new_tasks(_queue, _payloads, CASE WHEN cardinality(_options) = 1
-                               THEN array_fill(_options[1], ARRAY[cardinality(_payloads)]) ELSE _options END));
-BEGIN
-    ids := _added.ids;
-    duplicates := _added.duplicates;
-END $$;
-
 -- Public: enqueues a task for each payload. `options` has an object for each, or one for all. It returns for each task
 -- its id or that of the task which has its dedup key, and in the second case 'kept' or 'replaced'.
 --
@@ -119,7 +106,6 @@ DECLARE
     _count integer := coalesce(cardinality(payloads), 0);
     _job text := options[1] ->> 'job';
     _lane bigint := lane_of(queue, false);
-    _added record;
 BEGIN
     _ignored := refuse(coalesce(name_problem('queue', coalesce(queue, '')), name_problem('job', _job),
         CASE WHEN cardinality(options) NOT IN (1, _count) THEN 'options must have one element, or one for each payload' END));
@@ -138,9 +124,7 @@ BEGIN
         )
         SELECT array_agg(id) INTO ids FROM inserted;
     ELSE
-        _added := enqueue_with_options(queue, payloads, options);
-        ids := _added.ids;
-        duplicates := _added.duplicates;
+        SELECT * INTO ids, duplicates FROM add_tasks(queue, payloads, options);
     END IF;
 END $$;
 
@@ -166,32 +150,10 @@ BEGIN
         || CASE WHEN headers IS NULL THEN '{}' ELSE jsonb_build_object('headers', headers) END], ARRAY['{}'::jsonb]))).ids[1];
 END $$;
 
--- Public: the same, with the payload stored as UTF-8.
-CREATE OR REPLACE FUNCTION enqueue(
-    queue text, payload text, key text DEFAULT NULL, delay interval DEFAULT NULL,
-    run_at timestamptz DEFAULT NULL, priority integer DEFAULT NULL, max_attempts integer DEFAULT NULL,
-    dedup_key text DEFAULT NULL, dedup_window interval DEFAULT NULL, keep interval DEFAULT NULL,
-    notify boolean DEFAULT true, job text DEFAULT NULL, headers jsonb DEFAULT NULL, tenant text DEFAULT NULL,
-    on_duplicate text DEFAULT 'keep', max_delay interval DEFAULT NULL, expires_in interval DEFAULT NULL,
-    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL,
-    require_success boolean DEFAULT NULL)
-RETURNS bigint
-LANGUAGE sql
-RETURN enqueue(queue, convert_to(payload, 'UTF8'), key, delay, run_at, priority, max_attempts, dedup_key, dedup_window,
-               keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group,
-               require_success);
-
--- Public: the same, with the payload stored as JSON text, which is what a typed job reads.
-CREATE OR REPLACE FUNCTION enqueue(
-    queue text, payload jsonb, key text DEFAULT NULL, delay interval DEFAULT NULL,
-    run_at timestamptz DEFAULT NULL, priority integer DEFAULT NULL, max_attempts integer DEFAULT NULL,
-    dedup_key text DEFAULT NULL, dedup_window interval DEFAULT NULL, keep interval DEFAULT NULL,
-    notify boolean DEFAULT true, job text DEFAULT NULL, headers jsonb DEFAULT NULL, tenant text DEFAULT NULL,
-    on_duplicate text DEFAULT 'keep', max_delay interval DEFAULT NULL, expires_in interval DEFAULT NULL,
-    expires_at timestamptz DEFAULT NULL, group_id bigint DEFAULT NULL, after_group bigint DEFAULT NULL,
-    require_success boolean DEFAULT NULL)
-RETURNS bigint
-LANGUAGE sql
-RETURN enqueue(queue, payload::text, key, delay, run_at, priority, max_attempts, dedup_key, dedup_window,
-               keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group,
-               require_success);
+-- Public: the same for a `text` payload, which is stored as UTF-8, and for a `jsonb` one, which is stored as the JSON text
+-- that a typed job reads. The arguments are copied from the function above, so that they cannot come to differ.
+EXECUTE (SELECT string_agg(format(
+             'CREATE OR REPLACE FUNCTION enqueue(%s) RETURNS bigint RETURN enqueue(queue, convert_to(payload::text, %L), %s)',
+             replace(pg_get_function_arguments(oid), 'bytea', type), 'UTF8', array_to_string(proargnames[3:], ', ')), '; ')
+         FROM pg_proc, unnest('{text, jsonb}'::text[]) type
+         WHERE proname = 'enqueue' AND pronamespace = _namespace AND proargtypes[1] = 'bytea'::regtype);

@@ -75,7 +75,7 @@ RETURN coalesce(
             THEN 'on_duplicate => ''replace'' cannot be combined with key, dedup_window, group_id or after_group'
     END);
 
--- Checks tasks, and gives each its id and its defaults. _options runs parallel to _payloads.
+-- Checks tasks, and gives each its id and its defaults. _options has an element for each payload, or one for all.
 CREATE FUNCTION new_tasks(_queue text, _payloads bytea[], _options jsonb[]) RETURNS new_task[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -94,29 +94,22 @@ BEGIN
     INTO _all
     FROM (SELECT *, coalesce('there is no option ' || nullif(given - _names, '{}')::text, task_problem(payload, o)) AS problem
           FROM (SELECT payload, given, jsonb_populate_record(NULL::task_options, coalesce(given, '{}')) AS o
-                FROM (SELECT unnest(_payloads) AS payload, unnest(_options) AS given) g OFFSET 0) parsed
+                FROM (SELECT unnest(_payloads) AS payload, unnest(CASE WHEN cardinality(_options) = 1
+                          THEN array_fill(_options[1], ARRAY[cardinality(_payloads)]) ELSE _options END) AS given) g OFFSET 0) parsed
           OFFSET 0) checked;
-    IF _all.problem IS NOT NULL OR _all.on_dead IS NOT NULL THEN
-        PERFORM refuse(_all.problem), check_death_tasks(_all.on_dead);
-    END IF;
+    -- A task that is enqueued at a death must be known to succeed, or the dead task could never be settled.
+    PERFORM refuse(_all.problem), death_tasks(_all.on_dead);
     RETURN _all.tasks;
 END $$;
 
 -- The tasks that the option `on_dead` describes. Each has its options, its queue, and its payload in hexadecimal.
 CREATE FUNCTION death_tasks(_on_dead jsonb[]) RETURNS new_task[]
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT new_tasks(NULL, array_agg(decode(task ->> 'payload', 'hex')), array_agg(task - 'payload')) FROM unnest(_on_dead) task);
-END $$;
-
--- A task that is enqueued at a death must be known to succeed, or the dead task could never be settled.
-CREATE FUNCTION check_death_tasks(_on_dead jsonb[]) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    PERFORM refuse(CASE
+LANGUAGE sql STRICT
+BEGIN ATOMIC
+    SELECT refuse(CASE
         WHEN num_nulls(task ->> 'queue', task ->> 'payload') > 0 THEN 'on_dead needs a queue and a payload'
         WHEN length(task ->> 'payload') > 2097152 THEN 'the payload of on_dead must be at most 1048576 bytes long'
         WHEN task ?| '{dedup_key, group_id, after_group, new_group}' THEN 'the task of on_dead cannot have a dedup key or a group' END)
     FROM unnest(_on_dead) task;
-    PERFORM death_tasks(_on_dead);
-END $$;
+    SELECT new_tasks(NULL, array_agg(decode(task ->> 'payload', 'hex')), array_agg(task - 'payload')) FROM unnest(_on_dead) task;
+END;

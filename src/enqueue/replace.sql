@@ -10,18 +10,13 @@ RETURN (_trail -> 'successor')::bigint;
 
 -- Whether a task with this successor is not to be tried again. The successor may have been cancelled since, or expired.
 CREATE FUNCTION is_replaced(_successor bigint) RETURNS boolean
-LANGUAGE plpgsql STABLE STRICT AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM work WHERE id = _successor AND NOT has_expired(start_by, clock()));
-END $$;
+LANGUAGE sql STABLE STRICT
+RETURN EXISTS (SELECT FROM work WHERE id = _successor AND NOT has_expired(start_by, clock()));
 
 -- Locks a successor. False means that another transaction has it, so its predecessor cannot end without waiting.
 CREATE FUNCTION try_lock_successor(_successor bigint) RETURNS boolean
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    PERFORM FROM work WHERE id = _successor FOR UPDATE SKIP LOCKED;
-    RETURN FOUND OR NOT is_replaced(_successor);
-END $$;
+LANGUAGE sql STRICT
+RETURN coalesce((SELECT true FROM work WHERE id = _successor FOR UPDATE SKIP LOCKED), NOT is_replaced(_successor));
 
 -- A replacement supersedes every dead task that has its key, whatever that task's own on_duplicate was. A retry would
 -- otherwise write the old version over the new one.
@@ -45,21 +40,21 @@ DECLARE
     _target record;
     _due_at timestamptz;
 BEGIN
-    SELECT id, scan_at, created_at, trail, lease_until > clock() AS is_running,
+    SELECT id, trail, lease_until > clock() AS is_running,
            CASE WHEN key IS NOT NULL THEN 'keyed message' WHEN group_id IS NOT NULL THEN 'group member'
                 WHEN options ? 'after_group' THEN 'group follower' END AS kind
     INTO STRICT _holder FROM work WHERE id = (
         SELECT id FROM dedup WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
     PERFORM refuse('the dedup key belongs to ' || _holder.kind || ' ' || _holder.id || ', which cannot be replaced');
 
-    SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE;
-    IF NOT FOUND AND _holder.is_running THEN
+    -- The task to update is the successor, or else the holder.
+    SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = coalesce(
+        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE), CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
+    IF NOT FOUND THEN
         _task.notifies := false;
         PERFORM insert_tasks(ARRAY[_task], _holds => true);
         UPDATE work SET trail = coalesce(trail, '{}') || jsonb_build_object('successor', _task.id) WHERE id = _holder.id;
         RETURN _task.id;
-    ELSIF NOT FOUND THEN
-        SELECT _holder.id, _holder.scan_at, _holder.created_at, _holder.trail INTO _target;
     END IF;
 
     _due_at := least(_task.due_at, _target.created_at + bounded((_task.options ->> 'max_delay')::float8));

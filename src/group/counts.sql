@@ -12,14 +12,12 @@
 -- fails to serialize when it locks all eight, and never decides from old counts.
 
 CREATE FUNCTION refuse_group(_id bigint, _problem text) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'pgwake: group % %', _id, _problem USING ERRCODE = 'PW002';
-END $$;
+LANGUAGE sql
+RETURN refuse(format('group %s %s', _id, _problem), 'PW002');
 
 -- Records that members have ended, all in the same way. _groups has an element for each.
 CREATE FUNCTION leave_groups(_groups bigint[], _ending text) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql STRICT AS $$
 BEGIN
     INSERT INTO group_change (group_id, done, dead, cancelled, expired, purged, may_add)
     SELECT id, count(*) FILTER (WHERE _ending = 'done'), count(*) FILTER (WHERE _ending = 'dead'),
@@ -133,7 +131,7 @@ LANGUAGE plpgsql SECURITY DEFINER {entry} AS $$
 DECLARE
     _changes group_change[];
     _change group_change;
-    _has_edges boolean;
+    _ignored text;
 BEGIN
     -- The trigger fires for every row, and its first call deletes them all.
     IF NOT EXISTS (SELECT FROM group_change WHERE ctid = NEW.ctid) THEN
@@ -144,10 +142,7 @@ BEGIN
         RETURN NULL;
     END IF;
     WITH own AS (DELETE FROM group_change c WHERE xact = pg_current_xact_id() RETURNING c)
-    SELECT array_agg(c), bool_or((c).waits_for IS NOT NULL) INTO _changes, _has_edges FROM own;
-    IF _has_edges THEN
-        PERFORM recheck_cycles(_changes);
-    END IF;
+    SELECT array_agg(c), recheck_cycles(array_agg(c) FILTER (WHERE (c).graph_version IS NOT NULL)) INTO _changes, _ignored FROM own;
 
     FOR _change IN
         SELECT NULL, group_id, sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),

@@ -24,14 +24,10 @@ END $$;
 -- Two transactions may each add half of a cycle. So those that link groups commit one at a time, and
 -- check their links again if another has committed since they were first checked.
 CREATE FUNCTION recheck_cycles(_changes group_change[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _version bigint;
-BEGIN
-    INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1
-    RETURNING version - 1 INTO _version;
-    PERFORM check_cycle(group_id, waits_for) FROM unnest(_changes) WHERE graph_version <> _version;
-END $$;
+LANGUAGE sql STRICT AS $$
+    INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1;
+    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes) WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
+$$;
 
 -- Releases the followers of a finished group, or cancels those that require a success which can no longer come. While
 -- only dead members stand in its way they go on waiting, since a retry may yet make every member done.
@@ -88,11 +84,10 @@ END $$;
 -- Of the given groups, `waiting` are those that have a member which still follows a group. `stuck` are those that are
 -- closed and have only stuck followers left, so that they cannot finish until another group is retried.
 CREATE FUNCTION blocked_groups(_ids bigint[], OUT waiting bigint[], OUT stuck bigint[])
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    waiting := ARRAY(SELECT * FROM waiting_groups(_ids));
-    stuck := ARRAY(
+LANGUAGE sql STABLE {bounded_entry} AS $$
+    SELECT waiting, ARRAY(
         SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
         WHERE waiting <> '{}' AND (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
-        HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL));
-END $$;
+        HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL))
+    FROM (SELECT ARRAY(SELECT * FROM waiting_groups(_ids)) OFFSET 0) w (waiting)
+$$;

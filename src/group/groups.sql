@@ -138,14 +138,12 @@ RETURN CASE _kind
 
 -- The results of up to _limit done members, in order, from after _after. It stops once it has 64 MiB.
 CREATE FUNCTION group_results(_id bigint, _after bigint, _limit integer) RETURNS TABLE (task_id bigint, result bytea)
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    PERFORM existing_group(_id);
-    RETURN QUERY SELECT r.task_id, r.result FROM (
-        SELECT g.*, sum(octet_length(g.result)) OVER (ORDER BY g.task_id) - octet_length(g.result) AS bytes_before
-        FROM group_result g WHERE g.group_id = _id AND g.task_id > _after ORDER BY g.task_id LIMIT _limit) r
-    WHERE bytes_before < 67108864;
-END $$;
+LANGUAGE sql STABLE {bounded_entry} AS $$
+    SELECT existing_group(_id);
+    SELECT task_id, result FROM (SELECT *, sum(octet_length(result)) OVER (ORDER BY task_id) - octet_length(result) AS bytes_before
+                                 FROM group_result WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit) r
+    WHERE bytes_before < 67108864
+$$;
 
 -- The ids of up to _limit groups from before _before, the newest first.
 CREATE FUNCTION group_page(_before bigint, _limit integer, _only_unfinished boolean) RETURNS bigint[]
@@ -160,10 +158,9 @@ BEGIN ATOMIC SELECT * FROM groups WHERE id = ANY (_ids) ORDER BY id DESC; END;
 
 -- Upkeep for up to _limit finished groups: it releases followers that were locked when the group finished,
 -- and deletes the groups that have been kept long enough. Returns when it is next needed.
-CREATE FUNCTION maintain_groups(_limit integer) RETURNS timestamptz
+CREATE FUNCTION maintain_groups(_limit integer, _now timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
-    _now timestamptz := clock();
     -- Whatever changes a finished group locks its first counter before the others.
     _due bigint[] := ARRAY(
         SELECT group_id FROM group_counter WHERE upkeep_at <= _now ORDER BY upkeep_at LIMIT _limit FOR UPDATE SKIP LOCKED);

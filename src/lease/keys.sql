@@ -14,31 +14,26 @@
 CREATE FUNCTION in_line() RETURNS timestamptz LANGUAGE sql IMMUTABLE RETURN timestamptz '1970-01-01 00:00+00';
 CREATE FUNCTION handed_back(_order_id bigint) RETURNS bigint LANGUAGE sql IMMUTABLE RETURN _order_id - (1::bigint << 62);
 
--- Whether a message may share a batch. A neighbour's failure then costs it one attempt at most, and never its last.
-CREATE FUNCTION can_batch(_attempt integer, _max_attempts integer) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN _attempt = 0 AND _max_attempts > 1;
-
--- Up to _count of the first messages in line and as many timers. ORDER BY at, order_id gives the key's order.
-CREATE FUNCTION key_front(_queue text, _key text, _count integer, _now timestamptz)
-RETURNS TABLE (id bigint, at timestamptz, order_id bigint, is_due boolean, attempt integer, max_attempts integer,
-               start_by timestamptz, tenant text, lane bigint, bytes integer)
+-- Up to _count of the first messages in line and as many timers. ORDER BY at, order_id gives the key's order. Only a message
+-- that `can_batch` may share a batch, so that a neighbour's failure costs it one attempt at most, and never its last.
+CREATE FUNCTION key_front(_queue text, _key text, _count integer, _now timestamptz, _lease_until timestamptz DEFAULT NULL)
+RETURNS TABLE (at timestamptz, is_due boolean, id bigint, order_id bigint, can_batch boolean, can_prefetch boolean, tenant text,
+               lane bigint, bytes integer)
 LANGUAGE sql STABLE AS $$
-    SELECT id,
-           -- The running maximum keeps the line in its order when due times are not, as after a step of the clock.
-           CASE WHEN order_id < 0 THEN in_line()
+    WITH message AS NOT MATERIALIZED (
+        SELECT order_at, due_at, is_due(work, _now), id, order_id, attempt = 0 AND max_attempts > 1 AS can_batch,
+               can_prefetch(work, _lease_until), tenant, lane, octet_length(payload) AS bytes
+        FROM work WHERE queue = _queue AND key = _key AND NOT has_expired(start_by, _now))
+    -- The running maximum keeps the line in its order when due times are not, as after a step of the clock.
+    SELECT CASE WHEN order_id < 0 THEN in_line()
                 ELSE least(_now, max(due_at) FILTER (WHERE order_id > 0) OVER (ORDER BY order_id ROWS UNBOUNDED PRECEDING)) END,
-           order_id, is_due(scan_at, due_at, is_timer, _now), attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
-    FROM (SELECT * FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
-          -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
-          ORDER BY order_id LIMIT CASE WHEN _count > 1 AND (
-              SELECT can_batch(attempt, max_attempts) FROM work
-              WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
-              ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
+           is_due, id, order_id, can_batch, can_prefetch, tenant, lane, bytes
+    -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
+    FROM (SELECT * FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT CASE
+              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
     UNION ALL
-    (SELECT id, order_at, order_id, order_at <= _now, attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
-     FROM work WHERE queue = _queue AND key = _key AND order_at > in_line() AND order_at < 'infinity' AND NOT has_expired(start_by, _now)
-     ORDER BY order_at, order_id LIMIT _count)
+    (SELECT order_at, order_at <= _now, id, order_id, can_batch, can_prefetch, tenant, lane, bytes FROM message
+     WHERE order_at > in_line() AND order_at < 'infinity' ORDER BY order_at, order_id LIMIT _count)
 $$;
 
 -- Locks keys that have no row, and returns those that it got. The insert waits for a transaction that has inserted the
@@ -102,40 +97,32 @@ BEGIN
 END $$;
 
 -- Unparks the first message of each locked key that has no batch out. Call it after any change to a key's messages.
--- A key whose first message was parked goes to the back of the queue, so that a long key takes turns with the others.
+-- The arrays are parallel. A key whose first message was parked goes to the back of the queue, so that no key hogs it.
 --
 -- It also writes the row that the parked messages now rely on. A REPEATABLE READ transaction that removes that row
 -- with an older snapshot then fails to serialize, where it would have missed them and left them parked for ever.
-CREATE FUNCTION advance_keys(_queue text, _keys text[]) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION advance_keys(_queues text[], _keys text[]) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
     _now timestamptz := clock();
-    _moved record;
+    _ignored record;
 BEGIN
-    WITH held AS (
-        UPDATE key_lease SET members = members WHERE queue = _queue AND key = ANY (_keys) RETURNING key, members
-    ), first AS MATERIALIZED (
-        SELECT (SELECT ctid FROM work WHERE id = f.id) AS place, is_parked(f.lane) AS was_parked,
-               (SELECT revoked_until FROM key_lease WHERE queue = _queue AND key = k.key AND revoked_until > _now) AS not_before
-        FROM unnest(_keys) k (key), LATERAL (SELECT * FROM key_front(_queue, k.key, 1, _now) ORDER BY at, order_id LIMIT 1) f
-        WHERE k.key NOT IN (SELECT key FROM held WHERE members IS NOT NULL)
+    WITH given AS MATERIALIZED (
+        SELECT k.*, l.* FROM (SELECT DISTINCT * FROM unnest(_queues, _keys) k (queue, key)) k LEFT JOIN LATERAL (
+            SELECT ctid AS place, members, CASE WHEN revoked_until > _now THEN revoked_until END AS not_before
+            FROM key_lease WHERE queue = k.queue AND key = k.key OFFSET 0) l ON true
+    ), held AS (
+        UPDATE key_lease SET members = members WHERE ctid = ANY (ARRAY(SELECT place FROM given))
     ), moved AS (
         UPDATE work w
         -- A timer that has come due gets a later position here, for which it must not wait if the clock is set back.
         SET lane = lane & ~parked_bit(), is_timer = (is_timer AND due_at > _now) OR f.not_before IS NOT NULL,
-            scan_at = greatest(due_at, f.not_before, CASE WHEN f.was_parked THEN _now ELSE least(scan_at, _now) END)
-        FROM first f WHERE w.ctid = f.place
-        RETURNING w.id, w.tenant
+            scan_at = greatest(due_at, f.not_before, CASE WHEN is_parked(lane) THEN _now ELSE least(scan_at, _now) END)
+        FROM (SELECT (SELECT ctid FROM work WHERE id = first.id) AS place, not_before FROM given k, LATERAL (
+                  SELECT id FROM key_front(k.queue, k.key, 1, _now) ORDER BY at, order_id LIMIT 1) first
+              WHERE members IS NULL OFFSET 0) f
+        WHERE w.ctid = f.place
+        RETURNING id, queue, tenant
     )
-    SELECT count(*) AS keys, array_agg(id) FILTER (WHERE tenant IS NOT NULL) AS with_tenants INTO _moved FROM moved;
-    IF _moved.keys > 0 THEN
-        PERFORM notify(work_topic(_queue, true)), ask_for_turns(_moved.with_tenants);
-    END IF;
-END $$;
-
--- The same for keys of any queues. The arrays are parallel.
-CREATE FUNCTION advance_keys(_queues text[], _keys text[]) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    PERFORM advance_keys(queue, array_agg(DISTINCT key)) FROM unnest(_queues, _keys) k (queue, key) GROUP BY queue;
+    SELECT count(notify(work_topic(queue, true))), ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) INTO _ignored FROM moved;
 END $$;

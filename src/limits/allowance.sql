@@ -4,13 +4,6 @@
 -- tenant of it. The claims of a limited queue run one at a time. Each asks for its allowance, takes no more than that,
 -- and is charged for what it took.
 
--- What a claim knows of a queue's limits before it reads any scope's rows.
-CREATE TYPE queue_rules AS (
-    queue text COLLATE "C", concurrency integer, rate_count integer, rate_period float8,
-    tenant_concurrency integer, tenant_rate_count integer, tenant_rate_period float8,
-    for_tenants boolean -- some tenant may have a limit, a hold, a pause or a weight
-);
-
 -- What a scope may start now.
 CREATE TYPE allowance AS (
     tenant      text COLLATE "C",
@@ -28,14 +21,9 @@ CREATE TYPE allowance AS (
 
 CREATE TYPE charge AS (may allowance, leases bigint[]);
 
-CREATE FUNCTION rules_of(_queue text) RETURNS queue_rules
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-BEGIN
-    RETURN (SELECT ROW(_queue, q.concurrency, q.rate_count, q.rate_period, q.tenant_concurrency, q.tenant_rate_count,
-                       q.tenant_rate_period, num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0
-                           OR EXISTS (SELECT FROM limit_override WHERE queue = _queue AND per_tenant = true))::queue_rules
-            FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue);
-END $$;
+CREATE FUNCTION no_limit() RETURNS allowance
+LANGUAGE sql IMMUTABLE
+RETURN ROW(NULL, 1, 2147483647, 2147483647, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::allowance;
 
 -- How long a start counts against a rate. A handler begins a little after its claim, and not always equally soon, so a
 -- margin of 3% keeps the limit true for the service that the handler calls.
@@ -87,14 +75,12 @@ END $$;
 --
 -- Only the first half of a limit may be prefetched, so that one process cannot hoard it. A rate under 2,000 is not
 -- prefetched, because a buffered task starts late.
-CREATE FUNCTION allowances(_rules queue_rules, _tenants text[], _room integer, _now timestamptz, _saves boolean) RETURNS allowance[]
+CREATE FUNCTION allowances(_queue text, _tenants text[], _room integer, _now timestamptz, _saves boolean) RETURNS allowance[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    _any constant integer := 2147483647;
+    _any constant integer := (no_limit()).free;
+    _rules queue := (SELECT queue FROM queue WHERE name = _queue);
 BEGIN
-    IF _rules.queue IS NULL THEN
-        RETURN ARRAY(SELECT ROW(unnest(_tenants), 1, _any, _any, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::allowance);
-    END IF;
     RETURN ARRAY(
         SELECT ROW(tenant, weight, CASE WHEN cause IS NULL THEN least(rate_count - (rate).used, concurrency - slots, _any) ELSE 0 END,
                    CASE WHEN cause IS NOT NULL OR rate_count < 2000 OR has_scarce_permits(rate_count, rate_period) THEN 0
@@ -108,12 +94,12 @@ BEGIN
                    coalesce(o.rate_period, CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
                    coalesce(u.holders, '{}') AS recorded, coalesce(u.recounted, 0) AS recounted, coalesce(u.slices, '{}') AS starts
             FROM (SELECT) one
-            LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_rules.queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
-            LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_rules.queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
+            LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
+            LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             OFFSET 0) limits,
         -- The second condition keeps the list of holders short under a limit that is never reached.
         LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2 OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
-        LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_rules.queue, recorded, _now, _saves))
+        LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_queue, recorded, _now, _saves))
                              WHEN concurrency IS NOT NULL THEN recorded END AS holders,
                         CASE WHEN rate_count IS NOT NULL THEN starts END AS slices, rate_use(starts, rate_count, rate_period, _now) AS rate
                  OFFSET 0) used,
@@ -138,38 +124,23 @@ BEGIN
     SET holders = excluded.holders, recounted = excluded.recounted, slices = excluded.slices, forget_at = excluded.forget_at;
 END $$;
 
--- The hint of a claim whose whole queue may start nothing.
-CREATE FUNCTION hint_at_limit(_allowance allowance, _now timestamptz) RETURNS poll_hint
-LANGUAGE plpgsql AS $$
-DECLARE
-    _at timestamptz := await_allowance(_allowance, _now, _marks_anew => false);
-BEGIN
-    RETURN ROW(0, _at, _at IS NULL, true,
-               CASE WHEN _allowance.cause = 'rate' THEN least(64 * _allowance.rate_period / _allowance.rate_count, 5) END);
-END $$;
+-- Whether a scope's row is needed when it has no hold.
+CREATE FUNCTION has_settings(_scope limit_override) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _scope.paused OR num_nonnulls(_scope.weight, _scope.concurrency, _scope.rate_count) > 0;
 
--- Deletes up to _limit rows of each kind that tenants and holds leave behind. Returns whether more may be left.
-CREATE FUNCTION forget_idle_scopes(_limit integer) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := clock();
-    _more boolean;
-BEGIN
+-- Deletes up to _limit rows of each kind that tenants and holds leave behind. Returns the present if more may be left.
+CREATE FUNCTION forget_idle_scopes(_limit integer, _now timestamptz) RETURNS timestamptz
+LANGUAGE sql AS $$
     WITH unused AS MATERIALIZED (
-        SELECT ctid AS place, EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) AS has_leases
+        SELECT ctid AS place, EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) AS stays
         FROM limit_usage WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED
-    ), forgotten AS (
-        DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT has_leases))
-    ), postponed AS (
-        UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE has_leases))
-    ), ended_holds AS MATERIALIZED (
-        SELECT ctid AS place, paused OR num_nonnulls(weight, concurrency, rate_count) > 0 AS has_settings
-        FROM limit_override WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
-    ), bare_holds AS (
-        DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended_holds WHERE NOT has_settings))
-    ), other_holds AS (
-        UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended_holds WHERE has_settings))
-    )
-    SELECT _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended_holds)) INTO _more;
-    RETURN _more;
-END $$;
+    ), ended AS MATERIALIZED (
+        SELECT ctid AS place, has_settings(o) AS stays
+        FROM limit_override o WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
+    ), forgotten AS (DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT stays))),
+    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
+    bare_holds AS (DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE NOT stays))),
+    other_holds AS (UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE stays)))
+    SELECT _now WHERE _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended))
+$$;

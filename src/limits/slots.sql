@@ -4,20 +4,18 @@
 -- `work.slot` is 'awaited' if the end of the lease must wake a consumer, and 'lost' if the lease ran out and stopped
 -- counting, so that it must not be renewed.
 
--- Takes its slot from a lease that ran out. False means that the row is locked, so a renewal may be committing.
+-- Takes its slot from a lease that ran out. NULL means that the row is locked, so a renewal may be committing.
 CREATE FUNCTION try_take_slot(_id bigint, _now timestamptz) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED);
-    RETURN FOUND;
-END $$;
+LANGUAGE sql AS $$
+    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED) RETURNING true
+$$;
 
 -- Those of the recorded holders that still have a slot.
 CREATE FUNCTION live_holders(_queue text, _holders bigint[], _now timestamptz, _saves boolean) RETURNS TABLE (id bigint)
 LANGUAGE sql STABLE AS $$
     SELECT id FROM work WHERE id = ANY (_holders) AND (queue = _queue) IS TRUE
       AND CASE WHEN token IS NULL OR slot = 'lost' THEN false WHEN lease_until > _now THEN true
-               WHEN _saves THEN NOT try_take_slot(id, _now) ELSE false END
+               WHEN _saves THEN try_take_slot(id, _now) IS NULL ELSE false END
 $$;
 
 -- When a scope that may start nothing is to be tried again. It makes sure that a slot which is freed sooner says so, and

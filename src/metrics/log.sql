@@ -17,19 +17,17 @@ CREATE AGGREGATE histogram(smallint, integer) (
     SFUNC = add_to_histogram, STYPE = bigint[], INITCOND = '{0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
 
 CREATE FUNCTION add_histograms(_sum bigint[], _other bigint[]) RETURNS bigint[]
-LANGUAGE plpgsql IMMUTABLE STRICT AS $$
-BEGIN
-    RETURN ARRAY(SELECT unnest(_sum) + unnest(_other));
-END $$;
+LANGUAGE sql IMMUTABLE STRICT
+RETURN ARRAY(SELECT unnest(_sum) + unnest(_other));
 
 CREATE AGGREGATE sum_histograms(bigint[]) (SFUNC = add_histograms, STYPE = bigint[]);
 
--- True for one in a hundred of the statements that have appended to the log. They call fold_metrics with a long
--- gap, which keeps the log short when no broker does maintenance. At a stricter isolation level, folding could
--- make the caller's transaction fail.
-CREATE FUNCTION should_check_log() RETURNS boolean
-LANGUAGE sql
-RETURN random() < 0.01 AND current_setting('transaction_isolation') = 'read committed';
+-- One in a hundred of the statements that append to the log also folds it if nobody has for long, as when no broker does
+-- upkeep. At a stricter isolation level, folding could make the caller's transaction fail.
+CREATE FUNCTION keep_log_short() RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT CASE WHEN random() < 0.01 AND current_setting('transaction_isolation') = 'read committed' THEN fold_metrics('1 minute') END
+$$;
 
 -- Counts attempts that ended as 'done' or 'failed', or tasks that ended as 'dead' or 'expired'. The arrays are parallel.
 CREATE FUNCTION log_outcomes(_outcome text, _queues text[], _jobs text[], _waits interval[], _runs interval[]) RETURNS void
@@ -45,9 +43,7 @@ BEGIN
     FROM (SELECT unnest(_queues) AS queue, unnest(_jobs) AS job, unnest(CASE WHEN _has_times THEN _waits END) AS wait,
                  unnest(CASE WHEN _has_times THEN _runs END) AS run) attempts
     WHERE _has_times OR _outcome IN ('dead', 'expired') GROUP BY 8, 9, queue, job;
-    IF should_check_log() THEN
-        PERFORM fold_metrics('1 minute');
-    END IF;
+    PERFORM keep_log_short();
 END $$;
 
 -- Counts claimed tasks for the rates, and records where their leases can be found.
@@ -64,10 +60,9 @@ END $$;
 
 -- Deletes up to _limit counts that no rate reads, and returns whether more may be left. Those of a queue whose leases
 -- may still be live leave one row behind, through which admin/running.sql finds their tasks.
-CREATE FUNCTION delete_old_claim_counts(_limit integer) RETURNS boolean
+CREATE FUNCTION delete_old_claim_counts(_limit integer, _now timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    _now timestamptz := clock();
     _deleted dispatch[];
 BEGIN
     WITH deleted AS (

@@ -19,10 +19,8 @@ LANGUAGE sql STABLE
 RETURN interval_start(_at, coalesce(nullif(_step, 0), 3600)) + seconds(coalesce(nullif(_step, 0), 3600)) + _span;
 
 -- Whether this transaction is to run a periodic step: it last ran _gap ago or more, and nobody else is running it.
-CREATE FUNCTION take_step(_name text, _gap interval) RETURNS boolean
+CREATE FUNCTION take_step(_name text, _gap interval, _now timestamptz DEFAULT clock()) RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := clock();
 BEGIN
     -- A time in the future means that the clock was set back.
     INSERT INTO metric_step SELECT _name, _now
@@ -40,9 +38,7 @@ DECLARE
     _limit constant integer := 10000;
     _taken bigint;
 BEGIN
-    IF NOT EXISTS (SELECT FROM metric_log) THEN
-        RETURN false;
-    ELSIF NOT take_step('fold', _gap) THEN
+    IF NOT EXISTS (SELECT FROM metric_log) OR NOT take_step('fold', _gap) THEN
         RETURN false;
     END IF;
     WITH taken AS (
@@ -118,7 +114,6 @@ BEGIN
     IF NOT take_step('sample', '9 seconds') THEN
         RETURN;
     END IF;
-    PERFORM delete_spent_watches(known_queues());
     WITH busy AS MATERIALIZED (
         SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true, '{old, new}') WHERE backlog + running > 0
     )
@@ -152,21 +147,15 @@ FROM job_counts WHERE step = 3600 GROUP BY at, queue, job_counts.job;
 
 -- The counts of each job of one queue, or of all queues if _queue is NULL. They cover the hours that reach
 -- into the last _seconds, or with NULL all the time since the job was first counted.
-CREATE FUNCTION job_metrics(_queue text, _seconds float8)
-RETURNS TABLE (
-    queue text, job text, done bigint, failed bigint, dead bigint, expired bigint,
-    wait_seconds float8, run_seconds float8, wait_histogram bigint[], run_histogram bigint[])
+CREATE FUNCTION job_metrics(_queue text, _seconds float8) RETURNS SETOF metrics
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET plan_cache_mode = force_custom_plan SET jit = off
 SET lock_timeout = '2s' AS $$
-#variable_conflict use_column
 DECLARE
     _since timestamptz := interval_start(statement_clock() - seconds(_seconds), 3600);
 BEGIN
     RETURN QUERY
-    SELECT readable(queue) COLLATE "default", readable(nullif(job, '')) COLLATE "default",
-           sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
-           coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0),
-           sum_histograms(wait_histogram), sum_histograms(run_histogram)
+    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
+           coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0), sum_histograms(wait_histogram), sum_histograms(run_histogram)
     FROM job_counts counts
     WHERE step = CASE WHEN _since IS NULL THEN 0 ELSE 3600 END AND (_since IS NULL OR at >= _since) AND (_queue IS NULL OR queue = _queue)
     GROUP BY counts.queue, counts.job ORDER BY counts.queue, counts.job;
@@ -174,28 +163,16 @@ END $$;
 
 -- A point for every interval of the last _seconds, for one queue, or for all if _queue is empty. The
 -- backlog is NULL where no sample was taken.
-CREATE FUNCTION time_series(_queue text, _seconds float8)
-RETURNS TABLE (
-    at timestamptz, step integer, done bigint, failed bigint, dead bigint, expired bigint,
-    backlog bigint, backlog_age float8, running bigint)
-LANGUAGE plpgsql STABLE {bounded_entry} AS $$
-#variable_conflict use_column
-DECLARE
-    _now timestamptz := statement_clock();
-    _step integer := (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds));
-    _since timestamptz := interval_start(_now - seconds(_seconds), _step);
-BEGIN
-    RETURN QUERY
-    SELECT at, _step, sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
-           max(backlog), max(backlog_age), max(running)
-    FROM (SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= _since
-          UNION ALL
-          SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL
-          FROM metric_log WHERE _queue IN ('', queue) AND at >= _since
-          UNION ALL
-          -- A sample that has no row for the queue found it idle.
-          SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= _since AND backlog IS NOT NULL
-          UNION ALL
-          SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(_since, _now, seconds(_step)) at) points
-    WHERE at <= _now GROUP BY at ORDER BY at;
-END $$;
+CREATE FUNCTION time_series(_queue text, _seconds float8, _now timestamptz DEFAULT statement_clock())
+RETURNS TABLE (at timestamptz, step integer, done bigint, failed bigint, dead bigint, expired bigint, backlog bigint, backlog_age float8, running bigint)
+LANGUAGE sql STABLE {bounded_entry} AS $$
+    SELECT at, _step, sum(done), sum(failed), sum(dead), sum(expired), max(backlog), max(backlog_age), max(running)
+    FROM (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds)) s (_step),
+         interval_start(_now - seconds(_seconds), _step) since, LATERAL (
+        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= since
+        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL FROM metric_log WHERE _queue IN ('', queue) AND at >= since
+        -- A sample that has no row for the queue found it idle.
+        UNION ALL SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= since AND backlog IS NOT NULL
+        UNION ALL SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(since, _now, seconds(_step)) at) points
+    WHERE at <= _now GROUP BY at, _step ORDER BY at
+$$;

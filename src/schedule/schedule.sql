@@ -44,7 +44,7 @@ CREATE FUNCTION enqueue_scheduled(_name text, _queue text, _payload bytea, _opti
 LANGUAGE plpgsql AS $$
 BEGIN
     IF overlap_problem(_name) IS NULL THEN
-        SELECT * INTO ids, duplicates FROM add_tasks(new_tasks(_queue, ARRAY[_payload], ARRAY[_options || jsonb_build_object('schedule', _name)]));
+        SELECT * INTO ids, duplicates FROM add_tasks(_queue, ARRAY[_payload], ARRAY[_options || jsonb_build_object('schedule', _name)]);
         UPDATE schedule SET last_task = ids[1], queue = _queue WHERE name = _name;
     END IF;
 END $$;

@@ -44,19 +44,17 @@ CREATE FUNCTION is_own_transaction() RETURNS boolean
 LANGUAGE sql STABLE
 RETURN current_setting('pgwake.own_transaction', true) IS NOT DISTINCT FROM 'on';
 
--- A statement that finds nothing to do writes nothing, so without this it would take a demoted server for an idle one.
-CREATE FUNCTION refuse_read_only() RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
-END $$;
-
--- Raises an error for bad input, unless _problem is NULL.
-CREATE FUNCTION refuse(_problem text) RETURNS void
+-- Raises an error, unless _problem is NULL. The default _code is that of bad input.
+CREATE FUNCTION refuse(_problem text, _code text DEFAULT '22023') RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    RAISE invalid_parameter_value USING MESSAGE = 'pgwake: ' || _problem;
+    RAISE USING ERRCODE = _code, MESSAGE = 'pgwake: ' || _problem;
 END $$;
+
+-- A statement that finds nothing to do writes nothing, so without this it would take a demoted server for an idle one.
+CREATE FUNCTION refuse_read_only() RETURNS void
+LANGUAGE sql
+RETURN refuse(CASE WHEN current_setting('transaction_read_only') = 'on' THEN 'the server is read-only' END, '25006');
 
 -- A SQL_ASCII database stores any bytes as text, but cannot send them to a client that expects UTF-8.
 CREATE FUNCTION is_readable(_text text) RETURNS boolean

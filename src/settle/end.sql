@@ -31,6 +31,8 @@ BEGIN
         FROM ended WHERE is_kept
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (ARRAY(SELECT id FROM ended WHERE NOT is_kept))
+    ), followers AS (
+        DELETE FROM group_follower WHERE task_id = ANY (ARRAY(SELECT id FROM ended WHERE options ? 'after_group'))
     ), results AS (
         INSERT INTO group_result SELECT group_id, id, result FROM ended WHERE group_id IS NOT NULL AND result IS NOT NULL
     )
@@ -39,9 +41,8 @@ BEGIN
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
            free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
-           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
-           array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
-           array_agg(id) FILTER (WHERE options ? 'after_group') AS followers,
+           advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)),
+           leave_groups(array_agg(group_id) FILTER (WHERE group_id IS NOT NULL), _ending),
            array_agg(successor_of(trail)) FILTER (WHERE trail ? 'successor') AS successors,
            array_agg((options -> 'on_dead') || jsonb_build_object('dead_task', id, 'dead_error', last_error_of(id)))
                FILTER (WHERE _ending = 'dead' AND options ? 'on_dead') AS on_dead,
@@ -54,34 +55,23 @@ BEGIN
         PERFORM take_dedup_key(id, queue, tenant, job, options) FROM work WHERE id = ANY (_ended.successors);
         PERFORM requeue_tasks(_ended.successors, NULL);
     END IF;
-    IF _ended.keys IS NOT NULL THEN
-        PERFORM advance_keys(_ended.queues, _ended.keys);
-    END IF;
-    IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
-        DELETE FROM group_follower WHERE task_id = ANY (_ended.followers);
-        PERFORM leave_groups(_ended.groups, _ending);
-    END IF;
-    IF _ended.on_dead IS NOT NULL THEN
-        PERFORM enqueue_death_tasks(_ended.on_dead);
-    END IF;
+    PERFORM enqueue_death_tasks(_ended.on_dead);
 END $$;
 
 -- Five values for each of these tasks that is dead, by which a client reports it. lease/deaths.rs reads them.
 CREATE FUNCTION deaths_among(_ids bigint[]) RETURNS text[]
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN ARRAY(SELECT unnest(ARRAY[id::text, attempt::text, readable(queue), readable(job), readable(tenant)])
-                 FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
-END $$;
+LANGUAGE sql
+RETURN ARRAY(SELECT unnest(ARRAY[id::text, attempt::text, readable(queue), readable(job), readable(tenant)])
+             FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
 
 -- Whether the end of a task's lease is its death. An expiry must not hide that, so it leaves the task to whoever reports deaths.
 CREATE FUNCTION is_dying(_task work) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN (_task).token IS NOT NULL AND (_task).attempt >= (_task).max_attempts AND is_replaced(successor_of((_task).trail)) IS NOT TRUE;
+RETURN _task.token IS NOT NULL AND _task.attempt >= _task.max_attempts AND is_replaced(successor_of(_task.trail)) IS NOT TRUE;
 
 -- Ends those of the given tasks that are in one of _states, whoever holds them, and returns how many. Without _waits, it
 -- leaves out the ones that another transaction has locked.
-CREATE FUNCTION remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean, _error text DEFAULT NULL) RETURNS integer
+CREATE FUNCTION remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     _locked bigint[] := lock_tasks(_ids, _waits);
@@ -89,7 +79,7 @@ DECLARE
     _batch record;
 BEGIN
     SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
-    FROM work WHERE id = ANY (_locked) AND state_of(scan_at, due_at, is_timer, lease_until) = ANY (_states)
+    FROM work WHERE id = ANY (_locked) AND state_of(work) = ANY (_states)
       AND (_ending <> 'expired' OR (has_expired(start_by, clock()) AND NOT is_dying(work)));
     IF _found.leased IS NOT NULL THEN
         PERFORM record_failures(_found.leased, NULL) WHERE _ending = 'expired';
@@ -107,9 +97,7 @@ BEGIN
                 SELECT id FROM unnest(_batch.members) id WHERE id <> ALL (_found.leased)), NULL, _refunds => true);
         END LOOP;
     END IF;
-    IF _found.ids IS NOT NULL THEN
-        PERFORM end_tasks(_found.ids, _ending, _error);
-    END IF;
+    PERFORM end_tasks(_found.ids, _ending) WHERE _found.ids IS NOT NULL;
     RETURN coalesce(cardinality(_found.ids), 0);
 END $$;
 

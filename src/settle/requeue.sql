@@ -2,13 +2,15 @@
 -- reschedule or a replacement, and when its hold ends.
 
 -- Gives locked tasks the due times _due_ats, and ends their leases and holds. NULL keeps a task's place, and puts a held one
--- last unless its own delay is still running. With _refunds, the attempts under those leases do not count.
-CREATE FUNCTION requeue_tasks(_ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true)
+-- last unless its own delay is still running. With _refunds, the attempts under those leases do not count. With
+-- _keeps_turn, their tenants return to the front of the line.
+CREATE FUNCTION requeue_tasks(
+    _ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true, _keeps_turn boolean DEFAULT false)
 RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
-    _moved record;
+    _ignored record;
 BEGIN
     WITH given AS MATERIALIZED (
         SELECT w.*, CASE WHEN key IS NOT NULL THEN nextval('task_id') END AS next_id
@@ -34,10 +36,7 @@ BEGIN
     )
     SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
            count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
-           array_agg(id) FILTER (WHERE tenant IS NOT NULL) AS with_tenants,
-           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys
-    INTO _moved FROM moved;
-    IF _moved.with_tenants IS NOT NULL OR _moved.keys IS NOT NULL THEN
-        PERFORM ask_for_turns(_moved.with_tenants), advance_keys(_moved.queues, _moved.keys);
-    END IF;
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL), CASE WHEN _keeps_turn THEN '-infinity' ELSE _now END),
+           advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL))
+    INTO _ignored FROM moved;
 END $$;

@@ -4,7 +4,10 @@
 -- ack. An outcome is done, retry, dead, replaced, lost, or locked if another transaction has the task.
 
 CREATE TYPE settlement AS (
-    members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text, result bytea, outcome text);
+    id bigint, token bigint, members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text,
+    result bytea, outcome text);
+
+CREATE FUNCTION is_release(_action text) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN _action IN ('release', 'give back');
 
 -- Records that the running attempts of locked tasks failed. _errors runs parallel to _ids, and a NULL error means that
 -- the lease ran out. A task keeps its first failure and its latest 19.
@@ -38,16 +41,27 @@ CREATE FUNCTION settle_claims(
 RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    _locked bigint[] := lock_tasks(_ids, _waits);
-    _now timestamptz := clock();
+    _locked bigint[];
+    _now timestamptz;
     _claims settlement[];
-    _all record;
+    _outcomes text[];
 BEGIN
+    -- Acks of tasks that have no key, no successor and no steps leave nothing to decide.
+    IF _actions IS NULL AND NOT _waits AND cardinality(_ids) = (SELECT count(*) FROM (
+        SELECT FROM work WHERE id = ANY (_ids) AND key IS NULL AND trail IS NULL
+          AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE FOR UPDATE SKIP LOCKED) simple)
+    THEN
+        PERFORM end_tasks(_ids, 'done', _results => _results);
+        RETURN array_fill('done'::text, ARRAY[cardinality(_ids)]);
+    END IF;
+
+    _locked := lock_tasks(_ids, _waits);
+    _now := clock();
     _claims := ARRAY(
-        SELECT ROW(l.members, l.queue, l.key, c.action,
+        SELECT ROW(g.id, g.token, l.members, l.queue, l.key, c.action,
                    -- A task that is released with no delay keeps its place.
                    CASE WHEN c.action = 'lapse' THEN l.lease_until WHEN s.resumes_at IS NOT NULL THEN s.resumes_at
-                        WHEN c.action <> 'release' OR g.delay > 0 THEN _now + seconds(coalesce(g.delay, 0)) END,
+                        WHEN NOT is_release(c.action) OR g.delay > 0 THEN _now + seconds(coalesce(g.delay, 0)) END,
                    g.error, CASE WHEN c.action = 'ack' THEN g.result END,
                    CASE WHEN l.members IS NULL THEN 'lost'
                         WHEN g.id NOT IN (SELECT unnest(_locked)) THEN 'locked'
@@ -55,40 +69,42 @@ BEGIN
                         -- A replaced task must not die, or a retry would write it over its successor's work.
                         WHEN is_replaced(successor_of(l.trail)) THEN 'replaced'
                         -- A batch of several messages kills none: they come back one at a time, to find the culprit.
-                        WHEN c.action = 'release' OR cardinality(l.members) > 1 THEN 'retry'
-                        WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead'
-                        ELSE 'retry' END)::settlement
+                        WHEN is_release(c.action) OR cardinality(l.members) > 1 THEN 'retry'
+                        WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead' ELSE 'retry' END)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY g (id, token, action, delay, error, result, n)
         LEFT JOIN held_lease(g.id, g.token) l ON true,
         -- A claim that a step has told to suspend is released, whatever its holder made of that.
         LATERAL (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
                  OFFSET 0) s (resumes_at),
-        LATERAL (SELECT CASE WHEN s.resumes_at IS NOT NULL OR g.action = 'give back' THEN 'release' ELSE coalesce(g.action, 'ack') END) c (action)
+        LATERAL (SELECT CASE WHEN s.resumes_at IS NOT NULL THEN 'release' ELSE coalesce(g.action, 'ack') END) c (action)
         ORDER BY g.n);
-    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
-
-    IF _all.has_keys THEN
+    WITH freed AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
             SELECT (SELECT ctid FROM key_lease WHERE queue = c.queue AND key = c.key) FROM unnest(_claims) c
-            WHERE outcome IN ('done', 'retry', 'dead')));
-    END IF;
-    IF _all.outcomes && '{retry, dead, replaced}' THEN
-        PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims), unnest(members) id
-        WHERE outcome IN ('retry', 'dead', 'replaced') AND action <> 'release' HAVING count(*) > 0;
-        PERFORM requeue_tasks(array_agg(m.id ORDER BY m.n), array_agg(due_at ORDER BY m.n), _refunds => action = 'release')
-        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n) WHERE outcome = 'retry' GROUP BY action = 'release';
-        -- A tenant whose tasks are given back returns to the front of the line, or a slow one before it would starve it.
-        PERFORM ask_for_turns(array_agg(id), '-infinity') FROM unnest(_ids, _actions, _all.outcomes) c (id, action, outcome)
-        WHERE action = 'give back' AND outcome = 'retry';
+            WHERE key IS NOT NULL AND outcome IN ('done', 'retry', 'dead'))))
+    SELECT array_agg(outcome) INTO _outcomes FROM unnest(_claims);
+
+    IF _outcomes && '{retry, dead, replaced}' THEN
+        PERFORM record_failures(array_agg(member), array_agg(error)) FROM unnest(_claims), unnest(members) member
+        WHERE outcome IN ('retry', 'dead', 'replaced') AND NOT is_release(action) HAVING count(*) > 0;
+        -- A tenant whose tasks are given back keeps its turn, or a slow one before it would starve it.
+        PERFORM requeue_tasks(array_agg(member ORDER BY n), array_agg(due_at ORDER BY n), _refunds => is_release(action),
+                              _keeps_turn => action = 'give back')
+        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (member, n) WHERE outcome = 'retry' GROUP BY action;
     END IF;
     PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
     FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;
-    IF 'lost' = ANY (_all.outcomes) THEN
-        PERFORM reopen_revoked_keys(array_agg(id), array_agg(token))
-        FROM unnest(_ids, _tokens, _all.outcomes) c (id, token, outcome) WHERE outcome = 'lost';
+    IF 'lost' = ANY (_outcomes) THEN
+        PERFORM reopen_revoked_keys(array_agg(id), array_agg(token)) FROM unnest(_claims) WHERE outcome = 'lost';
     END IF;
-    RETURN _all.outcomes;
+    RETURN _outcomes;
 END $$;
+
+-- Takes back the leases of locked tasks, which have run out, as failed attempts. Returns the outcomes in no order.
+CREATE FUNCTION settle_lapsed(_ids bigint[]) RETURNS text[]
+LANGUAGE sql STRICT
+RETURN (SELECT settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false)
+        FROM work WHERE id = ANY (_ids));
 
 -- Opens the keys that were shut for the holders of these cancelled batches, since those have now stopped.
 CREATE FUNCTION reopen_revoked_keys(_ids bigint[], _tokens bigint[]) RETURNS void
@@ -103,16 +119,13 @@ BEGIN ATOMIC
     SELECT advance_keys(array_agg(queue), array_agg(key)) FROM reopened;
 END;
 
--- How many acked tasks were deleted and, unless that is all, which.
-CREATE TYPE deleted_acks AS (tasks bigint, ids bigint[], tokens bigint[]);
-
--- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind. With _has_results it
--- leaves the members of groups, whose results must be stored.
-CREATE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT deleted deleted_acks)
+-- Deletes and counts those of the acked tasks that are still in their places and leave nothing behind, and returns the
+-- positions of the others in _ids. With _has_results it leaves the members of groups, whose results must be stored.
+CREATE FUNCTION delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT rest bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock();
-    _groups bigint[];
+    _ignored text;
 BEGIN
     WITH acked AS (
         DELETE FROM work
@@ -131,68 +144,39 @@ BEGIN
                width_bucket(run, histogram_bounds()), queue, coalesce(job, '')
         FROM sums
     )
-    SELECT total.tasks, rare.* INTO deleted.tasks, deleted.ids, deleted.tokens, _groups
-    FROM (SELECT sum(tasks) AS tasks, bool_or(has_groups) AS has_groups FROM sums) total, LATERAL (
-        SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) FROM acked
-        WHERE total.tasks < cardinality(_ids) OR total.has_groups) rare;
-    IF _groups IS NOT NULL THEN
-        PERFORM leave_groups(_groups, 'done');
-    END IF;
-    IF should_check_log() THEN
-        PERFORM fold_metrics('1 minute');
-    END IF;
+    SELECT CASE WHEN sum(tasks) = cardinality(_ids) THEN '{}' ELSE ARRAY(
+               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
+           CASE WHEN bool_or(has_groups) THEN leave_groups(ARRAY(SELECT group_id FROM acked WHERE group_id IS NOT NULL), 'done') END
+    INTO rest, _ignored FROM sums;
+    _ignored := keep_log_short();
 END $$;
 
--- Settles many claims without waiting for any. Returns an outcome for each, or NULL when all are done. _places has the
--- places that their claims returned, for acks only.
+-- Settles many claims without waiting for any. _places has the places that their claims returned, for acks only. `rest` has
+-- the positions of the claims that were not simply deleted, and `outcomes` has theirs. The others are done.
 CREATE FUNCTION settle_many(
-    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _places tid[])
-RETURNS text[]
+    _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _places tid[],
+    OUT rest bigint[], OUT outcomes text[])
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
-    _acks bigint[];
-    _deleted deleted_acks;
+    _acks bigint[] := _ids;
     _ignored text;
-    _outcomes text[];
-    _rest record;
 BEGIN
-    IF _places IS NOT NULL THEN
-        -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
-        IF _actions IS NOT NULL THEN
-            _acks := ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
-        END IF;
-        -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
-        BEGIN
-            _ignored := set_config('lock_timeout', '5ms', true);
-            _deleted := delete_acked(coalesce(_acks, _ids), _tokens, _places, _results IS NOT NULL);
-        EXCEPTION WHEN lock_not_available THEN
-            NULL;
-        END;
+    -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
+    IF _actions IS NOT NULL THEN
+        _acks := ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
     END IF;
+    -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
+    BEGIN
+        _ignored := set_config('lock_timeout', '5ms', true);
+        rest := CASE WHEN _places IS NOT NULL THEN delete_acked(_acks, _tokens, _places, _results IS NOT NULL) END;
+    EXCEPTION WHEN lock_not_available THEN NULL;
+    END;
     _ignored := begin_own_transaction();
-    IF _deleted.tasks = cardinality(_ids) THEN
-        RETURN NULL;
+    IF rest IS DISTINCT FROM '{}' THEN
+        SELECT array_agg(n), settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
+                                           array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
+        INTO rest, outcomes FROM unnest(coalesce(rest, ARRAY(SELECT generate_subscripts(_ids, 1)))) n;
     END IF;
-    -- An ack of a task that has no key, no successor and no steps leaves settle_claims nothing to decide.
-    IF _actions IS NULL AND _results IS NULL THEN
-        _acks := ARRAY(SELECT id FROM work WHERE id = ANY (_ids) AND key IS NULL AND trail IS NULL
-                         AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE FOR UPDATE SKIP LOCKED);
-        IF cardinality(_acks) + coalesce(_deleted.tasks, 0) = cardinality(_ids) THEN
-            PERFORM end_tasks(_acks, 'done');
-            RETURN NULL;
-        END IF;
-    END IF;
-    _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
-    FOR _rest IN
-        SELECT unnest(positions) AS n, unnest(outcomes) AS outcome FROM (
-            SELECT array_agg(n) AS positions, settle_claims(array_agg(id), array_agg(token), array_agg(action), array_agg(delay),
-                                                            array_agg(error), array_agg(result), _waits => false) AS outcomes
-            FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
-            WHERE ((id, token) IN (SELECT unnest(_deleted.ids), unnest(_deleted.tokens))) IS NOT TRUE OFFSET 0) rest
-    LOOP
-        _outcomes[_rest.n] := _rest.outcome;
-    END LOOP;
-    RETURN _outcomes;
 END $$;
 
 -- Acks one claim, and returns the outcome. With _waits the transaction is the caller's.
@@ -202,7 +186,7 @@ DECLARE
     _ignored text := CASE WHEN NOT _waits THEN begin_own_transaction() END;
     _place tid := (SELECT ctid FROM work WHERE id = _id AND token = _token AND NOT needs_finish FOR UPDATE SKIP LOCKED);
 BEGIN
-    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).tasks = 1 THEN
+    IF _place IS NOT NULL AND delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL) = '{}' THEN
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], NULL, NULL, NULL, ARRAY[_result], _waits))[1];
@@ -237,25 +221,23 @@ BEGIN
 END $$;
 
 CREATE FUNCTION refuse_lost_claim(_id bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'pgwake: claim % was settled, cancelled or claimed again', _id USING ERRCODE = 'PW001';
-END $$;
+LANGUAGE sql
+RETURN refuse(format('claim %s was settled, cancelled or claimed again', _id), 'PW001');
+
+CREATE FUNCTION receipt_problem(_id bigint, _token bigint) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN _id IS NULL OR _token IS NULL THEN 'id and token must not be NULL' END;
 
 -- Public: acks a claim. A lost claim is an error, so that its transaction commits nothing.
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result bytea DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    IF id IS NULL OR token IS NULL THEN
-        PERFORM refuse('id and token must not be NULL');
-    ELSIF octet_length(result) > 67108864 THEN
-        PERFORM refuse('result must be at most 67108864 bytes long');
-    ELSIF ack_claim(id, token, result, _waits => true) <> 'done' THEN
-        PERFORM refuse_lost_claim(id);
-    END IF;
+    PERFORM refuse(coalesce(receipt_problem(id, token),
+                            CASE WHEN octet_length(result) > 67108864 THEN 'result must be at most 67108864 bytes long' END));
+    PERFORM refuse_lost_claim(id) WHERE ack_claim(id, token, result, _waits => true) <> 'done';
 END $$;
 
 -- Public: the same, with the result stored as UTF-8.
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result text) RETURNS void
 LANGUAGE sql
-BEGIN ATOMIC SELECT ack(id, token, convert_to(result, 'UTF8')); END;
+RETURN ack(id, token, convert_to(result, 'UTF8'));

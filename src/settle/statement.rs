@@ -27,7 +27,7 @@ impl Settler {
     ) -> Result<Row> {
         self.0.query_one(
             connection,
-            "SELECT pgwake.settle_many($1, $2, $3, $4, $5, $6, $7)",
+            "SELECT * FROM pgwake.settle_many($1, $2, $3, $4, $5, $6, $7)",
             &[
                 (&all.iter().map(|settlement| settlement.receipt.id).collect::<Vec<_>>(), Type::INT8_ARRAY),
                 (&all.iter().map(|settlement| settlement.receipt.token).collect::<Vec<_>>(), Type::INT8_ARRAY),
@@ -54,10 +54,15 @@ impl Statement for Settler {
             }
             row => row,
         }?;
-        let Some(words) = column::<Option<Vec<&str>>>(&row, 0)? else {
+        let Some(outcomes) = column::<Option<Vec<&str>>>(&row, "outcomes")? else {
             return Ok(split_replies(requests, std::iter::repeat(SettleResult::Done)));
         };
-        let mut results = words.into_iter().map(SettleResult::parse).collect::<Result<Vec<_>>>()?;
+        let mut rest = column::<Vec<i64>>(&row, "rest")?.into_iter().zip(outcomes).peekable();
+        let result_at = |position| match rest.next_if(|&(next, _)| next == position) {
+            Some((_, outcome)) => SettleResult::parse(outcome),
+            None => Ok(SettleResult::Done),
+        };
+        let mut results = (1..).take(all.len()).map(result_at).collect::<Result<Vec<_>>>()?;
         self.0.resolve_doubts(connection, &all, &mut results)?;
         Ok(split_replies(requests, results))
     }

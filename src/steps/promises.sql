@@ -56,10 +56,9 @@ FOR EACH ROW EXECUTE FUNCTION deliver_on_commit();
 
 -- Upkeep for up to _limit promises: it delivers the new ones, and deletes those that nobody can need. Returns when it is
 -- next needed.
-CREATE FUNCTION maintain_promises(_limit integer) RETURNS timestamptz
+CREATE FUNCTION maintain_promises(_limit integer, _now timestamptz) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
-    _now timestamptz := clock();
     _promise promise;
 BEGIN
     FOR _promise IN SELECT * FROM promise WHERE upkeep_at <= _now ORDER BY upkeep_at LIMIT _limit FOR UPDATE SKIP LOCKED LOOP

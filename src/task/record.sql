@@ -2,9 +2,8 @@
 --
 -- A lane is a range of the index `work_due`. It is a hash of the queue's name, which is much cheaper to compare than
 -- the name, with the kind of task in its three lowest bits. Each kind has a range of its own, so that a scan for one
--- never steps over another's backlog.
+-- never steps over another's backlog. The lowest bit says that the task has a key.
 
-CREATE FUNCTION keyed_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 1;
 CREATE FUNCTION tenant_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 2;
 -- A parked message waits behind another of its key, and no claim scans it: see lease/keys.sql.
 CREATE FUNCTION parked_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 4;
@@ -25,32 +24,36 @@ LANGUAGE sql IMMUTABLE AS $$
     WHERE _keyed OR bits < parked_bit()
 $$;
 
--- Whether a task has no time left to wait for. One that is held for a group or a predecessor is never due.
-CREATE FUNCTION is_due(_scan_at timestamptz, _due_at timestamptz, _is_timer boolean, _now timestamptz) RETURNS boolean
+-- The lanes, of both kinds, in which the tenants of these queues have their turns.
+CREATE FUNCTION tenant_lanes(_queues text[]) RETURNS TABLE (lane bigint)
 LANGUAGE sql IMMUTABLE
-RETURN _scan_at < 'infinity' AND (NOT _is_timer OR _due_at <= _now);
+BEGIN ATOMIC SELECT lane_of(name, keyed) | tenant_bit() FROM unnest(_queues) name, (VALUES (false), (true)) kinds (keyed) OFFSET 0; END;
+
+-- A function that takes a row of `work` is inlined, so its caller reads only the columns that it names.
+--
+-- Whether a task has no time left to wait for. One that is held for a group or a predecessor is never due.
+CREATE FUNCTION is_due(_task work, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN _task.scan_at < 'infinity' AND (NOT _task.is_timer OR _task.due_at <= _now);
 
 CREATE FUNCTION has_expired(_start_by timestamptz, _now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 RETURN (_start_by <= _now) IS TRUE;
 
 -- Whether a task has expired and is not running, so that it only waits to be ended.
-CREATE FUNCTION is_overdue(_start_by timestamptz, _lease_until timestamptz, _now timestamptz) RETURNS boolean
+CREATE FUNCTION is_overdue(_task work, _now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN _start_by <= _now AND (_lease_until > _now) IS NOT TRUE;
+RETURN _task.start_by <= _now AND (_task.lease_until > _now) IS NOT TRUE;
 
 -- No column stores the state of an unfinished task, so a lease or a delay ends without a write.
-CREATE FUNCTION state_of(_scan_at timestamptz, _due_at timestamptz, _is_timer boolean, _lease_until timestamptz) RETURNS text
+CREATE FUNCTION state_of(_task work) RETURNS text
 LANGUAGE sql STABLE
-RETURN CASE WHEN _lease_until > statement_clock() THEN 'running'
-            WHEN _lease_until IS NOT NULL OR is_due(_scan_at, _due_at, _is_timer, statement_clock()) THEN 'ready'
-            ELSE 'scheduled' END;
+RETURN CASE WHEN _task.lease_until > statement_clock() THEN 'running'
+            WHEN _task.lease_until IS NOT NULL OR is_due(_task, statement_clock()) THEN 'ready' ELSE 'scheduled' END;
 
 CREATE FUNCTION last_error_of(_id bigint) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
-END $$;
+LANGUAGE sql STABLE
+RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
 
 -- Public: every task of both kinds of queue. It calls no function that reads a table, so SELECT on the view is the
 -- only grant that a reader needs.
@@ -62,7 +65,7 @@ SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload,
        (options -> 'after_group')::bigint AS after_group, (trail -> 'progress_count')::bigint AS progress_count,
        trail ->> 'progress_note' AS progress_note, CASE WHEN state = 'running' THEN lease_until END AS lease_until
 FROM (SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options,
-             trail, state_of(scan_at, due_at, is_timer, lease_until) AS state,
+             trail, state_of(w) AS state,
              (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
              CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at,
              worker, started_at, lease_until, NULL::timestamptz AS finished_at, NULL::bytea AS result

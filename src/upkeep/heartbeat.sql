@@ -6,20 +6,16 @@ CREATE FUNCTION store_heartbeat(
     _id bigint, _name text, _version text, _label text, _plain_queues text[], _keyed_queues text[],
     _threads integer, _busy_threads integer, _listening boolean, _uptime float8)
 RETURNS integer
-LANGUAGE plpgsql SET search_path FROM CURRENT SET jit = off SET lock_timeout = '2s' AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
+LANGUAGE sql {bounded_entry} AS $$
     INSERT INTO heartbeat
-    VALUES (_id, _now - seconds(_uptime), _now, _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
+    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
     ON CONFLICT (id) DO UPDATE
-    SET seen_at = _now, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
+    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
     DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
-    RETURN (SELECT 1 + count(*) FROM heartbeat
-            WHERE id <> _id AND seen_at > _now - interval '1 minute' AND busy_threads < threads AND listening
-              AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues);
-END $$;
+        SELECT ctid FROM heartbeat WHERE seen_at <= statement_clock() - interval '1 hour' FOR UPDATE SKIP LOCKED));
+    SELECT 1 + count(*) FROM workers WHERE id <> _id AND alive AND busy_threads < threads AND wake_mode = 'listening'
+      AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues
+$$;
 
 -- Takes a worker that has stopped off the list.
 CREATE FUNCTION remove_heartbeat(_id bigint) RETURNS void

@@ -208,7 +208,7 @@ fn an_open_cancel_of_a_successor_holds_up_only_its_predecessor() {
     let mut open = db.client();
     db.execute_in(&mut open, &format!("BEGIN; SELECT pgwake.cancel({successor})"));
 
-    let settle = "SELECT pgwake.settle_many(ARRAY[id], ARRAY[token], NULL, NULL, NULL, NULL, NULL) FROM pgwake.work WHERE token IS NOT NULL";
+    let settle = "SELECT (pgwake.settle_many(ARRAY[id], ARRAY[token], NULL, NULL, NULL, NULL, NULL)).outcomes FROM pgwake.work WHERE token IS NOT NULL";
     assert_eq!(db.value::<Vec<String>>(settle), ["locked"]);
     db.expire_leases();
     queue.enqueue("other").unwrap();

@@ -401,11 +401,11 @@ fn a_stale_ack_is_not_accepted_under_the_token_of_another_in_its_statement() {
     let ids = db.queue().enqueue_many(["a", "b"]).unwrap();
     db.execute("UPDATE pgwake.work SET token = 7, lease_until = 'infinity'");
     let acks = format!(
-        "SELECT pgwake.settle_many('{{{},{}}}', '{{6,7}}', NULL, NULL, NULL, NULL, ARRAY(SELECT ctid FROM pgwake.work))",
+        "SELECT concat(rest, outcomes) FROM pgwake.settle_many('{{{},{}}}', '{{6,7}}', NULL, NULL, NULL, NULL, ARRAY(SELECT ctid FROM pgwake.work))",
         ids[0].id(),
         ids[1].id()
     );
-    assert_eq!(db.value::<Vec<String>>(&acks), ["lost", "done"]);
+    assert_eq!(db.value::<String>(&acks), "{1}{lost}");
     assert_eq!(db.count("tasks WHERE payload = 'a'"), 1);
 }
 

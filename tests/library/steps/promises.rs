@@ -141,7 +141,7 @@ fn no_order_of_commits_loses_a_wake_up() {
                 }
                 "suspend" => {
                     let sql = format!(
-                        "SELECT (pgwake.settle_many('{{{id}}}', '{{1}}', '{{release}}', '{{0}}', NULL, NULL, NULL))[1]"
+                        "SELECT outcomes[1] FROM pgwake.settle_many('{{{id}}}', '{{1}}', '{{release}}', '{{0}}', NULL, NULL, NULL)"
                     );
                     db.execute_in(&mut holder, "BEGIN");
                     if holder.query_one(&db.sql(&sql), &[]).unwrap().get::<_, &str>(0) == "locked" {
