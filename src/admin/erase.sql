@@ -36,12 +36,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _traces jsonb := (
         SELECT jsonb_agg(t) FROM (
-            SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, options ->> 'dedup_key' AS dedup_key, NULL::bigint AS group_id,
-                   trail -> 'death_tasks' AS death_tasks FROM work WHERE id = ANY (_ids)
-            UNION ALL
-            SELECT id, queue, key IS NOT NULL, priority, tenant, NULL, CASE WHEN state = 'done' THEN group_id END, trail -> 'death_tasks'
-            FROM finished WHERE id = ANY (_ids)) t
-        WHERE num_nonnulls(tenant, dedup_key, group_id, death_tasks) > 0);
+            SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, CASE WHEN state = 'done' THEN group_id END AS group_id,
+                   trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
+        WHERE num_nonnulls(tenant, group_id, death_tasks) > 0);
     _trace record;
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
@@ -53,11 +50,9 @@ BEGIN
         SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
 
     FOR _trace IN
-        SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, queue text, dedup_key text, group_id bigint, death_tasks bigint[])
-        WHERE num_nonnulls(dedup_key, group_id, death_tasks) > 0
-          AND (SELECT true FROM work WHERE id = t.id) IS NULL AND (SELECT true FROM finished WHERE id = t.id) IS NULL
+        SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, group_id bigint, death_tasks bigint[])
+        WHERE num_nonnulls(group_id, death_tasks) > 0 AND (SELECT true FROM stored_task WHERE id = t.id) IS NULL
     LOOP
-        DELETE FROM dedup WHERE queue = _trace.queue AND dedup_key = _trace.dedup_key AND id = _trace.id;
         DELETE FROM group_result WHERE group_id = _trace.group_id AND task_id = _trace.id;
         UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
         UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
@@ -77,8 +72,7 @@ DECLARE
     _ignored text := begin_own_transaction();
     _outcome text := CASE WHEN erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN 'done' END;
 BEGIN
-    _outcome := coalesce(_outcome, (SELECT CASE WHEN state_of(work) = 'running' THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),
-                         (SELECT 'locked' FROM finished WHERE id = _id));
+    _outcome := coalesce(_outcome, (SELECT CASE WHEN state = 'running' THEN state ELSE 'locked' END FROM stored_task WHERE id = _id));
     -- A task that is done and was not kept can still have a dedup window, and a result in its group. No index leads from
     -- its id to those, so this reads every open window and looks into every group.
     WITH keys AS (DELETE FROM dedup WHERE _outcome IS NULL AND forget_at IS NOT NULL AND id = _id RETURNING 1),

@@ -101,9 +101,7 @@ BEGIN
     IF FOUND THEN
         PERFORM FROM finished WHERE _action = 'retry' AND id = ANY (_ids) ORDER BY id FOR UPDATE;
         _chosen := lock_tasks(_ids, _waits) || ARRAY(SELECT id FROM finished WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
-        _chosen := ARRAY(SELECT e.id FROM unnest(_chosen) locked,
-                         LATERAL (SELECT (SELECT ctid FROM work WHERE id = locked) AS in_work, (SELECT ctid FROM finished WHERE id = locked) AS in_finished) p,
-                         examine(_filter, in_work, in_finished) e WHERE is_match);
+        _chosen := ARRAY(SELECT id FROM stored_task t WHERE id = ANY (_chosen) AND matches(t, _filter) IS TRUE);
         IF _action = 'retry' THEN
             refusals := ARRAY(SELECT format('task %s: %s', task_id, refusal) FROM revive_tasks(_chosen) WHERE refusal IS NOT NULL);
         END IF;

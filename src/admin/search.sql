@@ -9,33 +9,17 @@ CREATE TYPE task_filter AS (
     error_regex text, error_pattern text, since timestamptz, until timestamptz, newest_first boolean,
     payload_part bytea, headers jsonb, dedup_key text, is_unheld boolean);
 
--- Whether a task waits for a group, a predecessor, a promise or a child, so that a new time would not start it sooner.
-CREATE FUNCTION is_held(_task work) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN _task.scan_at = 'infinity' OR (CASE WHEN _task.trail ? 'steps' THEN suspended_for(_task.id) END IN ('promise', 'child')) IS TRUE;
-
--- Applies a filter to the task at a place in `work` or in `finished`. Searches and repairs both go by this.
-CREATE FUNCTION examine(_filter task_filter, _in_work tid, _in_finished tid)
-RETURNS TABLE (id bigint, state text, written_by xid, bytes_read integer, is_match boolean)
+-- Whether a task matches a filter. Searches and repairs both go by this. A task is held if it waits for a group, a
+-- predecessor, a promise or a child, so that a new time would not start it sooner.
+CREATE FUNCTION matches(t stored_task, f task_filter) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT id, state, xmin, CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END,
-           state = ANY (_filter.states) AND (_filter.queue IS NULL OR queue = _filter.queue)
-           AND (_filter.job IS NULL OR job = _filter.job) AND (_filter.tenant IS NULL OR tenant = _filter.tenant)
-           AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
-           AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
-           AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
-           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern)
-           AND (_filter.headers IS NULL OR options -> 'headers' @> _filter.headers)
-           AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key) AND is_held IS NOT TRUE
-           AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0)
-    FROM (SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, created_at AS happened_at,
-                 state_of(work) AS state, _filter.is_unheld AND is_held(work) AS is_held,
-                 CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
-          FROM work WHERE ctid = _in_work
-          UNION ALL
-          SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, finished_at,
-                 CASE WHEN delete_at <= statement_clock() THEN 'outdated' ELSE state END, false, last_error
-          FROM finished WHERE ctid = _in_finished OFFSET 0) task
+    SELECT t.state = ANY (f.states) AND NOT t.is_outdated AND (f.queue IS NULL OR t.queue = f.queue) AND (f.job IS NULL OR t.job = f.job)
+       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key) AND (f.group_id IS NULL OR t.group_id = f.group_id)
+       AND (coalesce(t.finished_at, t.created_at) < f.since OR coalesce(t.finished_at, t.created_at) >= f.until) IS NOT TRUE
+       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex) AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
+       AND (f.headers IS NULL OR t.options -> 'headers' @> f.headers) AND (f.dedup_key IS NULL OR t.options ->> 'dedup_key' = f.dedup_key)
+       AND (f.is_unheld AND (t.scan_at = 'infinity' OR (t.trail ? 'steps' AND suspended_for(t.id) IN ('promise', 'child')))) IS NOT TRUE
+       AND (f.payload_part IS NULL OR position(f.payload_part IN t.payload) > 0)
 $$;
 
 -- A queue's unfinished tasks of one kind and priority by due time, between two positions. Tasks that are held come last.
@@ -90,9 +74,8 @@ DECLARE
 BEGIN
     -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
     IF _source < 2 AND 'scheduled' <> ALL (_filter.states) AND (_at > _now) IS NOT TRUE THEN
-        SELECT CASE WHEN bool_or(state <> 'scheduled') THEN _high ELSE _now END INTO _high
-        FROM (SELECT place FROM unfinished_rows(_queue, _source = 1, NULL, _priority, _now, _high_id, _high) LIMIT 100) future,
-             examine(_filter, place, NULL);
+        SELECT CASE WHEN bool_or((SELECT state_of(work) <> 'scheduled' FROM work WHERE ctid = place)) THEN _high ELSE _now END INTO _high
+        FROM (SELECT place FROM unfinished_rows(_queue, _source = 1, NULL, _priority, _now, _high_id, _high) LIMIT 100) future;
     END IF;
     IF _is_reversed AND _at <= _high THEN
         _high := _at;
@@ -102,12 +85,12 @@ BEGIN
         _low_id := _id;
     END IF;
     OPEN _rows NO SCROLL FOR
-    SELECT at, at_id, e.* FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high), examine(_filter, place, NULL) e
-    WHERE _source < 2
-    UNION ALL
-    SELECT at, at_id, e.* FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id),
-                               examine(_filter, NULL, place) e
-    WHERE _source >= 2;
+    SELECT at, at_id, e.* FROM (
+        SELECT * FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high) WHERE _source < 2
+        UNION ALL SELECT * FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id)
+        WHERE _source >= 2 OFFSET 0) r,
+    LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes_read
+             FROM stored_task t WHERE place = r.place AND is_finished = (_source >= 2) OFFSET 0) e;
     RETURN _rows;
 END $$;
 
@@ -160,7 +143,7 @@ BEGIN
             -- Large payloads end a call sooner, or reading them would outlast its timeout.
             has_more := FOUND AND (examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432);
             EXIT WHEN has_more OR NOT FOUND;
-            IF _row.is_match AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
+            IF _row.matches AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
                                        ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
                 ids := ids || _row.id;
                 running := running || CASE WHEN _row.state = 'running' THEN ARRAY[_row.id] END;

@@ -15,7 +15,7 @@ BEGIN
     IF NOT _is_drained THEN
         -- The sample is small, because claims ask for these figures.
         SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0), coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
-        INTO backlog, backlog_age, add_rate FROM unnest(count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false));
+        INTO backlog, backlog_age, add_rate FROM count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
     END IF;
     SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
     FROM recent_claims(_now) WHERE queue = _queue AND keyed = _keyed;
@@ -59,11 +59,10 @@ LANGUAGE plpgsql STABLE {bounded_entry} AS $$
 DECLARE
     _now timestamptz := clock();
     _names text[] := coalesce(_queues, known_queues());
-    _counts part_count[] := count_parts(_names, '{false, true}', _parts, _now, 900, _shared);
 BEGIN
     RETURN QUERY
-    WITH figures (queue, keyed, part, waiting, blocked, oldest, is_exact) AS (
-        SELECT queue, keyed, part, waiting, blocked, oldest, is_exact FROM unnest(_counts)
+    WITH figures AS (
+        SELECT * FROM count_parts(_names, '{false, true}', _parts, _now, 900, _shared)
         UNION ALL SELECT queue, keyed, 'running', 1, 0, NULL, true FROM running_tasks(_names, _now)
         UNION ALL SELECT queue, keyed, 'claimed', tasks, 0, NULL, true FROM recent_claims(_now)
         UNION ALL SELECT queue, keyed, 'new and claimed', recent, 0, NULL, true FROM recent_claims(_now)

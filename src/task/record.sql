@@ -55,8 +55,20 @@ CREATE FUNCTION last_error_of(_id bigint) RETURNS text
 LANGUAGE sql STABLE
 RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
 
--- Public: every task of both kinds of queue. It calls no function that reads a table, so SELECT on the view is the
--- only grant that a reader needs.
+-- Every row of `work` and of `finished`. It calls no function that reads a table, so SELECT on `tasks` is the only grant
+-- that a reader needs. An outdated task only waits to be deleted.
+CREATE VIEW stored_task AS
+SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
+       state_of(w) AS state, (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
+       CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at, scan_at, worker, started_at, lease_until,
+       NULL::timestamptz AS finished_at, NULL::bytea AS result, false AS is_finished, false AS is_outdated, ctid AS place, xmin AS written_by
+FROM work w
+UNION ALL
+SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
+       state COLLATE "default", last_error, NULL, NULL, NULL, NULL, NULL, finished_at, result, true, (delete_at <= statement_clock()) IS TRUE, ctid, xmin
+FROM finished;
+
+-- Public: every task of both kinds of queue.
 CREATE OR REPLACE VIEW tasks AS
 SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload, last_error, result,
        (options ->> 'dedup_key') COLLATE "C" AS dedup_key, seconds((options -> 'keep')::float8) AS keep,
@@ -64,16 +76,7 @@ SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload,
        CASE WHEN state = 'running' THEN worker END AS worker, CASE WHEN state = 'running' THEN started_at END AS started_at,
        (options -> 'after_group')::bigint AS after_group, (trail -> 'progress_count')::bigint AS progress_count,
        trail ->> 'progress_note' AS progress_note, CASE WHEN state = 'running' THEN lease_until END AS lease_until
-FROM (SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options,
-             trail, state_of(w) AS state,
-             (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
-             CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at,
-             worker, started_at, lease_until, NULL::timestamptz AS finished_at, NULL::bytea AS result
-      FROM work w
-      UNION ALL
-      SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options,
-             trail, state COLLATE "default", last_error, NULL, NULL, NULL, NULL, finished_at, result
-      FROM finished WHERE delete_at IS NULL OR delete_at > statement_clock()) stored;
+FROM stored_task WHERE NOT is_outdated;
 
 -- Public: the failed attempts of every stored task.
 CREATE OR REPLACE VIEW attempts AS

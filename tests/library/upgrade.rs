@@ -265,8 +265,8 @@ fn a_dump_of_format_3_opens_with_its_steps_and_its_run() {
 /// `migrate` leaves a schema of the current format as it is, so an edit of the SQL would never reach its users.
 #[test]
 fn the_sql_of_the_latest_format_is_as_it_was_released() {
-    let functions = "SELECT array_agg(proname || ' ' || md5(prosrc) ORDER BY proname, prosrc) FROM pg_proc \
-                     WHERE pronamespace = 'pgwake'::regnamespace";
+    let functions = "SELECT array_agg(proname || ' ' || md5(pg_get_functiondef(oid)) ORDER BY oid::regprocedure::text) \
+                     FROM pg_proc WHERE prokind = 'f' AND pronamespace = 'pgwake'::regnamespace";
     let [installed, released] = ["", FORMAT_3].map(|dump| Old::upgraded(dump).value::<Vec<String>>(functions));
     assert_eq!(installed, released, "changing a released schema needs a new format");
 }

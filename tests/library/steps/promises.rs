@@ -131,7 +131,7 @@ fn no_order_of_commits_loses_a_wake_up() {
                     deferred.drain(..).rev().for_each(|event| events.push_front(event));
                     has_committed = true;
                 }
-                "upkeep" => db.execute_in(&mut observer, "SELECT maintain_promises(10)"),
+                "upkeep" => db.execute_in(&mut observer, "SELECT maintain_promises(10, clock())"),
                 "wait" => {
                     let sql = format!(
                         "SELECT is_finished FROM pgwake.await_step({id}, 1, 'a', 0, 'wait', 'p{number}', 9999999)"
@@ -154,7 +154,7 @@ fn no_order_of_commits_loses_a_wake_up() {
             }
         }
         db.move_clock("1 second");
-        db.execute_in(&mut observer, "SELECT maintain_promises(10)");
+        db.execute_in(&mut observer, "SELECT maintain_promises(10, clock())");
         let woken: String = db.value(&format!("SELECT state FROM pgwake.tasks WHERE id = {id}"));
         assert_eq!(woken, "ready", "{level}: {order:?}, with the wait finished at once: {is_finished}");
     }
