@@ -5,7 +5,7 @@
 --
 -- Where a call's result is assigned to _ignored, that is because an assignment is cheaper than PERFORM.
 
--- Public: the stored format, and the oldest format whose library can use it.
+-- Public: the stored format. Releases 0.1 and 0.2 refuse a schema by `oldest_client`, and would otherwise try to use it.
 CREATE OR REPLACE FUNCTION schema_version(OUT version integer, OUT oldest_client integer)
 LANGUAGE sql STABLE AS 'SELECT {version}, {version}';
 

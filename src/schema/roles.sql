@@ -1,4 +1,4 @@
--- Public: gives a role what one kind of client needs. A migration does it again for every role that had those rights.
+-- Public: gives a role what one kind of client needs. An upgrade does it again for every role that had those rights.
 --
 -- A producer gets no table, and only the functions that have their owner's rights. A worker gets all but the settings
 -- of whole queues and the making of schedules.

@@ -14,13 +14,15 @@ RETURN CASE WHEN num_nonnulls(_count, _successor) > 0
             THEN jsonb_strip_nulls(jsonb_build_object('progress_count', _count, 'progress_note', _note, 'successor', _successor)) END;
 
 -- A lease that is still live is cut off, because its holder can no longer settle it. It stays until it ends, since the
--- handler may still be running, but its attempt does not count.
+-- handler may still be running, but its attempt does not count. No claim of this format has recorded a running task,
+-- so it goes where admin/running.sql finds renewed ones.
 INSERT INTO work (id, lane, scan_at, due_at, created_at, attempt, max_attempts, priority, is_timer, needs_finish, notifies, queue,
                   token, lease_until, started_at, worker, job, payload, key, order_at, order_id, tenant, start_by, group_id, slot,
                   options, trail)
 SELECT id, lane_of(queue, key IS NOT NULL) | CASE WHEN tenant IS NULL THEN 0 ELSE tenant_bit() END
                | CASE WHEN n > 1 AND order_at = in_line() THEN parked_bit() ELSE 0 END,
-       scan_at, due_at, created_at, attempt - (lease_until > _now IS TRUE AND attempt > 0)::integer, max_attempts, priority,
+       CASE WHEN lease_until > _now AND key IS NULL AND tenant IS NULL THEN lease_until ELSE scan_at END,
+       due_at, created_at, attempt - (lease_until > _now IS TRUE AND attempt > 0)::integer, max_attempts, priority,
        due_at > _now AND token IS NULL, key IS NOT NULL OR num_nonnulls(keep, dedup_key, after_group, last_error, slot) > 0, false, queue,
        token, lease_until, started_at, worker, job, payload, key, order_at, order_id, tenant, start_by, group_id, slot,
        CASE WHEN is_successor THEN '{"on_duplicate": "replace"}' || old_function_options(keep, dedup_key, headers, after_group)
@@ -74,8 +76,6 @@ SELECT name, paused, date_part('epoch', keep_dead), concurrency, rate_count, rat
        tenant_rate_period
 FROM old_queue;
 INSERT INTO dispatch TABLE old_dispatch;
--- No claim of this format has recorded the running tasks, so they go where admin/running.sql finds renewed ones.
-UPDATE work SET scan_at = lease_until WHERE lease_until > _now AND key IS NULL AND tenant IS NULL;
 
 IF _version = 1 THEN
     INSERT INTO schedule (name, missed, skip_while_unfinished, handled_until) SELECT name, 'latest', false, last_tick FROM old_schedule;
