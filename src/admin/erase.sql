@@ -34,29 +34,21 @@ END $$;
 CREATE FUNCTION erase_tasks(_ids bigint[], _states text[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
-    _traces jsonb := (
-        SELECT jsonb_agg(t) FROM (
-            SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, CASE WHEN state = 'done' THEN group_id END AS group_id,
-                   trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
-        WHERE num_nonnulls(tenant, group_id, death_tasks) > 0);
-    _trace record;
+    _traces jsonb := (SELECT jsonb_agg(t) FROM (
+        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
+        WHERE num_nonnulls(tenant, death_tasks) > 0);
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
     _inputs run_input[] := ARRAY(SELECT i FROM inputs_of_tasks(_ids) i);
-    _count integer;
+    _count integer := remove_tasks(_ids, _states, 'purged', _waits => false);
+    _copies bigint[];
 BEGIN
-    _count := remove_tasks(_ids, _states, 'purged', _waits => false);
     _count := _count + forget_tasks(ARRAY(
         SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
-
-    FOR _trace IN
-        SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, group_id bigint, death_tasks bigint[])
-        WHERE num_nonnulls(group_id, death_tasks) > 0 AND (SELECT true FROM stored_task WHERE id = t.id) IS NULL
-    LOOP
-        DELETE FROM group_result WHERE group_id = _trace.group_id AND task_id = _trace.id;
-        UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
-        UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
-    END LOOP;
+    _copies := ARRAY(SELECT unnest(death_tasks) FROM jsonb_to_recordset(_traces) t (id bigint, death_tasks bigint[])
+                     WHERE death_tasks IS NOT NULL AND (SELECT true FROM stored_task WHERE id = t.id) IS NULL);
+    UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_copies);
+    UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_copies);
     PERFORM erase_idle_tenant(queue, lane_of(queue, keyed) | tenant_bit(), priority, tenant)
     FROM jsonb_to_recordset(_traces) t (queue text, keyed boolean, priority smallint, tenant text)
     WHERE tenant IS NOT NULL GROUP BY queue, keyed, priority, tenant;

@@ -43,56 +43,21 @@ LANGUAGE sql STABLE AS $$
     (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
 $$;
 
--- Finished tasks in one state, between two positions. The empty _queue stands for the dead tasks of all queues.
-CREATE FUNCTION finished_rows(
-    _queue text, _state text, _newest_first boolean, _low timestamptz, _low_id bigint, _high timestamptz, _high_id bigint)
+-- Finished tasks in one state and within a filter's times, after a position if there is one. The empty _queue stands for
+-- the dead tasks of all queues.
+CREATE FUNCTION finished_rows(f task_filter, _queue text, _state text, _at timestamptz, _id bigint)
 RETURNS TABLE (at timestamptz, at_id bigint, place tid)
 LANGUAGE sql STABLE AS $$
     WITH span AS NOT MATERIALIZED (
         SELECT finished_at, id, ctid, queue, state, attempt FROM finished
-        WHERE (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id)
+        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'), CASE WHEN f.newest_first THEN 0 ELSE _id END)
+          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'), CASE WHEN f.newest_first THEN _id ELSE 0 END)
     ), of_queue AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue <> '' AND queue = _queue AND state = _state),
     of_all AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue = '' AND state = 'dead' AND attempt >= 0)
-    (SELECT * FROM of_queue WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
     UNION ALL
-    (SELECT * FROM of_all WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
 $$;
-
--- Opens a cursor that examines one range of a search, after a position if there is one.
-CREATE FUNCTION open_range(_filter task_filter, _queue text, _source integer, _priority smallint, _at timestamptz, _id bigint)
-RETURNS refcursor
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := statement_clock();
-    _is_reversed boolean := _source >= 2 AND _filter.newest_first;
-    _low timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.since
-                                      WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now END, '-infinity');
-    _low_id bigint := -9223372036854775807;
-    _high timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.until END, 'infinity');
-    _high_id bigint := 9223372036854775807;
-    _rows refcursor;
-BEGIN
-    -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
-    IF _source < 2 AND 'scheduled' <> ALL (_filter.states) AND (_at > _now) IS NOT TRUE THEN
-        SELECT CASE WHEN bool_or((SELECT state_of(work) <> 'scheduled' FROM work WHERE ctid = place)) THEN _high ELSE _now END INTO _high
-        FROM (SELECT place FROM unfinished_rows(_queue, _source = 1, NULL, _priority, _now, _high_id, _high) LIMIT 100) future;
-    END IF;
-    IF _is_reversed AND _at <= _high THEN
-        _high := _at;
-        _high_id := _id;
-    ELSIF NOT _is_reversed AND _at >= _low THEN
-        _low := _at;
-        _low_id := _id;
-    END IF;
-    OPEN _rows NO SCROLL FOR
-    SELECT at, at_id, e.* FROM (
-        SELECT * FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high) WHERE _source < 2
-        UNION ALL SELECT * FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id)
-        WHERE _source >= 2 OFFSET 0) r,
-    LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes_read
-             FROM stored_task t WHERE place = r.place AND is_finished = (_source >= 2) OFFSET 0) e;
-    RETURN _rows;
-END $$;
 
 -- The ranges of a queue that can hold what a filter matches, in the order of a search.
 CREATE FUNCTION search_ranges(_filter task_filter, _queue text) RETURNS TABLE (source integer, priority smallint)
@@ -122,33 +87,46 @@ LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _from_queue text COLLATE "C" := coalesce(convert_from(after_queue, getdatabaseencoding()), '');
     _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue] WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
+    _now timestamptz := statement_clock();
+    _since timestamptz := CASE WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now ELSE '-infinity' END;
+    _until timestamptz;
     _range record;
-    _rows refcursor;
-    _row record;
+    -- Unlike a loop over a query, one over a cursor examines no row before it is needed.
+    _rows NO SCROLL CURSOR FOR
+        SELECT at, at_id, e.* FROM (
+            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key, _range.priority, greatest(_range.at, _since), _range.id, _until)
+            WHERE _range.source < 2
+            UNION ALL
+            SELECT * FROM finished_rows(_filter, _range.queue, ('{dead, cancelled, done}'::text[])[_range.source - 1], _range.at, _range.id)
+            WHERE _range.source >= 2 OFFSET 0) r,
+        LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
+                 FROM stored_task t WHERE place = r.place AND is_finished = (_range.source >= 2) OFFSET 0) e;
     _bytes_read bigint := 0;
 BEGIN
     SELECT '{}', '{}', 0, false INTO ids, running, examined, has_more;
-    SELECT coalesce(as_of, statement_clock()), coalesce(last_task, (SELECT max(id) FROM work), 0),
+    SELECT coalesce(as_of, _now), coalesce(last_task, (SELECT max(id) FROM work), 0),
            coalesce(next_xact, pg_snapshot_xmax(pg_current_snapshot())::text::bigint) INTO as_of, last_task, next_xact;
-    FOR _range IN
-        SELECT queue, convert_to(queue, getdatabaseencoding()) AS name, source, priority
-        FROM unnest(_queues) queue, search_ranges(_filter, queue) WHERE queue >= _from_queue
+    <<ranges>> FOR _range IN
+        SELECT queue, name, source, priority, CASE WHEN resumes THEN after_at END AS at, CASE WHEN resumes THEN after_id ELSE 0 END AS id
+        FROM unnest(_queues) queue, convert_to(queue, getdatabaseencoding()) name, search_ranges(_filter, queue),
+             LATERAL (SELECT (name, source, priority) = (after_queue, after_source, after_priority) AS resumes) r
+        WHERE queue >= _from_queue AND (name = after_queue AND (source, after_priority) < (after_source, priority)) IS NOT TRUE
     LOOP
-        CONTINUE WHEN _range.name = after_queue AND (_range.source, after_priority) < (after_source, _range.priority);
-        _rows := open_range(_filter, _range.queue, _range.source, _range.priority,
-                            CASE WHEN (_range.name, _range.source, _range.priority) = (after_queue, after_source, after_priority) THEN after_at END, after_id);
-        LOOP
-            FETCH _rows INTO _row;
+        -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
+        _until := CASE WHEN _range.source >= 2 OR 'scheduled' = ANY (_filter.states) OR _range.at > _now OR EXISTS (
+            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity') LIMIT 100) future
+            WHERE (SELECT state_of(work) FROM work WHERE ctid = place) <> 'scheduled') THEN 'infinity' ELSE _now END;
+        FOR _row IN _rows LOOP
             -- A full page goes on to the next row, so that the last page is known to be the last.
             -- Large payloads end a call sooner, or reading them would outlast its timeout.
-            has_more := FOUND AND (examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432);
-            EXIT WHEN has_more OR NOT FOUND;
+            has_more := examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432;
+            EXIT ranges WHEN has_more;
             IF _row.matches AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
-                                       ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
+                                      ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
                 ids := ids || _row.id;
                 running := running || CASE WHEN _row.state = 'running' THEN ARRAY[_row.id] END;
             END IF;
-            _bytes_read := _bytes_read + _row.bytes_read;
+            _bytes_read := _bytes_read + _row.bytes;
             examined := examined + 1;
             after_queue := _range.name;
             after_source := _range.source;
@@ -156,7 +134,5 @@ BEGIN
             after_at := _row.at;
             after_id := _row.at_id;
         END LOOP;
-        CLOSE _rows;
-        EXIT WHEN has_more;
     END LOOP;
 END $$;

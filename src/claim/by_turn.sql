@@ -227,7 +227,7 @@ BEGIN
     WHILE _range.top IS NOT NULL LOOP
         SELECT min(at) AS at, bool_or(is_blocked) AS is_blocked, bool_or(NOT is_timer AND at > clock()) AS clock_stepped INTO _next
         FROM (SELECT * FROM turn WHERE lane = _range.lane AND priority = _range.top AND at >= _range.top_at ORDER BY at LIMIT 16) first;
-        IF _next.clock_stepped AND pg_try_advisory_xact_lock(claim_lock(_claim.queue)) THEN
+        IF _next.clock_stepped AND pg_try_advisory_xact_lock(lock_id('claim', _claim.queue)) THEN
             PERFORM follow_clock_step(_range.lane);
             UPDATE turn SET at = clock(), covers_from = '-infinity' WHERE lane = _range.lane AND NOT is_timer AND at > clock();
         END IF;

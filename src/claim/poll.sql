@@ -1,10 +1,5 @@
 -- The claim. One poll of a queue of either kind leases what it can, and says when to poll again.
 
--- The claims of a queue that has limits or tenants take this lock, and so run one at a time.
-CREATE FUNCTION claim_lock(_queue text) RETURNS bigint
-LANGUAGE sql STABLE
-RETURN lock_id('claim', _queue);
-
 -- _wanted leases can start at once, and _ahead more may be prefetched. With neither, the poll only reports. The arrays
 -- from _resume on are those of a scan_range. If the clock is past _latest, it has stepped forward and ended the caller's
 -- own leases, so the poll does nothing and returns NULLs.
@@ -49,8 +44,9 @@ BEGIN
     LEFT JOIN queue q ON q.name = _queue;
     _by_turn := _queue_has.tenants OR _queue_has.tenant_limits;
     _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _by_turn);
+    -- The claims of a queue that has limits or tenants run one at a time.
     IF _is_serial THEN
-        _ignored := pg_advisory_xact_lock(claim_lock(_queue));
+        _ignored := pg_advisory_xact_lock(lock_id('claim', _queue));
     END IF;
     _claim.now := clock();
     _claim.lease_until := _claim.now + seconds(_lease);

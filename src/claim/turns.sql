@@ -68,8 +68,8 @@ BEGIN
     END IF;
 END $$;
 
--- Lets a tenant that a limit has put off try again. With a NULL _tenant it lets every tenant of the queue.
-CREATE FUNCTION unblock_turns(_queue text, _tenant text) RETURNS void
+-- Lets a tenant that a limit has put off try again, and wakes the consumers. With a NULL _tenant it lets every tenant of the queue.
+CREATE FUNCTION unblock_turns(_queue text, _tenant text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO turn (lane, priority, tenant, at, covers_from, covers_id)
@@ -78,6 +78,7 @@ BEGIN
         SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant = _tenant AND is_blocked
         UNION ALL SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked AND _tenant IS NULL
         OFFSET 0) blocked;
+    RETURN notify_consumers(_queue);
 END $$;
 
 -- Deletes up to _limit rows that nobody needs, and returns the present if more may be left. A watch stays while it has a

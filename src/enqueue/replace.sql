@@ -62,7 +62,8 @@ BEGIN
     PERFORM forget_steps(_target.id) WHERE _target.trail ? 'steps';
     UPDATE work
     SET payload = _task.payload, priority = _task.priority, max_attempts = _task.max_attempts, start_by = _task.start_by,
-        options = _task.options, trail = jsonb_build_object('origin', _task.id), attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
+        options = _task.options, attempt = 0, due_at = _due_at, is_timer = _due_at > clock(),
+        trail = jsonb_strip_nulls(jsonb_build_object('origin', _task.id, 'death_tasks', trail -> 'death_tasks'))
     WHERE id = _target.id;
     -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that sleeps
     -- until the old time finds the new one then, so a task that is only put off needs no notification.

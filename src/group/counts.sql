@@ -26,16 +26,11 @@ BEGIN
     FROM unnest(_groups) id GROUP BY id;
 END $$;
 
--- By how much a change alters the number of unfinished members.
-CREATE FUNCTION unfinished_delta(_change group_change) RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN _change.added + _change.retried - _change.done - _change.dead - _change.cancelled - _change.expired - _change.purged;
-
 CREATE FUNCTION add_to_counter(_change group_change, _slot integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE group_counter
-    SET unfinished = unfinished + unfinished_delta(_change), done = done + _change.done,
+    SET unfinished = unfinished + _change.unfinished, done = done + _change.done,
         dead = dead + _change.dead - _change.retried, cancelled = cancelled + _change.cancelled,
         expired = expired + _change.expired, purged = purged + _change.purged
     WHERE group_id = _change.group_id AND slot = _slot;
@@ -46,23 +41,22 @@ END $$;
 CREATE FUNCTION apply_to_one_counter(_change group_change) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    _delta bigint := unfinished_delta(_change);
     -- A REPEATABLE READ transaction fails on a counter that has changed since its snapshot. Other transactions try the
     -- counters from the first, so it tries them from the last, which change least.
     _direction integer := CASE WHEN current_setting('transaction_isolation') = 'read committed' THEN 1 ELSE -1 END;
     _slot integer;
 BEGIN
     -- Many new members are shared out at once, so that their acks find several counters to use.
-    IF _delta >= 64 AND _direction = 1 THEN
+    IF _change.unfinished >= 64 AND _direction = 1 THEN
         RETURN false;
     END IF;
     FOR _slot IN
         SELECT slot FROM group_counter
-        WHERE group_id = _change.group_id AND finished_at IS NULL AND unfinished + _delta > 0 ORDER BY slot * _direction
+        WHERE group_id = _change.group_id AND finished_at IS NULL AND unfinished + _change.unfinished > 0 ORDER BY slot * _direction
     LOOP
         BEGIN
             PERFORM FROM group_counter
-            WHERE group_id = _change.group_id AND slot = _slot AND finished_at IS NULL AND unfinished + _delta > 0
+            WHERE group_id = _change.group_id AND slot = _slot AND finished_at IS NULL AND unfinished + _change.unfinished > 0
             FOR UPDATE SKIP LOCKED;
             IF FOUND THEN
                 PERFORM add_to_counter(_change, _slot);
@@ -89,7 +83,7 @@ DECLARE
     _share bigint;
     _group task_group;
 BEGIN
-    SELECT sum(unfinished) + unfinished_delta(_change), max(finished_at) INTO _total, _was_finished_at
+    SELECT sum(unfinished) + _change.unfinished, max(finished_at) INTO _total, _was_finished_at
     FROM (SELECT unfinished, finished_at FROM group_counter WHERE group_id = _id ORDER BY slot FOR UPDATE) locked;
     -- The group is read after the locks are held, so that a close which committed meanwhile is seen.
     SELECT * INTO _group FROM task_group WHERE id = _id;
@@ -145,7 +139,7 @@ BEGIN
     SELECT array_agg(c), recheck_cycles(array_agg(c) FILTER (WHERE (c).graph_version IS NOT NULL)) INTO _changes, _ignored FROM own;
 
     FOR _change IN
-        SELECT NULL, group_id, sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
+        SELECT NULL, group_id, sum(unfinished), sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
                sum(expired), sum(purged), NULL, bool_or(cancels)
         FROM unnest(_changes) WHERE group_id IS NOT NULL GROUP BY group_id ORDER BY group_id
     LOOP

@@ -81,13 +81,11 @@ BEGIN
         SELECT task_id FROM stuck);
 END $$;
 
--- Of the given groups, `waiting` are those that have a member which still follows a group. `stuck` are those that are
--- closed and have only stuck followers left, so that they cannot finish until another group is retried.
-CREATE FUNCTION blocked_groups(_ids bigint[], OUT waiting bigint[], OUT stuck bigint[])
+-- The given groups. One has waiting members if a member still follows a group. It is stuck if it is closed and has only
+-- stuck followers left, so that it cannot finish until another group is retried.
+CREATE FUNCTION read_groups(_ids bigint[]) RETURNS TABLE (info groups, has_waiting_members boolean, is_stuck boolean)
 LANGUAGE sql STABLE {bounded_entry} AS $$
-    SELECT waiting, ARRAY(
-        SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
-        WHERE waiting <> '{}' AND (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
-        HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL))
-    FROM (SELECT ARRAY(SELECT * FROM waiting_groups(_ids)) OFFSET 0) w (waiting)
+    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*) FROM unnest(stuck_followers()) id GROUP BY 1)
+    SELECT g, waits, (waits AND closed_at IS NOT NULL AND (id, unfinished) IN (TABLE stuck)) IS TRUE
+    FROM groups g, LATERAL (SELECT EXISTS (SELECT FROM waiting_groups(ARRAY[g.id])) AS waits OFFSET 0) w WHERE id = ANY (_ids)
 $$;

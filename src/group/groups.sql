@@ -15,8 +15,9 @@ FROM task_group g, LATERAL (
            sum(dead + cancelled + expired + purged)::bigint AS failed, max(finished_at) AS finished_at
     FROM group_counter WHERE group_id = g.id) c;
 
--- Creates a group whose id was drawn from task_id, and returns that. The transaction that creates a closed group may add members.
-CREATE FUNCTION create_group(_id bigint, _name text, _keep float8, _is_closed boolean) RETURNS bigint
+-- Public: creates a group whose id came from next_group_id, and returns that. A call that is sent again is therefore refused
+-- as a duplicate. The transaction that creates a closed group may add members.
+CREATE OR REPLACE FUNCTION create_group(_id bigint, _name text, _keep float8, _is_closed boolean) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     _now timestamptz := clock();
@@ -29,7 +30,8 @@ BEGIN
     RETURN _id;
 END $$;
 
-CREATE FUNCTION next_group_id() RETURNS bigint
+-- Public: an id for create_group.
+CREATE OR REPLACE FUNCTION next_group_id() RETURNS bigint
 LANGUAGE sql SECURITY DEFINER
 RETURN nextval('task_id');
 
@@ -57,8 +59,8 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- The same on one of the library's connections, which a producer's open transaction must not tie up.
-CREATE FUNCTION close_group_or_give_up(_id bigint) RETURNS boolean
+-- Public: the same on a shared connection, which a producer's open transaction must not tie up.
+CREATE OR REPLACE FUNCTION close_group_or_give_up(_id bigint) RETURNS boolean
 LANGUAGE sql
 BEGIN ATOMIC
     SELECT begin_own_transaction() || set_config('lock_timeout', '200ms', true);
@@ -151,10 +153,6 @@ LANGUAGE sql STABLE {bounded_entry}
 RETURN CASE WHEN _only_unfinished
     THEN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before ORDER BY group_id DESC LIMIT _limit)
     ELSE ARRAY(SELECT id FROM task_group WHERE id < _before ORDER BY id DESC LIMIT _limit) END;
-
-CREATE FUNCTION read_groups(_ids bigint[]) RETURNS SETOF groups
-LANGUAGE sql STABLE {bounded_entry}
-BEGIN ATOMIC SELECT * FROM groups WHERE id = ANY (_ids) ORDER BY id DESC; END;
 
 -- Upkeep for up to _limit finished groups: it releases followers that were locked when the group finished,
 -- and deletes the groups that have been kept long enough. Returns when it is next needed.

@@ -23,15 +23,11 @@ const RESULTS_PAGE: i32 = 10_000;
 /// The columns that [`group_from`] reads.
 const COLUMNS: &str = "id, pgwake.readable(name) AS name, succeeded IS TRUE AS succeeded, unfinished, done, dead, \
     cancelled, expired, purged, followers, pg_catalog.date_part('epoch', age) AS age, created_at, closed_at, \
-    cancelled_at IS NOT NULL AS is_cancelled, finished_at, id = ANY (waiting) AS has_waiting_members, \
-    id = ANY (stuck) AS is_stuck";
+    cancelled_at IS NOT NULL AS is_cancelled, finished_at, has_waiting_members, is_stuck";
 
 /// The query for the groups whose ids the SQL array `ids` has, the newest first.
 fn groups_query(ids: &str) -> String {
-    format!(
-        "SELECT {COLUMNS} FROM (SELECT {ids} AS ids OFFSET 0) given, pgwake.blocked_groups(ids), pgwake.read_groups(ids) \
-         ORDER BY id DESC"
-    )
+    format!("SELECT {COLUMNS} FROM (SELECT (info).*, * FROM pgwake.read_groups({ids})) found ORDER BY id DESC")
 }
 
 /// Which of a group's tasks to list.
@@ -112,7 +108,7 @@ impl Store {
     /// Draws an id for a group that a later statement creates.
     pub fn next_group_id(&self, deadline: Deadline<'_>) -> Result<GroupId> {
         self.call(deadline, Retry::Harmless, |schema, connection| {
-            column::<i64>(&schema.query_one(connection, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
+            column::<i64>(&schema.query_public(connection, "SELECT pgwake.next_group_id()", &[])?, 0).map(GroupId::from)
         })
     }
 
@@ -138,7 +134,7 @@ impl Store {
 
     pub fn close_group(&self, id: GroupId) -> Result<()> {
         self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            schema.query(connection, "SELECT pgwake.close_group_or_give_up($1)", &[(&id.get(), Type::INT8)]).map(drop)
+            schema.query_public(connection, "SELECT pgwake.close_group_or_give_up($1)", &[(&id.get(), Type::INT8)]).map(drop)
         }))
     }
 

@@ -19,7 +19,7 @@ BEGIN
     WITH ended AS (
         UPDATE work SET lease_until = _now, scan_at = least(scan_at, _now)
         WHERE lease_until > _now AND (worker, (token >> 32)::integer) IN (SELECT * FROM unnest(_holders, _marks))
-        RETURNING id, queue, key, CASE WHEN slot = 'awaited' THEN wake_slot_waiters(queue, tenant) END
+        RETURNING id, queue, key, CASE WHEN slot = 'awaited' THEN unblock_turns(queue, coalesce(tenant, '')) END
     )
     SELECT array_agg(id) AS ids, count(notify(work_topic(queue, key IS NOT NULL))) AS notified INTO _ended FROM ended;
     PERFORM ask_for_turns(_ended.ids);

@@ -46,14 +46,6 @@ BEGIN
     RETURN _at;
 END $$;
 
--- Tells the consumers that wait for a slot that a lease of this tenant has ended.
-CREATE FUNCTION wake_slot_waiters(_queue text, _tenant text) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM unblock_turns(_queue, coalesce(_tenant, ''));
-    RETURN notify_consumers(_queue);
-END $$;
-
 -- Counts the leases that are older than a concurrency limit against it.
 --
 -- Leases are not indexed, so it reads every unfinished task of the queue. That is why it follows the change of the limit

@@ -77,32 +77,27 @@ END $$;
 -- A queue's histograms are the sums over its jobs, and must never fall. So the times of an idle job move to the job '(other)',
 -- which lasts as long as any job of its queue. The limit is more than one fold or one sample can add.
 CREATE FUNCTION delete_old_rollups() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := statement_clock();
-    _idle rollup[];
-BEGIN
+LANGUAGE sql AS $$
     WITH deleted AS (
-        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < _now ORDER BY delete_at LIMIT 100000))
+        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
           -- Readers add the log to the totals, so a queue that is in the log is not idle.
           AND (step <> 0 OR queue NOT IN (SELECT queue FROM metric_log))
-        RETURNING r
+        RETURNING *
     )
-    SELECT array_agg(r) INTO _idle FROM deleted WHERE (r).step = 0;
     INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired, wait_seconds, run_seconds, wait_histogram, run_histogram)
     SELECT * FROM (
-        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue) AS delete_at,
+        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
                -- Another job's counts would look like new deaths.
                sum(done * (job = '(other)')::integer), sum(failed * (job = '(other)')::integer), sum(dead * (job = '(other)')::integer),
                sum(expired * (job = '(other)')::integer), sum(wait_seconds), sum(run_seconds),
                sum_histograms(wait_histogram), sum_histograms(run_histogram)
-        FROM unnest(_idle) i GROUP BY queue, at) moved
+        FROM deleted i WHERE step = 0 GROUP BY queue, at) moved
     WHERE delete_at IS NOT NULL
     ON CONFLICT (step, queue, at, job) DO UPDATE
     SET wait_seconds = r.wait_seconds + excluded.wait_seconds, run_seconds = r.run_seconds + excluded.run_seconds,
         wait_histogram = add_histograms(r.wait_histogram, excluded.wait_histogram),
-        run_histogram = add_histograms(r.run_histogram, excluded.run_histogram);
-END $$;
+        run_histogram = add_histograms(r.run_histogram, excluded.run_histogram)
+$$;
 
 -- Stores every queue's backlog for the time series, unless that was done in the last 10 s.
 CREATE FUNCTION sample_backlogs() RETURNS void

@@ -6,10 +6,9 @@ DECLARE
     -- How long to wait for the running tasks of an older release's processes. NULL refuses to upgrade under them.
     _stop_old constant interval := make_interval(secs => {stop_old});
     _lock_wait constant interval := make_interval(secs => {lock_wait});
-    _callers_path constant text := current_setting('search_path');
-    _callers_lock_timeout constant text := current_setting('lock_timeout');
-    _callers_checks constant text := current_setting('check_function_bodies');
-    _callers_role constant text := current_setting('role');
+    -- These are put back at the end, since a migration tool may go on in the same transaction. An old server lacks the last.
+    _callers constant jsonb := (SELECT jsonb_strip_nulls(jsonb_object_agg(name, current_setting(name, true))) FROM unnest(
+        '{role, search_path, lock_timeout, check_function_bodies, work_mem, transaction_timeout}'::text[]) name);
     _namespace regnamespace;
     _version integer := 0;
     _give_up_at timestamptz;
@@ -65,7 +64,6 @@ IF _version > 0 THEN
 END IF;
 END IF;
 
-    PERFORM set_config('role', _callers_role, true), set_config('search_path', _callers_path, true),
-            set_config('lock_timeout', _callers_lock_timeout, true), set_config('check_function_bodies', _callers_checks, true);
+    PERFORM set_config(key, value, true) FROM jsonb_each_text(_callers);
 END
 $pgwake$;

@@ -236,6 +236,7 @@ CREATE INDEX group_upkeep ON group_counter (upkeep_at) WHERE upkeep_at IS NOT NU
 CREATE UNLOGGED TABLE group_change (
     xact          xid8 NOT NULL DEFAULT pg_current_xact_id(),
     group_id      bigint,                         -- NULL in the row that puts the changes off until the commit
+    unfinished    bigint GENERATED ALWAYS AS (added + retried - done - dead - cancelled - expired - purged) STORED,
     added         bigint NOT NULL DEFAULT 0,
     followers     bigint NOT NULL DEFAULT 0,
     retried       bigint NOT NULL DEFAULT 0,

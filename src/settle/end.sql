@@ -37,7 +37,7 @@ BEGIN
         INSERT INTO group_result SELECT group_id, id, result FROM ended WHERE group_id IS NOT NULL AND result IS NOT NULL
     )
     SELECT count(notify('outcome:' || id)) FILTER (WHERE options ? 'keep') AS notified,
-           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
            free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
@@ -101,8 +101,8 @@ BEGIN
     RETURN coalesce(cardinality(_found.ids), 0);
 END $$;
 
--- Deletes finished tasks that the caller has locked, with their history. With _erases, it also deletes a dedup key whose
--- window is still open, since the key may be as private as the payload.
+-- Deletes finished tasks that the caller has locked, with their history. With _erases, it also deletes their results in
+-- groups and the dedup keys whose windows are still open, since those may be as private as the payloads.
 CREATE FUNCTION forget_tasks(_ids bigint[], _erases boolean) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -112,6 +112,9 @@ BEGIN
         DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, group_id, options, trail
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (_ids)
+    ), results AS (
+        DELETE FROM group_result WHERE _erases AND ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id) FROM forgotten f WHERE group_id IS NOT NULL))
     ), keys AS (
         DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(
             SELECT d.ctid FROM forgotten f, LATERAL (

@@ -35,7 +35,7 @@ BEGIN
         RETURNING w.id, w.queue, w.key, w.tenant, g.slot
     )
     SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
-           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
            ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL), CASE WHEN _keeps_turn THEN '-infinity' ELSE _now END),
            advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL))
     INTO _ignored FROM moved;

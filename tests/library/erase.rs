@@ -1,6 +1,6 @@
 //! Correcting and deleting tasks, and the warning about bloat.
 
-use pgwake::{BulkAction, Correction, ErrorKind, Filter, NewTask, State};
+use pgwake::{BulkAction, Correction, ErrorKind, Filter, NewTask, OnDuplicate, State};
 
 use crate::support::db::{Db, fetch};
 use crate::support::{NEVER, eventually};
@@ -49,6 +49,18 @@ fn nothing_of_a_deleted_task_is_stored() {
         assert_eq!(tables_with_secrets(&db), [""; 0]);
         assert_eq!(alerts.info().unwrap().stats().backlog(), 2);
     }
+}
+
+#[test]
+fn a_deleted_tasks_error_leaves_its_on_dead_task_also_after_a_replacement() {
+    let db = Db::new();
+    let (queue, task) = (db.queue(), NewTask::new("x").dedup_key("k"));
+    let id = queue.enqueue(task.clone().on_dead(db.broker.queue("alerts").unwrap().envelope("x"))).unwrap().id();
+    fetch(&queue).fail_permanently("secret").unwrap();
+    assert!(db.broker.retry(id).unwrap());
+    assert_eq!(queue.enqueue(task.on_duplicate(OnDuplicate::Replace)).unwrap().id(), id);
+    assert!(db.broker.delete(id).unwrap());
+    assert_eq!(tables_with_secrets(&db), [""; 0]);
 }
 
 #[test]

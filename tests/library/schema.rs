@@ -107,8 +107,10 @@ fn a_newer_format_stops_consumers_and_lets_producers_work() {
         "CREATE OR REPLACE FUNCTION pgwake.schema_version(OUT version integer, OUT oldest_client integer) \
          LANGUAGE sql AS 'SELECT 99, 99'",
     );
-    let queue = db.builder().connect().unwrap().queue("q").unwrap();
-    queue.enqueue(NewTask::new("x").priority(1)).unwrap();
+    let broker = db.builder().connect().unwrap();
+    let (queue, group) = (broker.queue("q").unwrap(), broker.open_group().unwrap());
+    queue.enqueue(NewTask::new("x").priority(1).group(group.id())).unwrap();
+    group.close().unwrap();
     assert_eq!(queue.fetch_blocking(Duration::ZERO).unwrap_err().kind(), ErrorKind::Schema);
     assert_eq!(db.count("tasks WHERE state = 'ready' AND attempt = 0"), 1);
 }

@@ -231,6 +231,16 @@ fn roles_that_were_granted_by_hand_keep_their_kinds() {
 }
 
 #[test]
+fn a_printed_upgrade_leaves_the_settings_of_its_transaction() {
+    let mut old = Old::idle(FORMAT_1);
+    let settings = "SELECT array_agg(name || '=' || setting ORDER BY name) FROM pg_settings";
+    old.execute("BEGIN; SELECT set_config(name, '1h', true) FROM pg_settings WHERE name ~ '^(lock|transaction)_timeout'");
+    let before: Vec<String> = old.value(settings);
+    old.execute(&old.broker.migration_sql());
+    assert_eq!((old.format(), old.value(settings)), (3, before));
+}
+
+#[test]
 fn an_upgrade_leaves_the_same_objects_as_an_installation() {
     let objects = "SELECT array_agg(pg_describe_object(classid, objid, 0) ORDER BY pg_describe_object(classid, objid, 0)) \
                    FROM pg_depend WHERE refobjid = 'pgwake'::regnamespace";

@@ -8,7 +8,7 @@ PERFORM grant_role(name, kind) FROM (
                 WHEN bool_or(relname = 'old_work' AND privilege_type = 'INSERT') THEN 'producer' END AS kind
     FROM pg_class, aclexplode(relacl) WHERE oid IN ('old_work'::regclass, 'old_queue'::regclass) AND grantee <> relowner GROUP BY grantee) roles
 WHERE kind IS NOT NULL;
-PERFORM set_config('role', _callers_role, true);
+PERFORM set_config('role', _callers ->> 'role', true);
 
 FOREACH _statement IN ARRAY ARRAY(
     -- A role that could read the tables, as for backups, still can.
