@@ -17,11 +17,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Each priority costs a few steps in the index, so a queue that has this many is estimated and not counted.
-CREATE FUNCTION many_priorities() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 1000;
+CREATE FUNCTION many_priorities() RETURNS integer IMMUTABLE RETURN 1000;
 
 -- The due time at which a part starts, or at which the one before it ends.
-CREATE FUNCTION part_start(_part text, _now timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
+CREATE FUNCTION part_start(_part text, _now timestamptz) RETURNS timestamptz STABLE
 RETURN CASE _part WHEN 'old' THEN '-infinity' WHEN 'new' THEN _now - interval '30 seconds' WHEN 'future' THEN _now ELSE 'infinity' END;
 
 CREATE FUNCTION is_behind_retry(_queue text, _key text, _due_at timestamptz, _now timestamptz) RETURNS TABLE (is_blocked boolean)
@@ -48,8 +47,7 @@ LANGUAGE sql STABLE AS $$
           WHERE _rows IS NULL OR cardinality(_priorities) < many_priorities() LIMIT _rows) head
 $$;
 
-CREATE FUNCTION page_count(_table regclass) RETURNS bigint
-LANGUAGE sql STABLE
+CREATE FUNCTION page_count(_table regclass) RETURNS bigint STABLE
 RETURN pg_relation_size(_table) / current_setting('block_size')::integer;
 
 -- Up to _count pages of a table, each with the number of pages that it stands for. The table is cut into

@@ -2,8 +2,7 @@
 
 -- The first line of an error with each number and id replaced by #, so that errors of one cause are equal. The line is
 -- cut to its length afterwards, or ids of different lengths would cut it at different words.
-CREATE FUNCTION error_pattern(_error text) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION error_pattern(_error text) RETURNS text IMMUTABLE
 RETURN left(regexp_replace(regexp_replace(regexp_replace(
     left(split_part(ltrim(coalesce(_error, ''), E' \r\n'), E'\n', 1), 400) COLLATE "C",
     -- A nanoid is 21 characters in both cases, unless they read as words. It may have no digit, and hyphens anywhere.

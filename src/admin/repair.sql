@@ -1,11 +1,10 @@
 -- What operators do to tasks.
 
 -- The outcome for a task that could not be locked.
-CREATE FUNCTION locked_or_lost(_id bigint) RETURNS text LANGUAGE sql RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
+CREATE FUNCTION locked_or_lost(_id bigint) RETURNS text RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
 
 -- Public: cancels a task. False means that it had finished or is unknown.
-CREATE OR REPLACE FUNCTION cancel(id bigint) RETURNS boolean
-LANGUAGE sql {entry}
+CREATE OR REPLACE FUNCTION cancel(id bigint) RETURNS boolean {entry}
 RETURN remove_tasks(ARRAY[id], '{scheduled, ready, running}', 'cancelled', _waits => true) > 0;
 
 -- The same on one of the library's connections. The outcome is done, lost when there is no such task, or locked.
@@ -17,7 +16,6 @@ $$;
 
 -- Why the return of a dead task would break a promise, or NULL. _holder is the unfinished task that has its dedup key.
 CREATE FUNCTION retry_refusal(_task finished, _holder bigint) RETURNS text
-LANGUAGE sql
 RETURN CASE WHEN has_expired(_task.start_by, clock()) THEN 'it has expired, so no attempt may start'
             WHEN _holder <> _task.id THEN format('its dedup key now belongs to task %s, which is unfinished', _holder)
             WHEN EXISTS (SELECT FROM task_group WHERE id = _task.group_id AND cancelled_at IS NOT NULL)

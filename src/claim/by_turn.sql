@@ -152,7 +152,7 @@ BEGIN
 END $$;
 
 -- A turn at this time is beyond the claim at _now, and due for every later one.
-CREATE FUNCTION next_claim(_now timestamptz) RETURNS timestamptz LANGUAGE sql STABLE RETURN _now + interval '1 microsecond';
+CREATE FUNCTION next_claim(_now timestamptz) RETURNS timestamptz STABLE RETURN _now + interval '1 microsecond';
 
 -- Ends a round. _tenants has the tenant of each of the claim's tasks _ids. It charges the leases to the tenants' limits, and puts each
 -- tenant that has more tasks back in line.

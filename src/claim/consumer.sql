@@ -2,19 +2,16 @@
 -- caller's transaction. A SET in a function's header ends with the call, so that transaction keeps its settings.
 
 -- A claim reads the limits and the pause after it has waited for their locks, which an older snapshot would defeat.
-CREATE FUNCTION consumer_problem(_queue text, _keyed boolean) RETURNS text
-LANGUAGE sql STABLE
+CREATE FUNCTION consumer_problem(_queue text, _keyed boolean) RETURNS text STABLE
 RETURN coalesce(name_problem('queue', coalesce(_queue, '')), CASE
     WHEN _keyed IS NULL THEN 'keyed must not be NULL'
     WHEN current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
         THEN 'claim and next_poll need the isolation level READ COMMITTED' END);
 
-CREATE FUNCTION lease_problem(_lease interval) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION lease_problem(_lease interval) RETURNS text IMMUTABLE
 RETURN CASE WHEN (date_part('epoch', _lease) BETWEEN 0.001 AND 3155760000) IS NOT TRUE THEN 'lease must be from 1 ms to 100 years' END;
 
-CREATE FUNCTION delay_problem(_field text, _delay interval) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION delay_problem(_field text, _delay interval) RETURNS text IMMUTABLE
 RETURN CASE WHEN date_part('epoch', _delay) NOT BETWEEN 0 AND 3155760000 THEN _field || ' must be from 0 to 100 years' END;
 
 -- Upkeep ------------------------------------------------------------------------------------------------------------
@@ -154,7 +151,6 @@ END $$;
 
 -- The seconds before the retry that follows _attempt. This is the default `retry_backoff` of broker/queue.rs.
 CREATE FUNCTION default_backoff(_attempt integer) RETURNS float8
-LANGUAGE sql
 RETURN least(2 ^ least(_attempt - 1, 12), 3600) * (1 - 0.25 * random());
 
 -- Public: records a failure, and returns 'retry', 'dead' or 'replaced'. The first 16 KiB of the error are stored.

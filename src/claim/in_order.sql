@@ -1,8 +1,7 @@
 -- Choosing candidates in a queue that has no tenants: by priority, then by due time.
 
 -- Whether a task waits for no time and yet lies in the future, because the clock was set back past its enqueue.
-CREATE FUNCTION is_early(_task work, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_early(_task work, _now timestamptz) RETURNS boolean IMMUTABLE
 RETURN _task.scan_at > _now AND _task.scan_at < 'infinity' AND NOT _task.is_timer AND _task.token IS NULL;
 
 -- The priorities of a range from the highest down, each with the position after which its scan starts. A claim scans

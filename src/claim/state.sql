@@ -6,23 +6,19 @@
 CREATE TYPE scan_range AS (
     lane bigint, top integer, top_at timestamptz, top_id bigint, resume integer[], resume_at timestamptz[], resume_id bigint[]);
 
-CREATE FUNCTION whole_lane(_lane bigint) RETURNS scan_range
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION whole_lane(_lane bigint) RETURNS scan_range IMMUTABLE
 RETURN ROW(_lane, NULL, NULL, NULL, NULL, NULL, NULL)::scan_range;
 
 -- The index in `resume` of the next priority under _priority.
-CREATE FUNCTION resume_below(_range scan_range, _priority integer) RETURNS integer
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION resume_below(_range scan_range, _priority integer) RETURNS integer IMMUTABLE
 RETURN width_bucket(_priority - 1, _range.resume);
 
 -- The priorities between this and _priority have no position, so a scan reads them from their starts.
-CREATE FUNCTION gap_floor(_range scan_range, _priority integer) RETURNS integer
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION gap_floor(_range scan_range, _priority integer) RETURNS integer IMMUTABLE
 RETURN coalesce(_range.resume[resume_below(_range, _priority)], _range.resume[1], -32769);
 
 -- The range from the position _index on. Its `top` is NULL if there is no such position.
-CREATE FUNCTION resumed_at(_range scan_range, _index integer) RETURNS scan_range
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION resumed_at(_range scan_range, _index integer) RETURNS scan_range IMMUTABLE
 RETURN ROW(_range.lane, _range.resume[_index], _range.resume_at[_index], _range.resume_id[_index],
            _range.resume, _range.resume_at, _range.resume_id)::scan_range;
 
@@ -86,35 +82,29 @@ CREATE TYPE poll_reply AS (
 
 -- True if the lease ran out and the next attempt is the third or later, or the last. Such a task may be crashing its
 -- process, so a worker runs one at a time, and the innocent ones among them finish.
-CREATE FUNCTION is_poison_candidate(_task work) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_poison_candidate(_task work) RETURNS boolean IMMUTABLE
 RETURN _task.token IS NOT NULL AND _task.attempt < _task.max_attempts AND _task.attempt >= least(2, _task.max_attempts - 1);
 
 -- Scans ignore a task that has expired. They must not ignore a message, which may be the only way to find its key.
-CREATE FUNCTION is_in_sight(_task work, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_in_sight(_task work, _now timestamptz) RETURNS boolean IMMUTABLE
 RETURN _task.start_by IS NULL OR _task.start_by > _now OR _task.key IS NOT NULL;
 
 -- Whether a row that is due is a candidate.
-CREATE FUNCTION is_claimable(_task work, _now timestamptz, _poison_policy text) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_claimable(_task work, _now timestamptz, _poison_policy text) RETURNS boolean IMMUTABLE
 RETURN (_task.lease_until IS NULL OR (_task.lease_until <= _now AND (_poison_policy <> 'none' OR NOT is_poison_candidate(_task))))
     AND is_in_sight(_task, _now);
 
 -- Whether a task may be claimed before a thread is free for it. A crash while it waits in the buffer costs it an attempt,
 -- so that must not be its last. A task that expires before its lease would end is left for a thread that can start it at once.
-CREATE FUNCTION can_prefetch(_task work, _lease_until timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION can_prefetch(_task work, _lease_until timestamptz) RETURNS boolean IMMUTABLE
 RETURN _task.attempt + 1 < _task.max_attempts AND (_task.start_by IS NULL OR _task.start_by > _lease_until);
 
 -- 1 if a task can be prefetched, 0 if it can only start at once, and -1 if a lapsed lease must be settled first.
-CREATE FUNCTION fitness(_task work, _lease_until timestamptz) RETURNS integer
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION fitness(_task work, _lease_until timestamptz) RETURNS integer IMMUTABLE
 RETURN CASE WHEN _task.token IS NULL THEN can_prefetch(_task, _lease_until)::integer ELSE -1 END;
 
 -- Whether a claim has room for _leases more that have _bytes in all. One claim carries 4 MiB, unless its first task is larger.
-CREATE FUNCTION has_room_for(_claim claim_state, _leases bigint, _bytes bigint, _can_prefetch boolean) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION has_room_for(_claim claim_state, _leases bigint, _bytes bigint, _can_prefetch boolean) RETURNS boolean IMMUTABLE
 RETURN CASE WHEN _leases > _claim.room THEN false
             WHEN _leases <= _claim.wanted THEN (_leases = 1 AND _claim.bytes = 0) OR _claim.bytes + _bytes <= 4194304
             ELSE _can_prefetch AND _claim.bytes + _bytes <= least(_claim.ahead_bytes, 4194304) END;

@@ -22,7 +22,7 @@ END $$;
 
 -- A lease watch is a row of `turn` that lists the leases of one claim, and comes due when they end. It takes the place
 -- of a turn for each tenant's running tasks, which would be rewritten at every claim.
-CREATE FUNCTION watch_priority() RETURNS integer LANGUAGE sql IMMUTABLE RETURN -32769;
+CREATE FUNCTION watch_priority() RETURNS integer IMMUTABLE RETURN -32769;
 
 CREATE FUNCTION watch_leases(_lane bigint, _ids bigint[], _until timestamptz) RETURNS void
 LANGUAGE plpgsql STRICT AS $$

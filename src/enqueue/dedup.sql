@@ -2,12 +2,10 @@
 
 -- Tasks of different tenants or jobs never share a key. The length keeps two pairs of names from reading the same.
 -- The empty scope holds a key for every tenant and job: an upgrade gives it to windows whose task is no longer stored.
-CREATE FUNCTION dedup_scope(_tenant text, _job text) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION dedup_scope(_tenant text, _job text) RETURNS text IMMUTABLE
 RETURN coalesce(length(_tenant), 0)::text || ':' || coalesce(_tenant, '') || coalesce(_job, '');
 
-CREATE FUNCTION is_replacement(_options jsonb) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_replacement(_options jsonb) RETURNS boolean IMMUTABLE
 RETURN (_options ->> 'on_duplicate' = 'replace') IS TRUE;
 
 -- Takes the dedup key in _options for task _id. Returns the id of the task that then has the key, which for a replacement
@@ -65,8 +63,7 @@ END $$;
 
 -- The key of a row with the scope 'busy', which lasts for as long as a cancelled task's handler may be running. It is a
 -- digest, because the row must outlast a purge of the task, and the dedup key may be private.
-CREATE FUNCTION busy_key(_tenant text, _job text, _options jsonb) RETURNS text
-LANGUAGE sql STABLE
+CREATE FUNCTION busy_key(_tenant text, _job text, _options jsonb) RETURNS text STABLE
 RETURN encode(sha256(textsend(jsonb_build_array(_tenant, _job, _options -> 'dedup_key')::text)), 'hex');
 
 CREATE TYPE dedup_holder AS (id bigint, queue text COLLATE "C", tenant text, job text, options jsonb, lease_until timestamptz);

@@ -17,13 +17,11 @@ CREATE TYPE new_task AS (
 );
 
 -- A time of at most 100 years, so that no arithmetic on it overflows.
-CREATE FUNCTION bounded(_seconds float8) RETURNS interval
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION bounded(_seconds float8) RETURNS interval IMMUTABLE
 RETURN seconds(float8larger(float8smaller(_seconds, 3155760000), -3155760000));
 
 -- A moment from 1970 to the end of the year 9999.
-CREATE FUNCTION moment(_seconds float8) RETURNS timestamptz
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION moment(_seconds float8) RETURNS timestamptz IMMUTABLE
 RETURN to_timestamp(float8larger(float8smaller(_seconds, 253402300799), 0));
 
 -- What is wrong with a name, or NULL. A NULL name passes.
@@ -49,8 +47,7 @@ BEGIN
 END $$;
 
 -- What is wrong with a task, or NULL.
-CREATE FUNCTION task_problem(_payload bytea, o task_options) RETURNS text
-LANGUAGE sql STABLE
+CREATE FUNCTION task_problem(_payload bytea, o task_options) RETURNS text STABLE
 RETURN coalesce(
     name_problem('queue', o.queue), name_problem('key', o.key), name_problem('dedup_key', o.dedup_key),
     name_problem('job', o.job), name_problem('tenant', o.tenant), headers_problem(o.headers),
@@ -103,8 +100,7 @@ BEGIN
 END $$;
 
 -- The tasks that the option `on_dead` describes. Each has its options, its queue, and its payload in hexadecimal.
-CREATE FUNCTION death_tasks(_on_dead jsonb[]) RETURNS new_task[]
-LANGUAGE sql STRICT
+CREATE FUNCTION death_tasks(_on_dead jsonb[]) RETURNS new_task[] STRICT
 BEGIN ATOMIC
     SELECT refuse(CASE
         WHEN num_nulls(task ->> 'queue', task ->> 'payload') > 0 THEN 'on_dead needs a queue and a payload'

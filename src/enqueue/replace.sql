@@ -4,18 +4,15 @@
 -- holder's attempt has ended, and then inherits the key. Every replacement first locks the holder, so replacements,
 -- claims and acks of one key happen one after the other.
 
-CREATE FUNCTION successor_of(_trail jsonb) RETURNS bigint
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION successor_of(_trail jsonb) RETURNS bigint IMMUTABLE
 RETURN (_trail -> 'successor')::bigint;
 
 -- Whether a task with this successor is not to be tried again. The successor may have been cancelled since, or expired.
-CREATE FUNCTION is_replaced(_successor bigint) RETURNS boolean
-LANGUAGE sql STABLE STRICT
+CREATE FUNCTION is_replaced(_successor bigint) RETURNS boolean STABLE STRICT
 RETURN EXISTS (SELECT FROM work WHERE id = _successor AND NOT has_expired(start_by, clock()));
 
 -- Locks a successor. False means that another transaction has it, so its predecessor cannot end without waiting.
-CREATE FUNCTION try_lock_successor(_successor bigint) RETURNS boolean
-LANGUAGE sql STRICT
+CREATE FUNCTION try_lock_successor(_successor bigint) RETURNS boolean STRICT
 RETURN coalesce((SELECT true FROM work WHERE id = _successor FOR UPDATE SKIP LOCKED), NOT is_replaced(_successor));
 
 -- A replacement supersedes every dead task that has its key, whatever that task's own on_duplicate was. A retry would

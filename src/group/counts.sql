@@ -12,7 +12,6 @@
 -- fails to serialize when it locks all eight, and never decides from old counts.
 
 CREATE FUNCTION refuse_group(_id bigint, _problem text) RETURNS void
-LANGUAGE sql
 RETURN refuse(format('group %s %s', _id, _problem), 'PW002');
 
 -- Records that members have ended, all in the same way. _groups has an element for each.

@@ -31,13 +31,11 @@ BEGIN
 END $$;
 
 -- Public: an id for create_group.
-CREATE OR REPLACE FUNCTION next_group_id() RETURNS bigint
-LANGUAGE sql SECURITY DEFINER
+CREATE OR REPLACE FUNCTION next_group_id() RETURNS bigint SECURITY DEFINER
 RETURN nextval('task_id');
 
 -- Public: opens a group and returns its id. Once the group has finished, it is kept for `keep`.
 CREATE OR REPLACE FUNCTION open_group(name text DEFAULT NULL, keep interval DEFAULT NULL) RETURNS bigint
-LANGUAGE sql
 RETURN create_group(next_group_id(), name, date_part('epoch', keep), _is_closed => false);
 
 CREATE FUNCTION existing_group(_id bigint, OUT found_group task_group)
@@ -61,7 +59,6 @@ END $$;
 
 -- Public: the same on a shared connection, which a producer's open transaction must not tie up.
 CREATE OR REPLACE FUNCTION close_group_or_give_up(_id bigint) RETURNS boolean
-LANGUAGE sql
 BEGIN ATOMIC
     SELECT begin_own_transaction() || set_config('lock_timeout', '200ms', true);
     SELECT close_group(_id);
@@ -113,8 +110,7 @@ BEGIN
 END $$;
 
 -- Closes a group to everyone, unless it has succeeded. Once this has committed, a listing finds every member.
-CREATE FUNCTION mark_group_cancelled(_id bigint) RETURNS void
-LANGUAGE sql {entry}
+CREATE FUNCTION mark_group_cancelled(_id bigint) RETURNS void {entry}
 BEGIN ATOMIC
     SELECT begin_own_transaction(), existing_group(_id);
     UPDATE task_group SET closed_at = coalesce(closed_at, clock()), cancelled_at = coalesce(cancelled_at, clock())
@@ -124,8 +120,7 @@ END;
 
 -- The ids of up to _limit of a group's tasks, in order, from after _after. _kind is unfinished, dead,
 -- failed (dead or cancelled), followers or former_followers.
-CREATE FUNCTION group_tasks(_id bigint, _kind text, _after bigint, _limit integer) RETURNS bigint[]
-LANGUAGE sql STABLE {bounded_entry}
+CREATE FUNCTION group_tasks(_id bigint, _kind text, _after bigint, _limit integer) RETURNS bigint[] STABLE {bounded_entry}
 RETURN CASE _kind
     WHEN 'followers' THEN ARRAY(SELECT task_id FROM group_follower WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit)
     WHEN 'former_followers' THEN ARRAY(
@@ -148,8 +143,7 @@ LANGUAGE sql STABLE {bounded_entry} AS $$
 $$;
 
 -- The ids of up to _limit groups from before _before, the newest first.
-CREATE FUNCTION group_page(_before bigint, _limit integer, _only_unfinished boolean) RETURNS bigint[]
-LANGUAGE sql STABLE {bounded_entry}
+CREATE FUNCTION group_page(_before bigint, _limit integer, _only_unfinished boolean) RETURNS bigint[] STABLE {bounded_entry}
 RETURN CASE WHEN _only_unfinished
     THEN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before ORDER BY group_id DESC LIMIT _limit)
     ELSE ARRAY(SELECT id FROM task_group WHERE id < _before ORDER BY id DESC LIMIT _limit) END;

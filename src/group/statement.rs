@@ -134,7 +134,9 @@ impl Store {
 
     pub fn close_group(&self, id: GroupId) -> Result<()> {
         self.wrote(self.call(self.default_deadline(), Retry::Idempotent, move |schema, connection| {
-            schema.query_public(connection, "SELECT pgwake.close_group_or_give_up($1)", &[(&id.get(), Type::INT8)]).map(drop)
+            schema
+                .query_public(connection, "SELECT pgwake.close_group_or_give_up($1)", &[(&id.get(), Type::INT8)])
+                .map(drop)
         }))
     }
 

@@ -2,7 +2,7 @@
 
 -- The processes of one host that hold leases. It reads every unfinished task, since leases are not indexed.
 CREATE FUNCTION lease_holders(_host text) RETURNS TABLE (holder text, mark integer)
-LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off
+STABLE SET search_path FROM CURRENT SET jit = off
 BEGIN ATOMIC
     SELECT DISTINCT worker, (token >> 32)::integer FROM work
     WHERE lease_until > statement_clock() AND starts_with(worker, _host || ':');

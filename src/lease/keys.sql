@@ -11,8 +11,8 @@
 -- Locking. A key's lock is its row in `key_lease`, and every change to its messages takes it. A key that has no row is
 -- locked by inserting one. Deleting the row again does not end the lock, which lasts until the transaction ends.
 
-CREATE FUNCTION in_line() RETURNS timestamptz LANGUAGE sql IMMUTABLE RETURN timestamptz '1970-01-01 00:00+00';
-CREATE FUNCTION handed_back(_order_id bigint) RETURNS bigint LANGUAGE sql IMMUTABLE RETURN _order_id - (1::bigint << 62);
+CREATE FUNCTION in_line() RETURNS timestamptz IMMUTABLE RETURN timestamptz '1970-01-01 00:00+00';
+CREATE FUNCTION handed_back(_order_id bigint) RETURNS bigint IMMUTABLE RETURN _order_id - (1::bigint << 62);
 
 -- Up to _count of the first messages in line and as many timers. ORDER BY at, order_id gives the key's order. Only a message
 -- that `can_batch` may share a batch, so that a neighbour's failure costs it one attempt at most, and never its last.

@@ -21,19 +21,16 @@ CREATE TYPE allowance AS (
 
 CREATE TYPE charge AS (may allowance, leases bigint[]);
 
-CREATE FUNCTION no_limit() RETURNS allowance
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION no_limit() RETURNS allowance IMMUTABLE
 RETURN ROW(NULL, 1, 2147483647, 2147483647, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::allowance;
 
 -- How long a start counts against a rate. A handler begins a little after its claim, and not always equally soon, so a
 -- margin of 3% keeps the limit true for the service that the handler calls.
-CREATE FUNCTION rate_window(_period float8) RETURNS interval
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION rate_window(_period float8) RETURNS interval IMMUTABLE
 RETURN seconds(_period + least(_period * 0.03, 1));
 
 -- A prefetched task that is given back has spent its permit, so only permits that come at least every 100 ms may be risked.
-CREATE FUNCTION has_scarce_permits(_count integer, _period float8) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION has_scarce_permits(_count integer, _period float8) RETURNS boolean IMMUTABLE
 RETURN (_period > 0.1 * _count) IS TRUE;
 
 -- The starts that count against a rate, and when the next permit comes if none is left.
@@ -125,8 +122,7 @@ BEGIN
 END $$;
 
 -- Whether a scope's row is needed when it has no hold.
-CREATE FUNCTION has_settings(_scope limit_override) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION has_settings(_scope limit_override) RETURNS boolean IMMUTABLE
 RETURN _scope.paused OR num_nonnulls(_scope.weight, _scope.concurrency, _scope.rate_count) > 0;
 
 -- Deletes up to _limit rows of each kind that tenants and holds leave behind. Returns the present if more may be left.

@@ -30,8 +30,7 @@ LANGUAGE sql {bounded_entry} AS $$
     SELECT notify_consumers(_queue), CASE WHEN _tenant IS NOT NULL THEN unblock_turns(_queue, _tenant) END
 $$;
 
-CREATE FUNCTION queue_settings(_queue text) RETURNS queue
-LANGUAGE sql STABLE {bounded_entry}
+CREATE FUNCTION queue_settings(_queue text) RETURNS queue STABLE {bounded_entry}
 RETURN (SELECT queue FROM queue WHERE name = _queue);
 
 -- Lets a scope start nothing for _seconds. It never shortens a hold, as handlers may report in any order. With NULL it
@@ -74,6 +73,5 @@ LANGUAGE sql {bounded_entry} AS $$
 $$;
 
 -- The same for one task that is ready. The tenant's reason comes first, since the queue's slots and permits come and go.
-CREATE FUNCTION task_held_back(_id bigint) RETURNS SETOF hindrance
-LANGUAGE sql {bounded_entry}
+CREATE FUNCTION task_held_back(_id bigint) RETURNS SETOF hindrance {bounded_entry}
 BEGIN ATOMIC SELECT h.* FROM work, held_back(queue, ARRAY[coalesce(tenant, ''), NULL]) h WHERE id = _id AND state_of(work) = 'ready'; END;

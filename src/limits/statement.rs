@@ -116,7 +116,8 @@ impl Store {
     pub fn limits(&self, queue: &str) -> Result<Limits> {
         let queue = queue.to_owned();
         self.call(self.default_deadline(), Retry::Harmless, move |schema, connection| {
-            let row = schema.query_one(connection, "SELECT * FROM pgwake.queue_settings($1)", &[(&queue, Type::TEXT)])?;
+            let row =
+                schema.query_one(connection, "SELECT * FROM pgwake.queue_settings($1)", &[(&queue, Type::TEXT)])?;
             Ok(Limits {
                 concurrency: count_from(&row, "concurrency")?,
                 rate: rate_from(&row, "rate_count", "rate_period")?,

@@ -2,8 +2,7 @@
 -- what is still in the log, so their figures never lag.
 
 -- The times at which histogram buckets end. One more bucket takes the rest. jobs.rs has the same list.
-CREATE FUNCTION histogram_bounds() RETURNS interval[]
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION histogram_bounds() RETURNS interval[] IMMUTABLE
 RETURN '{0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 21600, 86400}'::interval[];
 
 CREATE FUNCTION add_to_histogram(_histogram bigint[], _bucket smallint, _count integer) RETURNS bigint[]
@@ -16,8 +15,7 @@ END $$;
 CREATE AGGREGATE histogram(smallint, integer) (
     SFUNC = add_to_histogram, STYPE = bigint[], INITCOND = '{0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
 
-CREATE FUNCTION add_histograms(_sum bigint[], _other bigint[]) RETURNS bigint[]
-LANGUAGE sql IMMUTABLE STRICT
+CREATE FUNCTION add_histograms(_sum bigint[], _other bigint[]) RETURNS bigint[] IMMUTABLE STRICT
 RETURN ARRAY(SELECT unnest(_sum) + unnest(_other));
 
 CREATE AGGREGATE sum_histograms(bigint[]) (SFUNC = add_histograms, STYPE = bigint[]);

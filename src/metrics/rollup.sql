@@ -9,13 +9,11 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The start of the interval of _step seconds that holds _at, whatever the session's time zone.
-CREATE FUNCTION interval_start(_at timestamptz, _step integer) RETURNS timestamptz
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION interval_start(_at timestamptz, _step integer) RETURNS timestamptz IMMUTABLE
 RETURN CASE WHEN _step = 0 THEN timestamptz '2000-01-01 00:00+00' ELSE date_bin(seconds(_step), _at, '2000-01-01 00:00+00') END;
 
 -- When a row that counts _at is deleted. The row for all time lasts as long as the one for its job's last hour.
-CREATE FUNCTION rollup_end(_at timestamptz, _step integer, _span interval) RETURNS timestamptz
-LANGUAGE sql STABLE
+CREATE FUNCTION rollup_end(_at timestamptz, _step integer, _span interval) RETURNS timestamptz STABLE
 RETURN interval_start(_at, coalesce(nullif(_step, 0), 3600)) + seconds(coalesce(nullif(_step, 0), 3600)) + _span;
 
 -- Whether this transaction is to run a periodic step: it last ran _gap ago or more, and nobody else is running it.

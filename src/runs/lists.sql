@@ -1,8 +1,7 @@
 -- A session's list of inputs, and which of them have tasks.
 
 -- The first half of the SHA-256 of an input and a NUL. Changing it would make every stored run start over.
-CREATE FUNCTION input_digest(_input bytea) RETURNS uuid
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION input_digest(_input bytea) RETURNS uuid IMMUTABLE
 RETURN encode(substr(sha256(_input || decode('00', 'hex')), 1, 16), 'hex')::uuid;
 
 CREATE FUNCTION task_state(_id bigint) RETURNS text
@@ -138,8 +137,7 @@ BEGIN
 END $$;
 
 -- The list by which a session is judged: its own, or the run's latest if it has joined.
-CREATE FUNCTION list_of(_run run, _own run_session) RETURNS bigint
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION list_of(_run run, _own run_session) RETURNS bigint IMMUTABLE
 RETURN CASE WHEN (_own).role = 'join' THEN (_run).list ELSE (_own).id END;
 
 -- Gives a new task to each pending input of the session's list whose task was withdrawn, or died with its holder.

@@ -52,7 +52,6 @@ END $$;
 
 -- Removes and returns the dedup keys by which release 0.2.0 recorded the inputs of a run.
 CREATE FUNCTION take_input_keys(_queue text) RETURNS TABLE (digest uuid, task bigint, is_finished boolean)
-LANGUAGE sql
 BEGIN ATOMIC
     DELETE FROM dedup WHERE queue = _queue AND dedup_key ~ '^[0-9a-f]{32}$' RETURNING dedup_key::uuid, id, forget_at IS NOT NULL;
 END;

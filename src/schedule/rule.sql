@@ -28,8 +28,7 @@ BEGIN
 END $$;
 
 -- The session's offset from UTC at a Unix time. Both are in seconds.
-CREATE FUNCTION utc_offset(_time bigint) RETURNS bigint
-LANGUAGE sql STABLE
+CREATE FUNCTION utc_offset(_time bigint) RETURNS bigint STABLE
 RETURN date_part('timezone', to_timestamp(_time))::bigint;
 
 -- The first Unix time between _from and _until at which the session's offset from UTC is not _offset.

@@ -26,7 +26,6 @@ END $$;
 -- Where a schedule goes on from. A clock that was set back by over a minute is followed, since waiting for it to catch up
 -- would leave out ticks. A smaller step is waited for, so that no tick comes twice.
 CREATE FUNCTION resumes_after(_rule tick_rule, _handled_until timestamptz, _now timestamptz) RETURNS timestamptz
-LANGUAGE sql
 RETURN CASE WHEN _handled_until > _now + interval '1 minute' AND tick_after(_rule, _now) < _handled_until THEN _now ELSE _handled_until END;
 
 -- Why another task of a schedule must not run now, or NULL. It locks the schedule.
@@ -61,8 +60,7 @@ BEGIN
 END $$;
 
 -- A stored task's options, with the headers that name its schedule and its tick.
-CREATE FUNCTION tick_options(_name text, _options jsonb, _tick timestamptz) RETURNS jsonb
-LANGUAGE sql STABLE
+CREATE FUNCTION tick_options(_name text, _options jsonb, _tick timestamptz) RETURNS jsonb STABLE
 RETURN _options || jsonb_build_object('headers', coalesce(_options -> 'headers', '{}') || jsonb_build_object(
     'pgwake-schedule', _name, 'pgwake-tick', to_char(_tick AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')));
 
@@ -165,7 +163,7 @@ END $$;
 
 -- Enqueues a declared schedule's task, unless another process has handled _tick.
 CREATE FUNCTION enqueue_declared_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb) RETURNS void
-LANGUAGE sql SECURITY DEFINER {entry}
+SECURITY DEFINER {entry}
 BEGIN ATOMIC
     SELECT begin_own_transaction();
     SELECT handle_tick(_name, _rule, _tick, _queue, _payload, _options)
@@ -173,8 +171,7 @@ BEGIN ATOMIC
 END;
 
 -- Enqueues a stored schedule's task now, with the results of enqueue_many. There is no row if there is no such schedule.
-CREATE FUNCTION run_schedule_now(_name text) RETURNS TABLE (ids bigint[], duplicates text[])
-LANGUAGE sql {entry}
+CREATE FUNCTION run_schedule_now(_name text) RETURNS TABLE (ids bigint[], duplicates text[]) {entry}
 BEGIN ATOMIC
     SELECT begin_own_transaction();
     SELECT refuse('it is declared in code, and only that code can make its task') FROM schedule WHERE name = _name AND payload IS NULL;
@@ -198,6 +195,5 @@ BEGIN
 END $$;
 
 -- Returns true, or NULL if there was no such schedule.
-CREATE FUNCTION delete_schedule(_name text) RETURNS boolean
-LANGUAGE sql {bounded_entry}
+CREATE FUNCTION delete_schedule(_name text) RETURNS boolean {bounded_entry}
 BEGIN ATOMIC DELETE FROM schedule WHERE name = _name RETURNING true; END;

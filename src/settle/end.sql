@@ -1,8 +1,7 @@
 -- The transition out of `work`, and the one out of the database.
 
 -- How long a task that is done or cancelled stays in `finished`.
-CREATE FUNCTION kept_for(_options jsonb) RETURNS interval
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION kept_for(_options jsonb) RETURNS interval IMMUTABLE
 RETURN seconds(coalesce((_options ->> 'keep')::float8, 3600));
 
 -- Ends locked tasks. _ending is done, dead, cancelled, expired, replaced or purged. _error replaces their last error,
@@ -60,13 +59,11 @@ END $$;
 
 -- Five values for each of these tasks that is dead, by which a client reports it. lease/deaths.rs reads them.
 CREATE FUNCTION deaths_among(_ids bigint[]) RETURNS text[]
-LANGUAGE sql
 RETURN ARRAY(SELECT unnest(ARRAY[id::text, attempt::text, readable(queue), readable(job), readable(tenant)])
              FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
 
 -- Whether the end of a task's lease is its death. An expiry must not hide that, so it leaves the task to whoever reports deaths.
-CREATE FUNCTION is_dying(_task work) RETURNS boolean
-LANGUAGE sql STABLE
+CREATE FUNCTION is_dying(_task work) RETURNS boolean STABLE
 RETURN _task.token IS NOT NULL AND _task.attempt >= _task.max_attempts AND is_replaced(successor_of(_task.trail)) IS NOT TRUE;
 
 -- Ends those of the given tasks that are in one of _states, whoever holds them, and returns how many. Without _waits, it

@@ -7,7 +7,7 @@ CREATE TYPE settlement AS (
     id bigint, token bigint, members bigint[], queue text COLLATE "C", key text COLLATE "C", action text, due_at timestamptz, error text,
     result bytea, outcome text);
 
-CREATE FUNCTION is_release(_action text) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN _action IN ('release', 'give back');
+CREATE FUNCTION is_release(_action text) RETURNS boolean IMMUTABLE RETURN _action IN ('release', 'give back');
 
 -- Records that the running attempts of locked tasks failed. _errors runs parallel to _ids, and a NULL error means that
 -- the lease ran out. A task keeps its first failure and its latest 19.
@@ -101,14 +101,12 @@ BEGIN
 END $$;
 
 -- Takes back the leases of locked tasks, which have run out, as failed attempts. Returns the outcomes in no order.
-CREATE FUNCTION settle_lapsed(_ids bigint[]) RETURNS text[]
-LANGUAGE sql STRICT
+CREATE FUNCTION settle_lapsed(_ids bigint[]) RETURNS text[] STRICT
 RETURN (SELECT settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false)
         FROM work WHERE id = ANY (_ids));
 
 -- Opens the keys that were shut for the holders of these cancelled batches, since those have now stopped.
 CREATE FUNCTION reopen_revoked_keys(_ids bigint[], _tokens bigint[]) RETURNS void
-LANGUAGE sql
 BEGIN ATOMIC
     WITH reopened AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
@@ -221,11 +219,9 @@ BEGIN
 END $$;
 
 CREATE FUNCTION refuse_lost_claim(_id bigint) RETURNS void
-LANGUAGE sql
 RETURN refuse(format('claim %s was settled, cancelled or claimed again', _id), 'PW001');
 
-CREATE FUNCTION receipt_problem(_id bigint, _token bigint) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION receipt_problem(_id bigint, _token bigint) RETURNS text IMMUTABLE
 RETURN CASE WHEN _id IS NULL OR _token IS NULL THEN 'id and token must not be NULL' END;
 
 -- Public: acks a claim. A lost claim is an error, so that its transaction commits nothing.
@@ -239,5 +235,4 @@ END $$;
 
 -- Public: the same, with the result stored as UTF-8.
 CREATE OR REPLACE FUNCTION ack(id bigint, token bigint, result text) RETURNS void
-LANGUAGE sql
 RETURN ack(id, token, convert_to(result, 'UTF8'));

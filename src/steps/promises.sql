@@ -101,5 +101,4 @@ END $$;
 
 -- Public: the same, with the value stored as UTF-8.
 CREATE OR REPLACE FUNCTION resolve(name text, value text DEFAULT 'null') RETURNS boolean
-LANGUAGE sql
 RETURN resolve(name, convert_to(value, 'UTF8'));

@@ -4,8 +4,7 @@
 -- asks suspended_until, and makes it an ordinary timer that is due at the deadline.
 
 -- Whether a promise came in time for a step, and was still kept when the step began.
-CREATE FUNCTION answers(_promise promise, _step step) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION answers(_promise promise, _step step) RETURNS boolean IMMUTABLE
 RETURN (_promise).resolved_at <= (_step).deadline AND (_promise).expires_at > (_step).started_at;
 
 -- Begins or continues a step that waits for _promise, if any, for at most _seconds. Unless it is finished, the claim must

@@ -4,16 +4,15 @@
 -- the name, with the kind of task in its three lowest bits. Each kind has a range of its own, so that a scan for one
 -- never steps over another's backlog. The lowest bit says that the task has a key.
 
-CREATE FUNCTION tenant_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 2;
+CREATE FUNCTION tenant_bit() RETURNS integer IMMUTABLE RETURN 2;
 -- A parked message waits behind another of its key, and no claim scans it: see lease/keys.sql.
-CREATE FUNCTION parked_bit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 4;
+CREATE FUNCTION parked_bit() RETURNS integer IMMUTABLE RETURN 4;
 
 -- IS TRUE keeps the test from implying the predicate of `work_due`, which the planner might then read whole.
-CREATE FUNCTION is_parked(_lane bigint) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN (_lane & parked_bit() <> 0) IS TRUE;
+CREATE FUNCTION is_parked(_lane bigint) RETURNS boolean IMMUTABLE RETURN (_lane & parked_bit() <> 0) IS TRUE;
 
 -- The lane of a queue's tasks of one kind that have no tenant and are not parked.
-CREATE FUNCTION lane_of(_queue text, _keyed boolean) RETURNS bigint
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION lane_of(_queue text, _keyed boolean) RETURNS bigint IMMUTABLE
 RETURN (hashtextextended(_queue COLLATE "C", 0) & ~7) | _keyed::integer;
 
 -- Every lane that a queue's tasks of one kind can be in.
@@ -25,34 +24,28 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The lanes, of both kinds, in which the tenants of these queues have their turns.
-CREATE FUNCTION tenant_lanes(_queues text[]) RETURNS TABLE (lane bigint)
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION tenant_lanes(_queues text[]) RETURNS TABLE (lane bigint) IMMUTABLE
 BEGIN ATOMIC SELECT lane_of(name, keyed) | tenant_bit() FROM unnest(_queues) name, (VALUES (false), (true)) kinds (keyed) OFFSET 0; END;
 
 -- A function that takes a row of `work` is inlined, so its caller reads only the columns that it names.
 --
 -- Whether a task has no time left to wait for. One that is held for a group or a predecessor is never due.
-CREATE FUNCTION is_due(_task work, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_due(_task work, _now timestamptz) RETURNS boolean IMMUTABLE
 RETURN _task.scan_at < 'infinity' AND (NOT _task.is_timer OR _task.due_at <= _now);
 
-CREATE FUNCTION has_expired(_start_by timestamptz, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION has_expired(_start_by timestamptz, _now timestamptz) RETURNS boolean IMMUTABLE
 RETURN (_start_by <= _now) IS TRUE;
 
 -- Whether a task has expired and is not running, so that it only waits to be ended.
-CREATE FUNCTION is_overdue(_task work, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION is_overdue(_task work, _now timestamptz) RETURNS boolean IMMUTABLE
 RETURN _task.start_by <= _now AND (_task.lease_until > _now) IS NOT TRUE;
 
 -- No column stores the state of an unfinished task, so a lease or a delay ends without a write.
-CREATE FUNCTION state_of(_task work) RETURNS text
-LANGUAGE sql STABLE
+CREATE FUNCTION state_of(_task work) RETURNS text STABLE
 RETURN CASE WHEN _task.lease_until > statement_clock() THEN 'running'
             WHEN _task.lease_until IS NOT NULL OR is_due(_task, statement_clock()) THEN 'ready' ELSE 'scheduled' END;
 
-CREATE FUNCTION last_error_of(_id bigint) RETURNS text
-LANGUAGE sql STABLE
+CREATE FUNCTION last_error_of(_id bigint) RETURNS text STABLE
 RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
 
 -- Every row of `work` and of `finished`. It calls no function that reads a table, so SELECT on `tasks` is the only grant

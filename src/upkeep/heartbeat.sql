@@ -18,8 +18,7 @@ LANGUAGE sql {bounded_entry} AS $$
 $$;
 
 -- Takes a worker that has stopped off the list.
-CREATE FUNCTION remove_heartbeat(_id bigint) RETURNS void
-LANGUAGE sql SET lock_timeout = '2s'
+CREATE FUNCTION remove_heartbeat(_id bigint) RETURNS void SET lock_timeout = '2s'
 BEGIN ATOMIC DELETE FROM heartbeat WHERE id = _id; END;
 
 -- Public: the workers that were heard from in the last hour. An idle one reports about every 30 s, so

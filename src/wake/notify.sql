@@ -1,20 +1,16 @@
 -- Every notification goes out on the channel named after the schema, with a topic as its payload.
 CREATE FUNCTION notify(_topic text) RETURNS boolean
-LANGUAGE sql
 RETURN pg_notify(current_schema(), _topic) IS NULL;
 
-CREATE FUNCTION work_topic(_queue text, _keyed boolean) RETURNS text
-LANGUAGE sql IMMUTABLE
+CREATE FUNCTION work_topic(_queue text, _keyed boolean) RETURNS text IMMUTABLE
 RETURN CASE WHEN _keyed THEN 'keyed:' ELSE 'plain:' END || _queue;
 
 -- Wakes a queue's consumers of both kinds, since they share its settings and limits.
 CREATE FUNCTION notify_consumers(_queue text) RETURNS boolean
-LANGUAGE sql
 RETURN notify(work_topic(_queue, false)) = notify(work_topic(_queue, true));
 
 -- Keeps other transactions from relying on this one's notification, because its commit may yet wait or fail.
 CREATE FUNCTION notify_alone() RETURNS text
-LANGUAGE sql
 RETURN set_config('pgwake.notify_calls', '8', true);
 
 -- Notifies, unless another transaction that is committing now does. Call it only just before the commit.
@@ -84,5 +80,4 @@ FOR EACH ROW EXECUTE FUNCTION notify_last();
 -- Whether an enqueue may be about to become visible without a notification of its own. It takes the lock
 -- only to test it, and CASE makes sure that the unlock follows.
 CREATE FUNCTION is_committing(_lock bigint) RETURNS boolean
-LANGUAGE sql
 RETURN CASE WHEN pg_try_advisory_lock(_lock) THEN NOT pg_advisory_unlock(_lock) ELSE true END;

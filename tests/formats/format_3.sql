@@ -58,9 +58,7 @@ CREATE TYPE pgwake.scan_range AS (
 CREATE TYPE pgwake.claim_state AS (
 	queue text COLLATE pg_catalog."C",
 	keyed boolean,
-	now timestamp with time zone,
 	token bigint,
-	lease_until timestamp with time zone,
 	worker text,
 	batch_count integer,
 	batch_bytes bigint,
@@ -70,10 +68,13 @@ CREATE TYPE pgwake.claim_state AS (
 	room integer,
 	bytes bigint,
 	effort integer,
-	reach integer,
-	scan pgwake.scan_range,
 	is_at_end boolean,
 	is_cut_short boolean,
+	now timestamp with time zone,
+	lease_until timestamp with time zone,
+	has_tenant_limits boolean,
+	scan pgwake.scan_range,
+	min_read integer,
 	passed_keys text[],
 	candidates bigint[],
 	fitness integer,
@@ -83,11 +84,13 @@ CREATE TYPE pgwake.claim_state AS (
 	leases bigint[],
 	ids bigint[],
 	places tid[],
+	has_tidied boolean,
 	poison_id bigint,
 	deaths text[],
-	has_tidied boolean,
+	ready integer,
+	next_at timestamp with time zone,
 	contended boolean,
-	next_at timestamp with time zone
+	limited boolean
 );
 
 CREATE TYPE pgwake.dedup_holder AS (
@@ -99,10 +102,10 @@ CREATE TYPE pgwake.dedup_holder AS (
 	lease_until timestamp with time zone
 );
 
-CREATE TYPE pgwake.deleted_acks AS (
-	tasks bigint,
-	ids bigint[],
-	tokens bigint[]
+CREATE TYPE pgwake.hindrance AS (
+	cause text,
+	per_tenant boolean,
+	seconds double precision
 );
 
 CREATE TYPE pgwake.new_task AS (
@@ -124,6 +127,7 @@ CREATE TYPE pgwake.new_task AS (
 );
 
 CREATE TYPE pgwake.offer AS (
+	n bigint,
 	found_id bigint,
 	key text COLLATE pg_catalog."C",
 	members bigint[],
@@ -131,35 +135,35 @@ CREATE TYPE pgwake.offer AS (
 	can_prefetch boolean
 );
 
-CREATE TYPE pgwake.part_count AS (
-	queue text COLLATE pg_catalog."C",
-	keyed boolean,
-	part text COLLATE pg_catalog."C",
-	priorities smallint[],
-	waiting bigint,
-	blocked bigint,
-	oldest timestamp with time zone,
-	is_exact boolean,
-	is_small boolean
-);
-
-CREATE TYPE pgwake.poll_hint AS (
+CREATE TYPE pgwake.poll_reply AS (
+	ids bigint[],
+	due_ats timestamp with time zone[],
+	payloads bytea[],
+	max_attempts integer[],
+	jobs text[],
+	tenants text[],
+	keys text[],
+	places tid[],
+	details text[],
+	start_order bigint[],
+	poison_id bigint,
+	deaths text[],
+	first_priority integer,
+	last_priority integer,
+	last_at timestamp with time zone,
+	last_id bigint,
+	claimed_at timestamp with time zone,
+	seek_time double precision,
+	run_time double precision,
 	ready integer,
-	next_at timestamp with time zone,
+	next_in double precision,
 	contended boolean,
 	limited boolean,
-	slack double precision
-);
-
-CREATE TYPE pgwake.queue_rules AS (
-	queue text COLLATE pg_catalog."C",
-	concurrency integer,
-	rate_count integer,
-	rate_period double precision,
-	tenant_concurrency integer,
-	tenant_rate_count integer,
-	tenant_rate_period double precision,
-	for_tenants boolean
+	slack double precision,
+	backlog bigint,
+	backlog_age double precision,
+	add_rate double precision,
+	dispatch_rate double precision
 );
 
 CREATE TYPE pgwake.scan_position AS (
@@ -169,6 +173,8 @@ CREATE TYPE pgwake.scan_position AS (
 );
 
 CREATE TYPE pgwake.settlement AS (
+	id bigint,
+	token bigint,
 	members bigint[],
 	queue text COLLATE pg_catalog."C",
 	key text COLLATE pg_catalog."C",
@@ -249,7 +255,6 @@ CREATE TYPE pgwake.tick_rule AS (
 );
 
 CREATE TYPE pgwake.turn_round AS (
-	priority integer,
 	turns pgwake.taken_turn[],
 	allowances pgwake.allowance[],
 	is_ahead boolean,
@@ -263,20 +268,14 @@ CREATE FUNCTION pgwake.ack(id bigint, token bigint, result bytea DEFAULT NULL::b
     SET search_path TO 'pgwake', 'pg_temp'
     AS $$
 BEGIN
-    IF id IS NULL OR token IS NULL THEN
-        PERFORM refuse('id and token must not be NULL');
-    ELSIF octet_length(result) > 67108864 THEN
-        PERFORM refuse('result must be at most 67108864 bytes long');
-    ELSIF ack_claim(id, token, result, _waits => true) <> 'done' THEN
-        PERFORM refuse_lost_claim(id);
-    END IF;
+    PERFORM refuse(coalesce(receipt_problem(id, token),
+                            CASE WHEN octet_length(result) > 67108864 THEN 'result must be at most 67108864 bytes long' END));
+    PERFORM refuse_lost_claim(id) WHERE ack_claim(id, token, result, _waits => true) <> 'done';
 END $$;
 
 CREATE FUNCTION pgwake.ack(id bigint, token bigint, result text) RETURNS void
     LANGUAGE sql
-    BEGIN ATOMIC
- SELECT pgwake.ack(id, token, convert_to(result, 'UTF8'::name)) AS ack;
-END;
+    RETURN pgwake.ack(id, token, convert_to(result, 'UTF8'::name));
 
 CREATE FUNCTION pgwake.ack_claim(_id bigint, _token bigint, _result bytea, _waits boolean) RETURNS text
     LANGUAGE plpgsql
@@ -294,18 +293,15 @@ DECLARE
     _ignored text := CASE WHEN NOT _waits THEN begin_own_transaction() END;
     _place tid := (SELECT ctid FROM work WHERE id = _id AND token = _token AND NOT needs_finish FOR UPDATE SKIP LOCKED);
 BEGIN
-    IF _place IS NOT NULL AND (delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL)).tasks = 1 THEN
+    IF _place IS NOT NULL AND delete_acked(ARRAY[_id], ARRAY[_token], ARRAY[_place], _result IS NOT NULL) = '{}' THEN
         RETURN 'done';
     END IF;
     RETURN (settle_claims(ARRAY[_id], ARRAY[_token], NULL, NULL, NULL, ARRAY[_result], _waits))[1];
 END $$;
 
 CREATE FUNCTION pgwake.add_histograms(_sum bigint[], _other bigint[]) RETURNS bigint[]
-    LANGUAGE plpgsql IMMUTABLE STRICT
-    AS $$
-BEGIN
-    RETURN ARRAY(SELECT unnest(_sum) + unnest(_other));
-END $$;
+    LANGUAGE sql IMMUTABLE STRICT
+    RETURN ARRAY(SELECT (unnest(_sum) + unnest(_other)));
 
 CREATE FUNCTION pgwake.add_starts(_slices pgwake.rate_slice[], _starts integer, _period double precision, _at timestamp with time zone) RETURNS pgwake.rate_slice[]
     LANGUAGE plpgsql STRICT
@@ -325,10 +321,20 @@ BEGIN
     RETURN _slices[_first:_last] || ROW(_at, _starts)::rate_slice;
 END $$;
 
-CREATE FUNCTION pgwake.add_tasks(_tasks pgwake.new_task[], OUT ids bigint[], OUT duplicates text[]) RETURNS record
+CREATE FUNCTION pgwake.add_tasks(_queue text, _payloads bytea[], _options jsonb[], OUT ids bigint[], OUT duplicates text[]) RETURNS record
     LANGUAGE plpgsql
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
     AS $$
 DECLARE
+    _tasks new_task[] := new_tasks(_queue, _payloads, _options);
     _has record;
     _task record;
     _new new_task[] := _tasks;
@@ -388,6 +394,7 @@ SET default_table_access_method = heap;
 CREATE UNLOGGED TABLE pgwake.group_change (
     xact xid8 DEFAULT pg_current_xact_id() NOT NULL,
     group_id bigint,
+    unfinished bigint GENERATED ALWAYS AS (((((((added + retried) - done) - dead) - cancelled) - expired) - purged)) STORED,
     added bigint DEFAULT 0 NOT NULL,
     followers bigint DEFAULT 0 NOT NULL,
     retried bigint DEFAULT 0 NOT NULL,
@@ -410,7 +417,7 @@ CREATE FUNCTION pgwake.add_to_counter(_change pgwake.group_change, _slot integer
     AS $$
 BEGIN
     UPDATE group_counter
-    SET unfinished = unfinished + unfinished_delta(_change), done = done + _change.done,
+    SET unfinished = unfinished + _change.unfinished, done = done + _change.done,
         dead = dead + _change.dead - _change.retried, cancelled = cancelled + _change.cancelled,
         expired = expired + _change.expired, purged = purged + _change.purged
     WHERE group_id = _change.group_id AND slot = _slot;
@@ -430,11 +437,8 @@ CREATE FUNCTION pgwake.admit_candidates(_claim pgwake.claim_state) RETURNS pgwak
 DECLARE
     _ids bigint[] := _claim.candidates;
     _recovered record;
-    _unreached text[];
     _offers offer[];
-    _offer offer;
-    _count integer := 0;
-    _left claim_state;
+    _reached integer; -- how many of _ids come before the cut
 BEGIN
     IF _claim.keyed THEN
         _claim := open_keys(_claim);
@@ -443,35 +447,26 @@ BEGIN
     _recovered := recover_lapsed(_claim, _ids);
     _claim := _recovered.claim;
     IF _claim.keyed THEN
-        _unreached := ARRAY(SELECT key FROM unnest(_claim.found_keys[_recovered.usable + 1:]));
-        _claim.found_keys := _claim.found_keys[:_recovered.usable];
-        _offers := ARRAY(SELECT b FROM next_batches(_claim) b);
-        _claim.has_tidied := _claim.has_tidied OR cardinality(_offers) < cardinality(_claim.found_keys);
+        _offers := ARRAY(SELECT b FROM next_batches(_claim, _claim.found_keys[:_recovered.usable]) b);
+        _claim.has_tidied := _claim.has_tidied OR cardinality(_offers) < _recovered.usable;
     ELSE
-        _offers := ARRAY(
-            SELECT ROW(c.id, NULL, ARRAY[c.id], w.bytes, w.can_prefetch)::offer FROM unnest(_ids[:_recovered.usable]) c (id), LATERAL (
-                SELECT octet_length(payload) AS bytes, can_prefetch(attempt, max_attempts, start_by, _claim.lease_until)
-                FROM work WHERE id = c.id AND token IS NULL OFFSET 0) w);
+        _offers := ARRAY(SELECT o FROM unnest(_ids[:_recovered.usable]) WITH ORDINALITY c (id, n), LATERAL (
+            SELECT ROW(n, id, NULL, ARRAY[id], octet_length(payload), can_prefetch(work, _claim.lease_until))::offer AS o
+            FROM work WHERE id = c.id AND token IS NULL OFFSET 0) w);
     END IF;
 
-    -- has_room_for would copy the round's arrays for each offer, so it gets a state without them.
-    SELECT _claim.wanted, _claim.room, _claim.bytes, _claim.ahead_bytes INTO _left.wanted, _left.room, _left.bytes, _left.ahead_bytes;
-    FOREACH _offer IN ARRAY _offers LOOP
-        EXIT WHEN NOT has_room_for(_left, 1, _offer.bytes, _offer.can_prefetch);
-        _left.wanted := _left.wanted - 1;
-        _left.room := _left.room - 1;
-        _left.bytes := _left.bytes + _offer.bytes;
-        _count := _count + 1;
-    END LOOP;
-    _claim.bytes := _left.bytes;
-    _claim.is_cut_short := _count < cardinality(_offers) OR _recovered.usable < cardinality(_ids) OR _claim.poison_id IS NOT NULL;
-    SELECT array_agg(id) FILTER (WHERE id = members[1]), array_agg(id) INTO _claim.leases, _claim.ids
-    FROM (SELECT members, unnest(members) AS id FROM unnest(_offers[:_count])) admitted;
-
+    SELECT coalesce(min(n) - 1, _recovered.usable) INTO _reached
+    FROM (SELECT n, ordinality AS leases, sum(bytes) OVER (ORDER BY ordinality) AS bytes, can_prefetch FROM unnest(_offers) WITH ORDINALITY) o
+    WHERE NOT has_room_for(_claim, leases, bytes::bigint, can_prefetch);
+    _claim.is_cut_short := _reached < cardinality(_ids) OR _claim.poison_id IS NOT NULL;
+    SELECT array_agg(id) FILTER (WHERE id = first), array_agg(id), _claim.bytes + coalesce(sum(bytes) FILTER (WHERE id = first), 0)
+    INTO _claim.leases, _claim.ids, _claim.bytes
+    FROM (SELECT members[1] AS first, unnest(members) AS id, bytes FROM unnest(_offers) WHERE n <= _reached) admitted;
     IF _claim.keyed THEN
-        _claim := close_keys(_claim, _offers[:_count], _unreached || ARRAY(SELECT key FROM unnest(_offers[_count + 1:])));
+        _claim := close_keys(_claim, _offers[:coalesce(cardinality(_claim.leases), 0)],
+                             ARRAY(SELECT key FROM unnest(_claim.found_keys[_reached + 1:])));
     END IF;
-    _claim.places := nullif(ARRAY(SELECT ctid FROM work WHERE id = ANY (_claim.ids) FOR UPDATE), '{}');
+    _claim.places := ARRAY(SELECT ctid FROM work WHERE id = ANY (_claim.ids) FOR UPDATE);
     RETURN _claim;
 END $$;
 
@@ -498,36 +493,28 @@ END $$;
 CREATE FUNCTION pgwake.advance_keys(_queues text[], _keys text[]) RETURNS void
     LANGUAGE plpgsql STRICT
     AS $$
-BEGIN
-    PERFORM advance_keys(queue, array_agg(DISTINCT key)) FROM unnest(_queues, _keys) k (queue, key) GROUP BY queue;
-END $$;
-
-CREATE FUNCTION pgwake.advance_keys(_queue text, _keys text[]) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
 DECLARE
     _now timestamptz := clock();
-    _moved record;
+    _ignored record;
 BEGIN
-    WITH held AS (
-        UPDATE key_lease SET members = members WHERE queue = _queue AND key = ANY (_keys) RETURNING key, members
-    ), first AS MATERIALIZED (
-        SELECT (SELECT ctid FROM work WHERE id = f.id) AS place, is_parked(f.lane) AS was_parked,
-               (SELECT revoked_until FROM key_lease WHERE queue = _queue AND key = k.key AND revoked_until > _now) AS not_before
-        FROM unnest(_keys) k (key), LATERAL (SELECT * FROM key_front(_queue, k.key, 1, _now) ORDER BY at, order_id LIMIT 1) f
-        WHERE k.key NOT IN (SELECT key FROM held WHERE members IS NOT NULL)
+    WITH given AS MATERIALIZED (
+        SELECT k.*, l.* FROM (SELECT DISTINCT * FROM unnest(_queues, _keys) k (queue, key)) k LEFT JOIN LATERAL (
+            SELECT ctid AS place, members, CASE WHEN revoked_until > _now THEN revoked_until END AS not_before
+            FROM key_lease WHERE queue = k.queue AND key = k.key OFFSET 0) l ON true
+    ), held AS (
+        UPDATE key_lease SET members = members WHERE ctid = ANY (ARRAY(SELECT place FROM given))
     ), moved AS (
         UPDATE work w
         -- A timer that has come due gets a later position here, for which it must not wait if the clock is set back.
         SET lane = lane & ~parked_bit(), is_timer = (is_timer AND due_at > _now) OR f.not_before IS NOT NULL,
-            scan_at = greatest(due_at, f.not_before, CASE WHEN f.was_parked THEN _now ELSE least(scan_at, _now) END)
-        FROM first f WHERE w.ctid = f.place
-        RETURNING w.id, w.tenant
+            scan_at = greatest(due_at, f.not_before, CASE WHEN is_parked(lane) THEN _now ELSE least(scan_at, _now) END)
+        FROM (SELECT (SELECT ctid FROM work WHERE id = first.id) AS place, not_before FROM given k, LATERAL (
+                  SELECT id FROM key_front(k.queue, k.key, 1, _now) ORDER BY at, order_id LIMIT 1) first
+              WHERE members IS NULL OFFSET 0) f
+        WHERE w.ctid = f.place
+        RETURNING id, queue, tenant
     )
-    SELECT count(*) AS keys, array_agg(id) FILTER (WHERE tenant IS NOT NULL) AS with_tenants INTO _moved FROM moved;
-    IF _moved.keys > 0 THEN
-        PERFORM notify(work_topic(_queue, true)), ask_for_turns(_moved.with_tenants);
-    END IF;
+    SELECT count(notify(work_topic(queue, true))), ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) INTO _ignored FROM moved;
 END $$;
 
 CREATE FUNCTION pgwake.advance_tasks(_ids bigint[]) RETURNS void
@@ -538,15 +525,13 @@ BEGIN
     WHERE id = ANY (_ids) AND (attempt > 1 OR (trail ? 'steps') IS NOT TRUE);
 END $$;
 
-CREATE FUNCTION pgwake.allowances(_rules pgwake.queue_rules, _tenants text[], _room integer, _now timestamp with time zone, _saves boolean) RETURNS pgwake.allowance[]
+CREATE FUNCTION pgwake.allowances(_queue text, _tenants text[], _room integer, _now timestamp with time zone, _saves boolean) RETURNS pgwake.allowance[]
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _any constant integer := 2147483647;
+    _any constant integer := (no_limit()).free;
+    _rules queue := (SELECT queue FROM queue WHERE name = _queue);
 BEGIN
-    IF _rules.queue IS NULL THEN
-        RETURN ARRAY(SELECT ROW(unnest(_tenants), 1, _any, _any, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::allowance);
-    END IF;
     RETURN ARRAY(
         SELECT ROW(tenant, weight, CASE WHEN cause IS NULL THEN least(rate_count - (rate).used, concurrency - slots, _any) ELSE 0 END,
                    CASE WHEN cause IS NOT NULL OR rate_count < 2000 OR has_scarce_permits(rate_count, rate_period) THEN 0
@@ -560,12 +545,12 @@ BEGIN
                    coalesce(o.rate_period, CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
                    coalesce(u.holders, '{}') AS recorded, coalesce(u.recounted, 0) AS recounted, coalesce(u.slices, '{}') AS starts
             FROM (SELECT) one
-            LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_rules.queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
-            LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_rules.queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
+            LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
+            LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             OFFSET 0) limits,
         -- The second condition keeps the list of holders short under a limit that is never reached.
         LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2 OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
-        LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_rules.queue, recorded, _now, _saves))
+        LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_queue, recorded, _now, _saves))
                              WHEN concurrency IS NOT NULL THEN recorded END AS holders,
                         CASE WHEN rate_count IS NOT NULL THEN starts END AS slices, rate_use(starts, rate_count, rate_period, _now) AS rate
                  OFFSET 0) used,
@@ -620,7 +605,7 @@ CREATE FUNCTION pgwake.apply_group_changes() RETURNS trigger
 DECLARE
     _changes group_change[];
     _change group_change;
-    _has_edges boolean;
+    _ignored text;
 BEGIN
     -- The trigger fires for every row, and its first call deletes them all.
     IF NOT EXISTS (SELECT FROM group_change WHERE ctid = NEW.ctid) THEN
@@ -631,13 +616,10 @@ BEGIN
         RETURN NULL;
     END IF;
     WITH own AS (DELETE FROM group_change c WHERE xact = pg_current_xact_id() RETURNING c)
-    SELECT array_agg(c), bool_or((c).waits_for IS NOT NULL) INTO _changes, _has_edges FROM own;
-    IF _has_edges THEN
-        PERFORM recheck_cycles(_changes);
-    END IF;
+    SELECT array_agg(c), recheck_cycles(array_agg(c) FILTER (WHERE (c).graph_version IS NOT NULL)) INTO _changes, _ignored FROM own;
 
     FOR _change IN
-        SELECT NULL, group_id, sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
+        SELECT NULL, group_id, sum(unfinished), sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
                sum(expired), sum(purged), NULL, bool_or(cancels)
         FROM unnest(_changes) WHERE group_id IS NOT NULL GROUP BY group_id ORDER BY group_id
     LOOP
@@ -664,7 +646,7 @@ DECLARE
     _share bigint;
     _group task_group;
 BEGIN
-    SELECT sum(unfinished) + unfinished_delta(_change), max(finished_at) INTO _total, _was_finished_at
+    SELECT sum(unfinished) + _change.unfinished, max(finished_at) INTO _total, _was_finished_at
     FROM (SELECT unfinished, finished_at FROM group_counter WHERE group_id = _id ORDER BY slot FOR UPDATE) locked;
     -- The group is read after the locks are held, so that a close which committed meanwhile is seen.
     SELECT * INTO _group FROM task_group WHERE id = _id;
@@ -704,23 +686,22 @@ CREATE FUNCTION pgwake.apply_to_one_counter(_change pgwake.group_change) RETURNS
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _delta bigint := unfinished_delta(_change);
     -- A REPEATABLE READ transaction fails on a counter that has changed since its snapshot. Other transactions try the
     -- counters from the first, so it tries them from the last, which change least.
     _direction integer := CASE WHEN current_setting('transaction_isolation') = 'read committed' THEN 1 ELSE -1 END;
     _slot integer;
 BEGIN
     -- Many new members are shared out at once, so that their acks find several counters to use.
-    IF _delta >= 64 AND _direction = 1 THEN
+    IF _change.unfinished >= 64 AND _direction = 1 THEN
         RETURN false;
     END IF;
     FOR _slot IN
         SELECT slot FROM group_counter
-        WHERE group_id = _change.group_id AND finished_at IS NULL AND unfinished + _delta > 0 ORDER BY slot * _direction
+        WHERE group_id = _change.group_id AND finished_at IS NULL AND unfinished + _change.unfinished > 0 ORDER BY slot * _direction
     LOOP
         BEGIN
             PERFORM FROM group_counter
-            WHERE group_id = _change.group_id AND slot = _slot AND finished_at IS NULL AND unfinished + _delta > 0
+            WHERE group_id = _change.group_id AND slot = _slot AND finished_at IS NULL AND unfinished + _change.unfinished > 0
             FOR UPDATE SKIP LOCKED;
             IF FOUND THEN
                 PERFORM add_to_counter(_change, _slot);
@@ -896,27 +877,6 @@ BEGIN
     RETURN format('table %s has %s dead rows, which slow claims down: ', _table.name, _table.dead) || readable(_cause);
 END $_$;
 
-CREATE FUNCTION pgwake.blocked_groups(_ids bigint[], OUT waiting bigint[], OUT stuck bigint[]) RETURNS record
-    LANGUAGE plpgsql STABLE
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    SET lock_timeout TO '2s'
-    AS $$
-BEGIN
-    waiting := ARRAY(SELECT * FROM waiting_groups(_ids));
-    stuck := ARRAY(
-        SELECT f.member_of FROM unnest(stuck_followers()) id, LATERAL (SELECT member_of FROM group_follower WHERE task_id = id OFFSET 0) f
-        WHERE waiting <> '{}' AND (f.member_of IN (SELECT unnest(waiting))) IS TRUE GROUP BY f.member_of
-        HAVING count(*) = (SELECT unfinished FROM groups g WHERE g.id = f.member_of AND closed_at IS NOT NULL));
-END $$;
-
 CREATE FUNCTION pgwake.seconds(_seconds double precision) RETURNS interval
     LANGUAGE sql IMMUTABLE
     RETURN make_interval(secs => _seconds);
@@ -953,11 +913,11 @@ BEGIN
         SELECT tenant, 0::bigint, 1 FROM running_tasks(ARRAY[_queue], _now) WHERE tenant IS NOT NULL
         UNION ALL
         SELECT tenant, 1, 0 FROM work
-        WHERE NOT _is_long AND lane = ANY (_lanes) AND queue = _queue AND state_of(scan_at, due_at, is_timer, lease_until) = 'ready'
+        WHERE NOT _is_long AND lane = ANY (_lanes) AND queue = _queue AND state_of(work) = 'ready'
         UNION ALL
         SELECT w.tenant, p.weight, 0 FROM sample_pages('work', 300) p, LATERAL (
             SELECT tenant FROM work WHERE ctid BETWEEN p.first_row AND p.last_row AND queue = _queue AND (tenant IS NULL) IS FALSE
-              AND state_of(scan_at, due_at, is_timer, lease_until) = 'ready' OFFSET 0) w
+              AND state_of(work) = 'ready' OFFSET 0) w
         WHERE _is_long
         UNION ALL
         (SELECT tenant, 0, 0 FROM in_line WHERE tenant <> '' LIMIT _limit)
@@ -965,15 +925,12 @@ BEGIN
         SELECT tenant, sum(ready) AS ready, sum(running) AS running FROM seen
         GROUP BY tenant ORDER BY sum(ready + running) DESC, tenant LIMIT _limit
     ), levels AS MATERIALIZED (
-        SELECT lane, priority FROM unnest(_lanes) lane, used_priorities(_queue, lane & keyed_bit() <> 0) WHERE _is_long LIMIT many_priorities()
+        SELECT lane, priority FROM unnest(_lanes) lane, used_priorities(_queue, lane & 1 = 1) WHERE _is_long LIMIT many_priorities()
     ), counted AS MATERIALIZED (
         SELECT tenant, CASE WHEN NOT _is_long THEN ready WHEN c.tasks <= share THEN c.tasks ELSE greatest(ready, share) END::bigint AS backlog,
                running::bigint, c.tasks <= share AS is_exact
         FROM (SELECT *, greatest(5000 / count(*) OVER (), 50) AS share FROM chosen) chosen, LATERAL (SELECT count(*) AS tasks FROM (
-            SELECT FROM levels l, LATERAL (
-                SELECT FROM tenant_tasks(l.lane, l.priority, chosen.tenant)
-                WHERE scan_at <= _now AND queue = _queue AND (lease_until > _now) IS NOT TRUE OFFSET 0) w
-            LIMIT share + 1) head) c
+            SELECT FROM levels l, tenant_rows(_queue, l.lane, l.priority, chosen.tenant, _now) WHERE is_claimable LIMIT share + 1) head) c
     )
     SELECT readable(b.tenant) COLLATE "default", b.backlog, b.running, b.is_exact, h.*
     FROM counted b LEFT JOIN held_back(_queue, ARRAY[b.tenant, NULL]) h ON true
@@ -990,195 +947,6 @@ CREATE FUNCTION pgwake.busy_until(_queue text, _tenant text, _job text, _options
 BEGIN
     RETURN (SELECT forget_at FROM dedup WHERE queue = _queue AND dedup_key = busy_key(_tenant, _job, _options) AND scope = 'busy');
 END $$;
-
-CREATE FUNCTION pgwake.can_batch(_attempt integer, _max_attempts integer) RETURNS boolean
-    LANGUAGE sql IMMUTABLE
-    RETURN ((_attempt = 0) AND (_max_attempts > 1));
-
-CREATE FUNCTION pgwake.can_prefetch(_attempt integer, _max_attempts integer, _start_by timestamp with time zone, _lease_until timestamp with time zone) RETURNS boolean
-    LANGUAGE sql IMMUTABLE
-    RETURN (((_attempt + 1) < _max_attempts) AND ((_start_by IS NULL) OR (_start_by > _lease_until)));
-
-CREATE FUNCTION pgwake.cancel(id bigint) RETURNS boolean
-    LANGUAGE plpgsql
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    AS $$
-BEGIN
-    RETURN remove_tasks(ARRAY[id], unfinished_states(), 'cancelled', _waits => true) > 0;
-END $$;
-
-CREATE FUNCTION pgwake.cancel_dead_versions(_queue text, _tenant text, _job text, _key text) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    WITH replaced AS (
-        UPDATE finished SET state = 'cancelled', last_error = 'replaced', delete_at = clock() + kept_for(options)
-        WHERE options ->> 'dedup_key' = _key COLLATE "C" AND coalesce(tenant, '') = coalesce(_tenant, '') AND state = 'dead'
-          AND (queue = _queue AND job IS NOT DISTINCT FROM _job) IS TRUE
-        RETURNING group_id
-    )
-    INSERT INTO group_change (group_id, dead, cancelled) SELECT group_id, -1, 1 FROM replaced WHERE group_id IS NOT NULL;
-END $$;
-
-CREATE FUNCTION pgwake.change_queue(_queue text, _change jsonb) RETURNS void
-    LANGUAGE plpgsql
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    SET lock_timeout TO '2s'
-    AS $$
-BEGIN
-    PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
-    INSERT INTO queue (name) VALUES (_queue) ON CONFLICT DO NOTHING;
-    PERFORM refuse_stale(q, _change) FROM queue q WHERE name = _queue;
-    UPDATE queue q SET (paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period) = (
-        SELECT paused, keep_dead, concurrency, rate_count, rate_period, tenant_concurrency, tenant_rate_count, tenant_rate_period
-        FROM jsonb_populate_record(q, _change))
-    WHERE name = _queue;
-    DELETE FROM queue WHERE name = _queue AND NOT paused
-        AND num_nonnulls(keep_dead, concurrency, rate_count, tenant_concurrency, tenant_rate_count) = 0;
-    PERFORM unblock_turns(_queue, NULL) WHERE _change ?| '{tenant_concurrency, tenant_rate_count}';
-    PERFORM notify_consumers(_queue);
-END $$;
-
-CREATE FUNCTION pgwake.change_scope(_queue text, _tenant text, _change jsonb) RETURNS void
-    LANGUAGE plpgsql
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    SET lock_timeout TO '2s'
-    AS $$
-DECLARE
-    _place tid;
-BEGIN
-    PERFORM pg_advisory_xact_lock(lock_id('pause', _queue));
-    INSERT INTO limit_override AS o (queue, per_tenant, tenant) VALUES (_queue, _tenant IS NOT NULL, coalesce(_tenant, ''))
-    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET paused = o.paused RETURNING ctid INTO _place;
-    PERFORM refuse_stale(o, _change) FROM limit_override o WHERE ctid = _place;
-    UPDATE limit_override o SET (weight, concurrency, rate_count, rate_period, paused, held_until) = (
-        SELECT weight, concurrency, rate_count, rate_period, paused, held_until FROM jsonb_populate_record(o, _change))
-    WHERE ctid = _place RETURNING ctid INTO _place;
-    DELETE FROM limit_override WHERE ctid = _place AND NOT paused AND num_nonnulls(weight, concurrency, rate_count, held_until) = 0;
-    PERFORM unblock_turns(_queue, _tenant) WHERE _tenant IS NOT NULL;
-    PERFORM notify_consumers(_queue);
-END $$;
-
-CREATE FUNCTION pgwake.charge_limits(_queue text, _charges pgwake.charge[], _at timestamp with time zone) RETURNS void
-    LANGUAGE plpgsql STRICT
-    AS $$
-BEGIN
-    INSERT INTO limit_usage (queue, per_tenant, tenant, holders, recounted, slices, forget_at)
-    SELECT _queue, (may).tenant IS NOT NULL, coalesce((may).tenant, ''),
-           CASE WHEN (may).holders IS NULL THEN '{}' ELSE (may).holders || leases END, (may).recounted,
-           coalesce(add_starts((may).slices, cardinality(leases), (may).rate_period, _at), '{}'),
-           -- Rounding keeps the indexed time the same for a while, so that most updates write no index entry.
-           date_bin('5 seconds', _at + rate_window(coalesce((may).rate_period, 0)) + interval '6 seconds', 'epoch')
-    FROM unnest(_charges) WHERE (may).holders IS NOT NULL OR (may).slices IS NOT NULL
-    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE
-    SET holders = excluded.holders, recounted = excluded.recounted, slices = excluded.slices, forget_at = excluded.forget_at;
-END $$;
-
-CREATE FUNCTION pgwake.check_cycle(_id bigint, _waits_for bigint[]) RETURNS void
-    LANGUAGE plpgsql STRICT
-    AS $$
-BEGIN
-    PERFORM refuse_group(_id, format('cannot have a member that follows group %s: that would be a cycle, which never finishes', id)) FROM (
-        WITH RECURSIVE waiting (id) AS (
-            SELECT _id WHERE EXISTS (SELECT FROM waiting_groups(_waits_for))
-            UNION
-            SELECT f.member_of FROM waiting w, LATERAL (
-                SELECT member_of FROM group_follower WHERE group_id = w.id AND member_of IS NOT NULL OFFSET 0) f
-        )
-        SELECT id FROM waiting WHERE id = ANY (_waits_for) LIMIT 1) culprit;
-END $$;
-
-CREATE FUNCTION pgwake.check_death_tasks(_on_dead jsonb[]) RETURNS void
-    LANGUAGE plpgsql STRICT
-    AS $$
-BEGIN
-    PERFORM refuse(CASE
-        WHEN num_nulls(task ->> 'queue', task ->> 'payload') > 0 THEN 'on_dead needs a queue and a payload'
-        WHEN length(task ->> 'payload') > 2097152 THEN 'the payload of on_dead must be at most 1048576 bytes long'
-        WHEN task ?| '{dedup_key, group_id, after_group, new_group}' THEN 'the task of on_dead cannot have a dedup key or a group' END)
-    FROM unnest(_on_dead) task;
-    PERFORM death_tasks(_on_dead);
-END $$;
-
-CREATE FUNCTION pgwake.check_lease_watches(_range pgwake.scan_range, _now timestamp with time zone) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    _ids bigint[];
-BEGIN
-    WITH due AS (
-        DELETE FROM turn WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM turn WHERE lane = _range.lane AND priority = watch_priority()
-              AND at BETWEEN watches_from(_range) AND _now ORDER BY at LIMIT 50))
-        RETURNING leases
-    )
-    SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
-    IF _ids IS NOT NULL THEN
-        PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
-                watch_leases(_range.lane, array_agg(id), CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
-        FROM work WHERE id = ANY (_ids) AND token IS NOT NULL GROUP BY lease_until;
-    END IF;
-END $$;
-
-CREATE FUNCTION pgwake.claim(queue text, count integer DEFAULT 1, lease interval DEFAULT '00:00:30'::interval, keyed boolean DEFAULT false) RETURNS TABLE(id bigint, token bigint, payload bytea, attempt integer, max_attempts integer, job text, headers jsonb, tenant text, key text, created_at timestamp with time zone, expires_at timestamp with time zone, group_id bigint, after_group bigint, dead_task bigint, dead_error text)
-    LANGUAGE plpgsql
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    AS $$
-DECLARE
-    _ignored text := refuse(coalesce(consumer_problem(queue, keyed), lease_problem(lease),
-                                     CASE WHEN (count BETWEEN 1 AND 1000) IS NOT TRUE THEN 'count must be from 1 to 1000' END));
-    _ids bigint[] := (consumer_poll(queue, keyed, count, date_part('epoch', lease))).ids;
-BEGIN
-    RETURN QUERY
-    SELECT w.id, w.token, w.payload, w.attempt, w.max_attempts, readable(w.job) COLLATE "default", w.options -> 'headers',
-           readable(w.tenant) COLLATE "default", readable(w.key) COLLATE "default", w.created_at, w.start_by, w.group_id,
-           (w.options ->> 'after_group')::bigint, (w.options ->> 'dead_task')::bigint, readable(w.options ->> 'dead_error')
-    FROM unnest(_ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM work t WHERE t.id = c.id OFFSET 0) w ORDER BY c.n;
-    -- A consumer that always finds work never calls next_poll.
-    IF FOUND THEN
-        _ignored := consumer_upkeep(queue, _is_busy => true);
-    END IF;
-END $$;
-
-CREATE FUNCTION pgwake.lock_id(_purpose text, _name text) RETURNS bigint
-    LANGUAGE sql STABLE
-    RETURN hashtextextended(_name, hashtextextended((_purpose || ("current_schema"())::text), (0)::bigint));
-
-CREATE FUNCTION pgwake.claim_lock(_queue text) RETURNS bigint
-    LANGUAGE sql STABLE
-    RETURN pgwake.lock_id('claim'::text, _queue);
 
 CREATE TABLE pgwake.work (
     id bigint NOT NULL,
@@ -1211,13 +979,195 @@ CREATE TABLE pgwake.work (
 )
 WITH (fillfactor='40', autovacuum_vacuum_scale_factor='0.01', autovacuum_vacuum_threshold='10000', autovacuum_vacuum_cost_delay='1', vacuum_index_cleanup='on');
 
-CREATE FUNCTION pgwake.claimable_rows(_queue text, _range pgwake.scan_range, _now timestamp with time zone) RETURNS SETOF pgwake.work
+CREATE FUNCTION pgwake.can_prefetch(_task pgwake.work, _lease_until timestamp with time zone) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    RETURN ((((_task).attempt + 1) < (_task).max_attempts) AND (((_task).start_by IS NULL) OR ((_task).start_by > _lease_until)));
+
+CREATE FUNCTION pgwake.remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean) RETURNS integer
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    _locked bigint[] := lock_tasks(_ids, _waits);
+    _found record;
+    _batch record;
+BEGIN
+    SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
+    FROM work WHERE id = ANY (_locked) AND state_of(work) = ANY (_states)
+      AND (_ending <> 'expired' OR (has_expired(start_by, clock()) AND NOT is_dying(work)));
+    IF _found.leased IS NOT NULL THEN
+        PERFORM record_failures(_found.leased, NULL) WHERE _ending = 'expired';
+        PERFORM notify('revoked');
+        -- A batch that loses a message is over, and the others get their attempt back. Its key stays shut until its
+        -- lease ends or its holder settles, so that nobody else runs the key while the holder is still stopping.
+        FOR _batch IN
+            SELECT DISTINCT w.queue, w.key, w.token, w.lease_until, l.members FROM work w, held_lease(w.id, w.token) l
+            WHERE w.id = ANY (_found.leased) AND (w.key IS NULL) IS FALSE
+        LOOP
+            UPDATE key_lease
+            SET members = NULL, revoked_id = members[1], revoked_token = _batch.token, revoked_until = _batch.lease_until
+            WHERE queue = _batch.queue AND key = _batch.key;
+            PERFORM drop_idle_key_rows(_batch.queue, ARRAY[_batch.key]), requeue_tasks(ARRAY(
+                SELECT id FROM unnest(_batch.members) id WHERE id <> ALL (_found.leased)), NULL, _refunds => true);
+        END LOOP;
+    END IF;
+    PERFORM end_tasks(_found.ids, _ending) WHERE _found.ids IS NOT NULL;
+    RETURN coalesce(cardinality(_found.ids), 0);
+END $$;
+
+CREATE FUNCTION pgwake.cancel(id bigint) RETURNS boolean
+    LANGUAGE sql
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    RETURN (pgwake.remove_tasks(ARRAY[id], '{scheduled,ready,running}'::text[], 'cancelled'::text, _waits => true) > 0);
+
+CREATE FUNCTION pgwake.cancel_dead_versions(_queue text, _tenant text, _job text, _key text) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    WITH replaced AS (
+        UPDATE finished SET state = 'cancelled', last_error = 'replaced', delete_at = clock() + kept_for(options)
+        WHERE options ->> 'dedup_key' = _key COLLATE "C" AND coalesce(tenant, '') = coalesce(_tenant, '') AND state = 'dead'
+          AND (queue = _queue AND job IS NOT DISTINCT FROM _job) IS TRUE
+        RETURNING group_id
+    )
+    INSERT INTO group_change (group_id, dead, cancelled) SELECT group_id, -1, 1 FROM replaced WHERE group_id IS NOT NULL;
+END $$;
+
+CREATE FUNCTION pgwake.change_queue(_queue text, _change jsonb) RETURNS void
+    LANGUAGE sql
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    SET lock_timeout TO '2s'
+    AS $$
+    SELECT pg_advisory_xact_lock(lock_id('pause', _queue));
+    INSERT INTO queue (name) VALUES (_queue) ON CONFLICT DO NOTHING;
+    WITH old AS (DELETE FROM queue WHERE name = _queue RETURNING queue)
+    INSERT INTO queue SELECT new.* FROM old, changed(queue, _change) new
+    WHERE paused OR num_nonnulls(keep_dead, concurrency, rate_count, tenant_concurrency, tenant_rate_count) > 0;
+    SELECT notify_consumers(_queue), CASE WHEN _change ?| '{tenant_concurrency, tenant_rate_count}' THEN unblock_turns(_queue, NULL) END
+$$;
+
+CREATE FUNCTION pgwake.change_scope(_queue text, _tenant text, _change jsonb) RETURNS void
+    LANGUAGE sql
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    SET lock_timeout TO '2s'
+    AS $$
+    SELECT pg_advisory_xact_lock(lock_id('pause', _queue)), extend_hold(_queue, _tenant, NULL);
+    WITH old AS (DELETE FROM limit_override o WHERE (queue, per_tenant, tenant) = (_queue, _tenant IS NOT NULL, coalesce(_tenant, '')) RETURNING o)
+    INSERT INTO limit_override SELECT new.* FROM old, changed(o, _change) new WHERE has_settings(new) OR held_until IS NOT NULL;
+    SELECT notify_consumers(_queue), CASE WHEN _tenant IS NOT NULL THEN unblock_turns(_queue, _tenant) END
+$$;
+
+CREATE FUNCTION pgwake.changed(_row anyelement, _change jsonb) RETURNS anyelement
+    LANGUAGE sql
+    AS $$
+    SELECT refuse('someone else has changed that limit meanwhile')
+    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was') AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change);
+    SELECT jsonb_populate_record(_row, _change)
+$$;
+
+CREATE FUNCTION pgwake.charge_limits(_queue text, _charges pgwake.charge[], _at timestamp with time zone) RETURNS void
+    LANGUAGE plpgsql STRICT
+    AS $$
+BEGIN
+    INSERT INTO limit_usage (queue, per_tenant, tenant, holders, recounted, slices, forget_at)
+    SELECT _queue, (may).tenant IS NOT NULL, coalesce((may).tenant, ''),
+           CASE WHEN (may).holders IS NULL THEN '{}' ELSE (may).holders || leases END, (may).recounted,
+           coalesce(add_starts((may).slices, cardinality(leases), (may).rate_period, _at), '{}'),
+           -- Rounding keeps the indexed time the same for a while, so that most updates write no index entry.
+           date_bin('5 seconds', _at + rate_window(coalesce((may).rate_period, 0)) + interval '6 seconds', 'epoch')
+    FROM unnest(_charges) WHERE (may).holders IS NOT NULL OR (may).slices IS NOT NULL
+    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE
+    SET holders = excluded.holders, recounted = excluded.recounted, slices = excluded.slices, forget_at = excluded.forget_at;
+END $$;
+
+CREATE FUNCTION pgwake.check_cycle(_id bigint, _waits_for bigint[]) RETURNS void
+    LANGUAGE plpgsql STRICT
+    AS $$
+BEGIN
+    PERFORM refuse_group(_id, format('cannot have a member that follows group %s: that would be a cycle, which never finishes', id)) FROM (
+        WITH RECURSIVE waiting (id) AS (
+            SELECT _id WHERE EXISTS (SELECT FROM waiting_groups(_waits_for))
+            UNION
+            SELECT f.member_of FROM waiting w, LATERAL (
+                SELECT member_of FROM group_follower WHERE group_id = w.id AND member_of IS NOT NULL OFFSET 0) f
+        )
+        SELECT id FROM waiting WHERE id = ANY (_waits_for) LIMIT 1) culprit;
+END $$;
+
+CREATE FUNCTION pgwake.check_lease_watches(_range pgwake.scan_range, _now timestamp with time zone) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    _ids bigint[];
+BEGIN
+    WITH due AS (DELETE FROM turn WHERE ctid = ANY (ARRAY(SELECT place FROM watches(_range) WHERE at <= _now LIMIT 50)) RETURNING leases)
+    SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
+    IF _ids IS NOT NULL THEN
+        PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
+                watch_leases(_range.lane, array_agg(id), CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
+        FROM work WHERE id = ANY (_ids) AND token IS NOT NULL GROUP BY lease_until;
+    END IF;
+END $$;
+
+CREATE FUNCTION pgwake.claim(queue text, count integer DEFAULT 1, lease interval DEFAULT '00:00:30'::interval, keyed boolean DEFAULT false) RETURNS TABLE(id bigint, token bigint, payload bytea, attempt integer, max_attempts integer, job text, headers jsonb, tenant text, key text, created_at timestamp with time zone, expires_at timestamp with time zone, group_id bigint, after_group bigint, dead_task bigint, dead_error text)
+    LANGUAGE plpgsql
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    AS $$
+DECLARE
+    _ignored text := refuse(coalesce(consumer_problem(queue, keyed), lease_problem(lease),
+                                     CASE WHEN (count BETWEEN 1 AND 1000) IS NOT TRUE THEN 'count must be from 1 to 1000' END));
+    _reply poll_reply := consumer_poll(queue, keyed, count, date_part('epoch', lease));
+BEGIN
+    RETURN QUERY
+    SELECT w.id, w.token, w.payload, w.attempt, w.max_attempts, readable(w.job) COLLATE "default", w.options -> 'headers',
+           readable(w.tenant) COLLATE "default", readable(w.key) COLLATE "default", w.created_at, w.start_by, w.group_id,
+           (w.options ->> 'after_group')::bigint, (w.options ->> 'dead_task')::bigint, readable(w.options ->> 'dead_error')
+    FROM unnest(coalesce(_reply.start_order, _reply.ids)) WITH ORDINALITY c (id, n),
+         LATERAL (SELECT * FROM work t WHERE t.id = c.id OFFSET 0) w ORDER BY c.n;
+    -- A consumer that always finds work never calls next_poll.
+    IF FOUND THEN
+        _ignored := consumer_upkeep(queue, _is_busy => true);
+    END IF;
+END $$;
+
+CREATE FUNCTION pgwake.claimable_rows(_queue text, _range pgwake.scan_range, _now timestamp with time zone, _poison_policy text) RETURNS SETOF pgwake.work
     LANGUAGE sql STABLE
     AS $$
     SELECT level.* FROM priorities(_range, _now) p, LATERAL (
         SELECT * FROM work
-        WHERE lane = (_range).lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-          AND scan_at <= _now AND is_claimable(lease_until, start_by, key, _now)
+        WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+          AND scan_at <= _now AND is_claimable(work, _now, _poison_policy)
         ORDER BY scan_at, id) level
 $$;
 
@@ -1270,7 +1220,7 @@ BEGIN
     GET DIAGNOSTICS _parked = ROW_COUNT;
 
     IF _waiting <> '{}' OR _unreached <> '{}' THEN
-        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(_queue, _waiting);
+        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
     END IF;
     _claim.effort := _claim.effort + _parked;
     -- A flood of messages for one key must not keep the others waiting, so later claims park the rest of it.
@@ -1280,14 +1230,13 @@ BEGIN
     RETURN _claim;
 END $$;
 
-CREATE FUNCTION pgwake.consumer_hint(_queue text, _keyed boolean) RETURNS pgwake.poll_hint
+CREATE FUNCTION pgwake.consumer_hint(_queue text, _keyed boolean) RETURNS pgwake.poll_reply
     LANGUAGE plpgsql
     SET lock_timeout TO '100ms'
     AS $$
 DECLARE
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
-    _hint poll_hint;
-    _trial record;
+    _hint poll_reply;
 BEGIN
     -- An enqueue that is committing may rely on a notification that the consumer has already had, so this waits until it
     -- is visible. Each of the two blocks ends with an error of its own, which undoes it and frees its locks.
@@ -1298,33 +1247,31 @@ BEGIN
         EXCEPTION WHEN SQLSTATE 'PW999' OR lock_not_available THEN NULL;
         END;
     END IF;
-    _hint := (consumer_poll(_queue, _keyed, 0, NULL)).hint;
+    _hint := consumer_poll(_queue, _keyed, 0, NULL);
     -- A task counts as ready even while an open transaction has it locked, and a consumer that was sent back for it
     -- would spin. Only a claim can tell the two apart.
     IF _hint.ready > 0 THEN
         BEGIN
-            _trial := consumer_poll(_queue, _keyed, 1, 1);
-            _hint := _trial.hint;
-            _hint.ready := greatest(_hint.ready, cardinality(_trial.ids));
+            _hint := consumer_poll(_queue, _keyed, 1, 1);
+            _hint.ready := greatest(_hint.ready, cardinality(_hint.ids));
             RAISE SQLSTATE 'PW999';
         EXCEPTION
-            WHEN SQLSTATE 'PW999' THEN _hint.contended := true;
-            WHEN lock_not_available THEN _hint := ROW(0, NULL, true, false, NULL);
+            WHEN SQLSTATE 'PW999' THEN NULL;
+            WHEN lock_not_available THEN _hint := NULL;
         END;
+        _hint.contended := true;
     END IF;
     RETURN _hint;
 END $$;
 
-CREATE FUNCTION pgwake.consumer_poll(_queue text, _keyed boolean, _count integer, _lease double precision, OUT ids bigint[], OUT hint pgwake.poll_hint) RETURNS record
+CREATE FUNCTION pgwake.consumer_poll(_queue text, _keyed boolean, _count integer, _lease double precision) RETURNS pgwake.poll_reply
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _token bigint := ('x' || right(replace(gen_random_uuid()::text, '-', ''), 13))::bit(52)::bigint;
     _name text := format('sql/%s:%s', coalesce(nullif(current_setting('application_name'), ''), session_user), pg_backend_pid());
-    _poll record := poll(_queue, _keyed, _count, 0, 0, 'any', _token, _lease, _name, 1, 0, false, NULL, NULL, NULL, _is_own => false);
 BEGIN
-    ids := coalesce(_poll.start_order, _poll.ids);
-    hint := ROW(_poll.ready, _poll.claimed_at + seconds(_poll.run_time + _poll.next_in), _poll.contended, _poll.limited, _poll.slack);
+    RETURN poll(_queue, _keyed, _count, 0, 0, 'any', _token, _lease, _name, 1, 0, false, NULL, NULL, NULL, _is_own => false);
 END $$;
 
 CREATE FUNCTION pgwake.name_problem(_field text, _name text) RETURNS text
@@ -1427,26 +1374,47 @@ BEGIN
     SET holders = ARRAY(SELECT DISTINCT unnest(u.holders || excluded.holders)), forget_at = greatest(u.forget_at, excluded.forget_at);
 END $$;
 
-CREATE FUNCTION pgwake.count_parts(_queues text[], _kinds boolean[], _parts text[], _now timestamp with time zone, _pages integer, _shared boolean) RETURNS pgwake.part_count[]
-    LANGUAGE plpgsql STABLE
+CREATE FUNCTION pgwake.count_parts(_queues text[], _kinds boolean[], _parts text[], _now timestamp with time zone, _pages integer, _shared boolean) RETURNS TABLE(queue text, keyed boolean, part text, waiting bigint, blocked bigint, oldest timestamp with time zone, is_exact boolean)
+    LANGUAGE sql STABLE
     AS $$
-DECLARE
-    _counts part_count[] := ARRAY(
-        SELECT ROW(queue, keyed, part, priorities, 0, 0, NULL, false, NULL)::part_count
-        FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed) LIMIT many_priorities()) AS priorities
-              FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds, unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
-        UNION ALL
-        SELECT ROW(queue, false, 'dead', '{0}', 0, 0, NULL, false, NULL)::part_count FROM unnest(_queues) queue WHERE 'dead' = ANY (_parts));
-BEGIN
     -- The first 20 rows of each priority settle most parts, and hold the oldest task of the others.
-    _counts := read_parts(_counts, _now, 20, NULL, _shared => false);
-    IF NOT EXISTS (SELECT FROM unnest(_counts) WHERE NOT is_exact) THEN
-        RETURN _counts;
-    ELSIF _shared THEN
-        RETURN read_parts(estimate_parts(_counts, _now, _pages), _now, NULL, 5000, _shared);
-    END IF;
-    RETURN estimate_parts(read_parts(_counts, _now, NULL, 10001, _shared), _now, _pages);
-END $$;
+    WITH head AS MATERIALIZED (
+        SELECT * FROM (
+            SELECT queue COLLATE "C", keyed, part COLLATE "C", priorities
+            FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed) LIMIT many_priorities()) AS priorities
+                  FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds, unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
+            UNION ALL SELECT unnest(_queues), false, 'dead', '{0}' WHERE 'dead' = ANY (_parts)) parts,
+        read_part(queue, keyed, part, priorities, _now, 20, NULL) WHERE waiting + blocked > 0 OR NOT is_whole
+    ), long AS MATERIALIZED (
+        SELECT queue, keyed, part, priorities, r.*
+        FROM (SELECT * FROM head WHERE NOT is_whole) h, read_part(queue, keyed, part, priorities, _now, NULL, CASE WHEN _shared THEN 0 ELSE 10001 END) r
+    ), sampled AS MATERIALIZED (
+        SELECT queue, keyed, part, sum(weight) FILTER (WHERE NOT is_blocked)::bigint AS waiting, sum(weight) FILTER (WHERE is_blocked)::bigint AS blocked,
+               min(due_at) FILTER (WHERE NOT is_blocked) AS oldest, count(*) >= 10 AND max(stretch) - min(stretch) >= 2 AS is_reliable
+        FROM (SELECT part = 'dead' AS is_dead, CASE WHEN min(queue) = max(queue) THEN min(queue) END AS only_queue
+              FROM long WHERE NOT is_whole GROUP BY 1) needs,
+        sample_pages(CASE WHEN is_dead THEN 'finished' ELSE 'work' END::regclass, _pages / (1 + is_dead::integer)) p, LATERAL (
+            SELECT queue, key IS NOT NULL, CASE WHEN scan_at <= part_start('new', _now) THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C",
+                   due_at, key IS NOT NULL AND (SELECT * FROM is_behind_retry(queue, key, scan_at, _now))
+            FROM work WHERE NOT is_dead AND ctid BETWEEN first_row AND last_row AND (queue <> only_queue OR lease_until > _now) IS NOT TRUE
+            UNION ALL
+            SELECT queue, false, 'dead', NULL, false FROM finished WHERE is_dead AND ctid BETWEEN first_row AND last_row AND (state = 'dead') IS TRUE
+            OFFSET 0) r (queue, keyed, part, due_at, is_blocked)
+        GROUP BY queue, keyed, part
+    ), sparse AS MATERIALIZED (
+        -- The sample has too little of these parts, so they are read further.
+        SELECT queue, keyed, part, priorities, r.*
+        FROM (SELECT *, 5000 / count(*) OVER () AS share FROM long
+              WHERE _shared AND (queue, keyed, part) NOT IN (SELECT queue, keyed, part FROM sampled WHERE is_reliable)) l,
+             read_part(queue, keyed, part, priorities, _now, NULL, share) r
+    )
+    -- Grouping stands in for a join, which the planner would run as a nested loop.
+    SELECT queue, keyed, part, coalesce(max(waiting) FILTER (WHERE is_whole), max(waiting)), coalesce(max(blocked) FILTER (WHERE is_whole), max(blocked)),
+           min(oldest), bool_or(is_whole) OR CASE WHEN part = 'dead' THEN page_count('finished') <= _pages / 2 ELSE page_count('work') <= _pages END
+    FROM (TABLE head UNION ALL TABLE long UNION ALL TABLE sparse
+          UNION ALL SELECT queue, keyed, part, NULL, waiting, blocked, oldest, NULL FROM sampled) counts
+    GROUP BY queue, keyed, part HAVING count(is_whole) > 0
+$$;
 
 CREATE FUNCTION pgwake.create_group(_id bigint, _name text, _keep double precision, _is_closed boolean) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER
@@ -1490,20 +1458,89 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION pgwake.death_tasks(_on_dead jsonb[]) RETURNS pgwake.new_task[]
+CREATE FUNCTION pgwake.new_tasks(_queue text, _payloads bytea[], _options jsonb[]) RETURNS pgwake.new_task[]
     LANGUAGE plpgsql
     AS $$
+DECLARE
+    _now timestamptz := clock();
+    _names text[] := ARRAY(SELECT jsonb_object_keys(to_jsonb(jsonb_populate_record(NULL::task_options, '{}'))));
+    _all record;
 BEGIN
-    RETURN (SELECT new_tasks(NULL, array_agg(decode(task ->> 'payload', 'hex')), array_agg(task - 'payload')) FROM unnest(_on_dead) task);
+    SELECT min(problem) AS problem, array_agg(given -> 'on_dead') FILTER (WHERE (o).on_dead IS NOT NULL) AS on_dead,
+           array_agg(ROW(
+               nextval('task_id'), coalesce((o).queue, _queue), (o).key, (o).job, (o).tenant, payload, coalesce((o).priority, 0),
+               coalesce((o).max_attempts, 10), _now, greatest(_now, _now + bounded((o).delay), moment((o).run_at)),
+               coalesce(moment((o).expires_at), _now + bounded((o).expires_in)), (o).group_id,
+               nullif(jsonb_strip_nulls(given) - '{queue, key, job, tenant, priority, max_attempts, notify, delay, run_at,
+                                                   expires_in, expires_at, group_id}'::text[], '{}'),
+               NULL, (o).notify IS NOT FALSE)::new_task) FILTER (WHERE problem IS NULL) AS tasks
+    INTO _all
+    FROM (SELECT *, coalesce('there is no option ' || nullif(given - _names, '{}')::text, task_problem(payload, o)) AS problem
+          FROM (SELECT payload, given, jsonb_populate_record(NULL::task_options, coalesce(given, '{}')) AS o
+                FROM (SELECT unnest(_payloads) AS payload, unnest(CASE WHEN cardinality(_options) = 1
+                          THEN array_fill(_options[1], ARRAY[cardinality(_payloads)]) ELSE _options END) AS given) g OFFSET 0) parsed
+          OFFSET 0) checked;
+    -- A task that is enqueued at a death must be known to succeed, or the dead task could never be settled.
+    PERFORM refuse(_all.problem), death_tasks(_all.on_dead);
+    RETURN _all.tasks;
 END $$;
 
-CREATE FUNCTION pgwake.deaths_among(_ids bigint[]) RETURNS text[]
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.refuse(_problem text, _code text DEFAULT '22023'::text) RETURNS void
+    LANGUAGE plpgsql STRICT
     AS $$
 BEGIN
-    RETURN ARRAY(SELECT unnest(ARRAY[id::text, attempt::text, readable(queue), readable(job), readable(tenant)])
-                 FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE);
+    RAISE USING ERRCODE = _code, MESSAGE = 'pgwake: ' || _problem;
 END $$;
+
+CREATE FUNCTION pgwake.death_tasks(_on_dead jsonb[]) RETURNS pgwake.new_task[]
+    LANGUAGE sql STRICT
+    BEGIN ATOMIC
+ SELECT pgwake.refuse(
+         CASE
+             WHEN (num_nulls((task.task ->> 'queue'::text), (task.task ->> 'payload'::text)) > 0) THEN 'on_dead needs a queue and a payload'::text
+             WHEN (length((task.task ->> 'payload'::text)) > 2097152) THEN 'the payload of on_dead must be at most 1048576 bytes long'::text
+             WHEN (task.task ?| '{dedup_key,group_id,after_group,new_group}'::text[]) THEN 'the task of on_dead cannot have a dedup key or a group'::text
+             ELSE NULL::text
+         END) AS refuse
+    FROM unnest(death_tasks._on_dead) task(task);
+ SELECT pgwake.new_tasks(NULL::text, array_agg(decode((task.task ->> 'payload'::text), 'hex'::text)), array_agg((task.task - 'payload'::text))) AS new_tasks
+    FROM unnest(death_tasks._on_dead) task(task);
+END;
+
+CREATE FUNCTION pgwake.is_readable(_text text) RETURNS boolean
+    LANGUAGE sql STABLE
+    RETURN ((getdatabaseencoding() <> 'SQL_ASCII'::name) OR (_text ~ (('^(?:[\x01-\x7f]|[\xc2-\xdf][\x80-\xbf]'::text || '|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])[\x80-\xbf]'::text) || '|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2})*$'::text)));
+
+CREATE FUNCTION pgwake.readable(_text text) RETURNS text
+    LANGUAGE sql STABLE
+    RETURN CASE WHEN pgwake.is_readable(_text) THEN _text ELSE encode(convert_to(_text, 'SQL_ASCII'::name), 'escape'::text) END;
+
+CREATE TABLE pgwake.finished (
+    id bigint NOT NULL,
+    created_at timestamp with time zone NOT NULL,
+    finished_at timestamp with time zone NOT NULL,
+    delete_at timestamp with time zone,
+    attempt integer NOT NULL,
+    max_attempts integer NOT NULL,
+    priority smallint NOT NULL,
+    state text NOT NULL COLLATE pg_catalog."C",
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job text COLLATE pg_catalog."C",
+    payload bytea NOT NULL,
+    key text COLLATE pg_catalog."C",
+    tenant text COLLATE pg_catalog."C",
+    start_by timestamp with time zone,
+    group_id bigint,
+    options jsonb,
+    trail jsonb,
+    last_error text,
+    result bytea,
+    CONSTRAINT known_state CHECK ((state = ANY (ARRAY['done'::text, 'dead'::text, 'cancelled'::text])))
+);
+
+CREATE FUNCTION pgwake.deaths_among(_ids bigint[]) RETURNS text[]
+    LANGUAGE sql
+    RETURN ARRAY(SELECT unnest(ARRAY[(finished.id)::text, (finished.attempt)::text, pgwake.readable(finished.queue), pgwake.readable(finished.job), pgwake.readable(finished.tenant)]) AS unnest FROM pgwake.finished WHERE ((finished.id = ANY (deaths_among._ids)) AND ((finished.state = 'dead'::text) IS TRUE)));
 
 CREATE FUNCTION pgwake.dedup_scope(_tenant text, _job text) RETURNS text
     LANGUAGE sql IMMUTABLE
@@ -1538,12 +1575,12 @@ CREATE FUNCTION pgwake.delay_problem(_field text, _delay interval) RETURNS text
     LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN ((date_part('epoch'::text, _delay) < (0)::double precision) OR (date_part('epoch'::text, _delay) > ('3155760000'::bigint)::double precision)) THEN (_field || ' must be from 0 to 100 years'::text) ELSE NULL::text END;
 
-CREATE FUNCTION pgwake.delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT deleted pgwake.deleted_acks) RETURNS pgwake.deleted_acks
+CREATE FUNCTION pgwake.delete_acked(_ids bigint[], _tokens bigint[], _places tid[], _has_results boolean, OUT rest bigint[]) RETURNS bigint[]
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _now timestamptz := clock();
-    _groups bigint[];
+    _ignored text;
 BEGIN
     WITH acked AS (
         DELETE FROM work
@@ -1562,35 +1599,33 @@ BEGIN
                width_bucket(run, histogram_bounds()), queue, coalesce(job, '')
         FROM sums
     )
-    SELECT total.tasks, rare.* INTO deleted.tasks, deleted.ids, deleted.tokens, _groups
-    FROM (SELECT sum(tasks) AS tasks, bool_or(has_groups) AS has_groups FROM sums) total, LATERAL (
-        SELECT array_agg(id), array_agg(token), array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) FROM acked
-        WHERE total.tasks < cardinality(_ids) OR total.has_groups) rare;
-    IF _groups IS NOT NULL THEN
-        PERFORM leave_groups(_groups, 'done');
-    END IF;
-    IF should_check_log() THEN
-        PERFORM fold_metrics('1 minute');
-    END IF;
+    SELECT CASE WHEN sum(tasks) = cardinality(_ids) THEN '{}' ELSE ARRAY(
+               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
+           CASE WHEN bool_or(has_groups) THEN leave_groups(ARRAY(SELECT group_id FROM acked WHERE group_id IS NOT NULL), 'done') END
+    INTO rest, _ignored FROM sums;
+    _ignored := keep_log_short();
 END $$;
 
-CREATE FUNCTION pgwake.delete_idle_turns(_queues text[], _limit integer) RETURNS boolean
+CREATE FUNCTION pgwake.delete_idle_turns(_queues text[], _limit integer) RETURNS timestamp with time zone
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _deleted integer;
 BEGIN
     DELETE FROM turn WHERE ctid = ANY (ARRAY(
-        SELECT idle.ctid FROM (SELECT lane_of(name, keyed) | tenant_bit() AS lane
-                               FROM unnest(_queues) name, (VALUES (false), (true)) kinds (keyed) OFFSET 0) l,
-        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND (tenant = '' AND is_blocked) IS NOT TRUE
-                   AND (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL
-                   -- A watch is the only record of the running tasks that have no tenant: see admin/running.sql.
+        SELECT idle.ctid FROM tenant_lanes(_queues) l,
+        -- A lane in which no tenant has a task loses its turns too, so that its claims stop taking turns. A task and its turn
+        -- are committed together, so this statement sees both or neither.
+        LATERAL (SELECT (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL AS is_empty OFFSET 0) e,
+        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
+                   -- A claim that is about to delete a watch would wait for this lock.
+                   AND at >= CASE WHEN is_empty THEN '-infinity' ELSE statement_clock() + interval '5 seconds' END
+                   AND (tenant = '' AND is_blocked) IS NOT TRUE
                    AND (SELECT true FROM work WHERE id = ANY (leases) AND token IS NOT NULL LIMIT 1) IS NULL
                  LIMIT _limit FOR UPDATE SKIP LOCKED) idle
         LIMIT _limit));
     GET DIAGNOSTICS _deleted = ROW_COUNT;
-    RETURN _deleted = _limit;
+    RETURN CASE WHEN _deleted = _limit THEN clock() END;
 END $$;
 
 CREATE FUNCTION pgwake.delete_input_tasks(_ids bigint[]) RETURNS void
@@ -1603,11 +1638,10 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgwake.delete_old_claim_counts(_limit integer) RETURNS boolean
+CREATE FUNCTION pgwake.delete_old_claim_counts(_limit integer, _now timestamp with time zone) RETURNS boolean
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _now timestamptz := clock();
     _deleted dispatch[];
 BEGIN
     WITH deleted AS (
@@ -1623,61 +1657,49 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.delete_old_rollups() RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE sql
     AS $$
-DECLARE
-    _now timestamptz := statement_clock();
-    _idle rollup[];
-BEGIN
     WITH deleted AS (
-        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < _now ORDER BY delete_at LIMIT 100000))
+        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
           -- Readers add the log to the totals, so a queue that is in the log is not idle.
           AND (step <> 0 OR queue NOT IN (SELECT queue FROM metric_log))
-        RETURNING r
+        RETURNING *
     )
-    SELECT array_agg(r) INTO _idle FROM deleted WHERE (r).step = 0;
     INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired, wait_seconds, run_seconds, wait_histogram, run_histogram)
     SELECT * FROM (
-        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue) AS delete_at,
+        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
                -- Another job's counts would look like new deaths.
                sum(done * (job = '(other)')::integer), sum(failed * (job = '(other)')::integer), sum(dead * (job = '(other)')::integer),
                sum(expired * (job = '(other)')::integer), sum(wait_seconds), sum(run_seconds),
                sum_histograms(wait_histogram), sum_histograms(run_histogram)
-        FROM unnest(_idle) i GROUP BY queue, at) moved
+        FROM deleted i WHERE step = 0 GROUP BY queue, at) moved
     WHERE delete_at IS NOT NULL
     ON CONFLICT (step, queue, at, job) DO UPDATE
     SET wait_seconds = r.wait_seconds + excluded.wait_seconds, run_seconds = r.run_seconds + excluded.run_seconds,
         wait_histogram = add_histograms(r.wait_histogram, excluded.wait_histogram),
-        run_histogram = add_histograms(r.run_histogram, excluded.run_histogram);
-END $$;
+        run_histogram = add_histograms(r.run_histogram, excluded.run_histogram)
+$$;
 
-CREATE FUNCTION pgwake.delete_outdated(_queues text[], _limit integer) RETURNS boolean
+CREATE FUNCTION pgwake.delete_outdated(_queues text[], _limit integer, _now timestamp with time zone) RETURNS timestamp with time zone
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _now timestamptz := clock();
-    _tasks bigint[] := ARRAY(SELECT id FROM finished WHERE delete_at <= _now ORDER BY delete_at LIMIT _limit FOR UPDATE SKIP LOCKED)
+    _count integer := forget_tasks(
+        ARRAY(SELECT id FROM finished WHERE delete_at <= _now ORDER BY delete_at LIMIT _limit FOR UPDATE SKIP LOCKED)
         || ARRAY(SELECT old.id FROM queue q, LATERAL (
                      SELECT id FROM finished WHERE queue = q.name AND state = 'dead' AND finished_at <= _now - seconds(q.keep_dead)
                      ORDER BY finished_at LIMIT _limit FOR UPDATE SKIP LOCKED) old
-                 WHERE q.name = ANY (_queues) AND q.keep_dead IS NOT NULL LIMIT _limit);
-    _more boolean;
+                 WHERE q.name = ANY (_queues) AND q.keep_dead IS NOT NULL LIMIT _limit), _erases => false);
 BEGIN
-    PERFORM forget_tasks(_tasks, _erases => false) WHERE _tasks <> '{}';
-    WITH dedup_keys AS (
-        DELETE FROM dedup WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dedup WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED))
-        RETURNING 1
-    ), revoked_keys AS (
-        DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM key_lease WHERE revoked_id IS NOT NULL AND revoked_until <= _now LIMIT _limit FOR UPDATE SKIP LOCKED))
-    ), repairs AS (
-        DELETE FROM repair_step WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM repair_step WHERE at < _now - interval '1 day' ORDER BY at LIMIT _limit FOR UPDATE SKIP LOCKED))
-    )
-    SELECT _limit <= greatest(cardinality(_tasks), (SELECT count(*) FROM dedup_keys)) INTO _more;
+    DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM key_lease WHERE revoked_id IS NOT NULL AND revoked_until <= _now LIMIT _limit FOR UPDATE SKIP LOCKED));
+    DELETE FROM repair_step WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM repair_step WHERE at < _now - interval '1 day' ORDER BY at LIMIT _limit FOR UPDATE SKIP LOCKED));
+    WITH keys AS (DELETE FROM dedup WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM dedup WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED)) RETURNING 1)
+    SELECT greatest(_count, count(*)) INTO _count FROM keys;
     -- A pool of many queues leaves a count for almost every claim, and each further round would read all its queues.
-    RETURN delete_old_claim_counts(20 * _limit) OR _more;
+    RETURN CASE WHEN delete_old_claim_counts(20 * _limit, _now) OR _count >= _limit THEN _now END;
 END $$;
 
 CREATE TABLE pgwake.schedule (
@@ -1716,16 +1738,6 @@ CREATE FUNCTION pgwake.delete_schedule(_name text) RETURNS boolean
    WHERE (schedule.name = delete_schedule._name)
    RETURNING true;
 END;
-
-CREATE FUNCTION pgwake.delete_spent_watches(_queues text[]) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    DELETE FROM turn WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM turn WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
-          AND at > statement_clock() + interval '5 seconds' AND (SELECT true FROM work WHERE id = ANY (leases) AND token IS NOT NULL LIMIT 1) IS NULL
-        LIMIT 10000 FOR UPDATE SKIP LOCKED));
-END $$;
 
 CREATE FUNCTION pgwake.deliver_on_commit() RETURNS trigger
     LANGUAGE plpgsql SECURITY DEFINER
@@ -1805,30 +1817,25 @@ CREATE FUNCTION pgwake.do_upkeep(_queues text[], _samples boolean DEFAULT false,
     SET row_security TO 'off'
     AS $$
 DECLARE
-    _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
     _limit constant integer := 1000;
     _now timestamptz := clock();
     _next timestamptz;
     _step text;
-    _expiry record;
 BEGIN
-    PERFORM refuse_read_only() WHERE current_setting('transaction_read_only') = 'on';
+    PERFORM CASE WHEN _is_own THEN begin_own_transaction() END, refuse_read_only();
     FOREACH _step IN ARRAY '{clean-up, expiry, turns, limits, schedules, groups, promises, metrics, samples}'::text[] LOOP
         BEGIN
-            _next := least(_next, CASE _step
-                WHEN 'clean-up' THEN CASE WHEN delete_outdated(_queues, _limit) THEN _now END
-                WHEN 'turns' THEN CASE WHEN delete_idle_turns(_queues, _limit) THEN _now END
-                WHEN 'limits' THEN CASE WHEN forget_idle_scopes(_limit) THEN _now END
-                WHEN 'schedules' THEN tick_stored_schedules(_queues)
-                WHEN 'groups' THEN maintain_groups(_limit)
-                WHEN 'promises' THEN maintain_promises(_limit)
-                WHEN 'metrics' THEN CASE WHEN fold_metrics('2 seconds') THEN _now END END);
-            IF _step = 'expiry' THEN
-                _expiry := expire_tasks(_queues, _limit);
-                _next := least(_next, _expiry.next_at);
-                deaths := _expiry.deaths;
-            END IF;
-            PERFORM sample_backlogs() WHERE _step = 'samples' AND _samples;
+            CASE _step
+                WHEN 'clean-up' THEN _next := least(_next, delete_outdated(_queues, _limit, clock()));
+                WHEN 'expiry' THEN SELECT least(_next, next_at), e.deaths INTO _next, deaths FROM expire_tasks(_queues, _limit, clock()) e;
+                WHEN 'turns' THEN _next := least(_next, delete_idle_turns(_queues, _limit));
+                WHEN 'limits' THEN _next := least(_next, forget_idle_scopes(_limit, clock()));
+                WHEN 'schedules' THEN _next := least(_next, tick_stored_schedules(_queues));
+                WHEN 'groups' THEN _next := least(_next, maintain_groups(_limit, clock()));
+                WHEN 'promises' THEN _next := least(_next, maintain_promises(_limit, clock()));
+                WHEN 'metrics' THEN _next := least(_next, CASE WHEN fold_metrics('2 seconds') THEN _now END);
+                ELSE PERFORM sample_backlogs() WHERE _samples;
+            END CASE;
         EXCEPTION
             WHEN lock_not_available OR deadlock_detected THEN _next := least(_next, _now + interval '1 second');
             WHEN OTHERS THEN problem := concat_ws('; ', problem, format('%s: %s', _step, SQLERRM));
@@ -1882,7 +1889,7 @@ BEGIN
     WITH ended AS (
         UPDATE work SET lease_until = _now, scan_at = least(scan_at, _now)
         WHERE lease_until > _now AND (worker, (token >> 32)::integer) IN (SELECT * FROM unnest(_holders, _marks))
-        RETURNING id, queue, key, CASE WHEN slot = 'awaited' THEN wake_slot_waiters(queue, tenant) END
+        RETURNING id, queue, key, CASE WHEN slot = 'awaited' THEN unblock_turns(queue, coalesce(tenant, '')) END
     )
     SELECT array_agg(id) AS ids, count(notify(work_topic(queue, key IS NOT NULL))) AS notified INTO _ended FROM ended;
     PERFORM ask_for_turns(_ended.ids);
@@ -1939,17 +1946,18 @@ BEGIN
         FROM ended WHERE is_kept
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (ARRAY(SELECT id FROM ended WHERE NOT is_kept))
+    ), followers AS (
+        DELETE FROM group_follower WHERE task_id = ANY (ARRAY(SELECT id FROM ended WHERE options ? 'after_group'))
     ), results AS (
         INSERT INTO group_result SELECT group_id, id, result FROM ended WHERE group_id IS NOT NULL AND result IS NOT NULL
     )
     SELECT count(notify('outcome:' || id)) FILTER (WHERE options ? 'keep') AS notified,
-           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
+           count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
            free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
-           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys,
-           array_agg(group_id) FILTER (WHERE group_id IS NOT NULL) AS groups,
-           array_agg(id) FILTER (WHERE options ? 'after_group') AS followers,
+           advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)),
+           leave_groups(array_agg(group_id) FILTER (WHERE group_id IS NOT NULL), _ending),
            array_agg(successor_of(trail)) FILTER (WHERE trail ? 'successor') AS successors,
            array_agg((options -> 'on_dead') || jsonb_build_object('dead_task', id, 'dead_error', last_error_of(id)))
                FILTER (WHERE _ending = 'dead' AND options ? 'on_dead') AS on_dead,
@@ -1962,16 +1970,7 @@ BEGIN
         PERFORM take_dedup_key(id, queue, tenant, job, options) FROM work WHERE id = ANY (_ended.successors);
         PERFORM requeue_tasks(_ended.successors, NULL);
     END IF;
-    IF _ended.keys IS NOT NULL THEN
-        PERFORM advance_keys(_ended.queues, _ended.keys);
-    END IF;
-    IF _ended.groups IS NOT NULL OR _ended.followers IS NOT NULL THEN
-        DELETE FROM group_follower WHERE task_id = ANY (_ended.followers);
-        PERFORM leave_groups(_ended.groups, _ending);
-    END IF;
-    IF _ended.on_dead IS NOT NULL THEN
-        PERFORM enqueue_death_tasks(_ended.on_dead);
-    END IF;
+    PERFORM enqueue_death_tasks(_ended.on_dead);
 END $$;
 
 CREATE FUNCTION pgwake.enlist_unnamed_tenant(_queue text, _lane bigint, _now timestamp with time zone) RETURNS void
@@ -1985,7 +1984,7 @@ BEGIN
         SELECT _lane, p.priority, '', _now, '-infinity', 0 FROM priorities(_tasks, _now) p
         WHERE (SELECT true FROM turn WHERE ~lane = ~_lane AND tenant = '' AND is_blocked IN (false, true) AND priority = p.priority
                ORDER BY is_blocked, priority, at LIMIT 1) IS NULL
-          AND (SELECT true FROM tenant_rows(_queue, _lane, p.priority, '', p.after_at, p.after_id, _now, _now) LIMIT 1);
+          AND (SELECT true FROM tenant_rows(_queue, _lane, p.priority, '', _now, p.after_at, p.after_id) WHERE is_claimable LIMIT 1);
     END IF;
 END $$;
 
@@ -2004,23 +2003,22 @@ BEGIN
         || CASE WHEN headers IS NULL THEN '{}' ELSE jsonb_build_object('headers', headers) END], ARRAY['{}'::jsonb]))).ids[1];
 END $$;
 
+CREATE FUNCTION pgwake.enqueue(queue text, payload jsonb, key text DEFAULT NULL::text, delay interval DEFAULT NULL::interval, run_at timestamp with time zone DEFAULT NULL::timestamp with time zone, priority integer DEFAULT NULL::integer, max_attempts integer DEFAULT NULL::integer, dedup_key text DEFAULT NULL::text, dedup_window interval DEFAULT NULL::interval, keep interval DEFAULT NULL::interval, notify boolean DEFAULT true, job text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb, tenant text DEFAULT NULL::text, on_duplicate text DEFAULT 'keep'::text, max_delay interval DEFAULT NULL::interval, expires_in interval DEFAULT NULL::interval, expires_at timestamp with time zone DEFAULT NULL::timestamp with time zone, group_id bigint DEFAULT NULL::bigint, after_group bigint DEFAULT NULL::bigint, require_success boolean DEFAULT NULL::boolean) RETURNS bigint
+    LANGUAGE sql
+    RETURN pgwake.enqueue(queue, convert_to((payload)::text, 'UTF8'::name), key, delay, run_at, priority, max_attempts, dedup_key, dedup_window, keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group, require_success);
+
 CREATE FUNCTION pgwake.enqueue(queue text, payload text, key text DEFAULT NULL::text, delay interval DEFAULT NULL::interval, run_at timestamp with time zone DEFAULT NULL::timestamp with time zone, priority integer DEFAULT NULL::integer, max_attempts integer DEFAULT NULL::integer, dedup_key text DEFAULT NULL::text, dedup_window interval DEFAULT NULL::interval, keep interval DEFAULT NULL::interval, notify boolean DEFAULT true, job text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb, tenant text DEFAULT NULL::text, on_duplicate text DEFAULT 'keep'::text, max_delay interval DEFAULT NULL::interval, expires_in interval DEFAULT NULL::interval, expires_at timestamp with time zone DEFAULT NULL::timestamp with time zone, group_id bigint DEFAULT NULL::bigint, after_group bigint DEFAULT NULL::bigint, require_success boolean DEFAULT NULL::boolean) RETURNS bigint
     LANGUAGE sql
     RETURN pgwake.enqueue(queue, convert_to(payload, 'UTF8'::name), key, delay, run_at, priority, max_attempts, dedup_key, dedup_window, keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group, require_success);
 
-CREATE FUNCTION pgwake.enqueue(queue text, payload jsonb, key text DEFAULT NULL::text, delay interval DEFAULT NULL::interval, run_at timestamp with time zone DEFAULT NULL::timestamp with time zone, priority integer DEFAULT NULL::integer, max_attempts integer DEFAULT NULL::integer, dedup_key text DEFAULT NULL::text, dedup_window interval DEFAULT NULL::interval, keep interval DEFAULT NULL::interval, notify boolean DEFAULT true, job text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb, tenant text DEFAULT NULL::text, on_duplicate text DEFAULT 'keep'::text, max_delay interval DEFAULT NULL::interval, expires_in interval DEFAULT NULL::interval, expires_at timestamp with time zone DEFAULT NULL::timestamp with time zone, group_id bigint DEFAULT NULL::bigint, after_group bigint DEFAULT NULL::bigint, require_success boolean DEFAULT NULL::boolean) RETURNS bigint
-    LANGUAGE sql
-    RETURN pgwake.enqueue(queue, (payload)::text, key, delay, run_at, priority, max_attempts, dedup_key, dedup_window, keep, notify, job, headers, tenant, on_duplicate, max_delay, expires_in, expires_at, group_id, after_group, require_success);
-
 CREATE FUNCTION pgwake.enqueue_death_tasks(_on_dead jsonb[]) RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE plpgsql STRICT
     AS $$
 DECLARE
-    _tasks new_task[] := death_tasks(_on_dead);
     _task new_task;
 BEGIN
-    PERFORM insert_tasks(_tasks);
-    FOREACH _task IN ARRAY _tasks LOOP
+    FOREACH _task IN ARRAY death_tasks(_on_dead) LOOP
+        PERFORM insert_tasks(ARRAY[_task]);
         UPDATE finished
         SET trail = coalesce(trail, '{}') || jsonb_build_object('death_tasks', coalesce(trail -> 'death_tasks', '[]') || to_jsonb(_task.id))
         WHERE id = (_task.options ->> 'dead_task')::bigint;
@@ -2081,7 +2079,6 @@ DECLARE
     _count integer := coalesce(cardinality(payloads), 0);
     _job text := options[1] ->> 'job';
     _lane bigint := lane_of(queue, false);
-    _added record;
 BEGIN
     _ignored := refuse(coalesce(name_problem('queue', coalesce(queue, '')), name_problem('job', _job),
         CASE WHEN cardinality(options) NOT IN (1, _count) THEN 'options must have one element, or one for each payload' END));
@@ -2100,9 +2097,7 @@ BEGIN
         )
         SELECT array_agg(id) INTO ids FROM inserted;
     ELSE
-        _added := enqueue_with_options(queue, payloads, options);
-        ids := _added.ids;
-        duplicates := _added.duplicates;
+        SELECT * INTO ids, duplicates FROM add_tasks(queue, payloads, options);
     END IF;
 END $$;
 
@@ -2111,39 +2106,19 @@ CREATE FUNCTION pgwake.enqueue_scheduled(_name text, _queue text, _payload bytea
     AS $$
 BEGIN
     IF overlap_problem(_name) IS NULL THEN
-        SELECT * INTO ids, duplicates FROM add_tasks(new_tasks(_queue, ARRAY[_payload], ARRAY[_options || jsonb_build_object('schedule', _name)]));
+        SELECT * INTO ids, duplicates FROM add_tasks(_queue, ARRAY[_payload], ARRAY[_options || jsonb_build_object('schedule', _name)]);
         UPDATE schedule SET last_task = ids[1], queue = _queue WHERE name = _name;
     END IF;
-END $$;
-
-CREATE FUNCTION pgwake.enqueue_with_options(_queue text, _payloads bytea[], _options jsonb[], OUT ids bigint[], OUT duplicates text[]) RETURNS record
-    LANGUAGE plpgsql
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    AS $$
-DECLARE
-    _added record := add_tasks(new_tasks(_queue, _payloads, CASE WHEN cardinality(_options) = 1
-                               THEN array_fill(_options[1], ARRAY[cardinality(_payloads)]) ELSE _options END));
-BEGIN
-    ids := _added.ids;
-    duplicates := _added.duplicates;
 END $$;
 
 CREATE FUNCTION pgwake.erase_idle_tenant(_queue text, _lane bigint, _priority smallint, _tenant text) RETURNS void
     LANGUAGE plpgsql
     AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM tenant_tasks(_lane, _priority, _tenant)) THEN
+    IF NOT EXISTS (SELECT FROM tenant_rows(_queue, _lane, _priority, _tenant, 'infinity')) THEN
         DELETE FROM turn WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM turn t WHERE ~lane = ~_lane AND tenant = _tenant
-              AND (SELECT true FROM tenant_tasks(_lane, t.priority, _tenant) LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
+              AND (SELECT true FROM tenant_rows(_queue, _lane, t.priority, _tenant, 'infinity') LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
         DELETE FROM limit_usage WHERE ctid = (
             SELECT ctid FROM limit_usage WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
               AND NOT EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) FOR UPDATE SKIP LOCKED);
@@ -2202,24 +2177,15 @@ CREATE FUNCTION pgwake.erase_task(_id bigint) RETURNS text
     AS $$
 DECLARE
     _ignored text := begin_own_transaction();
-    _outcome text;
+    _outcome text := CASE WHEN erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN 'done' END;
 BEGIN
-    IF erase_tasks(ARRAY[_id], '{scheduled, ready, dead, cancelled, done}') > 0 THEN
-        RETURN 'done';
-    END IF;
-    _outcome := coalesce((SELECT CASE WHEN lease_until > statement_clock() THEN 'running' ELSE 'locked' END FROM work WHERE id = _id),
-                         (SELECT 'locked' FROM finished WHERE id = _id));
-    IF _outcome IS NOT NULL THEN
-        RETURN _outcome;
-    END IF;
+    _outcome := coalesce(_outcome, (SELECT CASE WHEN state = 'running' THEN state ELSE 'locked' END FROM stored_task WHERE id = _id));
     -- A task that is done and was not kept can still have a dedup window, and a result in its group. No index leads from
     -- its id to those, so this reads every open window and looks into every group.
-    WITH keys AS (
-        DELETE FROM dedup WHERE forget_at IS NOT NULL AND id = _id RETURNING 1
-    ), results AS (
-        DELETE FROM group_result WHERE group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) AND task_id = _id RETURNING 1
-    )
-    SELECT CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
+    WITH keys AS (DELETE FROM dedup WHERE _outcome IS NULL AND forget_at IS NOT NULL AND id = _id RETURNING 1),
+    results AS (DELETE FROM group_result WHERE _outcome IS NULL AND task_id = _id
+                  AND group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) RETURNING 1)
+    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END) INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
     RETURN _outcome;
 END $$;
 
@@ -2227,34 +2193,21 @@ CREATE FUNCTION pgwake.erase_tasks(_ids bigint[], _states text[]) RETURNS intege
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _traces jsonb := (
-        SELECT jsonb_agg(t) FROM (
-            SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, options ->> 'dedup_key' AS dedup_key, NULL::bigint AS group_id,
-                   trail -> 'death_tasks' AS death_tasks FROM work WHERE id = ANY (_ids)
-            UNION ALL
-            SELECT id, queue, key IS NOT NULL, priority, tenant, NULL, CASE WHEN state = 'done' THEN group_id END, trail -> 'death_tasks'
-            FROM finished WHERE id = ANY (_ids)) t
-        WHERE num_nonnulls(tenant, dedup_key, group_id, death_tasks) > 0);
-    _trace record;
+    _traces jsonb := (SELECT jsonb_agg(t) FROM (
+        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
+        WHERE num_nonnulls(tenant, death_tasks) > 0);
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
     _inputs run_input[] := ARRAY(SELECT i FROM inputs_of_tasks(_ids) i);
-    _count integer;
+    _count integer := remove_tasks(_ids, _states, 'purged', _waits => false);
+    _copies bigint[];
 BEGIN
-    _count := remove_tasks(_ids, _states, 'purged', _waits => false);
     _count := _count + forget_tasks(ARRAY(
         SELECT id FROM finished WHERE id = ANY (_ids) AND (state = ANY (_states)) IS TRUE FOR UPDATE SKIP LOCKED), _erases => true);
-
-    FOR _trace IN
-        SELECT * FROM jsonb_to_recordset(_traces) t (id bigint, queue text, dedup_key text, group_id bigint, death_tasks bigint[])
-        WHERE num_nonnulls(dedup_key, group_id, death_tasks) > 0
-          AND (SELECT true FROM work WHERE id = t.id) IS NULL AND (SELECT true FROM finished WHERE id = t.id) IS NULL
-    LOOP
-        DELETE FROM dedup WHERE queue = _trace.queue AND dedup_key = _trace.dedup_key AND id = _trace.id;
-        DELETE FROM group_result WHERE group_id = _trace.group_id AND task_id = _trace.id;
-        UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
-        UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_trace.death_tasks);
-    END LOOP;
+    _copies := ARRAY(SELECT unnest(death_tasks) FROM jsonb_to_recordset(_traces) t (id bigint, death_tasks bigint[])
+                     WHERE death_tasks IS NOT NULL AND (SELECT true FROM stored_task WHERE id = t.id) IS NULL);
+    UPDATE work SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_copies);
+    UPDATE finished SET options = options || '{"dead_error": "(deleted)"}' WHERE id = ANY (_copies);
     PERFORM erase_idle_tenant(queue, lane_of(queue, keyed) | tenant_bit(), priority, tenant)
     FROM jsonb_to_recordset(_traces) t (queue text, keyed boolean, priority smallint, tenant text)
     WHERE tenant IS NOT NULL GROUP BY queue, keyed, priority, tenant;
@@ -2268,62 +2221,6 @@ CREATE FUNCTION pgwake.error_pattern(_error text) RETURNS text
     RETURN "left"(regexp_replace(regexp_replace(regexp_replace(("left"(split_part(ltrim(COALESCE(_error, ''::text), ' 
 '::text), '
 '::text, 1), 400) COLLATE "C"), '(?<![A-Za-z0-9])(?=[\w-]{21}(?![\w-]))(?=[\w-]*[A-Z])(?=[\w-]*[a-z])(?![A-Z]{0,5}[a-z]{3,}(?:(?:[A-Z]|[_-][A-Z]?)[a-z]{2,}|[A-Z][fnost](?=[A-Z]))*(?![\w-]))[\w-]{21}'::text, '#'::text, 'g'::text), '_(?:[A-Za-z]*[0-9]|[a-z]+[A-Z]|[A-Z]+[a-z][A-Za-z]{7}|[A-Z]{5,}[a-z]|[a-f]{6}\M)[\w-]*'::text, '_#'::text, 'g'::text), ((('[A-Za-z0-9]*[0-9][\w-]*'::text || '|[a-z]*[A-Z][\w-]*[0-9][\w-]*'::text) || '|[a-f]{8}[\w-]*|[A-F]{8}[\w-]*|[\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*[a-z][A-Z][A-Za-z]?[A-Z][\w-]*'::text) || '|[\w.+-]+@[\w-]+(?:\.[\w-]+)+'::text), '#'::text, 'g'::text), 200);
-
-CREATE FUNCTION pgwake.estimate_parts(_counts pgwake.part_count[], _now timestamp with time zone, _pages integer) RETURNS pgwake.part_count[]
-    LANGUAGE plpgsql STABLE
-    AS $$
-DECLARE
-    _recent timestamptz := part_start('new', _now);
-    _needs record;
-BEGIN
-    SELECT bool_or(part <> 'dead') AS tasks, bool_or(part = 'dead') AS dead, CASE WHEN min(queue) = max(queue) THEN min(queue) END AS only_queue,
-           pg_relation_size('work') <= _pages * 8192 AS has_all_tasks, pg_relation_size('finished') <= _pages / 2 * 8192 AS has_all_dead
-    INTO _needs FROM unnest(_counts) WHERE NOT is_exact;
-    RETURN ARRAY(
-        SELECT c FROM unnest(_counts) c WHERE is_exact
-        UNION ALL
-        -- Grouping stands in for a join, which the planner would run as a nested loop.
-        SELECT ROW(queue, keyed, part, max(priorities), max(waiting), max(blocked), min(oldest),
-                   CASE WHEN part = 'dead' THEN _needs.has_all_dead ELSE _needs.has_all_tasks END, bool_and(is_small) IS NOT FALSE)::part_count
-        FROM (SELECT * FROM unnest(_counts) WHERE NOT is_exact
-              UNION ALL
-              SELECT queue, keyed, part, NULL, sum(weight) FILTER (WHERE NOT is_blocked), sum(weight) FILTER (WHERE is_blocked),
-                     min(due_at) FILTER (WHERE NOT is_blocked), NULL, count(*) < 10 OR max(stretch) - min(stretch) < 2
-              FROM sample_pages('work', _pages) p, LATERAL (
-                  SELECT queue, key IS NOT NULL AS keyed, due_at, key IS NOT NULL AND (SELECT * FROM is_behind_retry(queue, key, scan_at, _now)) AS is_blocked,
-                         CASE WHEN scan_at <= _recent THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C" AS part
-                  FROM work WHERE ctid BETWEEN p.first_row AND p.last_row AND (_needs.only_queue IS NULL OR queue = _needs.only_queue)
-                    AND (lease_until > _now) IS NOT TRUE OFFSET 0) r
-              WHERE _needs.tasks GROUP BY 1, 2, 3
-              UNION ALL
-              SELECT queue, false, 'dead', NULL, sum(weight), 0, NULL, NULL, count(*) < 10 OR max(stretch) - min(stretch) < 2
-              FROM sample_pages('finished', _pages / 2) p, LATERAL (SELECT queue, state FROM finished WHERE ctid BETWEEN p.first_row AND p.last_row OFFSET 0) r
-              WHERE _needs.dead AND state = 'dead' GROUP BY 1) both_counts
-        GROUP BY queue, keyed, part HAVING count(is_exact) > 0);
-END $$;
-
-CREATE FUNCTION pgwake.examine(_filter pgwake.task_filter, _in_work tid, _in_finished tid) RETURNS TABLE(id bigint, state text, written_by xid, bytes_read integer, is_match boolean)
-    LANGUAGE sql STABLE
-    AS $$
-    SELECT id, state, xmin, CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END,
-           state = ANY (_filter.states) AND (_filter.queue IS NULL OR queue = _filter.queue)
-           AND (_filter.job IS NULL OR job = _filter.job) AND (_filter.tenant IS NULL OR tenant = _filter.tenant)
-           AND (_filter.key IS NULL OR key = _filter.key) AND (_filter.group_id IS NULL OR group_id = _filter.group_id)
-           AND (_filter.since IS NULL OR happened_at >= _filter.since) AND (_filter.until IS NULL OR happened_at < _filter.until)
-           AND (_filter.error_regex IS NULL OR last_error ~ _filter.error_regex)
-           AND (_filter.error_pattern IS NULL OR error_pattern(last_error) = _filter.error_pattern)
-           AND (_filter.headers IS NULL OR options -> 'headers' @> _filter.headers)
-           AND (_filter.dedup_key IS NULL OR options ->> 'dedup_key' = _filter.dedup_key) AND is_held IS NOT TRUE
-           AND (_filter.payload_part IS NULL OR position(_filter.payload_part IN payload) > 0)
-    FROM (SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, created_at AS happened_at,
-                 state_of(scan_at, due_at, is_timer, lease_until) AS state, _filter.is_unheld AND is_held(id, scan_at, trail) AS is_held,
-                 CASE WHEN num_nonnulls(_filter.error_regex, _filter.error_pattern) > 0 THEN last_error_of(id) END AS last_error
-          FROM work WHERE ctid = _in_work
-          UNION ALL
-          SELECT id, xmin, queue, job, tenant, key, group_id, options, payload, finished_at,
-                 CASE WHEN delete_at <= statement_clock() THEN 'outdated' ELSE state END, false, last_error
-          FROM finished WHERE ctid = _in_finished OFFSET 0) task
-$$;
 
 CREATE TABLE pgwake.task_group (
     id bigint NOT NULL,
@@ -2342,27 +2239,23 @@ BEGIN
     PERFORM refuse_group(_id, 'does not exist: the id is wrong, or the group finished and was cleaned up') WHERE NOT FOUND;
 END $$;
 
-CREATE FUNCTION pgwake.expire_tasks(_queues text[], _limit integer, OUT next_at timestamp with time zone, OUT deaths text[]) RETURNS record
+CREATE FUNCTION pgwake.expire_tasks(_queues text[], _limit integer, _now timestamp with time zone, OUT next_at timestamp with time zone, OUT deaths text[]) RETURNS record
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _now timestamptz := clock();
     _ids bigint[] := ARRAY(
-        SELECT id FROM work WHERE is_overdue(start_by, lease_until, _now)
+        SELECT id FROM work WHERE is_overdue(work, _now)
           AND (queue = ANY (_queues) OR NOT is_dying(work) OR greatest(start_by, lease_until) <= _now - interval '1 minute')
         ORDER BY start_by LIMIT _limit);
     _locked bigint[];
 BEGIN
     IF _ids <> '{}' THEN
         _locked := lock_tasks(_ids, false);
-        PERFORM settle_claims(array_agg(id), array_agg(token), array_agg('lapse'::text), NULL, NULL, NULL, _waits => false)
-        FROM work WHERE id = ANY (_locked) AND lease_until <= _now AND is_dying(work) HAVING count(*) > 0;
+        PERFORM settle_lapsed(array_agg(id)) FROM work WHERE id = ANY (_locked) AND lease_until <= _now AND is_dying(work);
         deaths := deaths_among(_locked);
-        IF remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) + cardinality(deaths) > 0 AND cardinality(_ids) = _limit THEN
-            next_at := _now;
-        ELSIF cardinality(_locked) < cardinality(_ids) THEN
-            next_at := revisit_at(_now, _now);
-        END IF;
+        next_at := CASE WHEN remove_tasks(_locked, '{scheduled, ready}', 'expired', _waits => false) + cardinality(deaths) > 0
+                             AND cardinality(_ids) = _limit THEN _now
+                        WHEN cardinality(_locked) < cardinality(_ids) THEN _now + interval '1 second' END;
     END IF;
     -- Tasks that expire one after the other are ended together, a second at a time.
     next_at := coalesce(next_at, (SELECT start_by + interval '1 second' FROM work WHERE start_by > _now ORDER BY start_by LIMIT 1));
@@ -2389,7 +2282,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.extend_hold(_queue text, _tenant text, _seconds double precision) RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -2401,11 +2294,10 @@ CREATE FUNCTION pgwake.extend_hold(_queue text, _tenant text, _seconds double pr
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-BEGIN
     INSERT INTO limit_override AS o (queue, per_tenant, tenant, held_until)
     VALUES (_queue, _tenant IS NOT NULL, coalesce(_tenant, ''), clock() + seconds(_seconds))
-    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET held_until = greatest(o.held_until, excluded.held_until);
-END $$;
+    ON CONFLICT (queue, per_tenant, tenant) DO UPDATE SET held_until = greatest(o.held_until, excluded.held_until)
+$$;
 
 CREATE FUNCTION pgwake.fail(id bigint, token bigint, error text, retry_in interval DEFAULT NULL::interval, permanent boolean DEFAULT false) RETURNS text
     LANGUAGE plpgsql
@@ -2480,16 +2372,13 @@ BEGIN
     RETURN _run;
 END $$;
 
-CREATE FUNCTION pgwake.finish_turns(_claim pgwake.claim_state, _rules pgwake.queue_rules, _round pgwake.turn_round, _ids bigint[], _tenants text[]) RETURNS pgwake.claim_state
+CREATE FUNCTION pgwake.finish_turns(_claim pgwake.claim_state, _round pgwake.turn_round, _ids bigint[], _tenants text[]) RETURNS pgwake.claim_state
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _now timestamptz := _claim.now;
     _lane bigint := (_claim.scan).lane;
-    -- A turn at this time is beyond the present claim, and due for every later one.
-    _next_claim timestamptz := _now + interval '1 microsecond';
     _charges charge[];
-    _is_stuck boolean;
     _clock_stepped boolean;
 BEGIN
     WITH served AS MATERIALIZED (
@@ -2507,15 +2396,15 @@ BEGIN
                     WHEN _round.is_full OR _round.is_ahead OR (turn).tenant IN (SELECT unnest(_round.found_tenants)) THEN 'waiting'
                     ELSE 'locked' END AS status
         FROM served s, LATERAL (
-            SELECT * FROM tenant_rows(_claim.queue, _lane, _round.priority, (turn).tenant, (turn).covers_from, (turn).covers_id,
-                                      (turn).covers_until, _now) LIMIT 1) next
+            SELECT * FROM tenant_rows(_claim.queue, _lane, (_claim.scan).top, (turn).tenant, _now, (turn).covers_from, (turn).covers_id,
+                                      (turn).covers_until) WHERE is_claimable LIMIT 1) next
     ), placed AS MATERIALIZED (
         SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'served' THEN _now WHEN 'waiting' THEN (turn).at
                               WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
         FROM waiting ORDER BY n
     ), put_back AS (
         INSERT INTO turn (lane, priority, tenant, at, id, served, length, covers_from, covers_id, covers_until, is_timer, is_blocked)
-        SELECT _lane, _round.priority, (turn).tenant, coalesce(at, _next_claim),
+        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, next_claim(_now)),
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
                -- A turn that is longer than the tenant's limits allow would leave its round part empty.
                least(starts, (may).spare / 2) / (may).weight,
@@ -2525,9 +2414,9 @@ BEGIN
         -- A turn in the future would keep claims from enlisting the tenant ''.
         FROM placed WHERE status <> 'later' OR (turn).tenant <> ''
     )
-    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _rules.for_tenants AND starts > 0),
-           (SELECT bool_or(at IS NULL) FROM placed), (SELECT bool_or(status = 'later') FROM placed)
-    INTO _charges, _is_stuck, _clock_stepped;
+    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _claim.has_tenant_limits AND starts > 0),
+           _claim.contended OR bool_or(at IS NULL), bool_or(status = 'later')
+    INTO _charges, _claim.contended, _clock_stepped FROM placed;
     -- A due turn covers a later task only after the clock was set back. The turn now waits for that time, as a timer
     -- must, so the tasks that wait for no time need turns of their own.
     IF _clock_stepped THEN
@@ -2538,7 +2427,6 @@ BEGIN
     -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
     PERFORM charge_limits(_claim.queue, _charges, _now + CASE WHEN _round.is_crowded THEN interval '100 ms' ELSE '0' END),
             watch_leases(_lane, _claim.leases, _claim.lease_until);
-    _claim.contended := _claim.contended OR _is_stuck IS TRUE;
     -- A second round of prefetching would find the tenants that the first had to leave.
     IF _round.is_ahead THEN
         _claim.room := 0;
@@ -2546,22 +2434,23 @@ BEGIN
     RETURN _claim;
 END $$;
 
-CREATE FUNCTION pgwake.finished_rows(_queue text, _state text, _newest_first boolean, _low timestamp with time zone, _low_id bigint, _high timestamp with time zone, _high_id bigint) RETURNS TABLE(at timestamp with time zone, at_id bigint, place tid)
+CREATE FUNCTION pgwake.finished_rows(f pgwake.task_filter, _queue text, _state text, _at timestamp with time zone, _id bigint) RETURNS TABLE(at timestamp with time zone, at_id bigint, place tid)
     LANGUAGE sql STABLE
     AS $$
     WITH span AS NOT MATERIALIZED (
         SELECT finished_at, id, ctid, queue, state, attempt FROM finished
-        WHERE (finished_at, id) > (_low, _low_id) AND (finished_at, id) < (_high, _high_id)
+        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'), CASE WHEN f.newest_first THEN 0 ELSE _id END)
+          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'), CASE WHEN f.newest_first THEN _id ELSE 0 END)
     ), of_queue AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue <> '' AND queue = _queue AND state = _state),
     of_all AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue = '' AND state = 'dead' AND attempt >= 0)
-    (SELECT * FROM of_queue WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
     UNION ALL
-    (SELECT * FROM of_all WHERE NOT _newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE _newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
 $$;
 
-CREATE FUNCTION pgwake.fitness(_token bigint, _attempt integer, _max_attempts integer, _start_by timestamp with time zone, _lease_until timestamp with time zone) RETURNS integer
+CREATE FUNCTION pgwake.fitness(_task pgwake.work, _lease_until timestamp with time zone) RETURNS integer
     LANGUAGE sql IMMUTABLE
-    RETURN CASE WHEN (_token IS NULL) THEN (pgwake.can_prefetch(_attempt, _max_attempts, _start_by, _lease_until))::integer ELSE '-1'::integer END;
+    RETURN CASE WHEN ((_task).token IS NULL) THEN (pgwake.can_prefetch(_task, _lease_until))::integer ELSE '-1'::integer END;
 
 CREATE FUNCTION pgwake.fold_metrics(_gap interval) RETURNS boolean
     LANGUAGE plpgsql
@@ -2579,9 +2468,7 @@ DECLARE
     _limit constant integer := 10000;
     _taken bigint;
 BEGIN
-    IF NOT EXISTS (SELECT FROM metric_log) THEN
-        RETURN false;
-    ELSIF NOT take_step('fold', _gap) THEN
+    IF NOT EXISTS (SELECT FROM metric_log) OR NOT take_step('fold', _gap) THEN
         RETURN false;
     END IF;
     WITH taken AS (
@@ -2617,27 +2504,19 @@ BEGIN
     RETURN FOUND;
 END $$;
 
-CREATE FUNCTION pgwake.follow_clock_step(_lane bigint) RETURNS void
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.follow_clock_step(_lane bigint, _now timestamp with time zone DEFAULT pgwake.clock()) RETURNS void
+    LANGUAGE sql
     AS $$
-DECLARE
-    _now timestamptz := clock();
-    _with_tenants bigint[];
-BEGIN
     WITH moved AS (
         UPDATE work SET scan_at = _now, due_at = least(due_at, _now), order_at = CASE WHEN order_at > _now THEN _now ELSE order_at END
-        WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM work WHERE lane = _lane AND scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL
-            FOR UPDATE SKIP LOCKED))
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM work WHERE lane = _lane AND is_early(work, _now) FOR UPDATE SKIP LOCKED))
         RETURNING id, tenant
     )
-    SELECT array_agg(id) INTO _with_tenants FROM moved WHERE tenant IS NOT NULL;
-    -- The tasks now lie before what their old turns cover.
-    PERFORM ask_for_turns(_with_tenants);
-END $$;
+    SELECT ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) FROM moved
+$$;
 
 CREATE FUNCTION pgwake.followers_at_stake(_ids bigint[], _known bigint[], OUT groups bigint[], OUT followers bigint) RETURNS record
-    LANGUAGE plpgsql STABLE
+    LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -2649,14 +2528,13 @@ CREATE FUNCTION pgwake.followers_at_stake(_ids bigint[], _known bigint[], OUT gr
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-BEGIN
-    groups := ARRAY(SELECT group_id FROM tasks WHERE EXISTS (SELECT FROM group_follower) AND id = ANY (_ids) AND state <> 'done'
-                    EXCEPT SELECT unnest(_known || NULL::bigint));
-    followers := (SELECT count(*) FROM group_follower WHERE group_id = ANY (groups) AND require_success);
-END $$;
+    SELECT ids, (SELECT count(*) FROM group_follower WHERE group_id = ANY (ids) AND require_success) FROM (SELECT ARRAY(
+        SELECT group_id FROM tasks WHERE EXISTS (SELECT FROM group_follower) AND id = ANY (_ids) AND state <> 'done'
+        EXCEPT SELECT unnest(_known || NULL::bigint)) OFFSET 0) g (ids)
+$$;
 
 CREATE FUNCTION pgwake.foresee_retries(_ids bigint[]) RETURNS TABLE(id bigint, refusal text, needs bigint[])
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -2668,41 +2546,29 @@ CREATE FUNCTION pgwake.foresee_retries(_ids bigint[]) RETURNS TABLE(id bigint, r
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-BEGIN
-    RETURN QUERY
     SELECT f.id, retry_refusal(f, (
                SELECT w.id FROM dedup d, work w WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
-                 AND w.id = d.id AND is_overdue(w.start_by, w.lease_until, clock()) IS NOT TRUE)),
+                 AND w.id = d.id AND is_overdue(w, clock()) IS NOT TRUE)),
            array_remove(ARRAY[lock_id(format('dedup %L %L', f.queue, dedup_scope(f.tenant, f.job)), f.options ->> 'dedup_key'),
                               (SELECT lock_id('schedule', name) FROM schedule WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
-    FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}');
-END $$;
+    FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}')
+$$;
 
-CREATE FUNCTION pgwake.forget_idle_scopes(_limit integer) RETURNS boolean
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.forget_idle_scopes(_limit integer, _now timestamp with time zone) RETURNS timestamp with time zone
+    LANGUAGE sql
     AS $$
-DECLARE
-    _now timestamptz := clock();
-    _more boolean;
-BEGIN
     WITH unused AS MATERIALIZED (
-        SELECT ctid AS place, EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) AS has_leases
+        SELECT ctid AS place, EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) AS stays
         FROM limit_usage WHERE forget_at <= _now ORDER BY forget_at LIMIT _limit FOR UPDATE SKIP LOCKED
-    ), forgotten AS (
-        DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT has_leases))
-    ), postponed AS (
-        UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE has_leases))
-    ), ended_holds AS MATERIALIZED (
-        SELECT ctid AS place, paused OR num_nonnulls(weight, concurrency, rate_count) > 0 AS has_settings
-        FROM limit_override WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
-    ), bare_holds AS (
-        DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended_holds WHERE NOT has_settings))
-    ), other_holds AS (
-        UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended_holds WHERE has_settings))
-    )
-    SELECT _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended_holds)) INTO _more;
-    RETURN _more;
-END $$;
+    ), ended AS MATERIALIZED (
+        SELECT ctid AS place, has_settings(o) AS stays
+        FROM limit_override o WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
+    ), forgotten AS (DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT stays))),
+    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
+    bare_holds AS (DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE NOT stays))),
+    other_holds AS (UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE stays)))
+    SELECT _now WHERE _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended))
+$$;
 
 CREATE FUNCTION pgwake.forget_run(_run bigint, _session bigint) RETURNS boolean
     LANGUAGE plpgsql
@@ -2738,6 +2604,9 @@ BEGIN
         DELETE FROM finished WHERE id = ANY (_ids) RETURNING id, state, queue, group_id, options, trail
     ), history AS (
         DELETE FROM failure WHERE task_id = ANY (_ids)
+    ), results AS (
+        DELETE FROM group_result WHERE _erases AND ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id) FROM forgotten f WHERE group_id IS NOT NULL))
     ), keys AS (
         DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(
             SELECT d.ctid FROM forgotten f, LATERAL (
@@ -2813,7 +2682,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.group_failures(_ids bigint[]) RETURNS TABLE(queue text, pattern text, tasks bigint, first_at timestamp with time zone, last_at timestamp with time zone, jobs text[], example_id bigint, example_error text)
-    LANGUAGE plpgsql STABLE
+    LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -2825,18 +2694,12 @@ CREATE FUNCTION pgwake.group_failures(_ids bigint[]) RETURNS TABLE(queue text, p
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-#variable_conflict use_column
-BEGIN
-    RETURN QUERY
-    SELECT readable(queue) COLLATE "default", readable(pattern) COLLATE "default", tasks, first_at, last_at,
-           jobs[:10] COLLATE "default", example_id,
-           (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
-    FROM (SELECT queue, error_pattern(last_error) AS pattern, count(*) AS tasks, min(finished_at) AS first_at,
-                 max(finished_at) AS last_at, array_remove(array_agg(DISTINCT readable(job)), NULL) AS jobs,
-                 (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
-          FROM unnest(_ids) wanted, LATERAL (SELECT * FROM finished WHERE id = wanted OFFSET 0) f
-          WHERE state = 'dead' GROUP BY 1, 2) grouped;
-END $$;
+    SELECT *, (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
+    FROM (SELECT readable(queue), readable(pattern), count(*), min(finished_at), max(finished_at),
+                 (array_remove(array_agg(DISTINCT readable(job)), NULL))[:10], (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
+          FROM unnest(_ids) wanted, LATERAL (SELECT *, error_pattern(last_error) AS pattern FROM finished WHERE id = wanted OFFSET 0) f
+          WHERE state = 'dead' GROUP BY queue, pattern) grouped
+$$;
 
 CREATE TABLE pgwake.group_counter (
     group_id bigint NOT NULL,
@@ -2867,7 +2730,7 @@ CREATE FUNCTION pgwake.group_page(_before bigint, _limit integer, _only_unfinish
     RETURN CASE WHEN _only_unfinished THEN ARRAY(SELECT group_counter.group_id FROM pgwake.group_counter WHERE ((group_counter.slot = 0) AND (group_counter.finished_at IS NULL) AND (group_counter.group_id < group_page._before)) ORDER BY group_counter.group_id DESC LIMIT group_page._limit) ELSE ARRAY(SELECT task_group.id FROM pgwake.task_group WHERE (task_group.id < group_page._before) ORDER BY task_group.id DESC LIMIT group_page._limit) END;
 
 CREATE FUNCTION pgwake.group_results(_id bigint, _after bigint, _limit integer) RETURNS TABLE(task_id bigint, result bytea)
-    LANGUAGE plpgsql STABLE
+    LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -2879,40 +2742,15 @@ CREATE FUNCTION pgwake.group_results(_id bigint, _after bigint, _limit integer) 
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-BEGIN
-    PERFORM existing_group(_id);
-    RETURN QUERY SELECT r.task_id, r.result FROM (
-        SELECT g.*, sum(octet_length(g.result)) OVER (ORDER BY g.task_id) - octet_length(g.result) AS bytes_before
-        FROM group_result g WHERE g.group_id = _id AND g.task_id > _after ORDER BY g.task_id LIMIT _limit) r
-    WHERE bytes_before < 67108864;
-END $$;
+    SELECT existing_group(_id);
+    SELECT task_id, result FROM (SELECT *, sum(octet_length(result)) OVER (ORDER BY task_id) - octet_length(result) AS bytes_before
+                                 FROM group_result WHERE group_id = _id AND task_id > _after ORDER BY task_id LIMIT _limit) r
+    WHERE bytes_before < 67108864
+$$;
 
 CREATE FUNCTION pgwake.statement_clock() RETURNS timestamp with time zone
     LANGUAGE sql STABLE
     RETURN statement_timestamp();
-
-CREATE TABLE pgwake.finished (
-    id bigint NOT NULL,
-    created_at timestamp with time zone NOT NULL,
-    finished_at timestamp with time zone NOT NULL,
-    delete_at timestamp with time zone,
-    attempt integer NOT NULL,
-    max_attempts integer NOT NULL,
-    priority smallint NOT NULL,
-    state text NOT NULL COLLATE pg_catalog."C",
-    queue text NOT NULL COLLATE pg_catalog."C",
-    job text COLLATE pg_catalog."C",
-    payload bytea NOT NULL,
-    key text COLLATE pg_catalog."C",
-    tenant text COLLATE pg_catalog."C",
-    start_by timestamp with time zone,
-    group_id bigint,
-    options jsonb,
-    trail jsonb,
-    last_error text,
-    result bytea,
-    CONSTRAINT known_state CHECK ((state = ANY (ARRAY['done'::text, 'dead'::text, 'cancelled'::text])))
-);
 
 CREATE TABLE pgwake.group_follower (
     task_id bigint NOT NULL,
@@ -2968,13 +2806,29 @@ BEGIN
     RETURN EXISTS (SELECT FROM step WHERE child = _child);
 END $$;
 
-CREATE FUNCTION pgwake.has_room_for(_claim pgwake.claim_state, _leases integer, _bytes bigint, _can_prefetch boolean) RETURNS boolean
+CREATE FUNCTION pgwake.has_room_for(_claim pgwake.claim_state, _leases bigint, _bytes bigint, _can_prefetch boolean) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN (_leases > (_claim).room) THEN false WHEN (_leases <= (_claim).wanted) THEN (((_leases = 1) AND ((_claim).bytes = 0)) OR (((_claim).bytes + _bytes) <= 4194304)) ELSE (_can_prefetch AND (((_claim).bytes + _bytes) <= LEAST((_claim).ahead_bytes, (4194304)::bigint))) END;
 
 CREATE FUNCTION pgwake.has_scarce_permits(_count integer, _period double precision) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     RETURN ((_period > ((0.1 * (_count)::numeric))::double precision) IS TRUE);
+
+CREATE TABLE pgwake.limit_override (
+    queue text NOT NULL COLLATE pg_catalog."C",
+    per_tenant boolean NOT NULL,
+    tenant text NOT NULL COLLATE pg_catalog."C",
+    weight integer,
+    concurrency integer,
+    rate_count integer,
+    rate_period double precision,
+    paused boolean DEFAULT false NOT NULL,
+    held_until timestamp with time zone
+);
+
+CREATE FUNCTION pgwake.has_settings(_scope pgwake.limit_override) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    RETURN ((_scope).paused OR (num_nonnulls((_scope).weight, (_scope).concurrency, (_scope).rate_count) > 0));
 
 CREATE FUNCTION pgwake.headers_problem(_headers jsonb) RETURNS text
     LANGUAGE plpgsql STABLE STRICT
@@ -2990,15 +2844,12 @@ BEGIN
             FROM jsonb_each_text(_headers));
 END $_$;
 
-CREATE FUNCTION pgwake.held_back(_queue text, _tenants text[]) RETURNS TABLE(cause text, per_tenant boolean, seconds double precision)
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.held_back(_queue text, _tenants text[]) RETURNS SETOF pgwake.hindrance
+    LANGUAGE sql STABLE
     AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
-    RETURN QUERY SELECT a.cause, a.tenant IS NOT NULL, date_part('epoch', nullif(a.until, 'infinity') - _now)
-    FROM unnest(allowances(rules_of(_queue), _tenants, 1, _now, _saves => false)) a WHERE a.cause IS NOT NULL LIMIT 1;
-END $$;
+    SELECT cause, tenant IS NOT NULL, date_part('epoch', nullif(until, 'infinity') - statement_clock())
+    FROM unnest(allowances(_queue, _tenants, 1, statement_clock(), _saves => false)) WHERE cause IS NOT NULL LIMIT 1
+$$;
 
 CREATE FUNCTION pgwake.held_lease(_id bigint, _token bigint) RETURNS TABLE(members bigint[], queue text, key text, attempt integer, max_attempts integer, due_at timestamp with time zone, lease_until timestamp with time zone, slot text, trail jsonb)
     LANGUAGE sql STABLE
@@ -3008,95 +2859,78 @@ CREATE FUNCTION pgwake.held_lease(_id bigint, _token bigint) RETURNS TABLE(membe
     FROM work w WHERE id = _id AND token = _token OFFSET 0
 $$;
 
-CREATE FUNCTION pgwake.hint_at_limit(_allowance pgwake.allowance, _now timestamp with time zone) RETURNS pgwake.poll_hint
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    _at timestamptz := await_allowance(_allowance, _now, _marks_anew => false);
-BEGIN
-    RETURN ROW(0, _at, _at IS NULL, true,
-               CASE WHEN _allowance.cause = 'rate' THEN least(64 * _allowance.rate_period / _allowance.rate_count, 5) END);
-END $$;
-
-CREATE FUNCTION pgwake.hint_by_turn(_hint pgwake.poll_hint, _claim pgwake.claim_state, _range pgwake.scan_range) RETURNS pgwake.poll_hint
+CREATE FUNCTION pgwake.hint_by_turn(_claim pgwake.claim_state, _range pgwake.scan_range) RETURNS pgwake.claim_state
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _now timestamptz := _claim.now;
     _next record;
-    _unnamed scan_range;
 BEGIN
     WHILE _range.top IS NOT NULL LOOP
         SELECT min(at) AS at, bool_or(is_blocked) AS is_blocked, bool_or(NOT is_timer AND at > clock()) AS clock_stepped INTO _next
         FROM (SELECT * FROM turn WHERE lane = _range.lane AND priority = _range.top AND at >= _range.top_at ORDER BY at LIMIT 16) first;
-        IF _next.clock_stepped AND pg_try_advisory_xact_lock(claim_lock(_claim.queue)) THEN
+        IF _next.clock_stepped AND pg_try_advisory_xact_lock(lock_id('claim', _claim.queue)) THEN
             PERFORM follow_clock_step(_range.lane);
             UPDATE turn SET at = clock(), covers_from = '-infinity' WHERE lane = _range.lane AND NOT is_timer AND at > clock();
         END IF;
         IF _next.at <= _now OR _next.clock_stepped THEN
-            _hint.ready := 1;
-            RETURN _hint;
+            _claim.ready := 1;
+            RETURN _claim;
         END IF;
-        _hint.limited := _hint.limited OR _next.is_blocked IS TRUE;
+        _claim.limited := _claim.limited OR _next.is_blocked;
         -- A turn that was put off to the next claim has locked tasks, and polling for it at once would spin.
-        IF _next.at = _now + interval '1 microsecond' THEN
-            _hint.contended := true;
+        IF _next.at = next_claim(_now) THEN
+            _claim.contended := true;
         ELSE
-            _hint.next_at := least(_hint.next_at, nullif(_next.at, 'infinity'));
+            _claim.next_at := least(_claim.next_at, nullif(_next.at, 'infinity'));
         END IF;
         _range := next_turn_level(_range);
     END LOOP;
 
-    SELECT (SELECT at FROM turn WHERE lane = _range.lane AND priority = watch_priority() AND at >= watches_from(_range)
-            ORDER BY at LIMIT 1) AS at,
-           (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) AS is_blocked
-    INTO _next;
-    _hint.ready := (_next.at <= _now IS TRUE)::integer;
-    _hint.next_at := least(_hint.next_at, _next.at);
-    -- The tenant '' has no turns for its timers and leases, so its tasks are asked. A limit on it would make that a waste.
-    IF _hint.ready = 0 AND _next.is_blocked IS NULL THEN
-        _unnamed := start_scan(whole_lane(_range.lane & ~tenant_bit()), _now);
-        IF _unnamed.top IS NOT NULL THEN
-            _hint := hint_in_order(_hint, _claim.queue, _unnamed, CASE WHEN _claim.room = 0 THEN _unnamed END, _now);
-        END IF;
+    _claim.next_at := least(_claim.next_at, (SELECT at FROM watches(_range) LIMIT 1));
+    IF _claim.next_at <= _now THEN
+        _claim.ready := 1;
+    ELSIF (SELECT true FROM turn WHERE ~lane = ~_range.lane AND tenant = '' AND is_blocked LIMIT 1) IS NULL THEN
+        -- The tenant '' has no turns for its timers and leases, so its tasks are asked. A limit on it would make that a waste.
+        _range := start_scan(whole_lane(_range.lane & ~tenant_bit()), _now);
+        RETURN hint_in_order(_claim, _range, _range);
     END IF;
-    RETURN _hint;
+    RETURN _claim;
 END $$;
 
-CREATE FUNCTION pgwake.hint_in_order(_hint pgwake.poll_hint, _queue text, _range pgwake.scan_range, _rest pgwake.scan_range, _now timestamp with time zone) RETURNS pgwake.poll_hint
+CREATE FUNCTION pgwake.hint_in_order(_claim pgwake.claim_state, _range pgwake.scan_range, _rest pgwake.scan_range) RETURNS pgwake.claim_state
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _next record;
+    _now timestamptz := _claim.now;
+    _long_running bigint;
+    _clock_stepped boolean;
 BEGIN
-    IF _rest.top IS NOT NULL THEN
-        _hint.ready := (SELECT count(*) FROM (SELECT FROM claimable_rows(_queue, _rest, _now) LIMIT 16) ready);
-        IF _hint.ready > 0 THEN
-            RETURN _hint;
-        END IF;
+    IF _claim.room = 0 AND _rest.top IS NOT NULL THEN
+        _claim.ready := (SELECT count(*) FROM (SELECT FROM claimable_rows(_claim.queue, _rest, _now, 'any') LIMIT 16) ready);
     END IF;
-    SELECT min(free_at) FILTER (WHERE free_at > _now) AS at, bool_or(free_at <= _now) IS TRUE AS passed_over,
-           count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second') AS long_running,
-           bool_or(is_early AND free_at > clock()) AS clock_stepped
-    INTO _next
+    IF _claim.ready > 0 OR _range.top IS NULL THEN
+        RETURN _claim;
+    END IF;
+    SELECT least(_claim.next_at, min(free_at) FILTER (WHERE free_at > _now)), _claim.contended OR bool_or(free_at <= _now),
+           count(*) FILTER (WHERE free_at > _now AND started_at < _now - interval '1 second'), bool_or(is_early)
+    INTO _claim.next_at, _claim.contended, _long_running, _clock_stepped
     FROM priorities(_range, NULL) p, LATERAL (
         (SELECT greatest(scan_at, lease_until) AS free_at, started_at, false AS is_early FROM work
-         WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-           AND scan_at <= _now AND is_claimable(NULL, start_by, key, _now))
+         WHERE lane = _range.lane AND queue = _claim.queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+           AND scan_at <= _now AND is_in_sight(work, _now))
         UNION ALL
         -- The first future row gives the time. A few more are read because timers may hide that the clock was set back.
-        (SELECT scan_at, NULL, NOT is_timer AND token IS NULL FROM work
-         WHERE lane = _range.lane AND queue = _queue AND priority = p.priority AND scan_at > _now AND scan_at < 'infinity'
+        (SELECT scan_at, NULL, is_early(work, clock()) FROM work
+         WHERE lane = _range.lane AND queue = _claim.queue AND priority = p.priority AND scan_at > _now AND scan_at < 'infinity'
          ORDER BY scan_at LIMIT 16)) level;
-    _hint.next_at := least(_hint.next_at, _next.at);
-    _hint.contended := _hint.contended OR _next.passed_over;
-    IF _next.clock_stepped THEN
+    IF _clock_stepped THEN
         PERFORM follow_clock_step(_range.lane);
-        _hint.ready := 1;
-    ELSIF _next.long_running > 500 THEN
+        _claim.ready := 1;
+    ELSIF _long_running > 500 THEN
         PERFORM move_running_aside(_range, _now);
     END IF;
-    RETURN _hint;
+    RETURN _claim;
 END $$;
 
 CREATE FUNCTION pgwake.histogram_bounds() RETURNS interval[]
@@ -3174,7 +3008,7 @@ CREATE FUNCTION pgwake.insert_tasks(_tasks pgwake.new_task[], _holds boolean DEF
     AS $$
 DECLARE
     _now timestamptz := clock();
-    _with_tenants bigint[];
+    _ignored text;
 BEGIN
     WITH given AS MATERIALIZED (
         SELECT *, (_holds OR (options ? 'after_group' AND trail IS NULL)) IS TRUE AS is_held,
@@ -3198,12 +3032,9 @@ BEGIN
                -- A message that a retry brings back goes before the newer ones of its key.
                CASE WHEN key IS NULL THEN NULL WHEN trail IS NULL THEN id ELSE handed_back(id) END,
                tenant, start_by, group_id, options, trail
-        FROM given
+        FROM given RETURNING id, tenant
     )
-    SELECT array_agg(id) INTO _with_tenants FROM given WHERE tenant IS NOT NULL;
-    IF _with_tenants IS NOT NULL THEN
-        PERFORM ask_for_turns(_with_tenants);
-    END IF;
+    SELECT ask_for_turns(array_agg(id)) INTO _ignored FROM inserted WHERE tenant IS NOT NULL;
 END $$;
 
 CREATE FUNCTION pgwake.interval_start(_at timestamp with time zone, _step integer) RETURNS timestamp with time zone
@@ -3218,24 +3049,29 @@ CREATE FUNCTION pgwake.is_behind_retry(_queue text, _key text, _due_at timestamp
     OFFSET 0
 $$;
 
-CREATE FUNCTION pgwake.is_claimable(_lease_until timestamp with time zone, _start_by timestamp with time zone, _key text, _now timestamp with time zone) RETURNS boolean
+CREATE FUNCTION pgwake.is_in_sight(_task pgwake.work, _now timestamp with time zone) RETURNS boolean
     LANGUAGE sql IMMUTABLE
-    RETURN (((_lease_until IS NULL) OR (_lease_until <= _now)) AND ((_start_by IS NULL) OR (_start_by > _now) OR (_key IS NOT NULL)));
+    RETURN (((_task).start_by IS NULL) OR ((_task).start_by > _now) OR ((_task).key IS NOT NULL));
+
+CREATE FUNCTION pgwake.is_poison_candidate(_task pgwake.work) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    RETURN (((_task).token IS NOT NULL) AND ((_task).attempt < (_task).max_attempts) AND ((_task).attempt >= LEAST(2, ((_task).max_attempts - 1))));
+
+CREATE FUNCTION pgwake.is_claimable(_task pgwake.work, _now timestamp with time zone, _poison_policy text) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    RETURN ((((_task).lease_until IS NULL) OR (((_task).lease_until <= _now) AND ((_poison_policy <> 'none'::text) OR (NOT pgwake.is_poison_candidate(_task))))) AND pgwake.is_in_sight(_task, _now));
 
 CREATE FUNCTION pgwake.is_committing(_lock bigint) RETURNS boolean
     LANGUAGE sql
     RETURN CASE WHEN pg_try_advisory_lock(_lock) THEN (NOT pg_advisory_unlock(_lock)) ELSE true END;
 
-CREATE FUNCTION pgwake.is_due(_scan_at timestamp with time zone, _due_at timestamp with time zone, _is_timer boolean, _now timestamp with time zone) RETURNS boolean
+CREATE FUNCTION pgwake.is_due(_task pgwake.work, _now timestamp with time zone) RETURNS boolean
     LANGUAGE sql IMMUTABLE
-    RETURN ((_scan_at < 'infinity'::timestamp with time zone) AND ((NOT _is_timer) OR (_due_at <= _now)));
+    RETURN (((_task).scan_at < 'infinity'::timestamp with time zone) AND ((NOT (_task).is_timer) OR ((_task).due_at <= _now)));
 
 CREATE FUNCTION pgwake.is_replaced(_successor bigint) RETURNS boolean
-    LANGUAGE plpgsql STABLE STRICT
-    AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM work WHERE id = _successor AND NOT has_expired(start_by, clock()));
-END $$;
+    LANGUAGE sql STABLE STRICT
+    RETURN (EXISTS (SELECT FROM pgwake.work WHERE ((work.id = is_replaced._successor) AND (NOT pgwake.has_expired(work.start_by, pgwake.clock())))));
 
 CREATE FUNCTION pgwake.successor_of(_trail jsonb) RETURNS bigint
     LANGUAGE sql IMMUTABLE
@@ -3245,26 +3081,9 @@ CREATE FUNCTION pgwake.is_dying(_task pgwake.work) RETURNS boolean
     LANGUAGE sql STABLE
     RETURN (((_task).token IS NOT NULL) AND ((_task).attempt >= (_task).max_attempts) AND (pgwake.is_replaced(pgwake.successor_of((_task).trail)) IS NOT TRUE));
 
-CREATE FUNCTION pgwake.suspended_for(_id bigint) RETURNS text
-    LANGUAGE plpgsql STABLE
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    AS $$
-BEGIN
-    RETURN (SELECT CASE kind WHEN 'wait' THEN 'promise' WHEN 'join' THEN 'child' ELSE kind END FROM step
-            WHERE task_id = _id AND finished_at IS NULL AND deadline = (SELECT due_at FROM work WHERE id = _id AND token IS NULL) LIMIT 1);
-END $$;
-
-CREATE FUNCTION pgwake.is_held(_id bigint, _scan_at timestamp with time zone, _trail jsonb) RETURNS boolean
-    LANGUAGE sql STABLE
-    RETURN ((_scan_at = 'infinity'::timestamp with time zone) OR ((CASE WHEN (_trail ? 'steps'::text) THEN pgwake.suspended_for(_id) ELSE NULL::text END = ANY (ARRAY['promise'::text, 'child'::text])) IS TRUE));
+CREATE FUNCTION pgwake.is_early(_task pgwake.work, _now timestamp with time zone) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    RETURN (((_task).scan_at > _now) AND ((_task).scan_at < 'infinity'::timestamp with time zone) AND (NOT (_task).is_timer) AND ((_task).token IS NULL));
 
 CREATE FUNCTION pgwake.is_on_list(_list bigint, _digest uuid, _occurrence integer) RETURNS boolean
     LANGUAGE plpgsql STABLE
@@ -3273,9 +3092,9 @@ BEGIN
     RETURN EXISTS (SELECT FROM run_line WHERE digest = _digest AND session + 0 = _list AND occurrence = _occurrence);
 END $$;
 
-CREATE FUNCTION pgwake.is_overdue(_start_by timestamp with time zone, _lease_until timestamp with time zone, _now timestamp with time zone) RETURNS boolean
+CREATE FUNCTION pgwake.is_overdue(_task pgwake.work, _now timestamp with time zone) RETURNS boolean
     LANGUAGE sql IMMUTABLE
-    RETURN ((_start_by <= _now) AND ((_lease_until > _now) IS NOT TRUE));
+    RETURN (((_task).start_by <= _now) AND (((_task).lease_until > _now) IS NOT TRUE));
 
 CREATE FUNCTION pgwake.is_own_transaction() RETURNS boolean
     LANGUAGE sql STABLE
@@ -3289,34 +3108,123 @@ CREATE FUNCTION pgwake.is_parked(_lane bigint) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     RETURN (((_lane & (pgwake.parked_bit())::bigint) <> 0) IS TRUE);
 
-CREATE FUNCTION pgwake.is_poison_candidate(_token bigint, _attempt integer, _max_attempts integer) RETURNS boolean
+CREATE FUNCTION pgwake.is_release(_action text) RETURNS boolean
     LANGUAGE sql IMMUTABLE
-    RETURN ((_token IS NOT NULL) AND (_attempt < _max_attempts) AND (_attempt >= LEAST(2, (_max_attempts - 1))));
-
-CREATE FUNCTION pgwake.is_readable(_text text) RETURNS boolean
-    LANGUAGE sql STABLE
-    RETURN ((getdatabaseencoding() <> 'SQL_ASCII'::name) OR (_text ~ (('^(?:[\x01-\x7f]|[\xc2-\xdf][\x80-\xbf]'::text || '|(?:\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f])[\x80-\xbf]'::text) || '|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2})*$'::text)));
+    RETURN (_action = ANY (ARRAY['release'::text, 'give back'::text]));
 
 CREATE FUNCTION pgwake.is_replacement(_options jsonb) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     RETURN (((_options ->> 'on_duplicate'::text) = 'replace'::text) IS TRUE);
 
-CREATE FUNCTION pgwake.job_metrics(_queue text, _seconds double precision) RETURNS TABLE(queue text, job text, done bigint, failed bigint, dead bigint, expired bigint, wait_seconds double precision, run_seconds double precision, wait_histogram bigint[], run_histogram bigint[])
+CREATE AGGREGATE pgwake.histogram(smallint, integer) (
+    SFUNC = pgwake.add_to_histogram,
+    STYPE = bigint[],
+    INITCOND = '{0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}'
+);
+
+CREATE AGGREGATE pgwake.sum_histograms(bigint[]) (
+    SFUNC = pgwake.add_histograms,
+    STYPE = bigint[]
+);
+
+CREATE TABLE pgwake.metric_log (
+    at timestamp with time zone NOT NULL,
+    wait_seconds double precision,
+    run_seconds double precision,
+    done integer NOT NULL,
+    failed integer NOT NULL,
+    dead integer NOT NULL,
+    expired integer NOT NULL,
+    wait_bucket smallint,
+    run_bucket smallint,
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job text NOT NULL COLLATE pg_catalog."C"
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='1000');
+
+ALTER TABLE ONLY pgwake.metric_log REPLICA IDENTITY FULL;
+
+CREATE TABLE pgwake.rollup (
+    at timestamp with time zone NOT NULL,
+    delete_at timestamp with time zone NOT NULL,
+    done bigint DEFAULT 0 NOT NULL,
+    failed bigint DEFAULT 0 NOT NULL,
+    dead bigint DEFAULT 0 NOT NULL,
+    expired bigint DEFAULT 0 NOT NULL,
+    wait_seconds double precision DEFAULT 0 NOT NULL,
+    run_seconds double precision DEFAULT 0 NOT NULL,
+    backlog bigint,
+    backlog_age double precision,
+    running bigint,
+    step integer NOT NULL,
+    queue text NOT NULL COLLATE pg_catalog."C",
+    job text NOT NULL COLLATE pg_catalog."C",
+    wait_histogram bigint[],
+    run_histogram bigint[]
+)
+WITH (fillfactor='60');
+
+CREATE VIEW pgwake.job_counts AS
+ SELECT rollup.step,
+    rollup.at,
+    rollup.queue,
+    rollup.job,
+    rollup.done,
+    rollup.failed,
+    rollup.dead,
+    rollup.expired,
+    rollup.wait_seconds,
+    rollup.run_seconds,
+    rollup.wait_histogram,
+    rollup.run_histogram
+   FROM pgwake.rollup
+  WHERE (rollup.step = ANY (ARRAY[0, 3600]))
+UNION ALL
+ SELECT steps.step,
+    pgwake.interval_start(metric_log.at, steps.step) AS at,
+    metric_log.queue,
+    metric_log.job,
+    sum(metric_log.done) AS done,
+    sum(metric_log.failed) AS failed,
+    sum(metric_log.dead) AS dead,
+    sum(metric_log.expired) AS expired,
+    sum(metric_log.wait_seconds) AS wait_seconds,
+    sum(metric_log.run_seconds) AS run_seconds,
+    pgwake.histogram(metric_log.wait_bucket, (metric_log.done + metric_log.failed)) AS wait_histogram,
+    pgwake.histogram(metric_log.run_bucket, (metric_log.done + metric_log.failed)) AS run_histogram
+   FROM pgwake.metric_log,
+    ( VALUES (0), (3600)) steps(step)
+  GROUP BY steps.step, (pgwake.interval_start(metric_log.at, steps.step)), metric_log.queue, metric_log.job;
+
+CREATE VIEW pgwake.metrics AS
+ SELECT job_counts.at AS hour,
+    job_counts.queue,
+    NULLIF(job_counts.job, ''::text) AS job,
+    (sum(job_counts.done))::bigint AS done,
+    (sum(job_counts.failed))::bigint AS failed,
+    (sum(job_counts.dead))::bigint AS dead,
+    (sum(job_counts.expired))::bigint AS expired,
+    COALESCE(sum(job_counts.wait_seconds), (0)::double precision) AS wait_seconds,
+    COALESCE(sum(job_counts.run_seconds), (0)::double precision) AS run_seconds,
+    pgwake.sum_histograms(job_counts.wait_histogram) AS wait_histogram,
+    pgwake.sum_histograms(job_counts.run_histogram) AS run_histogram
+   FROM pgwake.job_counts
+  WHERE (job_counts.step = 3600)
+  GROUP BY job_counts.at, job_counts.queue, job_counts.job;
+
+CREATE FUNCTION pgwake.job_metrics(_queue text, _seconds double precision) RETURNS SETOF pgwake.metrics
     LANGUAGE plpgsql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_custom_plan'
     SET jit TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-#variable_conflict use_column
 DECLARE
     _since timestamptz := interval_start(statement_clock() - seconds(_seconds), 3600);
 BEGIN
     RETURN QUERY
-    SELECT readable(queue) COLLATE "default", readable(nullif(job, '')) COLLATE "default",
-           sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
-           coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0),
-           sum_histograms(wait_histogram), sum_histograms(run_histogram)
+    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
+           coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0), sum_histograms(wait_histogram), sum_histograms(run_histogram)
     FROM job_counts counts
     WHERE step = CASE WHEN _since IS NULL THEN 0 ELSE 3600 END AND (_since IS NULL OR at >= _since) AND (_queue IS NULL OR queue = _queue)
     GROUP BY counts.queue, counts.job ORDER BY counts.queue, counts.job;
@@ -3345,33 +3253,34 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE FUNCTION pgwake.keep_log_short() RETURNS boolean
+    LANGUAGE sql
+    AS $$
+    SELECT CASE WHEN random() < 0.01 AND current_setting('transaction_isolation') = 'read committed' THEN fold_metrics('1 minute') END
+$$;
+
 CREATE FUNCTION pgwake.kept_for(_options jsonb) RETURNS interval
     LANGUAGE sql IMMUTABLE
     RETURN pgwake.seconds(COALESCE(((_options ->> 'keep'::text))::double precision, (3600)::double precision));
 
-CREATE FUNCTION pgwake.key_front(_queue text, _key text, _count integer, _now timestamp with time zone) RETURNS TABLE(id bigint, at timestamp with time zone, order_id bigint, is_due boolean, attempt integer, max_attempts integer, start_by timestamp with time zone, tenant text, lane bigint, bytes integer)
+CREATE FUNCTION pgwake.key_front(_queue text, _key text, _count integer, _now timestamp with time zone, _lease_until timestamp with time zone DEFAULT NULL::timestamp with time zone) RETURNS TABLE(at timestamp with time zone, is_due boolean, id bigint, order_id bigint, can_batch boolean, can_prefetch boolean, tenant text, lane bigint, bytes integer)
     LANGUAGE sql STABLE
     AS $$
-    SELECT id,
-           -- The running maximum keeps the line in its order when due times are not, as after a step of the clock.
-           CASE WHEN order_id < 0 THEN in_line()
+    WITH message AS NOT MATERIALIZED (
+        SELECT order_at, due_at, is_due(work, _now), id, order_id, attempt = 0 AND max_attempts > 1 AS can_batch,
+               can_prefetch(work, _lease_until), tenant, lane, octet_length(payload) AS bytes
+        FROM work WHERE queue = _queue AND key = _key AND NOT has_expired(start_by, _now))
+    -- The running maximum keeps the line in its order when due times are not, as after a step of the clock.
+    SELECT CASE WHEN order_id < 0 THEN in_line()
                 ELSE least(_now, max(due_at) FILTER (WHERE order_id > 0) OVER (ORDER BY order_id ROWS UNBOUNDED PRECEDING)) END,
-           order_id, is_due(scan_at, due_at, is_timer, _now), attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
-    FROM (SELECT * FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
-          -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
-          ORDER BY order_id LIMIT CASE WHEN _count > 1 AND (
-              SELECT can_batch(attempt, max_attempts) FROM work
-              WHERE queue = _queue AND key = _key AND order_at = in_line() AND NOT has_expired(start_by, _now)
-              ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
+           is_due, id, order_id, can_batch, can_prefetch, tenant, lane, bytes
+    -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
+    FROM (SELECT * FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT CASE
+              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
     UNION ALL
-    (SELECT id, order_at, order_id, order_at <= _now, attempt, max_attempts, start_by, tenant, lane, octet_length(payload)
-     FROM work WHERE queue = _queue AND key = _key AND order_at > in_line() AND order_at < 'infinity' AND NOT has_expired(start_by, _now)
-     ORDER BY order_at, order_id LIMIT _count)
+    (SELECT order_at, order_at <= _now, id, order_id, can_batch, can_prefetch, tenant, lane, bytes FROM message
+     WHERE order_at > in_line() AND order_at < 'infinity' ORDER BY order_at, order_id LIMIT _count)
 $$;
-
-CREATE FUNCTION pgwake.keyed_bit() RETURNS integer
-    LANGUAGE sql IMMUTABLE
-    RETURN 1;
 
 CREATE FUNCTION pgwake.known_queues() RETURNS text[]
     LANGUAGE plpgsql STABLE
@@ -3415,12 +3324,26 @@ CREATE FUNCTION pgwake.lanes(_queue text, _keyed boolean) RETURNS TABLE(lane big
     WHERE _keyed OR bits < parked_bit()
 $$;
 
+CREATE SEQUENCE pgwake.row_id
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+CREATE TABLE pgwake.failure (
+    task_id bigint NOT NULL,
+    id bigint DEFAULT nextval('pgwake.row_id'::regclass) NOT NULL,
+    started_at timestamp with time zone,
+    ended_at timestamp with time zone,
+    attempt integer,
+    worker text,
+    error text
+);
+
 CREATE FUNCTION pgwake.last_error_of(_id bigint) RETURNS text
-    LANGUAGE plpgsql STABLE
-    AS $$
-BEGIN
-    RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
-END $$;
+    LANGUAGE sql STABLE
+    RETURN (SELECT failure.error FROM pgwake.failure WHERE (failure.task_id = last_error_of._id) ORDER BY failure.id DESC LIMIT 1);
 
 CREATE FUNCTION pgwake.latest_tick(_rule pgwake.tick_rule, _tick timestamp with time zone, _time timestamp with time zone) RETURNS timestamp with time zone
     LANGUAGE plpgsql
@@ -3457,32 +3380,30 @@ CREATE FUNCTION pgwake.lease_problem(_lease interval) RETURNS text
     LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN (((date_part('epoch'::text, _lease) >= (0.001)::double precision) AND (date_part('epoch'::text, _lease) <= ('3155760000'::bigint)::double precision)) IS NOT TRUE) THEN 'lease must be from 1 ms to 100 years'::text ELSE NULL::text END;
 
-CREATE FUNCTION pgwake.lease_tasks(_claim pgwake.claim_state, OUT ids bigint[], OUT due_ats timestamp with time zone[], OUT payloads bytea[], OUT max_attempts integer[], OUT jobs text[], OUT tenants text[], OUT keys text[], OUT places tid[], OUT detailed bigint[]) RETURNS record
+CREATE FUNCTION pgwake.lease_tasks(_claim pgwake.claim_state, r pgwake.poll_reply) RETURNS pgwake.poll_reply
     LANGUAGE plpgsql
     AS $$
-#variable_conflict use_column
 DECLARE
-    _now timestamptz := _claim.now;
-    _token bigint := _claim.token;
-    _lease_until timestamptz := _claim.lease_until;
-    _worker text := _claim.worker;
-    _places tid[] := _claim.places;
     _may_have_tenants boolean := _claim.keyed OR (_claim.scan).lane & tenant_bit() <> 0;
     -- A lapse has put its task beyond the scan, where admin/running.sql finds it only if it is moved as by a renewal.
     _moves_retries boolean := _claim.has_tidied AND NOT _may_have_tenants;
+    _detailed bigint[];
 BEGIN
     WITH leased AS (
-        UPDATE work SET token = _token, lease_until = _lease_until, worker = _worker, started_at = _now, attempt = attempt + 1,
-                        scan_at = CASE WHEN _moves_retries AND attempt > 0 THEN _lease_until ELSE scan_at END
-        WHERE ctid = ANY (_places)
+        UPDATE work SET token = _claim.token, lease_until = _claim.lease_until, worker = _claim.worker, started_at = _claim.now,
+                        attempt = attempt + 1, scan_at = CASE WHEN _moves_retries AND attempt > 0 THEN _claim.lease_until ELSE scan_at END
+        WHERE ctid = ANY (_claim.places)
         RETURNING id, due_at, payload, max_attempts, job, tenant, key, CASE WHEN NOT needs_finish THEN ctid END AS place,
                   attempt > 1 OR created_at <> due_at OR start_by IS NOT NULL OR group_id IS NOT NULL OR trail IS NOT NULL
                       OR options ?| '{headers, after_group, dead_task}' AS has_details
     )
-    SELECT array_agg(id), array_agg(due_at), array_agg(payload), array_agg(max_attempts), array_agg(job),
-           array_agg(tenant) FILTER (WHERE _may_have_tenants), array_agg(readable(key)) FILTER (WHERE key IS NOT NULL),
-           array_agg(place), array_agg(id) FILTER (WHERE has_details)
-    INTO ids, due_ats, payloads, max_attempts, jobs, tenants, keys, places, detailed FROM leased;
+    SELECT r.ids || array_agg(id), r.due_ats || array_agg(due_at), r.payloads || array_agg(payload), r.max_attempts || array_agg(max_attempts),
+           r.jobs || array_agg(job), r.tenants || array_agg(tenant) FILTER (WHERE _may_have_tenants), r.places || array_agg(place),
+           r.keys || array_agg(readable(key)) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE has_details)
+    INTO r.ids, r.due_ats, r.payloads, r.max_attempts, r.jobs, r.tenants, r.places, r.keys, _detailed FROM leased;
+    r.details := r.details || details_of(_detailed, _claim.now);
+    r.start_order := r.start_order || _claim.ids;
+    RETURN r;
 END $$;
 
 CREATE FUNCTION pgwake.leases_in_reach(_queues text[], _now timestamp with time zone) RETURNS SETOF pgwake.work
@@ -3501,7 +3422,7 @@ CREATE FUNCTION pgwake.leases_in_reach(_queues text[], _now timestamp with time 
 $$;
 
 CREATE FUNCTION pgwake.leave_groups(_groups bigint[], _ending text) RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE plpgsql STRICT
     AS $$
 BEGIN
     INSERT INTO group_change (group_id, done, dead, cancelled, expired, purged, may_add)
@@ -3646,7 +3567,7 @@ CREATE FUNCTION pgwake.live_holders(_queue text, _holders bigint[], _now timesta
     AS $$
     SELECT id FROM work WHERE id = ANY (_holders) AND (queue = _queue) IS TRUE
       AND CASE WHEN token IS NULL OR slot = 'lost' THEN false WHEN lease_until > _now THEN true
-               WHEN _saves THEN NOT try_take_slot(id, _now) ELSE false END
+               WHEN _saves THEN try_take_slot(id, _now) IS NULL ELSE false END
 $$;
 
 CREATE FUNCTION pgwake.load_steps(_id bigint, _token bigint) RETURNS TABLE(name text, occurrence integer, kind text, is_finished boolean, value bytea, child bigint)
@@ -3683,6 +3604,10 @@ BEGIN
         PERFORM refuse_lost_claim(_id);
     END IF;
 END $$;
+
+CREATE FUNCTION pgwake.lock_id(_purpose text, _name text) RETURNS bigint
+    LANGUAGE sql STABLE
+    RETURN hashtextextended(_name, hashtextextended((_purpose || ("current_schema"())::text), (0)::bigint));
 
 CREATE FUNCTION pgwake.lock_keys(_queue text, _keys text[]) RETURNS text[]
     LANGUAGE plpgsql
@@ -3746,6 +3671,10 @@ BEGIN
     RETURN _locked;
 END $$;
 
+CREATE FUNCTION pgwake.locked_or_lost(_id bigint) RETURNS text
+    LANGUAGE sql
+    RETURN COALESCE((SELECT 'locked'::text FROM pgwake.work WHERE (work.id = locked_or_lost._id)), 'lost'::text);
+
 CREATE FUNCTION pgwake.log_outcomes(_outcome text, _queues text[], _jobs text[], _waits interval[], _runs interval[]) RETURNS void
     LANGUAGE plpgsql STRICT
     AS $$
@@ -3760,13 +3689,11 @@ BEGIN
     FROM (SELECT unnest(_queues) AS queue, unnest(_jobs) AS job, unnest(CASE WHEN _has_times THEN _waits END) AS wait,
                  unnest(CASE WHEN _has_times THEN _runs END) AS run) attempts
     WHERE _has_times OR _outcome IN ('dead', 'expired') GROUP BY 8, 9, queue, job;
-    IF should_check_log() THEN
-        PERFORM fold_metrics('1 minute');
-    END IF;
+    PERFORM keep_log_short();
 END $$;
 
 CREATE FUNCTION pgwake.longest_running(_queue text, _limit integer) RETURNS bigint[]
-    LANGUAGE plpgsql STABLE
+    LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -3778,17 +3705,14 @@ CREATE FUNCTION pgwake.longest_running(_queue text, _limit integer) RETURNS bigi
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-DECLARE
-    _queues text[] := CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END;
-BEGIN
-    RETURN ARRAY(SELECT id FROM running_tasks(_queues, statement_clock()) ORDER BY started_at, id LIMIT _limit);
-END $$;
+    SELECT ARRAY(SELECT id FROM running_tasks(queues, statement_clock()) ORDER BY started_at, id LIMIT _limit)
+    FROM (SELECT CASE WHEN _queue IS NULL THEN known_queues() ELSE ARRAY[_queue] END OFFSET 0) q (queues)
+$$;
 
-CREATE FUNCTION pgwake.maintain_groups(_limit integer) RETURNS timestamp with time zone
+CREATE FUNCTION pgwake.maintain_groups(_limit integer, _now timestamp with time zone) RETURNS timestamp with time zone
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _now timestamptz := clock();
     -- Whatever changes a finished group locks its first counter before the others.
     _due bigint[] := ARRAY(
         SELECT group_id FROM group_counter WHERE upkeep_at <= _now ORDER BY upkeep_at LIMIT _limit FOR UPDATE SKIP LOCKED);
@@ -3810,11 +3734,10 @@ BEGIN
     RETURN CASE WHEN cardinality(_outdated) = _limit THEN _now ELSE _now + interval '1 second' END;
 END $$;
 
-CREATE FUNCTION pgwake.maintain_promises(_limit integer) RETURNS timestamp with time zone
+CREATE FUNCTION pgwake.maintain_promises(_limit integer, _now timestamp with time zone) RETURNS timestamp with time zone
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _now timestamptz := clock();
     _promise promise;
 BEGIN
     FOR _promise IN SELECT * FROM promise WHERE upkeep_at <= _now ORDER BY upkeep_at LIMIT _limit FOR UPDATE SKIP LOCKED LOOP
@@ -3915,6 +3838,88 @@ BEGIN
     UPDATE run_input SET shown_on = _shown_on, shown_until = _shown_until WHERE run = _run.id AND number = ANY (_numbers);
 END $$;
 
+CREATE FUNCTION pgwake.state_of(_task pgwake.work) RETURNS text
+    LANGUAGE sql STABLE
+    RETURN CASE WHEN ((_task).lease_until > pgwake.statement_clock()) THEN 'running'::text WHEN (((_task).lease_until IS NOT NULL) OR pgwake.is_due(_task, pgwake.statement_clock())) THEN 'ready'::text ELSE 'scheduled'::text END;
+
+CREATE VIEW pgwake.stored_task AS
+ SELECT w.id,
+    w.queue,
+    w.key,
+    w.job,
+    w.tenant,
+    w.group_id,
+    w.attempt,
+    w.max_attempts,
+    w.priority,
+    w.payload,
+    w.created_at,
+    w.start_by,
+    w.options,
+    w.trail,
+    pgwake.state_of(w.*) AS state,
+    ( SELECT f.error
+           FROM pgwake.failure f
+          WHERE (w.needs_finish AND (f.task_id = w.id))
+          ORDER BY f.id DESC
+         LIMIT 1) AS last_error,
+        CASE
+            WHEN (w.lease_until <= pgwake.statement_clock()) THEN w.lease_until
+            ELSE w.due_at
+        END AS due_at,
+    w.scan_at,
+    w.worker,
+    w.started_at,
+    w.lease_until,
+    NULL::timestamp with time zone AS finished_at,
+    NULL::bytea AS result,
+    false AS is_finished,
+    false AS is_outdated,
+    w.ctid AS place,
+    w.xmin AS written_by
+   FROM pgwake.work w
+UNION ALL
+ SELECT finished.id,
+    finished.queue,
+    finished.key,
+    finished.job,
+    finished.tenant,
+    finished.group_id,
+    finished.attempt,
+    finished.max_attempts,
+    finished.priority,
+    finished.payload,
+    finished.created_at,
+    finished.start_by,
+    finished.options,
+    finished.trail,
+    (finished.state COLLATE "default") AS state,
+    finished.last_error,
+    NULL::timestamp with time zone AS due_at,
+    NULL::timestamp with time zone AS scan_at,
+    NULL::text AS worker,
+    NULL::timestamp with time zone AS started_at,
+    NULL::timestamp with time zone AS lease_until,
+    finished.finished_at,
+    finished.result,
+    true AS is_finished,
+    ((finished.delete_at <= pgwake.statement_clock()) IS TRUE) AS is_outdated,
+    finished.ctid AS place,
+    finished.xmin AS written_by
+   FROM pgwake.finished;
+
+CREATE FUNCTION pgwake.matches(t pgwake.stored_task, f pgwake.task_filter) RETURNS boolean
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT t.state = ANY (f.states) AND NOT t.is_outdated AND (f.queue IS NULL OR t.queue = f.queue) AND (f.job IS NULL OR t.job = f.job)
+       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key) AND (f.group_id IS NULL OR t.group_id = f.group_id)
+       AND (coalesce(t.finished_at, t.created_at) < f.since OR coalesce(t.finished_at, t.created_at) >= f.until) IS NOT TRUE
+       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex) AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
+       AND (f.headers IS NULL OR t.options -> 'headers' @> f.headers) AND (f.dedup_key IS NULL OR t.options ->> 'dedup_key' = f.dedup_key)
+       AND (f.is_unheld AND (t.scan_at = 'infinity' OR (t.trail ? 'steps' AND suspended_for(t.id) IN ('promise', 'child')))) IS NOT TRUE
+       AND (f.payload_part IS NULL OR position(f.payload_part IN t.payload) > 0)
+$$;
+
 CREATE FUNCTION pgwake.moment(_seconds double precision) RETURNS timestamp with time zone
     LANGUAGE sql IMMUTABLE
     RETURN to_timestamp(float8larger(float8smaller(_seconds, ('253402300799'::bigint)::double precision), (0)::double precision));
@@ -3928,63 +3933,34 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.move_running_aside(_range pgwake.scan_range, _now timestamp with time zone) RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE sql
     AS $$
-BEGIN
     UPDATE work SET scan_at = lease_until WHERE ctid = ANY (ARRAY(
         SELECT running.ctid FROM priorities(_range, NULL) p, LATERAL (
             SELECT ctid FROM work
             WHERE lane = _range.lane AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id) AND scan_at <= _now
               AND lease_until > _now AND started_at < _now - interval '1 second'
             ORDER BY scan_at, id LIMIT 5000 FOR UPDATE SKIP LOCKED) running
-        LIMIT 5000));
-END $$;
+        LIMIT 5000))
+$$;
 
-CREATE FUNCTION pgwake.new_claim(_queue text, _keyed boolean, _now timestamp with time zone, _token bigint, _lease double precision, _worker text, _batch_count integer, _batch_bytes bigint, _poison_policy text, _ahead_bytes bigint, _wanted integer, _ahead integer) RETURNS pgwake.claim_state
-    LANGUAGE sql STABLE
-    RETURN ROW(_queue, _keyed, _now, _token, (_now + pgwake.seconds(_lease)), _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes, _wanted, (_wanted + _ahead), (0)::bigint, 0, 0, NULL::pgwake.scan_range, false, false, NULL::text[], NULL::bigint[], NULL::integer, NULL::bigint, NULL::text[], NULL::pgwake.found_key[], NULL::bigint[], NULL::bigint[], NULL::tid[], NULL::bigint, NULL::text[], false, false, NULL::timestamp with time zone)::pgwake.claim_state;
-
-CREATE FUNCTION pgwake.new_tasks(_queue text, _payloads bytea[], _options jsonb[]) RETURNS pgwake.new_task[]
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    _now timestamptz := clock();
-    _names text[] := ARRAY(SELECT jsonb_object_keys(to_jsonb(jsonb_populate_record(NULL::task_options, '{}'))));
-    _all record;
-BEGIN
-    SELECT min(problem) AS problem, array_agg(given -> 'on_dead') FILTER (WHERE (o).on_dead IS NOT NULL) AS on_dead,
-           array_agg(ROW(
-               nextval('task_id'), coalesce((o).queue, _queue), (o).key, (o).job, (o).tenant, payload, coalesce((o).priority, 0),
-               coalesce((o).max_attempts, 10), _now, greatest(_now, _now + bounded((o).delay), moment((o).run_at)),
-               coalesce(moment((o).expires_at), _now + bounded((o).expires_in)), (o).group_id,
-               nullif(jsonb_strip_nulls(given) - '{queue, key, job, tenant, priority, max_attempts, notify, delay, run_at,
-                                                   expires_in, expires_at, group_id}'::text[], '{}'),
-               NULL, (o).notify IS NOT FALSE)::new_task) FILTER (WHERE problem IS NULL) AS tasks
-    INTO _all
-    FROM (SELECT *, coalesce('there is no option ' || nullif(given - _names, '{}')::text, task_problem(payload, o)) AS problem
-          FROM (SELECT payload, given, jsonb_populate_record(NULL::task_options, coalesce(given, '{}')) AS o
-                FROM (SELECT unnest(_payloads) AS payload, unnest(_options) AS given) g OFFSET 0) parsed
-          OFFSET 0) checked;
-    IF _all.problem IS NOT NULL OR _all.on_dead IS NOT NULL THEN
-        PERFORM refuse(_all.problem), check_death_tasks(_all.on_dead);
-    END IF;
-    RETURN _all.tasks;
-END $$;
-
-CREATE FUNCTION pgwake.next_batches(_claim pgwake.claim_state) RETURNS SETOF pgwake.offer
+CREATE FUNCTION pgwake.next_batches(_claim pgwake.claim_state, _keys pgwake.found_key[]) RETURNS SETOF pgwake.offer
     LANGUAGE sql STABLE
     AS $$
-    SELECT min(found_id), min(key), array_agg(id ORDER BY position), sum(bytes)::bigint,
-           bool_and(can_prefetch(attempt, max_attempts, start_by, (_claim).lease_until))
-    FROM (SELECT k.ordinality AS n, k.id AS found_id, k.key, m.id, m.attempt, m.max_attempts, m.start_by, m.bytes,
+    SELECT n, min(found_id), min(key), array_agg(id ORDER BY position), sum(bytes)::bigint, bool_and(can_prefetch)
+    FROM (SELECT k.ordinality AS n, k.id AS found_id, k.key, m.id, m.can_prefetch, m.bytes,
                  row_number() OVER so_far AS position, bool_and(m.is_due) OVER so_far AS is_due,
-                 bool_and(can_batch(m.attempt, m.max_attempts)) OVER so_far AND sum(m.bytes) OVER so_far <= (_claim).batch_bytes AS fits,
+                 bool_and(m.can_batch) OVER so_far AND sum(m.bytes) OVER so_far <= _claim.batch_bytes AS fits,
                  first_value(m.tenant) OVER so_far IS NOT DISTINCT FROM k.tenant AS is_own
-          FROM unnest((_claim).found_keys) WITH ORDINALITY k, key_front((_claim).queue, k.key, (_claim).batch_count, (_claim).now) m
+          FROM unnest(_keys) WITH ORDINALITY k, key_front(_claim.queue, k.key, _claim.batch_count, _claim.now, _claim.lease_until) m
           WINDOW so_far AS (PARTITION BY k.ordinality ORDER BY m.at, m.order_id ROWS UNBOUNDED PRECEDING)) front
-    WHERE is_own AND is_due AND (position = 1 OR fits) AND position <= (_claim).batch_count
+    WHERE is_own AND is_due AND (position = 1 OR fits) AND position <= _claim.batch_count
     GROUP BY n ORDER BY n
 $$;
+
+CREATE FUNCTION pgwake.next_claim(_now timestamp with time zone) RETURNS timestamp with time zone
+    LANGUAGE sql STABLE
+    RETURN (_now + '00:00:00.000001'::interval);
 
 CREATE FUNCTION pgwake.next_clock_change(_offset bigint, _from bigint, _until bigint) RETURNS bigint
     LANGUAGE plpgsql STABLE
@@ -4057,29 +4033,28 @@ DECLARE
     _ignored text := refuse(consumer_problem(queue, keyed));
     _upkeep_in float8 := consumer_upkeep(queue, _is_busy => false);
     _upkeep_at timestamptz := clock() + seconds(_upkeep_in);
-    _hint poll_hint := consumer_hint(queue, keyed);
+    _hint poll_reply := consumer_hint(queue, keyed);
 BEGIN
     -- No notification tells of the end of a lock, so a consumer that met one must come back by itself.
-    RETURN greatest(interval '0', least(least(_upkeep_at, _hint.next_at) - clock(),
+    RETURN greatest(interval '0', least(least(_upkeep_at, _hint.claimed_at + seconds(_hint.run_time + _hint.next_in)) - clock(),
         CASE WHEN _hint.ready > 0 THEN interval '0' WHEN _hint.contended THEN interval '100 milliseconds' END));
 END $$;
 
-CREATE FUNCTION pgwake.next_round(_claim pgwake.claim_state, _leases integer) RETURNS pgwake.claim_state
+CREATE FUNCTION pgwake.next_round(_claim pgwake.claim_state) RETURNS pgwake.claim_state
     LANGUAGE plpgsql
     AS $$
+DECLARE
+    _leases integer := coalesce(cardinality(_claim.leases), 0);
 BEGIN
     _claim.wanted := _claim.wanted - _leases;
     -- The bound on the effort keeps one statement short. The caller is told that more is ready, and claims again.
     _claim.is_cut_short := _claim.is_cut_short OR _claim.effort >= 10000;
     _claim.room := CASE WHEN _claim.is_cut_short THEN 0 ELSE greatest(_claim.room - _leases, 0) END;
-    IF _claim.room > 0 THEN
-        -- Reading further ahead locks work that rivals could take, so the reach grows only with what had to be passed.
-        _claim.reach := CASE WHEN _leases = 0 THEN least((_claim.effort + coalesce(cardinality(_claim.passed_keys), 0)) / 8, 512) ELSE 0 END;
-        _claim.effort := _claim.effort + 1;
-        _claim.candidates := NULL;
-        _claim.leases := NULL;
-        _claim.ids := NULL;
-    END IF;
+    -- Reading further ahead locks work that rivals could take, so it grows only with what had to be passed.
+    _claim.min_read := CASE WHEN _leases = 0 THEN least((_claim.effort + coalesce(cardinality(_claim.passed_keys), 0)) / 8, 512) END;
+    _claim.effort := _claim.effort + 1;
+    _claim.candidates := NULL;
+    _claim.leases := NULL;
     RETURN _claim;
 END $$;
 
@@ -4108,6 +4083,10 @@ BEGIN
     ORDER BY priority DESC, at, id LIMIT 1;
     RETURN CASE WHEN FOUND THEN _range ELSE resumed_at(_range, resume_below(_range, _below)) END;
 END $$;
+
+CREATE FUNCTION pgwake.no_limit() RETURNS pgwake.allowance
+    LANGUAGE sql IMMUTABLE
+    RETURN ROW(NULL::text, 1, 2147483647, 2147483647, NULL::text, NULL::timestamp with time zone, NULL::bigint[], NULL::integer, NULL::pgwake.rate_slice[], NULL::integer, NULL::double precision)::pgwake.allowance;
 
 CREATE FUNCTION pgwake.notify(_topic text) RETURNS boolean
     LANGUAGE sql
@@ -4191,9 +4170,7 @@ DECLARE
     _keys text[] := ARRAY(SELECT DISTINCT key FROM work WHERE id = ANY (_claim.candidates));
 BEGIN
     _claim.keys := try_lock_keys(_claim.queue, _keys);
-    IF cardinality(_claim.keys) < cardinality(_keys) THEN
-        _claim.passed_keys := _claim.passed_keys || ARRAY(SELECT unnest(_keys) EXCEPT SELECT unnest(_claim.keys));
-    END IF;
+    _claim.passed_keys := _claim.passed_keys || ARRAY(SELECT unnest(_keys) EXCEPT SELECT unnest(_claim.keys));
     -- The candidates are read again, since they were found before the lock. A key that has a batch out counts only
     -- through that batch's first message, and only if its lease has run out.
     _claim.found_keys := ARRAY(
@@ -4206,42 +4183,6 @@ BEGIN
             ORDER BY w.key, c.n) first_of_key
         ORDER BY n);
     RETURN _claim;
-END $$;
-
-CREATE FUNCTION pgwake.open_range(_filter pgwake.task_filter, _queue text, _source integer, _priority smallint, _at timestamp with time zone, _id bigint) RETURNS refcursor
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    _now timestamptz := statement_clock();
-    _is_reversed boolean := _source >= 2 AND _filter.newest_first;
-    _low timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.since
-                                      WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now END, '-infinity');
-    _low_id bigint := -9223372036854775807;
-    _high timestamptz := coalesce(CASE WHEN _source >= 2 THEN _filter.until END, 'infinity');
-    _high_id bigint := 9223372036854775807;
-    _rows refcursor;
-BEGIN
-    -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
-    IF _source < 2 AND 'scheduled' <> ALL (_filter.states) AND (_at > _now) IS NOT TRUE THEN
-        SELECT CASE WHEN bool_or(state <> 'scheduled') THEN _high ELSE _now END INTO _high
-        FROM (SELECT place FROM unfinished_rows(_queue, _source = 1, NULL, _priority, _now, _high_id, _high) LIMIT 100) future,
-             examine(_filter, place, NULL);
-    END IF;
-    IF _is_reversed AND _at <= _high THEN
-        _high := _at;
-        _high_id := _id;
-    ELSIF NOT _is_reversed AND _at >= _low THEN
-        _low := _at;
-        _low_id := _id;
-    END IF;
-    OPEN _rows NO SCROLL FOR
-    SELECT at, at_id, e.* FROM unfinished_rows(_queue, _source = 1, _filter.key, _priority, _low, _low_id, _high), examine(_filter, place, NULL) e
-    WHERE _source < 2
-    UNION ALL
-    SELECT at, at_id, e.* FROM finished_rows(_queue, ('{dead, cancelled, done}'::text[])[_source - 1], _is_reversed, _low, _low_id, _high, _high_id),
-                               examine(_filter, NULL, place) e
-    WHERE _source >= 2;
-    RETURN _rows;
 END $$;
 
 CREATE FUNCTION pgwake.open_run(_session bigint, _name text, _command bytea, _is_kept boolean, _role text, _holder text, _mark integer, _timeout double precision) RETURNS TABLE(run_id bigint, is_resumed boolean, is_same_command boolean)
@@ -4303,16 +4244,9 @@ BEGIN
     RETURN (SELECT format('its schedule allows one task at a time, and task %s is unfinished', id) FROM work WHERE id = _last);
 END $$;
 
-CREATE FUNCTION pgwake.part_rows(_queue text, _lane bigint, _part text, _priority smallint, _now timestamp with time zone) RETURNS TABLE(due_at timestamp with time zone, is_blocked boolean)
+CREATE FUNCTION pgwake.page_count(_table regclass) RETURNS bigint
     LANGUAGE sql STABLE
-    AS $$
-    SELECT due_at, is_blocked
-    FROM (SELECT * FROM work WHERE _part <> 'dead' AND lane = _lane AND queue = _queue AND priority = _priority
-            AND scan_at > part_start(_part, _now) AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
-            AND (lease_until > _now) IS NOT TRUE ORDER BY scan_at) w, is_behind_retry(w.queue, w.key, w.scan_at, _now)
-    UNION ALL
-    (SELECT NULL, false FROM finished WHERE _part = 'dead' AND _lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
-$$;
+    RETURN (pg_relation_size(_table) / (current_setting('block_size'::text))::integer);
 
 CREATE FUNCTION pgwake.part_start(_part text, _now timestamp with time zone) RETURNS timestamp with time zone
     LANGUAGE sql STABLE
@@ -4342,27 +4276,21 @@ BEGIN
     RETURN EXISTS (SELECT FROM schedule WHERE name = _name);
 END $$;
 
-CREATE FUNCTION pgwake.pick_by_turn(INOUT claim pgwake.claim_state, _rules pgwake.queue_rules, OUT round pgwake.turn_round) RETURNS record
+CREATE FUNCTION pgwake.pick_by_turn(INOUT claim pgwake.claim_state, OUT round pgwake.turn_round) RETURNS record
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _queue text := claim.queue;
     _now timestamptz := claim.now;
-    _lease_until timestamptz := claim.lease_until;
-    _keyed boolean := claim.keyed;
-    _passed_keys text[] := claim.passed_keys;
-    _takes_poison boolean := claim.poison_policy <> 'none';
     _scan scan_range := claim.scan;
     -- Tenants' limits allow less for prefetching, so what can start at once has rounds of its own.
-    _is_ahead boolean := _rules.for_tenants AND claim.wanted <= 0;
-    _count integer := CASE WHEN _rules.for_tenants AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
+    _is_ahead boolean := claim.has_tenant_limits AND claim.wanted <= 0;
+    _count integer := CASE WHEN claim.has_tenant_limits AND NOT _is_ahead THEN least(claim.wanted, claim.room) ELSE claim.room END;
     -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
     _crowd constant integer := 32;
     _rows integer;
-    _depth integer := CASE WHEN _keyed THEN greatest(claim.reach, 1) ELSE 1 END;
+    _depth integer := CASE WHEN claim.keyed THEN greatest(claim.min_read, 1) ELSE 1 END;
     _taken record;
     _turns integer;
-    _is_crowded boolean;
 BEGIN
     LOOP
         IF _scan.top IS NULL THEN
@@ -4371,20 +4299,20 @@ BEGIN
         ELSIF _scan.top_at <= _now THEN
             -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
             _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0 THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
-            _rows := greatest(_rows, claim.reach, CASE WHEN _is_ahead THEN _crowd END);
+            _rows := greatest(_rows, claim.min_read, CASE WHEN _is_ahead THEN _crowd END);
             _taken := take_turns(_scan, _now, _rows);
             EXIT WHEN _taken.turns IS NOT NULL;
         END IF;
         _scan := next_turn_level(_scan);
     END LOOP;
-    round.priority := _scan.top;
     round.turns := _taken.turns;
-    round.allowances := allowances(_rules, ARRAY(SELECT tenant FROM unnest(_taken.turns)), _count, _now, _saves => true);
+    round.allowances := CASE WHEN claim.has_tenant_limits
+        THEN allowances(claim.queue, ARRAY(SELECT tenant FROM unnest(round.turns)), _count, _now, _saves => true)
+        ELSE array_fill(no_limit(), ARRAY[cardinality(round.turns)]) END;
     -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
     -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
-    _is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
+    round.is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
-    round.is_crowded := _is_crowded;
     -- If every waiting tenant is here, each gets as many turns as there is room for.
     _turns := CASE WHEN _taken.rows = _rows THEN ceil(_count / _rows::float8)
                    ELSE greatest(_count / (SELECT sum(weight) FROM unnest(round.allowances)), 1) END;
@@ -4394,21 +4322,21 @@ BEGIN
     INTO claim.candidates, round.is_full, round.found_tenants, claim.places, claim.found_bytes, claim.fitness
     FROM (SELECT t.tenant, t.n, t.weight, t.served + own.nth AS start, own.*
           FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
-                       CASE WHEN _is_ahead IS NOT TRUE THEN (may).free
-                            WHEN _is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
+                       CASE WHEN NOT _is_ahead THEN (may).free
+                            WHEN round.is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
                                  AND NOT has_scarce_permits((may).rate_count, (may).rate_period)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
                 FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
           LATERAL (SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (
-              SELECT r.id, locked.* FROM tenant_rows(_queue, _scan.lane, _scan.top, t.tenant, t.covers_from, t.covers_id, _now, _now) r
+              SELECT r.id, locked.*
+              FROM tenant_rows(claim.queue, _scan.lane, _scan.top, t.tenant, _now, t.covers_from, t.covers_id, _now, claim.poison_policy) r
               LEFT JOIN LATERAL (
-                  SELECT ctid AS place, octet_length(payload) AS bytes, fitness(token, attempt, max_attempts, start_by, _lease_until)
-                  FROM work WHERE NOT _keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
+                  SELECT ctid AS place, octet_length(payload) AS bytes, fitness(work, claim.lease_until)
+                  FROM work WHERE NOT claim.keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
                     AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
                   FOR UPDATE SKIP LOCKED) locked ON true
-              WHERE (_takes_poison OR NOT is_poison_candidate(r.token, r.attempt, r.max_attempts))
-                AND CASE WHEN _keyed THEN r.key NOT IN (SELECT unnest(_passed_keys)) ELSE locked.place IS NOT NULL END
+              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys)) ELSE locked.place IS NOT NULL END
               LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
           LIMIT _count * _depth) found;
 
@@ -4423,45 +4351,33 @@ CREATE FUNCTION pgwake.pick_in_order(_claim pgwake.claim_state) RETURNS pgwake.c
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _queue text := _claim.queue;
-    _now timestamptz := _claim.now;
-    _lease_until timestamptz := _claim.lease_until;
-    _count integer := greatest(_claim.room, _claim.reach);
-    _takes_poison boolean := _claim.poison_policy <> 'none';
+    _count integer := greatest(_claim.room, _claim.min_read);
     _scan scan_range := _claim.scan;
-    _found record;
+    _priority integer;
+    _at timestamptz;
 BEGIN
     -- The rows come in the order of the scan, and the aggregates keep it.
     IF _claim.keyed THEN
-        SELECT array_agg(id) AS ids, min(priority) AS priority, (array_agg(scan_at))[count(*)] AS at INTO _found
-        FROM (SELECT * FROM claimable_rows(_queue, _scan, _now)
-              WHERE key NOT IN (SELECT unnest(_claim.passed_keys))
-                AND (_takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts)) LIMIT _count) found;
+        SELECT array_agg(id), min(priority), (array_agg(scan_at))[count(*)] INTO _claim.candidates, _priority, _at
+        FROM (SELECT * FROM claimable_rows(_claim.queue, _scan, _claim.now, _claim.poison_policy)
+              WHERE key NOT IN (SELECT unnest(_claim.passed_keys)) LIMIT _count) found;
     ELSE
-        SELECT array_agg(id) AS ids, min(priority) AS priority, max(scan_at) AS at, array_agg(place) AS places,
-               sum(bytes) AS bytes, min(fitness) AS fitness
-        INTO _found
-        FROM (SELECT level.* FROM priorities(_scan, _now) p, LATERAL (
-                  SELECT ctid AS place, id, priority, scan_at, octet_length(payload) AS bytes,
-                         fitness(token, attempt, max_attempts, start_by, _lease_until)
-                  FROM work
-                  WHERE lane = _scan.lane AND queue = _queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
-                    AND scan_at <= _now AND is_claimable(lease_until, start_by, NULL, _now)
-                    AND (token IS NULL OR _takes_poison OR NOT is_poison_candidate(token, attempt, max_attempts))
+        SELECT array_agg(id), min(priority), max(scan_at), array_agg(place), sum(bytes), min(fitness)
+        INTO _claim.candidates, _priority, _at, _claim.places, _claim.found_bytes, _claim.fitness
+        FROM (SELECT level.* FROM priorities(_scan, _claim.now) p, LATERAL (
+                  SELECT ctid AS place, id, priority, scan_at, octet_length(payload) AS bytes, fitness(work, _claim.lease_until) FROM work
+                  WHERE lane = _scan.lane AND queue = _claim.queue AND priority = p.priority AND (scan_at, id) > (p.after_at, p.after_id)
+                    AND scan_at <= _claim.now AND is_claimable(work, _claim.now, _claim.poison_policy)
                   ORDER BY scan_at, id LIMIT _count FOR UPDATE SKIP LOCKED) level
               LIMIT _count) found;
-        IF _found.priority < _scan.top THEN
+        IF _priority < _scan.top THEN
             -- The latest time may be that of a higher priority than the last row's.
-            _found.at := (SELECT scan_at FROM work WHERE ctid = _found.places[cardinality(_found.places)]);
+            _at := (SELECT scan_at FROM work WHERE ctid = _claim.places[cardinality(_claim.places)]);
         END IF;
-        _claim.places := _found.places;
-        _claim.found_bytes := _found.bytes;
-        _claim.fitness := _found.fitness;
     END IF;
-    _claim.candidates := _found.ids;
-    _claim.is_at_end := coalesce(cardinality(_found.ids), 0) < _count;
-    IF _found.ids IS NOT NULL THEN
-        _claim.scan := ROW(_scan.lane, _found.priority, _found.at, _found.ids[cardinality(_found.ids)],
+    _claim.is_at_end := coalesce(cardinality(_claim.candidates), 0) < _count;
+    IF _claim.candidates IS NOT NULL THEN
+        _claim.scan := ROW(_scan.lane, _priority, _at, _claim.candidates[cardinality(_claim.candidates)],
                            _scan.resume, _scan.resume_at, _scan.resume_id);
     END IF;
     RETURN _claim;
@@ -4471,8 +4387,7 @@ CREATE FUNCTION pgwake.pick_lone(_claim pgwake.claim_state) RETURNS pgwake.claim
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _queue text := _claim.queue;
-    _lane bigint := lane_of(_queue, false);
+    _lane bigint := lane_of(_claim.queue, false);
     _now timestamptz := _claim.now;
     _found record;
 BEGIN
@@ -4482,9 +4397,8 @@ BEGIN
                      AND (count(*) < 64 OR min(priority) FILTER (WHERE scan_at > _now)
                               = (SELECT priority FROM work WHERE lane = _lane ORDER BY priority, scan_at DESC LIMIT 1)) AS is_whole,
                  min(place) FILTER (WHERE free_at <= _now) AS place, min(free_at) FILTER (WHERE free_at > _now) AS next_at
-          FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at,
-                       scan_at > _now AND scan_at < 'infinity' AND NOT is_timer AND token IS NULL AS is_early
-                FROM work WHERE lane = _lane AND queue = _queue AND NOT has_expired(start_by, _now)
+          FROM (SELECT ctid AS place, priority, scan_at, greatest(scan_at, lease_until) AS free_at, is_early(work, _now)
+                FROM work WHERE lane = _lane AND queue = _claim.queue AND is_in_sight(work, _now)
                 ORDER BY priority DESC, scan_at LIMIT 64) first_rows) head
     LEFT JOIN LATERAL (SELECT ctid AS place, id, priority, scan_at FROM work
                        WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
@@ -4503,7 +4417,7 @@ BEGIN
     RETURN _claim;
 END $$;
 
-CREATE FUNCTION pgwake.poll(_queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _poison_policy text, _token bigint, _lease double precision, _worker text, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _resume integer[], _resume_at timestamp with time zone[], _resume_id bigint[], _latest timestamp with time zone DEFAULT NULL::timestamp with time zone, _is_own boolean DEFAULT true, OUT ids bigint[], OUT due_ats timestamp with time zone[], OUT payloads bytea[], OUT max_attempts integer[], OUT jobs text[], OUT tenants text[], OUT keys text[], OUT places tid[], OUT details text[], OUT start_order bigint[], OUT deaths text[], OUT poison_id bigint, OUT claimed_at timestamp with time zone, OUT last_priority integer, OUT last_at timestamp with time zone, OUT last_id bigint, OUT first_priority integer, OUT ready integer, OUT next_in double precision, OUT contended boolean, OUT limited boolean, OUT slack double precision, OUT run_time double precision, OUT seek_time double precision, OUT backlog bigint, OUT backlog_age double precision, OUT add_rate double precision, OUT dispatch_rate double precision) RETURNS record
+CREATE FUNCTION pgwake.poll(_queue text, _keyed boolean, _wanted integer, _ahead integer, _ahead_bytes bigint, _poison_policy text, _token bigint, _lease double precision, _worker text, _batch_count integer, _batch_bytes bigint, _with_stats boolean, _resume integer[], _resume_at timestamp with time zone[], _resume_id bigint[], _latest timestamp with time zone DEFAULT NULL::timestamp with time zone, _is_own boolean DEFAULT true, OUT reply pgwake.poll_reply) RETURNS pgwake.poll_reply
     LANGUAGE plpgsql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
@@ -4517,86 +4431,80 @@ CREATE FUNCTION pgwake.poll(_queue text, _keyed boolean, _wanted integer, _ahead
     AS $$
 DECLARE
     _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
-    _lane bigint := lane_of(_queue, _keyed);
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
-    _claim claim_state;
-    _hint poll_hint := ROW(0, NULL, false, false, NULL);
+    -- The later fields start as NULL.
+    _claim claim_state := ROW(_queue, _keyed, _token, _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes,
+                              _wanted, _wanted + _ahead, 0::bigint, 0, false, false);
+    _range scan_range := ROW(lane_of(_queue, _keyed), NULL, NULL, NULL, _resume, _resume_at, _resume_id)::scan_range;
     _queue_has record;
-    _rules queue_rules;
     _allowance allowance;
     _is_serial boolean;
     _by_turn boolean;
-    _range scan_range;
-    _step record;
-    _round turn_round;
+    _picked record;
     _leases bigint[];
-    _count integer;
     _time timestamptz;
 BEGIN
-    IF current_setting('transaction_read_only') = 'on' THEN
-        PERFORM refuse_read_only();
-    ELSIF clock() > _latest THEN
+    _ignored := refuse_read_only();
+    IF clock() > _latest THEN
         RETURN;
     END IF;
     -- Step 1: the queue's rules. A pause waits for this lock, so it must come before the snapshot that reads them.
-    IF _wanted + _ahead > 0 THEN
+    IF _claim.room > 0 THEN
         _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
     END IF;
     -- Testing the `committing` lock takes it for an instant, so two claims can mistake each other for an enqueue that is
     -- committing. A second test makes that rare.
-    _hint.contended := is_committing(_committing) AND is_committing(_committing);
-    SELECT q.paused IS TRUE AS pause,
-           num_nonnulls(q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0
-               OR EXISTS (SELECT FROM limit_override WHERE queue = _queue) AS limits,
+    _claim.contended := is_committing(_committing) AND is_committing(_committing);
+    SELECT q.paused IS TRUE AS pause, per_tenant IS TRUE OR num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0 AS tenant_limits,
+           num_nonnulls(per_tenant, q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0 AS limits,
            -- Turns are sought from the end of their lane, because dead rows gather at its start.
-           (SELECT true FROM turn WHERE lane = _lane | tenant_bit() ORDER BY priority, at DESC LIMIT 1) IS NOT NULL AS tenants
-    INTO _queue_has FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue;
-    _is_serial := _wanted + _ahead > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _queue_has.tenants);
+           (SELECT true FROM turn WHERE lane = _range.lane | tenant_bit() ORDER BY priority, at DESC LIMIT 1) IS NOT NULL AS tenants
+    INTO _queue_has FROM (SELECT (SELECT per_tenant FROM limit_override WHERE queue = _queue ORDER BY per_tenant DESC LIMIT 1) OFFSET 0) o
+    LEFT JOIN queue q ON q.name = _queue;
+    _by_turn := _queue_has.tenants OR _queue_has.tenant_limits;
+    _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _by_turn);
+    -- The claims of a queue that has limits or tenants run one at a time.
     IF _is_serial THEN
-        _ignored := pg_advisory_xact_lock(claim_lock(_queue));
+        _ignored := pg_advisory_xact_lock(lock_id('claim', _queue));
     END IF;
-    claimed_at := clock();
-    _claim := new_claim(_queue, _keyed, claimed_at, _token, _lease, _worker, _batch_count, _batch_bytes, _poison_policy,
-                        _ahead_bytes, _wanted, _ahead);
+    _claim.now := clock();
+    _claim.lease_until := _claim.now + seconds(_lease);
+    _claim.has_tenant_limits := _queue_has.tenant_limits;
 
-    -- Step 2: how much the limits of the whole queue allow.
+    -- Step 2: how much the limits of the whole queue allow. Its scope is the NULL tenant.
     IF _queue_has.limits THEN
-        _rules := rules_of(_queue);
-        _allowance := (allowances(_rules, '{NULL}', _claim.room, claimed_at, _saves => _is_serial))[1];
+        _allowance := (allowances(_queue, '{NULL}', _claim.room, _claim.now, _saves => _is_serial))[1];
         _claim.wanted := least(_claim.wanted, _allowance.free);
         _claim.room := greatest(_claim.wanted, least(_claim.room, _allowance.spare));
     END IF;
-    _by_turn := _queue_has.tenants OR _rules.for_tenants IS TRUE;
 
     -- Step 3: where the scan starts.
-    _range := ROW(_lane | CASE WHEN _by_turn THEN tenant_bit() ELSE 0 END, NULL, NULL, NULL, _resume, _resume_at, _resume_id);
-    seek_time := 0;
+    _range.lane := _range.lane | CASE WHEN _by_turn THEN tenant_bit() ELSE 0 END;
     IF _queue_has.pause OR _allowance.free = 0 THEN
         _claim.room := 0;
-    ELSE
-        IF _by_turn AND _claim.room > 0 THEN
-            PERFORM check_lease_watches(_range, claimed_at), enlist_unnamed_tenant(_queue, _range.lane, claimed_at);
-        END IF;
-        _time := clock_timestamp();
-        IF _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
-            _claim := pick_lone(_claim);
-        END IF;
-        IF NOT _claim.is_at_end THEN
-            _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, claimed_at) END;
-            _claim.scan := _range;
-            _claim.is_at_end := _range.top IS NULL;
-        END IF;
-        seek_time := date_part('epoch', clock_timestamp() - _time);
+        _claim.is_at_end := true;
+    ELSIF _by_turn AND _claim.room > 0 THEN
+        PERFORM check_lease_watches(_range, _claim.now), enlist_unnamed_tenant(_queue, _range.lane, _claim.now);
     END IF;
+    _time := clock_timestamp();
+    IF _claim.room > 0 AND _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
+        _claim := pick_lone(_claim);
+    END IF;
+    IF NOT _claim.is_at_end THEN
+        _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, _claim.now) END;
+        _claim.scan := _range;
+        _claim.is_at_end := _range.top IS NULL;
+    END IF;
+    reply.seek_time := date_part('epoch', clock_timestamp() - _time);
 
     -- Step 4: rounds of picking candidates, admitting them and leasing them. Most claims need one.
     WHILE _claim.room > 0 LOOP
         IF _claim.is_at_end THEN
+            -- Only pick_lone has a candidate by now.
             EXIT WHEN _claim.candidates IS NULL;
         ELSIF _by_turn THEN
-            _step := pick_by_turn(_claim, _rules);
-            _claim := _step.claim;
-            _round := _step.round;
+            _picked := pick_by_turn(_claim);
+            _claim := _picked.claim;
             EXIT WHEN _claim.is_at_end;
         ELSE
             _claim := pick_in_order(_claim);
@@ -4609,91 +4517,76 @@ BEGIN
         ELSIF _claim.candidates IS NOT NULL THEN
             _claim := admit_candidates(_claim);
         END IF;
-
-        _count := coalesce(cardinality(_claim.leases), 0);
-        IF _count > 0 THEN
-            _step := lease_tasks(_claim);
-            ids := ids || _step.ids;
-            due_ats := due_ats || _step.due_ats;
-            payloads := payloads || _step.payloads;
-            max_attempts := max_attempts || _step.max_attempts;
-            jobs := jobs || _step.jobs;
-            tenants := tenants || _step.tenants;
-            keys := keys || _step.keys;
-            places := places || _step.places;
-            details := details || details_of(_step.detailed, claimed_at);
-            start_order := start_order || _claim.ids;
+        IF _claim.leases IS NOT NULL THEN
+            reply := lease_tasks(_claim, reply);
             _leases := _leases || _claim.leases;
-            _time := _step.due_ats[cardinality(_step.ids)];
         END IF;
         IF _by_turn THEN
-            _claim := finish_turns(_claim, _rules, _round, ids, tenants);
+            _claim := finish_turns(_claim, _picked.round, reply.ids, reply.tenants);
         END IF;
         EXIT WHEN _claim.is_at_end;
-        _claim := next_round(_claim, _count);
+        _claim := next_round(_claim);
     END LOOP;
 
     -- Step 5: recording the claim.
-    IF ids IS NOT NULL THEN
-        _ignored := count_claims(_queue, _keyed, claimed_at, cardinality(ids), _time, CASE WHEN NOT (_keyed OR _by_turn)
-            THEN ROW(-(_claim.scan).top, (_claim.scan).top_at, (_claim.scan).top_id)::scan_position END, _claim.lease_until);
+    IF _leases IS NOT NULL THEN
+        _ignored := count_claims(_queue, _keyed, _claim.now, cardinality(reply.ids), reply.due_ats[cardinality(reply.ids)], CASE
+            WHEN NOT (_keyed OR _by_turn) THEN ROW(-(_claim.scan).top, (_claim.scan).top_at, (_claim.scan).top_id)::scan_position END,
+            _claim.lease_until);
         IF _queue_has.limits THEN
-            PERFORM charge_limits(_queue, ARRAY[ROW(_allowance, _leases)::charge], claimed_at);
+            PERFORM charge_limits(_queue, ARRAY[ROW(_allowance, _leases)::charge], _claim.now);
             IF _allowance.free = cardinality(_leases) THEN
-                _allowance := (allowances(_rules, '{NULL}', 1, claimed_at, _saves => false))[1];
+                _allowance := (allowances(_queue, '{NULL}', 1, _claim.now, _saves => false))[1];
             END IF;
         END IF;
         -- The commit waits until a large reply has been read, so a frozen client would keep the claim lock for ever.
-        IF _is_serial AND _is_own AND _claim.bytes + 100 * cardinality(ids) > 16384 THEN
+        IF _is_serial AND _is_own AND _claim.bytes + 100 * cardinality(reply.ids) > 16384 THEN
             _ignored := set_config('tcp_user_timeout', '5000', true);
         END IF;
-        start_order := nullif(start_order, ids);
-        poison_id := _claim.poison_id;
-        first_priority := _range.top;
+        reply.start_order := nullif(reply.start_order, reply.ids);
+        reply.poison_id := _claim.poison_id;
+        reply.first_priority := _range.top;
         -- A scan that passed a candidate for which it had no room must not be resumed after that.
         IF _by_turn OR NOT _claim.is_cut_short THEN
-            last_at := (_claim.scan).top_at;
-            last_id := (_claim.scan).top_id;
-            last_priority := (_claim.scan).top;
+            reply.last_at := (_claim.scan).top_at;
+            reply.last_id := (_claim.scan).top_id;
+            reply.last_priority := (_claim.scan).top;
         ELSE
-            SELECT priority, due_at, id INTO last_priority, last_at, last_id FROM work WHERE id = _leases[cardinality(_leases)];
+            SELECT priority, due_at, id INTO reply.last_priority, reply.last_at, reply.last_id FROM work WHERE id = _leases[cardinality(_leases)];
         END IF;
     END IF;
 
     -- Step 6: when to poll again.
-    _hint.contended := _hint.contended OR _claim.contended;
     IF _queue_has.pause OR _claim.next_at IS NOT NULL THEN
-        _hint.next_at := nullif(_claim.next_at, 'infinity');
+        -- A pause ends with a notification, and pick_lone has seen all that a hint would read.
+        _claim.next_at := nullif(_claim.next_at, 'infinity');
     ELSIF _allowance.free = 0 THEN
-        _hint := hint_at_limit(_allowance, claimed_at);
+        _claim.next_at := await_allowance(_allowance, _claim.now, _marks_anew => false);
+        _claim.contended := _claim.next_at IS NULL;
+        _claim.limited := true;
+        reply.slack := CASE WHEN _allowance.cause = 'rate' THEN least(64 * _allowance.rate_period / _allowance.rate_count, 5) END;
     ELSIF _claim.has_tidied OR (_claim.is_cut_short AND NOT _by_turn) THEN
-        _hint.ready := 1;
-    ELSIF _by_turn THEN
-        _hint := hint_by_turn(_hint, _claim, _range);
-    ELSIF _range.top IS NOT NULL THEN
-        _hint := hint_in_order(_hint, _queue, _range, CASE WHEN _claim.room = 0 THEN _claim.scan END, claimed_at);
+        _claim.ready := 1;
+    ELSIF _range.top IS NOT NULL OR _by_turn THEN
+        _claim := CASE WHEN _by_turn THEN hint_by_turn(_claim, _range) ELSE hint_in_order(_claim, _range, _claim.scan) END;
     END IF;
-
-    IF _with_stats AND ids IS NOT NULL THEN
+    reply.ready := least(coalesce(_claim.ready, 0), _allowance.free);
+    reply.contended := _claim.contended IS TRUE;
+    reply.limited := _claim.limited IS TRUE;
+    reply.deaths := nullif(_claim.deaths, '{}');
+    IF _with_stats AND _leases IS NOT NULL THEN
         -- A claim that has emptied a plain queue knows its backlog, and counting would delay every first pickup.
-        _step := queue_stats(_queue, _keyed, _is_drained => _hint.ready = 0 AND NOT (_keyed OR _is_serial OR _hint.contended));
-        backlog := _step.backlog;
-        backlog_age := _step.backlog_age;
-        add_rate := _step.add_rate;
-        dispatch_rate := _step.dispatch_rate;
+        SELECT * INTO reply.backlog, reply.backlog_age, reply.add_rate, reply.dispatch_rate
+        FROM queue_stats(_queue, _keyed, _is_drained => reply.ready = 0 AND NOT (_keyed OR _is_serial OR reply.contended));
     END IF;
     _time := clock();
-    run_time := date_part('epoch', _time - claimed_at);
-    ready := least(_hint.ready, _allowance.free);
-    next_in := date_part('epoch', _hint.next_at - _time);
-    contended := _hint.contended;
-    limited := _hint.limited;
-    slack := _hint.slack;
-    deaths := nullif(_claim.deaths, '{}');
+    reply.claimed_at := _claim.now;
+    reply.run_time := date_part('epoch', _time - _claim.now);
+    reply.next_in := date_part('epoch', _claim.next_at - _time);
 
     -- A crash may forget a plain claim: its token is then worthless, and the task runs again. A key's claim must last,
     -- or the key could have two holders, and so must one that counts against a limit or reports a death.
-    IF _is_own AND deaths IS NULL AND (ids IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
+    IF _is_own AND reply.deaths IS NULL AND (_leases IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;
 END $$;
@@ -4702,15 +4595,15 @@ CREATE FUNCTION pgwake.priorities(_range pgwake.scan_range, _free_by timestamp w
     LANGUAGE sql STABLE
     AS $$
     WITH RECURSIVE level (priority, after_at, after_id) AS (
-        SELECT (_range).top, (_range).top_at, (_range).top_id
+        SELECT _range.top, _range.top_at, _range.top_id
         UNION ALL
         SELECT below.* FROM level, LATERAL (
             (SELECT w.priority::integer, w.scan_at, 0::bigint FROM work w
-             WHERE w.lane = (_range).lane AND w.priority < level.priority AND w.priority > gap_floor(_range, level.priority)
+             WHERE w.lane = _range.lane AND w.priority < level.priority AND w.priority > gap_floor(_range, level.priority)
                AND (w.lease_until > _free_by AND w.scan_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.scan_at LIMIT 1)
             UNION ALL
-            SELECT (_range).resume[i], (_range).resume_at[i], (_range).resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
+            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
             LIMIT 1) below
     )
     SELECT * FROM level
@@ -4745,8 +4638,8 @@ BEGIN
     GROUP BY q.n, q.name ORDER BY q.n;
 END $$;
 
-CREATE FUNCTION pgwake.queue_held_back(_queue text) RETURNS TABLE(cause text, per_tenant boolean, seconds double precision)
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.queue_held_back(_queue text) RETURNS SETOF pgwake.hindrance
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -4758,20 +4651,13 @@ CREATE FUNCTION pgwake.queue_held_back(_queue text) RETURNS TABLE(cause text, pe
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-DECLARE
-    _now timestamptz := clock();
-    _tenants text[];
-BEGIN
-    IF EXISTS (SELECT FROM queue WHERE name = _queue) OR EXISTS (SELECT FROM limit_override WHERE queue = _queue) THEN
-        _tenants := ARRAY(
-            SELECT coalesce(r.tenant, '') FROM (VALUES (false), (true)) k (keyed), (VALUES (0), (tenant_bit())) t (bit), LATERAL (
-                SELECT tenant FROM claimable_rows(_queue, start_scan(whole_lane(lane_of(_queue, keyed) | bit), _now), _now) LIMIT 100) r
-            UNION
-            SELECT b.tenant FROM (VALUES (false), (true)) k (keyed), LATERAL (
-                SELECT tenant FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant >= '' AND is_blocked LIMIT 100) b);
-        RETURN QUERY SELECT * FROM held_back(_queue, NULL::text || _tenants) WHERE _tenants <> '{}';
-    END IF;
-END $$;
+    SELECT h.* FROM (SELECT array_agg(DISTINCT coalesce(tenant, '')) AS tenants FROM tenant_lanes(ARRAY[_queue]) l, LATERAL (
+        SELECT r.tenant FROM (VALUES (l.lane), (l.lane & ~tenant_bit())) kinds (lane), start_scan(whole_lane(kinds.lane), statement_clock()) s,
+             LATERAL (SELECT tenant FROM claimable_rows(_queue, s, statement_clock(), 'any') LIMIT 100) r
+        UNION ALL (SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked LIMIT 100)) ready
+        WHERE EXISTS (SELECT FROM queue WHERE name = _queue) OR EXISTS (SELECT FROM limit_override WHERE queue = _queue)) t,
+    held_back(_queue, NULL::text || tenants) h WHERE tenants IS NOT NULL
+$$;
 
 CREATE FUNCTION pgwake.queue_overview(_queues text[], _shared boolean, _parts text[] DEFAULT '{old,new,future,dead}'::text[]) RETURNS TABLE(name text, backlog bigint, backlog_age double precision, add_rate double precision, dispatch_rate double precision, running bigint, scheduled bigint, dead bigint, paused boolean, is_exact boolean, is_held boolean, is_unserved boolean)
     LANGUAGE plpgsql STABLE
@@ -4790,11 +4676,10 @@ CREATE FUNCTION pgwake.queue_overview(_queues text[], _shared boolean, _parts te
 DECLARE
     _now timestamptz := clock();
     _names text[] := coalesce(_queues, known_queues());
-    _counts part_count[] := count_parts(_names, '{false, true}', _parts, _now, 900, _shared);
 BEGIN
     RETURN QUERY
-    WITH figures (queue, keyed, part, waiting, blocked, oldest, is_exact) AS (
-        SELECT queue, keyed, part, waiting, blocked, oldest, is_exact FROM unnest(_counts)
+    WITH figures AS (
+        SELECT * FROM count_parts(_names, '{false, true}', _parts, _now, 900, _shared)
         UNION ALL SELECT queue, keyed, 'running', 1, 0, NULL, true FROM running_tasks(_names, _now)
         UNION ALL SELECT queue, keyed, 'claimed', tasks, 0, NULL, true FROM recent_claims(_now)
         UNION ALL SELECT queue, keyed, 'new and claimed', recent, 0, NULL, true FROM recent_claims(_now)
@@ -4813,6 +4698,32 @@ BEGIN
     FROM figures, LATERAL (SELECT part IN ('old', 'new') AS is_ready) r
     GROUP BY queue HAVING bool_or(part = 'wanted') ORDER BY queue;
 END $$;
+
+CREATE TABLE pgwake.queue (
+    name text NOT NULL COLLATE pg_catalog."C",
+    paused boolean DEFAULT false NOT NULL,
+    keep_dead double precision,
+    concurrency integer,
+    rate_count integer,
+    rate_period double precision,
+    tenant_concurrency integer,
+    tenant_rate_count integer,
+    tenant_rate_period double precision
+);
+
+CREATE FUNCTION pgwake.queue_settings(_queue text) RETURNS pgwake.queue
+    LANGUAGE sql STABLE
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    SET lock_timeout TO '2s'
+    RETURN (SELECT queue.*::pgwake.queue AS queue FROM pgwake.queue WHERE (queue.name = queue_settings._queue));
 
 CREATE FUNCTION pgwake.queue_stats(_queue text, _keyed boolean, _is_drained boolean DEFAULT false, OUT backlog bigint, OUT backlog_age double precision, OUT add_rate double precision, OUT dispatch_rate double precision) RETURNS record
     LANGUAGE plpgsql
@@ -4836,7 +4747,7 @@ BEGIN
     IF NOT _is_drained THEN
         -- The sample is small, because claims ask for these figures.
         SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0), coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
-        INTO backlog, backlog_age, add_rate FROM unnest(count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false));
+        INTO backlog, backlog_age, add_rate FROM count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
     END IF;
     SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
     FROM recent_claims(_now) WHERE queue = _queue AND keyed = _keyed;
@@ -4861,7 +4772,7 @@ CREATE FUNCTION pgwake.rate_window(_period double precision) RETURNS interval
     LANGUAGE sql IMMUTABLE
     RETURN pgwake.seconds((_period + LEAST((_period * (0.03)::double precision), (1)::double precision)));
 
-CREATE FUNCTION pgwake.read_groups(_ids bigint[]) RETURNS SETOF pgwake.groups
+CREATE FUNCTION pgwake.read_groups(_ids bigint[]) RETURNS TABLE(info pgwake.groups, has_waiting_members boolean, is_stuck boolean)
     LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
@@ -4873,54 +4784,27 @@ CREATE FUNCTION pgwake.read_groups(_ids bigint[]) RETURNS SETOF pgwake.groups
     SET jit TO 'off'
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
-    BEGIN ATOMIC
- SELECT groups.id,
-     groups.name,
-     groups.state,
-     groups.members,
-     groups.unfinished,
-     groups.done,
-     groups.dead,
-     groups.cancelled,
-     groups.expired,
-     groups.purged,
-     groups.followers,
-     groups.succeeded,
-     groups.age,
-     groups.created_at,
-     groups.closed_at,
-     groups.cancelled_at,
-     groups.finished_at,
-     groups.keep
-    FROM pgwake.groups
-   WHERE (groups.id = ANY (read_groups._ids))
-   ORDER BY groups.id DESC;
-END;
-
-CREATE FUNCTION pgwake.read_parts(_counts pgwake.part_count[], _now timestamp with time zone, _each integer, _rows integer, _shared boolean) RETURNS pgwake.part_count[]
-    LANGUAGE plpgsql STABLE
     AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT CASE WHEN is_whole THEN ROW(queue, keyed, part, priorities, c.waiting, c.blocked, c.oldest, true, NULL)::part_count
-               ELSE ROW(queue, keyed, part, priorities, greatest(p.waiting, c.waiting), greatest(p.blocked, c.blocked),
-                        least(p.oldest, c.oldest), is_exact, NULL)::part_count END
-        FROM (SELECT *, CASE WHEN is_exact OR (_rows IS NOT NULL AND cardinality(priorities) = many_priorities()) THEN 0 WHEN NOT _shared THEN _rows
-                             WHEN is_small THEN _rows / count(*) OVER (PARTITION BY is_exact, is_small) ELSE 0 END AS row_limit
-              FROM unnest(_counts)) p,
-        LATERAL (
-            SELECT count(*) FILTER (WHERE NOT is_blocked) AS waiting, count(*) FILTER (WHERE is_blocked) AS blocked,
-                   min(due_at) FILTER (WHERE NOT is_blocked) AS oldest,
-                   count(*) < least(_each, row_limit) AND cardinality(priorities) < many_priorities() AS is_whole
-            FROM (SELECT r.* FROM unnest(p.priorities) priority, lanes(p.queue, p.keyed) l,
-                       LATERAL (SELECT * FROM part_rows(p.queue, l.lane, p.part, priority, _now) LIMIT _each) r
-                  LIMIT p.row_limit) head) c
-        WHERE c.waiting + c.blocked > 0 OR NOT is_whole);
-END $$;
+    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*) FROM unnest(stuck_followers()) id GROUP BY 1)
+    SELECT g, waits, (waits AND closed_at IS NOT NULL AND (id, unfinished) IN (TABLE stuck)) IS TRUE
+    FROM groups g, LATERAL (SELECT EXISTS (SELECT FROM waiting_groups(ARRAY[g.id])) AS waits OFFSET 0) w WHERE id = ANY (_ids)
+$$;
 
-CREATE FUNCTION pgwake.readable(_text text) RETURNS text
+CREATE FUNCTION pgwake.read_part(_queue text, _keyed boolean, _part text, _priorities smallint[], _now timestamp with time zone, _each integer, _rows bigint) RETURNS TABLE(waiting bigint, blocked bigint, oldest timestamp with time zone, is_whole boolean)
     LANGUAGE sql STABLE
-    RETURN CASE WHEN pgwake.is_readable(_text) THEN _text ELSE encode(convert_to(_text, 'SQL_ASCII'::name), 'escape'::text) END;
+    AS $$
+    SELECT count(*) FILTER (WHERE NOT is_blocked), count(*) FILTER (WHERE is_blocked), min(due_at) FILTER (WHERE NOT is_blocked),
+           count(*) < least(_each, _rows) AND cardinality(_priorities) < many_priorities()
+    FROM (SELECT r.* FROM unnest(_priorities) p (priority), lanes(_queue, _keyed) l, LATERAL (
+              SELECT due_at, is_blocked FROM (
+                  SELECT * FROM work WHERE _part <> 'dead' AND lane = l.lane AND queue = _queue AND priority = p.priority
+                    AND scan_at > part_start(_part, _now) AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
+                    AND (lease_until > _now) IS NOT TRUE ORDER BY scan_at) w, is_behind_retry(w.queue, w.key, w.scan_at, _now)
+              UNION ALL
+              (SELECT NULL, false FROM finished WHERE _part = 'dead' AND l.lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
+              LIMIT _each) r
+          WHERE _rows IS NULL OR cardinality(_priorities) < many_priorities() LIMIT _rows) head
+$$;
 
 CREATE FUNCTION pgwake.receipt_problem(_id bigint, _token bigint) RETURNS text
     LANGUAGE sql IMMUTABLE
@@ -4934,15 +4818,11 @@ CREATE FUNCTION pgwake.recent_claims(_now timestamp with time zone) RETURNS TABL
 $$;
 
 CREATE FUNCTION pgwake.recheck_cycles(_changes pgwake.group_change[]) RETURNS void
-    LANGUAGE plpgsql
+    LANGUAGE sql STRICT
     AS $$
-DECLARE
-    _version bigint;
-BEGIN
-    INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1
-    RETURNING version - 1 INTO _version;
-    PERFORM check_cycle(group_id, waits_for) FROM unnest(_changes) WHERE graph_version <> _version;
-END $$;
+    INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1;
+    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes) WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
+$$;
 
 CREATE FUNCTION pgwake.record_failures(_ids bigint[], _errors text[]) RETURNS void
     LANGUAGE plpgsql
@@ -5031,55 +4911,41 @@ BEGIN
     RETURN ARRAY(SELECT c.id FROM unnest(_ids, _tokens) c (id, token), held_lease(c.id, c.token) WHERE c.id NOT IN (SELECT unnest(_locked)));
 END $$;
 
-CREATE FUNCTION pgwake.recover_lapsed(_claim pgwake.claim_state, _candidates bigint[], OUT claim pgwake.claim_state, OUT usable integer) RETURNS record
+CREATE FUNCTION pgwake.recover_lapsed(INOUT claim pgwake.claim_state, _candidates bigint[], OUT usable integer) RETURNS record
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _task record;
     _ended integer := 0;
     _ids bigint[];
-    _tokens bigint[];
-    _outcomes text[];
 BEGIN
-    claim := _claim;
     usable := cardinality(_candidates);
     FOR _task IN
         SELECT c.n, w.* FROM unnest(_candidates) WITH ORDINALITY c (id, n), LATERAL (
-            SELECT id, token, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS is_last,
-                   attempt < 2 AND can_prefetch(attempt, max_attempts, start_by, _claim.lease_until) AS can_prefetch,
-                   is_poison_candidate(token, attempt, max_attempts) AS is_poison_candidate
+            SELECT id, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS is_last, is_poison_candidate(work),
+                   attempt < 2 AND can_prefetch(work, claim.lease_until) AS can_prefetch
             FROM work WHERE id = c.id AND token IS NOT NULL OFFSET 0) w
         ORDER BY c.n
     LOOP
         IF _task.is_last THEN
             _ended := _ended + 1;
-        ELSIF _task.n - _ended > _claim.room OR (_task.n - _ended > _claim.wanted AND NOT _task.can_prefetch) THEN
+        ELSIF _task.n - _ended > (CASE WHEN _task.can_prefetch THEN claim.room ELSE claim.wanted END) THEN
             usable := _task.n - 1;
             EXIT;
-        END IF;
-        _ids := _ids || _task.id;
-        _tokens := _tokens || _task.token;
-        IF _task.is_poison_candidate AND _task.is_last IS NOT TRUE AND _claim.poison_policy = 'one' THEN
+        ELSIF _task.is_poison_candidate AND claim.poison_policy = 'one' THEN
             claim.poison_id := _task.id;
             usable := _task.n;
-            EXIT;
         END IF;
+        _ids := _ids || _task.id;
+        EXIT WHEN claim.poison_id IS NOT NULL;
     END LOOP;
     IF _ids IS NOT NULL THEN
-        _outcomes := settle_claims(_ids, _tokens, array_fill('lapse'::text, ARRAY[cardinality(_ids)]), NULL, NULL, NULL, _waits => false);
+        claim.has_tidied := settle_lapsed(_ids) && '{retry, dead, replaced}' OR claim.has_tidied;
         claim.deaths := claim.deaths || deaths_among(_ids);
         claim.effort := claim.effort + _ended;
-        claim.has_tidied := claim.has_tidied OR _outcomes && '{retry, dead, replaced}';
         -- Settling has deleted the rows of these keys, which the round still holds.
-        PERFORM insert_key_rows(_claim.queue, _claim.keys);
+        PERFORM insert_key_rows(claim.queue, claim.keys);
     END IF;
-END $$;
-
-CREATE FUNCTION pgwake.refuse(_problem text) RETURNS void
-    LANGUAGE plpgsql STRICT
-    AS $$
-BEGIN
-    RAISE invalid_parameter_value USING MESSAGE = 'pgwake: ' || _problem;
 END $$;
 
 CREATE FUNCTION pgwake.refuse_ended_session() RETURNS void
@@ -5090,32 +4956,16 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.refuse_group(_id bigint, _problem text) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    RAISE 'pgwake: group % %', _id, _problem USING ERRCODE = 'PW002';
-END $$;
+    LANGUAGE sql
+    RETURN pgwake.refuse(format('group %s %s'::text, _id, _problem), 'PW002'::text);
 
 CREATE FUNCTION pgwake.refuse_lost_claim(_id bigint) RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    RAISE 'pgwake: claim % was settled, cancelled or claimed again', _id USING ERRCODE = 'PW001';
-END $$;
+    LANGUAGE sql
+    RETURN pgwake.refuse(format('claim %s was settled, cancelled or claimed again'::text, _id), 'PW001'::text);
 
 CREATE FUNCTION pgwake.refuse_read_only() RETURNS void
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
-END $$;
-
-CREATE FUNCTION pgwake.refuse_stale(_row anyelement, _change jsonb) RETURNS void
     LANGUAGE sql
-    AS $$
-    SELECT refuse('someone else has changed that limit meanwhile')
-    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was') AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change)
-$$;
+    RETURN pgwake.refuse(CASE WHEN (current_setting('transaction_read_only'::text) = 'on'::text) THEN 'the server is read-only'::text ELSE NULL::text END, '25006'::text);
 
 CREATE FUNCTION pgwake.release(id bigint, token bigint, delay interval DEFAULT NULL::interval) RETURNS void
     LANGUAGE plpgsql
@@ -5186,39 +5036,6 @@ CREATE FUNCTION pgwake.remove_heartbeat(_id bigint) RETURNS void
  DELETE FROM pgwake.heartbeat
    WHERE (heartbeat.id = remove_heartbeat._id);
 END;
-
-CREATE FUNCTION pgwake.remove_tasks(_ids bigint[], _states text[], _ending text, _waits boolean, _error text DEFAULT NULL::text) RETURNS integer
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    _locked bigint[] := lock_tasks(_ids, _waits);
-    _found record;
-    _batch record;
-BEGIN
-    SELECT array_agg(id) AS ids, array_agg(id) FILTER (WHERE token IS NOT NULL) AS leased INTO _found
-    FROM work WHERE id = ANY (_locked) AND state_of(scan_at, due_at, is_timer, lease_until) = ANY (_states)
-      AND (_ending <> 'expired' OR (has_expired(start_by, clock()) AND NOT is_dying(work)));
-    IF _found.leased IS NOT NULL THEN
-        PERFORM record_failures(_found.leased, NULL) WHERE _ending = 'expired';
-        PERFORM notify('revoked');
-        -- A batch that loses a message is over, and the others get their attempt back. Its key stays shut until its
-        -- lease ends or its holder settles, so that nobody else runs the key while the holder is still stopping.
-        FOR _batch IN
-            SELECT DISTINCT w.queue, w.key, w.token, w.lease_until, l.members FROM work w, held_lease(w.id, w.token) l
-            WHERE w.id = ANY (_found.leased) AND (w.key IS NULL) IS FALSE
-        LOOP
-            UPDATE key_lease
-            SET members = NULL, revoked_id = members[1], revoked_token = _batch.token, revoked_until = _batch.lease_until
-            WHERE queue = _batch.queue AND key = _batch.key;
-            PERFORM drop_idle_key_rows(_batch.queue, ARRAY[_batch.key]), requeue_tasks(ARRAY(
-                SELECT id FROM unnest(_batch.members) id WHERE id <> ALL (_found.leased)), NULL, _refunds => true);
-        END LOOP;
-    END IF;
-    IF _found.ids IS NOT NULL THEN
-        PERFORM end_tasks(_found.ids, _ending, _error);
-    END IF;
-    RETURN coalesce(cardinality(_found.ids), 0);
-END $$;
 
 CREATE FUNCTION pgwake.renew_leases(_ids bigint[], _tokens bigint[], _seconds double precision[]) RETURNS text[]
     LANGUAGE plpgsql
@@ -5301,9 +5118,7 @@ BEGIN
     IF FOUND THEN
         PERFORM FROM finished WHERE _action = 'retry' AND id = ANY (_ids) ORDER BY id FOR UPDATE;
         _chosen := lock_tasks(_ids, _waits) || ARRAY(SELECT id FROM finished WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
-        _chosen := ARRAY(SELECT e.id FROM unnest(_chosen) locked,
-                         LATERAL (SELECT (SELECT ctid FROM work WHERE id = locked) AS in_work, (SELECT ctid FROM finished WHERE id = locked) AS in_finished) p,
-                         examine(_filter, in_work, in_finished) e WHERE is_match);
+        _chosen := ARRAY(SELECT id FROM stored_task t WHERE id = ANY (_chosen) AND matches(t, _filter) IS TRUE);
         IF _action = 'retry' THEN
             refusals := ARRAY(SELECT format('task %s: %s', task_id, refusal) FROM revive_tasks(_chosen) WHERE refusal IS NOT NULL);
         END IF;
@@ -5326,21 +5141,21 @@ DECLARE
     _target record;
     _due_at timestamptz;
 BEGIN
-    SELECT id, scan_at, created_at, trail, lease_until > clock() AS is_running,
+    SELECT id, trail, lease_until > clock() AS is_running,
            CASE WHEN key IS NOT NULL THEN 'keyed message' WHEN group_id IS NOT NULL THEN 'group member'
                 WHEN options ? 'after_group' THEN 'group follower' END AS kind
     INTO STRICT _holder FROM work WHERE id = (
         SELECT id FROM dedup WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
     PERFORM refuse('the dedup key belongs to ' || _holder.kind || ' ' || _holder.id || ', which cannot be replaced');
 
-    SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE;
-    IF NOT FOUND AND _holder.is_running THEN
+    -- The task to update is the successor, or else the holder.
+    SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = coalesce(
+        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE), CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
+    IF NOT FOUND THEN
         _task.notifies := false;
         PERFORM insert_tasks(ARRAY[_task], _holds => true);
         UPDATE work SET trail = coalesce(trail, '{}') || jsonb_build_object('successor', _task.id) WHERE id = _holder.id;
         RETURN _task.id;
-    ELSIF NOT FOUND THEN
-        SELECT _holder.id, _holder.scan_at, _holder.created_at, _holder.trail INTO _target;
     END IF;
 
     _due_at := least(_task.due_at, _target.created_at + bounded((_task.options ->> 'max_delay')::float8));
@@ -5348,7 +5163,8 @@ BEGIN
     PERFORM forget_steps(_target.id) WHERE _target.trail ? 'steps';
     UPDATE work
     SET payload = _task.payload, priority = _task.priority, max_attempts = _task.max_attempts, start_by = _task.start_by,
-        options = _task.options, trail = jsonb_build_object('origin', _task.id), attempt = 0, due_at = _due_at, is_timer = _due_at > clock()
+        options = _task.options, attempt = 0, due_at = _due_at, is_timer = _due_at > clock(),
+        trail = jsonb_strip_nulls(jsonb_build_object('origin', _task.id, 'death_tasks', trail -> 'death_tasks'))
     WHERE id = _target.id;
     -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that sleeps
     -- until the old time finds the new one then, so a task that is only put off needs no notification.
@@ -5396,12 +5212,12 @@ BEGIN
     RETURN _found.unfinished;
 END $$;
 
-CREATE FUNCTION pgwake.requeue_tasks(_ids bigint[], _due_ats timestamp with time zone[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true) RETURNS void
+CREATE FUNCTION pgwake.requeue_tasks(_ids bigint[], _due_ats timestamp with time zone[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true, _keeps_turn boolean DEFAULT false) RETURNS void
     LANGUAGE plpgsql
     AS $$
 DECLARE
     _now timestamptz := clock();
-    _moved record;
+    _ignored record;
 BEGIN
     WITH given AS MATERIALIZED (
         SELECT w.*, CASE WHEN key IS NOT NULL THEN nextval('task_id') END AS next_id
@@ -5426,13 +5242,10 @@ BEGIN
         RETURNING w.id, w.queue, w.key, w.tenant, g.slot
     )
     SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
-           count(wake_slot_waiters(queue, tenant)) FILTER (WHERE slot = 'awaited') AS slots,
-           array_agg(id) FILTER (WHERE tenant IS NOT NULL) AS with_tenants,
-           array_agg(queue) FILTER (WHERE key IS NOT NULL) AS queues, array_agg(key) FILTER (WHERE key IS NOT NULL) AS keys
-    INTO _moved FROM moved;
-    IF _moved.with_tenants IS NOT NULL OR _moved.keys IS NOT NULL THEN
-        PERFORM ask_for_turns(_moved.with_tenants), advance_keys(_moved.queues, _moved.keys);
-    END IF;
+           count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL), CASE WHEN _keeps_turn THEN '-infinity' ELSE _now END),
+           advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL))
+    INTO _ignored FROM moved;
 END $$;
 
 CREATE FUNCTION pgwake.reschedule_steps(_id bigint, _due_at timestamp with time zone) RETURNS void
@@ -5467,14 +5280,13 @@ DECLARE
     _task record;
 BEGIN
     IF lock_tasks(ARRAY[_id], false) = '{}' THEN
-        RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
+        RETURN locked_or_lost(_id);
     END IF;
     -- A lease that ran out is taken back first, or its holder's renewal would undo the new time. After the last attempt
     -- there is nothing to reschedule, and the death is left to a claim, which reports it.
-    PERFORM settle_claims(ARRAY[id], ARRAY[token], '{lapse}', NULL, NULL, NULL, _waits => false)
-    FROM work WHERE id = _id AND lease_until <= _now AND attempt < max_attempts;
+    PERFORM settle_lapsed(ARRAY[id]) FROM work WHERE id = _id AND lease_until <= _now AND attempt < max_attempts;
     UPDATE work SET priority = coalesce(_priority, priority) WHERE id = _id AND token IS NULL
-    RETURNING scan_at = 'infinity' AS is_held, is_due(scan_at, due_at, is_timer, _now) INTO _task;
+    RETURNING scan_at = 'infinity' AS is_held, is_due(work, _now) INTO _task;
     IF NOT FOUND THEN
         RETURN 'lost';
     ELSIF _task.is_held THEN
@@ -5626,12 +5438,10 @@ DECLARE
 BEGIN
     FOR _task IN SELECT * FROM finished WHERE id = ANY (_ids) AND (state = 'dead') IS TRUE ORDER BY id FOR UPDATE LOOP
         task_id := _task.id;
-        refusal := retry_refusal(_task, NULL);
-        IF refusal IS NULL AND _task.options ? 'dedup_key' THEN
-            refusal := (SELECT retry_refusal(_task, holder)
-                        FROM take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options) holder
-                        WHERE holder <> _task.id);
-        END IF;
+        -- The dedup key is taken last, since a refusal for another reason would not give it back.
+        refusal := coalesce(retry_refusal(_task, NULL), (
+            SELECT retry_refusal(_task, holder) FROM take_dedup_key(_task.id, _task.queue, _task.tenant, _task.job, _task.options) holder
+            WHERE _task.options ? 'dedup_key' AND holder <> _task.id));
         RETURN NEXT;
         CONTINUE WHEN refusal IS NOT NULL;
 
@@ -5655,26 +5465,6 @@ CREATE FUNCTION pgwake.rollup_steps() RETURNS TABLE(step integer, span interval,
     VALUES (10, interval '15 minutes', false), (60, '6 hours', false), (900, '168 hours', false), (3600, '168 hours', true),
            (0, '168 hours', true)
 $$;
-
-CREATE FUNCTION pgwake.rules_of(_queue text) RETURNS pgwake.queue_rules
-    LANGUAGE plpgsql STABLE
-    SET search_path TO 'pgwake', 'pg_temp'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET enable_sort TO 'off'
-    SET enable_hashjoin TO 'off'
-    SET enable_mergejoin TO 'off'
-    SET jit TO 'off'
-    SET row_security TO 'off'
-    SET lock_timeout TO '2s'
-    AS $$
-BEGIN
-    RETURN (SELECT ROW(_queue, q.concurrency, q.rate_count, q.rate_period, q.tenant_concurrency, q.tenant_rate_count,
-                       q.tenant_rate_period, num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0
-                           OR EXISTS (SELECT FROM limit_override WHERE queue = _queue AND per_tenant = true))::queue_rules
-            FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue);
-END $$;
 
 CREATE FUNCTION pgwake.run_heartbeat(_session bigint) RETURNS TABLE(session bigint, role text, holder text, mark integer, seen_at timestamp with time zone, is_expired boolean, predates_server boolean, departures bigint)
     LANGUAGE plpgsql
@@ -5824,7 +5614,6 @@ BEGIN
     IF NOT take_step('sample', '9 seconds') THEN
         RETURN;
     END IF;
-    PERFORM delete_spent_watches(known_queues());
     WITH busy AS MATERIALIZED (
         SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true, '{old, new}') WHERE backlog + running > 0
     )
@@ -5839,19 +5628,14 @@ BEGIN
     PERFORM delete_old_rollups();
 END $$;
 
-CREATE FUNCTION pgwake.sample_pages(_table regclass, _count integer) RETURNS TABLE(stretch integer, first_row tid, last_row tid, weight bigint)
-    LANGUAGE plpgsql STABLE
+CREATE FUNCTION pgwake.sample_pages(_table regclass, _count integer) RETURNS TABLE(stretch bigint, first_row tid, last_row tid, weight bigint)
+    LANGUAGE sql STABLE
     AS $$
-DECLARE
-    _pages bigint := pg_relation_size(_table) / current_setting('block_size')::integer;
-    _stretches integer := least(_count, _pages);
-BEGIN
-    RETURN QUERY
     SELECT n, ('(' || page || ',0)')::tid, ('(' || page || ',65535)')::tid, length
-    FROM generate_series(0, _stretches - 1) n,
-         LATERAL (SELECT (n + 1) * _pages / _stretches - n * _pages / _stretches AS length) l,
-         LATERAL (SELECT n * _pages / _stretches + abs(hashint4(n)::bigint) % length AS page) p;
-END $$;
+    FROM (SELECT pages, least(_count, pages) AS stretches FROM page_count(_table) pages) t, generate_series(0, stretches - 1) n,
+         LATERAL (SELECT (n + 1) * pages / stretches - n * pages / stretches AS length) l,
+         LATERAL (SELECT n * pages / stretches + abs(hashint8(n)::bigint) % length AS page) p OFFSET 0
+$$;
 
 CREATE FUNCTION pgwake.schema_version(OUT version integer, OUT oldest_client integer) RETURNS record
     LANGUAGE sql STABLE
@@ -5873,33 +5657,46 @@ CREATE FUNCTION pgwake.search(_filter pgwake.task_filter, _limit integer, _bound
 DECLARE
     _from_queue text COLLATE "C" := coalesce(convert_from(after_queue, getdatabaseencoding()), '');
     _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue] WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
+    _now timestamptz := statement_clock();
+    _since timestamptz := CASE WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now ELSE '-infinity' END;
+    _until timestamptz;
     _range record;
-    _rows refcursor;
-    _row record;
+    -- Unlike a loop over a query, one over a cursor examines no row before it is needed.
+    _rows NO SCROLL CURSOR FOR
+        SELECT at, at_id, e.* FROM (
+            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key, _range.priority, greatest(_range.at, _since), _range.id, _until)
+            WHERE _range.source < 2
+            UNION ALL
+            SELECT * FROM finished_rows(_filter, _range.queue, ('{dead, cancelled, done}'::text[])[_range.source - 1], _range.at, _range.id)
+            WHERE _range.source >= 2 OFFSET 0) r,
+        LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
+                 FROM stored_task t WHERE place = r.place AND is_finished = (_range.source >= 2) OFFSET 0) e;
     _bytes_read bigint := 0;
 BEGIN
     SELECT '{}', '{}', 0, false INTO ids, running, examined, has_more;
-    SELECT coalesce(as_of, statement_clock()), coalesce(last_task, (SELECT max(id) FROM work), 0),
+    SELECT coalesce(as_of, _now), coalesce(last_task, (SELECT max(id) FROM work), 0),
            coalesce(next_xact, pg_snapshot_xmax(pg_current_snapshot())::text::bigint) INTO as_of, last_task, next_xact;
-    FOR _range IN
-        SELECT queue, convert_to(queue, getdatabaseencoding()) AS name, source, priority
-        FROM unnest(_queues) queue, search_ranges(_filter, queue) WHERE queue >= _from_queue
+    <<ranges>> FOR _range IN
+        SELECT queue, name, source, priority, CASE WHEN resumes THEN after_at END AS at, CASE WHEN resumes THEN after_id ELSE 0 END AS id
+        FROM unnest(_queues) queue, convert_to(queue, getdatabaseencoding()) name, search_ranges(_filter, queue),
+             LATERAL (SELECT (name, source, priority) = (after_queue, after_source, after_priority) AS resumes) r
+        WHERE queue >= _from_queue AND (name = after_queue AND (source, after_priority) < (after_source, priority)) IS NOT TRUE
     LOOP
-        CONTINUE WHEN _range.name = after_queue AND (_range.source, after_priority) < (after_source, _range.priority);
-        _rows := open_range(_filter, _range.queue, _range.source, _range.priority,
-                            CASE WHEN (_range.name, _range.source, _range.priority) = (after_queue, after_source, after_priority) THEN after_at END, after_id);
-        LOOP
-            FETCH _rows INTO _row;
+        -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
+        _until := CASE WHEN _range.source >= 2 OR 'scheduled' = ANY (_filter.states) OR _range.at > _now OR EXISTS (
+            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity') LIMIT 100) future
+            WHERE (SELECT state_of(work) FROM work WHERE ctid = place) <> 'scheduled') THEN 'infinity' ELSE _now END;
+        FOR _row IN _rows LOOP
             -- A full page goes on to the next row, so that the last page is known to be the last.
             -- Large payloads end a call sooner, or reading them would outlast its timeout.
-            has_more := FOUND AND (examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432);
-            EXIT WHEN has_more OR NOT FOUND;
-            IF _row.is_match AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
-                                       ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
+            has_more := examined = _bound OR cardinality(ids) = _limit OR _bytes_read > 33554432;
+            EXIT ranges WHEN has_more;
+            IF _row.matches AND (CASE WHEN _range.source < 2 THEN _row.id <= last_task
+                                      ELSE _row.at <= as_of OR age(_row.written_by) > age(next_xact::text::xid8::xid) END) THEN
                 ids := ids || _row.id;
                 running := running || CASE WHEN _row.state = 'running' THEN ARRAY[_row.id] END;
             END IF;
-            _bytes_read := _bytes_read + _row.bytes_read;
+            _bytes_read := _bytes_read + _row.bytes;
             examined := examined + 1;
             after_queue := _range.name;
             after_source := _range.source;
@@ -5907,8 +5704,6 @@ BEGIN
             after_at := _row.at;
             after_id := _row.at_id;
         END LOOP;
-        CLOSE _rows;
-        EXIT WHEN has_more;
     END LOOP;
 END $$;
 
@@ -5971,16 +5766,27 @@ CREATE FUNCTION pgwake.settle_claims(_ids bigint[], _tokens bigint[], _actions t
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    _locked bigint[] := lock_tasks(_ids, _waits);
-    _now timestamptz := clock();
+    _locked bigint[];
+    _now timestamptz;
     _claims settlement[];
-    _all record;
+    _outcomes text[];
 BEGIN
+    -- Acks of tasks that have no key, no successor and no steps leave nothing to decide.
+    IF _actions IS NULL AND NOT _waits AND cardinality(_ids) = (SELECT count(*) FROM (
+        SELECT FROM work WHERE id = ANY (_ids) AND key IS NULL AND trail IS NULL
+          AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE FOR UPDATE SKIP LOCKED) simple)
+    THEN
+        PERFORM end_tasks(_ids, 'done', _results => _results);
+        RETURN array_fill('done'::text, ARRAY[cardinality(_ids)]);
+    END IF;
+
+    _locked := lock_tasks(_ids, _waits);
+    _now := clock();
     _claims := ARRAY(
-        SELECT ROW(l.members, l.queue, l.key, c.action,
+        SELECT ROW(g.id, g.token, l.members, l.queue, l.key, c.action,
                    -- A task that is released with no delay keeps its place.
                    CASE WHEN c.action = 'lapse' THEN l.lease_until WHEN s.resumes_at IS NOT NULL THEN s.resumes_at
-                        WHEN c.action <> 'release' OR g.delay > 0 THEN _now + seconds(coalesce(g.delay, 0)) END,
+                        WHEN NOT is_release(c.action) OR g.delay > 0 THEN _now + seconds(coalesce(g.delay, 0)) END,
                    g.error, CASE WHEN c.action = 'ack' THEN g.result END,
                    CASE WHEN l.members IS NULL THEN 'lost'
                         WHEN g.id NOT IN (SELECT unnest(_locked)) THEN 'locked'
@@ -5988,42 +5794,42 @@ BEGIN
                         -- A replaced task must not die, or a retry would write it over its successor's work.
                         WHEN is_replaced(successor_of(l.trail)) THEN 'replaced'
                         -- A batch of several messages kills none: they come back one at a time, to find the culprit.
-                        WHEN c.action = 'release' OR cardinality(l.members) > 1 THEN 'retry'
-                        WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead'
-                        ELSE 'retry' END)::settlement
+                        WHEN is_release(c.action) OR cardinality(l.members) > 1 THEN 'retry'
+                        WHEN c.action = 'bury' OR l.attempt >= l.max_attempts THEN 'dead' ELSE 'retry' END)::settlement
         FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY g (id, token, action, delay, error, result, n)
         LEFT JOIN held_lease(g.id, g.token) l ON true,
         -- A claim that a step has told to suspend is released, whatever its holder made of that.
         LATERAL (SELECT CASE WHEN l.trail ? 'steps' AND g.action IS DISTINCT FROM 'lapse' THEN suspended_until(g.id, g.token, _now) END
                  OFFSET 0) s (resumes_at),
-        LATERAL (SELECT CASE WHEN s.resumes_at IS NOT NULL OR g.action = 'give back' THEN 'release' ELSE coalesce(g.action, 'ack') END) c (action)
+        LATERAL (SELECT CASE WHEN s.resumes_at IS NOT NULL THEN 'release' ELSE coalesce(g.action, 'ack') END) c (action)
         ORDER BY g.n);
-    SELECT array_agg(outcome) AS outcomes, bool_or(key IS NOT NULL) AS has_keys INTO _all FROM unnest(_claims);
-
-    IF _all.has_keys THEN
+    WITH freed AS (
         DELETE FROM key_lease WHERE ctid = ANY (ARRAY(
             SELECT (SELECT ctid FROM key_lease WHERE queue = c.queue AND key = c.key) FROM unnest(_claims) c
-            WHERE outcome IN ('done', 'retry', 'dead')));
-    END IF;
-    IF _all.outcomes && '{retry, dead, replaced}' THEN
-        PERFORM record_failures(array_agg(id), array_agg(error)) FROM unnest(_claims), unnest(members) id
-        WHERE outcome IN ('retry', 'dead', 'replaced') AND action <> 'release' HAVING count(*) > 0;
-        PERFORM requeue_tasks(array_agg(m.id ORDER BY m.n), array_agg(due_at ORDER BY m.n), _refunds => action = 'release')
-        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (id, n) WHERE outcome = 'retry' GROUP BY action = 'release';
-        -- A tenant whose tasks are given back returns to the front of the line, or a slow one before it would starve it.
-        PERFORM ask_for_turns(array_agg(id), '-infinity') FROM unnest(_ids, _actions, _all.outcomes) c (id, action, outcome)
-        WHERE action = 'give back' AND outcome = 'retry';
+            WHERE key IS NOT NULL AND outcome IN ('done', 'retry', 'dead'))))
+    SELECT array_agg(outcome) INTO _outcomes FROM unnest(_claims);
+
+    IF _outcomes && '{retry, dead, replaced}' THEN
+        PERFORM record_failures(array_agg(member), array_agg(error)) FROM unnest(_claims), unnest(members) member
+        WHERE outcome IN ('retry', 'dead', 'replaced') AND NOT is_release(action) HAVING count(*) > 0;
+        -- A tenant whose tasks are given back keeps its turn, or a slow one before it would starve it.
+        PERFORM requeue_tasks(array_agg(member ORDER BY n), array_agg(due_at ORDER BY n), _refunds => is_release(action),
+                              _keeps_turn => action = 'give back')
+        FROM unnest(_claims), unnest(members) WITH ORDINALITY m (member, n) WHERE outcome = 'retry' GROUP BY action;
     END IF;
     PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
     FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;
-    IF 'lost' = ANY (_all.outcomes) THEN
-        PERFORM reopen_revoked_keys(array_agg(id), array_agg(token))
-        FROM unnest(_ids, _tokens, _all.outcomes) c (id, token, outcome) WHERE outcome = 'lost';
+    IF 'lost' = ANY (_outcomes) THEN
+        PERFORM reopen_revoked_keys(array_agg(id), array_agg(token)) FROM unnest(_claims) WHERE outcome = 'lost';
     END IF;
-    RETURN _all.outcomes;
+    RETURN _outcomes;
 END $$;
 
-CREATE FUNCTION pgwake.settle_many(_ids bigint[], _tokens bigint[], _actions text[], _delays double precision[], _errors text[], _results bytea[], _places tid[]) RETURNS text[]
+CREATE FUNCTION pgwake.settle_lapsed(_ids bigint[]) RETURNS text[]
+    LANGUAGE sql STRICT
+    RETURN (SELECT pgwake.settle_claims(array_agg(work.id), array_agg(work.token), array_agg('lapse'::text), NULL::double precision[], NULL::text[], NULL::bytea[], _waits => false) AS settle_claims FROM pgwake.work WHERE (work.id = ANY (settle_lapsed._ids)));
+
+CREATE FUNCTION pgwake.settle_many(_ids bigint[], _tokens bigint[], _actions text[], _delays double precision[], _errors text[], _results bytea[], _places tid[], OUT rest bigint[], OUT outcomes text[]) RETURNS record
     LANGUAGE plpgsql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
@@ -6036,49 +5842,25 @@ CREATE FUNCTION pgwake.settle_many(_ids bigint[], _tokens bigint[], _actions tex
     SET row_security TO 'off'
     AS $$
 DECLARE
-    _acks bigint[];
-    _deleted deleted_acks;
+    _acks bigint[] := _ids;
     _ignored text;
-    _outcomes text[];
-    _rest record;
 BEGIN
-    IF _places IS NOT NULL THEN
-        -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
-        IF _actions IS NOT NULL THEN
-            _acks := ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
-        END IF;
-        -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
-        BEGIN
-            _ignored := set_config('lock_timeout', '5ms', true);
-            _deleted := delete_acked(coalesce(_acks, _ids), _tokens, _places, _results IS NOT NULL);
-        EXCEPTION WHEN lock_not_available THEN
-            NULL;
-        END;
+    -- Another claim's row may have moved into an ack's place, so the ids of those that are no acks are hidden.
+    IF _actions IS NOT NULL THEN
+        _acks := ARRAY(SELECT CASE WHEN place IS NULL THEN 0 ELSE id END FROM unnest(_ids, _places) c (id, place));
     END IF;
+    -- Locking the rows before deleting them would write each twice, so a lock is met with a short timeout.
+    BEGIN
+        _ignored := set_config('lock_timeout', '5ms', true);
+        rest := CASE WHEN _places IS NOT NULL THEN delete_acked(_acks, _tokens, _places, _results IS NOT NULL) END;
+    EXCEPTION WHEN lock_not_available THEN NULL;
+    END;
     _ignored := begin_own_transaction();
-    IF _deleted.tasks = cardinality(_ids) THEN
-        RETURN NULL;
+    IF rest IS DISTINCT FROM '{}' THEN
+        SELECT array_agg(n), settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
+                                           array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
+        INTO rest, outcomes FROM unnest(coalesce(rest, ARRAY(SELECT generate_subscripts(_ids, 1)))) n;
     END IF;
-    -- An ack of a task that has no key, no successor and no steps leaves settle_claims nothing to decide.
-    IF _actions IS NULL AND _results IS NULL THEN
-        _acks := ARRAY(SELECT id FROM work WHERE id = ANY (_ids) AND key IS NULL AND trail IS NULL
-                         AND ((id, token) IN (SELECT unnest(_ids), unnest(_tokens))) IS TRUE FOR UPDATE SKIP LOCKED);
-        IF cardinality(_acks) + coalesce(_deleted.tasks, 0) = cardinality(_ids) THEN
-            PERFORM end_tasks(_acks, 'done');
-            RETURN NULL;
-        END IF;
-    END IF;
-    _outcomes := array_fill('done'::text, ARRAY[cardinality(_ids)]);
-    FOR _rest IN
-        SELECT unnest(positions) AS n, unnest(outcomes) AS outcome FROM (
-            SELECT array_agg(n) AS positions, settle_claims(array_agg(id), array_agg(token), array_agg(action), array_agg(delay),
-                                                            array_agg(error), array_agg(result), _waits => false) AS outcomes
-            FROM unnest(_ids, _tokens, _actions, _delays, _errors, _results) WITH ORDINALITY c (id, token, action, delay, error, result, n)
-            WHERE ((id, token) IN (SELECT unnest(_deleted.ids), unnest(_deleted.tokens))) IS NOT TRUE OFFSET 0) rest
-    LOOP
-        _outcomes[_rest.n] := _rest.outcome;
-    END LOOP;
-    RETURN _outcomes;
 END $$;
 
 CREATE FUNCTION pgwake.settle_or_refuse(_id bigint, _token bigint, _action text, _delay double precision, _error text) RETURNS text
@@ -6092,10 +5874,6 @@ BEGIN
     END IF;
     RETURN _outcome;
 END $$;
-
-CREATE FUNCTION pgwake.should_check_log() RETURNS boolean
-    LANGUAGE sql
-    RETURN ((random() < (0.01)::double precision) AND (current_setting('transaction_isolation'::text) = 'read committed'::text));
 
 CREATE FUNCTION pgwake.spend_inputs(_session bigint, _after bigint, _until bigint) RETURNS bigint
     LANGUAGE plpgsql
@@ -6124,14 +5902,10 @@ CREATE FUNCTION pgwake.start_scan(_range pgwake.scan_range, _now timestamp with 
     AS $$
 BEGIN
     SELECT priority, scan_at, id - 1 INTO _range.top, _range.top_at, _range.top_id FROM work
-    WHERE lane = _range.lane AND priority > gap_floor(_range, 32768) AND is_claimable(NULL, start_by, key, _now)
+    WHERE lane = _range.lane AND priority > gap_floor(_range, 32768) AND is_in_sight(work, _now)
     ORDER BY priority DESC, scan_at, id LIMIT 1;
     RETURN CASE WHEN FOUND THEN _range ELSE resumed_at(_range, cardinality(_range.resume)) END;
 END $$;
-
-CREATE FUNCTION pgwake.state_of(_scan_at timestamp with time zone, _due_at timestamp with time zone, _is_timer boolean, _lease_until timestamp with time zone) RETURNS text
-    LANGUAGE sql STABLE
-    RETURN CASE WHEN (_lease_until > pgwake.statement_clock()) THEN 'running'::text WHEN ((_lease_until IS NOT NULL) OR pgwake.is_due(_scan_at, _due_at, _is_timer, pgwake.statement_clock())) THEN 'ready'::text ELSE 'scheduled'::text END;
 
 CREATE FUNCTION pgwake.storable(_utf8 bytea) RETURNS text
     LANGUAGE plpgsql STRICT
@@ -6143,24 +5917,27 @@ EXCEPTION WHEN untranslatable_character THEN
 END $$;
 
 CREATE FUNCTION pgwake.store_heartbeat(_id bigint, _name text, _version text, _label text, _plain_queues text[], _keyed_queues text[], _threads integer, _busy_threads integer, _listening boolean, _uptime double precision) RETURNS integer
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
     SET jit TO 'off'
+    SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
     INSERT INTO heartbeat
-    VALUES (_id, _now - seconds(_uptime), _now, _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
+    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
     ON CONFLICT (id) DO UPDATE
-    SET seen_at = _now, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
+    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
     DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM heartbeat WHERE seen_at <= _now - interval '1 hour' FOR UPDATE SKIP LOCKED));
-    RETURN (SELECT 1 + count(*) FROM heartbeat
-            WHERE id <> _id AND seen_at > _now - interval '1 minute' AND busy_threads < threads AND listening
-              AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues);
-END $$;
+        SELECT ctid FROM heartbeat WHERE seen_at <= statement_clock() - interval '1 hour' FOR UPDATE SKIP LOCKED));
+    SELECT 1 + count(*) FROM workers WHERE id <> _id AND alive AND busy_threads < threads AND wake_mode = 'listening'
+      AND plain_queues = _plain_queues AND keyed_queues = _keyed_queues
+$$;
 
 CREATE FUNCTION pgwake.store_schedule(_name text, _rule pgwake.tick_rule, _cron text, _missed text, _skip boolean, _queue text, _payload bytea, _options jsonb) RETURNS void
     LANGUAGE plpgsql
@@ -6303,15 +6080,29 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.survey_queues(_queues text[], _keyed boolean[]) RETURNS TABLE(ready integer, next_in double precision, contended boolean, limited boolean)
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET jit TO 'off'
     AS $$
-BEGIN
-    RETURN QUERY
     SELECT p.ready, p.next_in, p.contended, p.limited FROM unnest(_queues, _keyed) WITH ORDINALITY q (name, keyed, n),
-           poll(q.name, q.keyed, 0, 0, 0, 'any', NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL) p
-    ORDER BY q.n;
+           poll(q.name, q.keyed, 0, 0, 0, 'any', NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL) p ORDER BY q.n
+$$;
+
+CREATE FUNCTION pgwake.suspended_for(_id bigint) RETURNS text
+    LANGUAGE plpgsql STABLE
+    SET search_path TO 'pgwake', 'pg_temp'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET enable_hashjoin TO 'off'
+    SET enable_mergejoin TO 'off'
+    SET jit TO 'off'
+    SET row_security TO 'off'
+    AS $$
+BEGIN
+    RETURN (SELECT CASE kind WHEN 'wait' THEN 'promise' WHEN 'join' THEN 'child' ELSE kind END FROM step
+            WHERE task_id = _id AND finished_at IS NULL AND deadline = (SELECT due_at FROM work WHERE id = _id AND token IS NULL) LIMIT 1);
 END $$;
 
 CREATE FUNCTION pgwake.suspended_until(_id bigint, _token bigint, _now timestamp with time zone) RETURNS timestamp with time zone
@@ -6399,12 +6190,12 @@ BEGIN
             -- A task that has expired will never run, so it must not swallow the new one. One that is dying cannot be
             -- removed here, and only loses its key.
             CONTINUE WHEN (SELECT remove_tasks(ARRAY[id], '{scheduled, ready}', 'expired', _waits => true) > 0
-                           FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS TRUE);
+                           FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS TRUE);
             -- If a holder could end before it is replaced, its key would be taken out of order, and batches would deadlock.
             IF _replaces THEN
                 PERFORM FROM work WHERE id = _taken.id FOR UPDATE;
             ELSE
-                PERFORM FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE;
+                PERFORM FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS NOT TRUE;
             END IF;
             IF FOUND OR _taken.id = ANY (_batch) THEN
                 RETURN _taken.id;
@@ -6415,7 +6206,7 @@ BEGIN
         -- The holder has ended, is dying, or was deleted by hand. A retry may have brought it back since.
         UPDATE dedup d SET id = _id, forget_at = NULL, window_end = greatest(window_end, CASE WHEN id <> _id THEN _window_end END)
         WHERE queue = _queue AND dedup_key = _key AND scope = _scope AND id = _taken.id AND forget_at IS NOT DISTINCT FROM _taken.forget_at
-          AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(start_by, lease_until, _now) IS NOT TRUE));
+          AND (forget_at IS NOT NULL OR NOT EXISTS (SELECT FROM work WHERE id = _taken.id AND is_overdue(work, _now) IS NOT TRUE));
         EXIT WHEN FOUND;
     END LOOP;
     RETURN _id;
@@ -6441,11 +6232,9 @@ CREATE FUNCTION pgwake.take_input_keys(_queue text) RETURNS TABLE(digest uuid, t
      (dedup.forget_at IS NOT NULL);
 END;
 
-CREATE FUNCTION pgwake.take_step(_name text, _gap interval) RETURNS boolean
+CREATE FUNCTION pgwake.take_step(_name text, _gap interval, _now timestamp with time zone DEFAULT pgwake.clock()) RETURNS boolean
     LANGUAGE plpgsql
     AS $$
-DECLARE
-    _now timestamptz := clock();
 BEGIN
     -- A time in the future means that the clock was set back.
     INSERT INTO metric_step SELECT _name, _now
@@ -6523,8 +6312,8 @@ BEGIN
     ORDER BY t.n;
 END $$;
 
-CREATE FUNCTION pgwake.task_held_back(_id bigint) RETURNS TABLE(cause text, per_tenant boolean, seconds double precision)
-    LANGUAGE plpgsql
+CREATE FUNCTION pgwake.task_held_back(_id bigint) RETURNS SETOF pgwake.hindrance
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -6535,10 +6324,14 @@ CREATE FUNCTION pgwake.task_held_back(_id bigint) RETURNS TABLE(cause text, per_
     SET jit TO 'off'
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
-    AS $$
-BEGIN
-    RETURN QUERY SELECT h.* FROM tasks t, held_back(t.queue, ARRAY[coalesce(t.tenant, ''), NULL]) h WHERE t.id = _id AND t.state = 'ready';
-END $$;
+    BEGIN ATOMIC
+ SELECT h.cause,
+     h.per_tenant,
+     h.seconds
+    FROM pgwake.work,
+     LATERAL pgwake.held_back(work.queue, ARRAY[COALESCE(work.tenant, ''::text), NULL::text]) h(cause, per_tenant, seconds)
+   WHERE ((work.id = task_held_back._id) AND (pgwake.state_of(work.*) = 'ready'::text));
+END;
 
 CREATE FUNCTION pgwake.task_problem(_payload bytea, o pgwake.task_options) RETURNS text
     LANGUAGE sql STABLE
@@ -6555,23 +6348,30 @@ CREATE FUNCTION pgwake.tenant_bit() RETURNS integer
     LANGUAGE sql IMMUTABLE
     RETURN 2;
 
-CREATE FUNCTION pgwake.tenant_rows(_queue text, _lane bigint, _priority integer, _tenant text, _from timestamp with time zone, _from_id bigint, _until timestamp with time zone, _now timestamp with time zone) RETURNS TABLE(place tid, id bigint, scan_at timestamp with time zone, key text, token bigint, attempt integer, max_attempts integer)
+CREATE FUNCTION pgwake.tenant_lanes(_queues text[]) RETURNS TABLE(lane bigint)
+    LANGUAGE sql IMMUTABLE
+    BEGIN ATOMIC
+ SELECT (pgwake.lane_of(name.name, kinds.keyed) | (pgwake.tenant_bit())::bigint)
+    FROM unnest(tenant_lanes._queues) name(name),
+     ( VALUES (false), (true)) kinds(keyed)
+  OFFSET 0;
+END;
+
+CREATE FUNCTION pgwake.tenant_rows(_queue text, _lane bigint, _priority integer, _tenant text, _now timestamp with time zone, _from timestamp with time zone DEFAULT '-infinity'::timestamp with time zone, _from_id bigint DEFAULT 0, _until timestamp with time zone DEFAULT NULL::timestamp with time zone, _poison_policy text DEFAULT 'any'::text) RETURNS TABLE(place tid, id bigint, scan_at timestamp with time zone, key text, token bigint, is_claimable boolean)
     LANGUAGE sql STABLE
     AS $$
-    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+    (SELECT ctid, id, scan_at, key, token, is_claimable(work, _now, _poison_policy) FROM work
      WHERE _tenant <> '' AND ~lane = ~_lane AND hashtextextended(tenant, priority) = hashtextextended(_tenant, _priority)
        AND (priority = _priority AND tenant = _tenant) IS TRUE AND tenant IS NOT NULL AND queue = _queue
-       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
-     ORDER BY scan_at, id)
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= coalesce(_until, _now) ORDER BY scan_at, id)
     UNION ALL
-    (SELECT ctid, id, scan_at, key, token, attempt, max_attempts FROM work
+    (SELECT ctid, id, scan_at, key, token, is_claimable(work, _now, _poison_policy) FROM work
      WHERE _tenant = '' AND lane = _lane & ~tenant_bit() AND priority = _priority AND queue = _queue
-       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= _until AND is_claimable(lease_until, start_by, key, _now)
-     ORDER BY scan_at, id)
+       AND (scan_at, id) >= (_from, _from_id) AND scan_at <= coalesce(_until, _now) ORDER BY scan_at, id)
 $$;
 
 CREATE FUNCTION pgwake.tenant_settings(_queue text, _from text, _limit integer) RETURNS TABLE(tenant text, weight integer, concurrency integer, rate_count integer, rate_period double precision, paused boolean, held_for double precision)
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -6583,23 +6383,9 @@ CREATE FUNCTION pgwake.tenant_settings(_queue text, _from text, _limit integer) 
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-DECLARE
-    _now timestamptz := clock();
-BEGIN
-    RETURN QUERY
-    SELECT o.tenant, o.weight, o.concurrency, o.rate_count, o.rate_period, o.paused,
-           CASE WHEN o.held_until > _now THEN date_part('epoch', o.held_until - _now) END
-    FROM limit_override o
-    WHERE o.queue = _queue AND o.per_tenant = true AND o.tenant >= _from COLLATE "C" AND o.tenant <> ''
-      AND (o.paused OR o.held_until > _now OR num_nonnulls(o.weight, o.concurrency, o.rate_count) > 0)
-    ORDER BY o.tenant LIMIT _limit;
-END $$;
-
-CREATE FUNCTION pgwake.tenant_tasks(_lane bigint, _priority integer, _tenant text) RETURNS SETOF pgwake.work
-    LANGUAGE sql STABLE
-    AS $$
-    SELECT * FROM work WHERE ~lane = ~_lane AND hashtextextended(tenant, priority) = hashtextextended(_tenant, _priority)
-      AND (priority = _priority AND tenant = _tenant) IS TRUE AND tenant IS NOT NULL
+    SELECT tenant, weight, concurrency, rate_count, rate_period, paused, nullif(greatest(date_part('epoch', held_until - statement_clock()), 0), 0)
+    FROM limit_override o WHERE queue = _queue AND per_tenant = true AND tenant >= _from COLLATE "C" AND tenant <> ''
+      AND (has_settings(o) OR held_until > statement_clock()) ORDER BY tenant LIMIT _limit
 $$;
 
 CREATE FUNCTION pgwake.tick_stored_schedules(_queues text[]) RETURNS timestamp with time zone
@@ -6677,8 +6463,8 @@ BEGIN
     RETURN cardinality(_ids);
 END $$;
 
-CREATE FUNCTION pgwake.time_series(_queue text, _seconds double precision) RETURNS TABLE(at timestamp with time zone, step integer, done bigint, failed bigint, dead bigint, expired bigint, backlog bigint, backlog_age double precision, running bigint)
-    LANGUAGE plpgsql STABLE
+CREATE FUNCTION pgwake.time_series(_queue text, _seconds double precision, _now timestamp with time zone DEFAULT pgwake.statement_clock()) RETURNS TABLE(at timestamp with time zone, step integer, done bigint, failed bigint, dead bigint, expired bigint, backlog bigint, backlog_age double precision, running bigint)
+    LANGUAGE sql STABLE
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -6690,29 +6476,19 @@ CREATE FUNCTION pgwake.time_series(_queue text, _seconds double precision) RETUR
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-#variable_conflict use_column
-DECLARE
-    _now timestamptz := statement_clock();
-    _step integer := (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds));
-    _since timestamptz := interval_start(_now - seconds(_seconds), _step);
-BEGIN
-    RETURN QUERY
-    SELECT at, _step, sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
-           max(backlog), max(backlog_age), max(running)
-    FROM (SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= _since
-          UNION ALL
-          SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL
-          FROM metric_log WHERE _queue IN ('', queue) AND at >= _since
-          UNION ALL
-          -- A sample that has no row for the queue found it idle.
-          SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= _since AND backlog IS NOT NULL
-          UNION ALL
-          SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(_since, _now, seconds(_step)) at) points
-    WHERE at <= _now GROUP BY at ORDER BY at;
-END $$;
+    SELECT at, _step, sum(done), sum(failed), sum(dead), sum(expired), max(backlog), max(backlog_age), max(running)
+    FROM (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds)) s (_step),
+         interval_start(_now - seconds(_seconds), _step) since, LATERAL (
+        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= since
+        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL FROM metric_log WHERE _queue IN ('', queue) AND at >= since
+        -- A sample that has no row for the queue found it idle.
+        UNION ALL SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= since AND backlog IS NOT NULL
+        UNION ALL SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(since, _now, seconds(_step)) at) points
+    WHERE at <= _now GROUP BY at, _step ORDER BY at
+$$;
 
 CREATE FUNCTION pgwake.try_cancel(_id bigint) RETURNS text
-    LANGUAGE plpgsql
+    LANGUAGE sql
     SET search_path TO 'pgwake', 'pg_temp'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -6723,14 +6499,9 @@ CREATE FUNCTION pgwake.try_cancel(_id bigint) RETURNS text
     SET jit TO 'off'
     SET row_security TO 'off'
     AS $$
-DECLARE
-    _ignored text := begin_own_transaction();
-BEGIN
-    IF remove_tasks(ARRAY[_id], unfinished_states(), 'cancelled', _waits => false) > 0 THEN
-        RETURN 'done';
-    END IF;
-    RETURN coalesce((SELECT 'locked' FROM work WHERE id = _id), 'lost');
-END $$;
+    SELECT begin_own_transaction();
+    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done' ELSE locked_or_lost(_id) END
+$$;
 
 CREATE FUNCTION pgwake.try_lock_keys(_queue text, _keys text[]) RETURNS text[]
     LANGUAGE plpgsql
@@ -6751,20 +6522,14 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgwake.try_lock_successor(_successor bigint) RETURNS boolean
-    LANGUAGE plpgsql STRICT
-    AS $$
-BEGIN
-    PERFORM FROM work WHERE id = _successor FOR UPDATE SKIP LOCKED;
-    RETURN FOUND OR NOT is_replaced(_successor);
-END $$;
+    LANGUAGE sql STRICT
+    RETURN COALESCE((SELECT true FROM pgwake.work WHERE (work.id = try_lock_successor._successor) FOR UPDATE OF work SKIP LOCKED), (NOT pgwake.is_replaced(_successor)));
 
 CREATE FUNCTION pgwake.try_take_slot(_id bigint, _now timestamp with time zone) RETURNS boolean
-    LANGUAGE plpgsql
+    LANGUAGE sql
     AS $$
-BEGIN
-    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED);
-    RETURN FOUND;
-END $$;
+    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED) RETURNING true
+$$;
 
 CREATE FUNCTION pgwake.turn_length(_range pgwake.scan_range, _now timestamp with time zone) RETURNS double precision
     LANGUAGE plpgsql
@@ -6775,22 +6540,18 @@ BEGIN
                   WHERE lane = _range.lane AND priority = _range.top AND at >= _range.top_at AND at < _now ORDER BY at LIMIT 100) first);
 END $$;
 
-CREATE FUNCTION pgwake.unblock_turns(_queue text, _tenant text) RETURNS void
+CREATE FUNCTION pgwake.unblock_turns(_queue text, _tenant text) RETURNS boolean
     LANGUAGE plpgsql
     AS $$
 BEGIN
     INSERT INTO turn (lane, priority, tenant, at, covers_from, covers_id)
-    SELECT lane, priority, tenant, clock(), covers_from, covers_id
-    FROM (VALUES (false), (true)) kinds (keyed), LATERAL (
-        SELECT * FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant = _tenant AND is_blocked
-        UNION ALL
-        SELECT * FROM turn WHERE ~lane = ~(lane_of(_queue, keyed) | tenant_bit()) AND tenant >= '' AND is_blocked AND _tenant IS NULL
+    SELECT l.lane, priority, tenant, clock(), covers_from, covers_id
+    FROM tenant_lanes(ARRAY[_queue]) l, LATERAL (
+        SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant = _tenant AND is_blocked
+        UNION ALL SELECT * FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked AND _tenant IS NULL
         OFFSET 0) blocked;
+    RETURN notify_consumers(_queue);
 END $$;
-
-CREATE FUNCTION pgwake.unfinished_delta(_change pgwake.group_change) RETURNS bigint
-    LANGUAGE sql IMMUTABLE
-    RETURN (((((((_change).added + (_change).retried) - (_change).done) - (_change).dead) - (_change).cancelled) - (_change).expired) - (_change).purged);
 
 CREATE FUNCTION pgwake.unfinished_rows(_queue text, _keyed boolean, _key text, _priority smallint, _after timestamp with time zone, _after_id bigint, _until timestamp with time zone) RETURNS TABLE(at timestamp with time zone, at_id bigint, place tid)
     LANGUAGE sql STABLE
@@ -6809,10 +6570,6 @@ CREATE FUNCTION pgwake.unfinished_rows(_queue text, _keyed boolean, _key text, _
     UNION ALL
     (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
 $$;
-
-CREATE FUNCTION pgwake.unfinished_states() RETURNS text[]
-    LANGUAGE sql IMMUTABLE
-    RETURN '{scheduled,ready,running}'::text[];
 
 CREATE FUNCTION pgwake.unmark_shown(_session bigint, _after bigint, _until bigint, _shown_on bigint, _length bigint) RETURNS bigint
     LANGUAGE plpgsql
@@ -6860,7 +6617,7 @@ CREATE FUNCTION pgwake.wait_reason(_id bigint, _now timestamp with time zone) RE
     FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
         SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
                     WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
-                    WHEN state_of(scan_at, due_at, is_timer, lease_until) = 'scheduled'
+                    WHEN state_of(w) = 'scheduled'
                         THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
                     WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
                     WHEN first <> _id THEN 'key' END AS reason OFFSET 0) why
@@ -6873,14 +6630,6 @@ CREATE FUNCTION pgwake.waiting_groups(_ids bigint[]) RETURNS SETOF bigint
     SELECT id FROM unnest(_ids) id, LATERAL (SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
 $$;
 
-CREATE FUNCTION pgwake.wake_slot_waiters(_queue text, _tenant text) RETURNS boolean
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    PERFORM unblock_turns(_queue, coalesce(_tenant, ''));
-    RETURN notify_consumers(_queue);
-END $$;
-
 CREATE FUNCTION pgwake.watch_leases(_lane bigint, _ids bigint[], _until timestamp with time zone) RETURNS void
     LANGUAGE plpgsql STRICT
     AS $$
@@ -6892,12 +6641,12 @@ CREATE FUNCTION pgwake.watch_priority() RETURNS integer
     LANGUAGE sql IMMUTABLE
     RETURN '-32769'::integer;
 
-CREATE FUNCTION pgwake.watches_from(_range pgwake.scan_range) RETURNS timestamp with time zone
-    LANGUAGE plpgsql IMMUTABLE
+CREATE FUNCTION pgwake.watches(_range pgwake.scan_range) RETURNS TABLE(place tid, at timestamp with time zone)
+    LANGUAGE sql STABLE
     AS $$
-BEGIN
-    RETURN (SELECT coalesce(max(at), '-infinity') FROM unnest(_range.resume_at) at);
-END $$;
+    SELECT ctid, at FROM turn WHERE lane = _range.lane AND priority = watch_priority()
+      AND at >= (SELECT coalesce(max(at), '-infinity') FROM unnest(_range.resume_at) at) ORDER BY at
+$$;
 
 CREATE FUNCTION pgwake.whole_lane(_lane bigint) RETURNS pgwake.scan_range
     LANGUAGE sql IMMUTABLE
@@ -6943,34 +6692,6 @@ BEGIN
     WHERE run = _run.id AND number = ANY (_numbers) AND task_id <> ALL (_survivors);
     RETURN 0;
 END $$;
-
-CREATE AGGREGATE pgwake.histogram(smallint, integer) (
-    SFUNC = pgwake.add_to_histogram,
-    STYPE = bigint[],
-    INITCOND = '{0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}'
-);
-
-CREATE AGGREGATE pgwake.sum_histograms(bigint[]) (
-    SFUNC = pgwake.add_histograms,
-    STYPE = bigint[]
-);
-
-CREATE SEQUENCE pgwake.row_id
-    START WITH 1
-    INCREMENT BY 1
-    NO MINVALUE
-    NO MAXVALUE
-    CACHE 1;
-
-CREATE TABLE pgwake.failure (
-    task_id bigint NOT NULL,
-    id bigint DEFAULT nextval('pgwake.row_id'::regclass) NOT NULL,
-    started_at timestamp with time zone,
-    ended_at timestamp with time zone,
-    attempt integer,
-    worker text,
-    error text
-);
 
 CREATE VIEW pgwake.attempts AS
  SELECT failure.task_id,
@@ -7024,87 +6745,6 @@ CREATE TABLE pgwake.group_result (
     result bytea NOT NULL
 );
 
-CREATE TABLE pgwake.metric_log (
-    at timestamp with time zone NOT NULL,
-    wait_seconds double precision,
-    run_seconds double precision,
-    done integer NOT NULL,
-    failed integer NOT NULL,
-    dead integer NOT NULL,
-    expired integer NOT NULL,
-    wait_bucket smallint,
-    run_bucket smallint,
-    queue text NOT NULL COLLATE pg_catalog."C",
-    job text NOT NULL COLLATE pg_catalog."C"
-)
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='1000');
-
-ALTER TABLE ONLY pgwake.metric_log REPLICA IDENTITY FULL;
-
-CREATE TABLE pgwake.rollup (
-    at timestamp with time zone NOT NULL,
-    delete_at timestamp with time zone NOT NULL,
-    done bigint DEFAULT 0 NOT NULL,
-    failed bigint DEFAULT 0 NOT NULL,
-    dead bigint DEFAULT 0 NOT NULL,
-    expired bigint DEFAULT 0 NOT NULL,
-    wait_seconds double precision DEFAULT 0 NOT NULL,
-    run_seconds double precision DEFAULT 0 NOT NULL,
-    backlog bigint,
-    backlog_age double precision,
-    running bigint,
-    step integer NOT NULL,
-    queue text NOT NULL COLLATE pg_catalog."C",
-    job text NOT NULL COLLATE pg_catalog."C",
-    wait_histogram bigint[],
-    run_histogram bigint[]
-)
-WITH (fillfactor='60');
-
-CREATE VIEW pgwake.job_counts AS
- SELECT rollup.step,
-    rollup.at,
-    rollup.queue,
-    rollup.job,
-    rollup.done,
-    rollup.failed,
-    rollup.dead,
-    rollup.expired,
-    rollup.wait_seconds,
-    rollup.run_seconds,
-    rollup.wait_histogram,
-    rollup.run_histogram
-   FROM pgwake.rollup
-  WHERE (rollup.step = ANY (ARRAY[0, 3600]))
-UNION ALL
- SELECT steps.step,
-    pgwake.interval_start(metric_log.at, steps.step) AS at,
-    metric_log.queue,
-    metric_log.job,
-    sum(metric_log.done) AS done,
-    sum(metric_log.failed) AS failed,
-    sum(metric_log.dead) AS dead,
-    sum(metric_log.expired) AS expired,
-    sum(metric_log.wait_seconds) AS wait_seconds,
-    sum(metric_log.run_seconds) AS run_seconds,
-    pgwake.histogram(metric_log.wait_bucket, (metric_log.done + metric_log.failed)) AS wait_histogram,
-    pgwake.histogram(metric_log.run_bucket, (metric_log.done + metric_log.failed)) AS run_histogram
-   FROM pgwake.metric_log,
-    ( VALUES (0), (3600)) steps(step)
-  GROUP BY steps.step, (pgwake.interval_start(metric_log.at, steps.step)), metric_log.queue, metric_log.job;
-
-CREATE TABLE pgwake.limit_override (
-    queue text NOT NULL COLLATE pg_catalog."C",
-    per_tenant boolean NOT NULL,
-    tenant text NOT NULL COLLATE pg_catalog."C",
-    weight integer,
-    concurrency integer,
-    rate_count integer,
-    rate_period double precision,
-    paused boolean DEFAULT false NOT NULL,
-    held_until timestamp with time zone
-);
-
 CREATE TABLE pgwake.limit_usage (
     queue text NOT NULL COLLATE pg_catalog."C",
     per_tenant boolean NOT NULL,
@@ -7120,34 +6760,6 @@ ALTER TABLE ONLY pgwake.limit_usage ALTER COLUMN holders SET STORAGE EXTERNAL;
 CREATE TABLE pgwake.metric_step (
     name text NOT NULL COLLATE pg_catalog."C",
     ran_at timestamp with time zone NOT NULL
-);
-
-CREATE VIEW pgwake.metrics AS
- SELECT job_counts.at AS hour,
-    job_counts.queue,
-    NULLIF(job_counts.job, ''::text) AS job,
-    (sum(job_counts.done))::bigint AS done,
-    (sum(job_counts.failed))::bigint AS failed,
-    (sum(job_counts.dead))::bigint AS dead,
-    (sum(job_counts.expired))::bigint AS expired,
-    COALESCE(sum(job_counts.wait_seconds), (0)::double precision) AS wait_seconds,
-    COALESCE(sum(job_counts.run_seconds), (0)::double precision) AS run_seconds,
-    pgwake.sum_histograms(job_counts.wait_histogram) AS wait_histogram,
-    pgwake.sum_histograms(job_counts.run_histogram) AS run_histogram
-   FROM pgwake.job_counts
-  WHERE (job_counts.step = 3600)
-  GROUP BY job_counts.at, job_counts.queue, job_counts.job;
-
-CREATE TABLE pgwake.queue (
-    name text NOT NULL COLLATE pg_catalog."C",
-    paused boolean DEFAULT false NOT NULL,
-    keep_dead double precision,
-    concurrency integer,
-    rate_count integer,
-    rate_period double precision,
-    tenant_concurrency integer,
-    tenant_rate_count integer,
-    tenant_rate_period double precision
 );
 
 CREATE TABLE pgwake.repair_step (
@@ -7200,96 +6812,43 @@ CREATE TABLE pgwake.step_call (
 );
 
 CREATE VIEW pgwake.tasks AS
- SELECT stored.id,
-    stored.queue,
-    stored.key,
-    stored.state,
-    stored.attempt,
-    stored.max_attempts,
-    (stored.priority)::integer AS priority,
-    stored.payload,
-    stored.last_error,
-    stored.result,
-    ((stored.options ->> 'dedup_key'::text) COLLATE "C") AS dedup_key,
-    pgwake.seconds(((stored.options -> 'keep'::text))::double precision) AS keep,
-    stored.created_at,
-    stored.due_at,
-    stored.finished_at,
-    stored.job,
-    (stored.options -> 'headers'::text) AS headers,
-    stored.tenant,
-    stored.start_by AS expires_at,
-    stored.group_id,
+ SELECT stored_task.id,
+    stored_task.queue,
+    stored_task.key,
+    stored_task.state,
+    stored_task.attempt,
+    stored_task.max_attempts,
+    (stored_task.priority)::integer AS priority,
+    stored_task.payload,
+    stored_task.last_error,
+    stored_task.result,
+    ((stored_task.options ->> 'dedup_key'::text) COLLATE "C") AS dedup_key,
+    pgwake.seconds(((stored_task.options -> 'keep'::text))::double precision) AS keep,
+    stored_task.created_at,
+    stored_task.due_at,
+    stored_task.finished_at,
+    stored_task.job,
+    (stored_task.options -> 'headers'::text) AS headers,
+    stored_task.tenant,
+    stored_task.start_by AS expires_at,
+    stored_task.group_id,
         CASE
-            WHEN (stored.state = 'running'::text) THEN stored.worker
+            WHEN (stored_task.state = 'running'::text) THEN stored_task.worker
             ELSE NULL::text
         END AS worker,
         CASE
-            WHEN (stored.state = 'running'::text) THEN stored.started_at
+            WHEN (stored_task.state = 'running'::text) THEN stored_task.started_at
             ELSE NULL::timestamp with time zone
         END AS started_at,
-    ((stored.options -> 'after_group'::text))::bigint AS after_group,
-    ((stored.trail -> 'progress_count'::text))::bigint AS progress_count,
-    (stored.trail ->> 'progress_note'::text) AS progress_note,
+    ((stored_task.options -> 'after_group'::text))::bigint AS after_group,
+    ((stored_task.trail -> 'progress_count'::text))::bigint AS progress_count,
+    (stored_task.trail ->> 'progress_note'::text) AS progress_note,
         CASE
-            WHEN (stored.state = 'running'::text) THEN stored.lease_until
+            WHEN (stored_task.state = 'running'::text) THEN stored_task.lease_until
             ELSE NULL::timestamp with time zone
         END AS lease_until
-   FROM ( SELECT w.id,
-            w.queue,
-            w.key,
-            w.job,
-            w.tenant,
-            w.group_id,
-            w.attempt,
-            w.max_attempts,
-            w.priority,
-            w.payload,
-            w.created_at,
-            w.start_by,
-            w.options,
-            w.trail,
-            pgwake.state_of(w.scan_at, w.due_at, w.is_timer, w.lease_until) AS state,
-            ( SELECT f.error
-                   FROM pgwake.failure f
-                  WHERE (w.needs_finish AND (f.task_id = w.id))
-                  ORDER BY f.id DESC
-                 LIMIT 1) AS last_error,
-                CASE
-                    WHEN (w.lease_until <= pgwake.statement_clock()) THEN w.lease_until
-                    ELSE w.due_at
-                END AS due_at,
-            w.worker,
-            w.started_at,
-            w.lease_until,
-            NULL::timestamp with time zone AS finished_at,
-            NULL::bytea AS result
-           FROM pgwake.work w
-        UNION ALL
-         SELECT finished.id,
-            finished.queue,
-            finished.key,
-            finished.job,
-            finished.tenant,
-            finished.group_id,
-            finished.attempt,
-            finished.max_attempts,
-            finished.priority,
-            finished.payload,
-            finished.created_at,
-            finished.start_by,
-            finished.options,
-            finished.trail,
-            (finished.state COLLATE "default") AS state,
-            finished.last_error,
-            NULL::timestamp with time zone,
-            NULL::text,
-            NULL::timestamp with time zone,
-            NULL::timestamp with time zone,
-            finished.finished_at,
-            finished.result
-           FROM pgwake.finished
-          WHERE ((finished.delete_at IS NULL) OR (finished.delete_at > pgwake.statement_clock()))) stored;
+   FROM pgwake.stored_task
+  WHERE (NOT stored_task.is_outdated);
 
 CREATE TABLE pgwake.turn (
     lane bigint NOT NULL,
@@ -7333,25 +6892,25 @@ CREATE VIEW pgwake.workers AS
    FROM pgwake.heartbeat
   WHERE (heartbeat.seen_at > (pgwake.statement_clock() - '01:00:00'::interval));
 
-INSERT INTO pgwake.dedup VALUES (1, '2126-12-06 08:34:03.818572+00', '2126-12-06 08:34:03.818572+00', 'plain', 'done', '0:');
-INSERT INTO pgwake.dedup VALUES (7, '2126-12-06 08:34:03.855769+00', '2126-12-06 08:34:03.855769+00', 'keyed', 'done', '0:');
+INSERT INTO pgwake.dedup VALUES (1, '2126-12-06 10:51:00.451758+00', '2126-12-06 10:51:00.451758+00', 'plain', 'done', '0:');
+INSERT INTO pgwake.dedup VALUES (7, '2126-12-06 10:51:00.477991+00', '2126-12-06 10:51:00.477991+00', 'keyed', 'done', '0:');
 
-INSERT INTO pgwake.dispatch VALUES (1798619643, 3, '2026-12-30 08:34:03.850531+00', 5030, false, 'plain', '(0,"2026-12-30 08:34:03.850531+00",4)', '2126-12-06 08:34:03.853506+00');
-INSERT INTO pgwake.dispatch VALUES (1798619643, 3, '2026-12-30 08:34:03.878587+00', 5030, true, 'keyed', NULL, '2126-12-06 08:34:03.879026+00');
-INSERT INTO pgwake.dispatch VALUES (1798619643, 1, '2026-12-30 08:34:03.880693+00', 5030, false, 'flows', '(0,"2026-12-30 08:34:03.880693+00",13)', '2126-12-06 08:34:03.880926+00');
-INSERT INTO pgwake.dispatch VALUES (1798619644, 2, '2026-12-30 08:34:04.233749+00', 5134, false, 'run-batch', '(0,"2026-12-30 08:34:04.233749+00",18)', '2026-12-30 08:34:34.249666+00');
+INSERT INTO pgwake.dispatch VALUES (1798627860, 3, '2026-12-30 10:51:00.476606+00', 21333, false, 'plain', '(0,"2026-12-30 10:51:00.476606+00",4)', '2126-12-06 10:51:00.476882+00');
+INSERT INTO pgwake.dispatch VALUES (1798627860, 3, '2026-12-30 10:51:00.500364+00', 21333, true, 'keyed', NULL, '2126-12-06 10:51:00.500723+00');
+INSERT INTO pgwake.dispatch VALUES (1798627860, 1, '2026-12-30 10:51:00.502185+00', 21333, false, 'flows', '(0,"2026-12-30 10:51:00.502185+00",13)', '2126-12-06 10:51:00.502415+00');
+INSERT INTO pgwake.dispatch VALUES (1798627860, 2, '2026-12-30 10:51:00.855656+00', 21397, false, 'run-batch', '(0,"2026-12-30 10:51:00.855656+00",18)', '2026-12-30 10:51:30.875905+00');
 
-INSERT INTO pgwake.failure VALUES (2, 1, '2026-12-30 08:34:03.843994+00', '2026-12-30 08:34:03.845192+00', 1, 'host:1', 'it failed');
-INSERT INTO pgwake.failure VALUES (8, 2, '2026-12-30 08:34:03.872884+00', '2026-12-30 08:34:03.87412+00', 1, 'host:1', 'it failed');
-INSERT INTO pgwake.failure VALUES (18, 4, '2026-12-30 08:34:04.249666+00', '2026-12-30 08:34:04.317722+00', 1, 'host:5099', 'exit status 1');
+INSERT INTO pgwake.failure VALUES (2, 1, '2026-12-30 10:51:00.47125+00', '2026-12-30 10:51:00.472297+00', 1, 'host:1', 'it failed');
+INSERT INTO pgwake.failure VALUES (8, 2, '2026-12-30 10:51:00.494696+00', '2026-12-30 10:51:00.495842+00', 1, 'host:1', 'it failed');
+INSERT INTO pgwake.failure VALUES (18, 4, '2026-12-30 10:51:00.875905+00', '2026-12-30 10:51:00.91497+00', 1, 'host:21367', 'exit status 1');
 
-INSERT INTO pgwake.finished VALUES (1, '2026-12-30 08:34:03.815507+00', '2026-12-30 08:34:03.835932+00', '2126-12-06 08:34:03.835932+00', 1, 10, 0, 'done', 'plain', NULL, '\x646f6e65', NULL, NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (2, '2026-12-30 08:34:03.842384+00', '2026-12-30 08:34:03.846322+00', NULL, 1, 10, 0, 'dead', 'plain', NULL, '\x64656164', NULL, NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
-INSERT INTO pgwake.finished VALUES (3, '2026-12-30 08:34:03.847551+00', '2026-12-30 08:34:03.84865+00', '2126-12-06 08:34:03.84865+00', 0, 10, 0, 'cancelled', 'plain', NULL, '\x63616e63656c6c6564', NULL, NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
-INSERT INTO pgwake.finished VALUES (7, '2026-12-30 08:34:03.855595+00', '2026-12-30 08:34:03.868867+00', '2126-12-06 08:34:03.868867+00', 1, 10, 0, 'done', 'keyed', NULL, '\x646f6e65', 'done', NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (8, '2026-12-30 08:34:03.872457+00', '2026-12-30 08:34:03.874303+00', NULL, 1, 10, 0, 'dead', 'keyed', NULL, '\x64656164', 'dead', NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
-INSERT INTO pgwake.finished VALUES (9, '2026-12-30 08:34:03.874719+00', '2026-12-30 08:34:03.876172+00', '2126-12-06 08:34:03.876172+00', 0, 10, 0, 'cancelled', 'keyed', NULL, '\x63616e63656c6c6564', 'cancelled', NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
-INSERT INTO pgwake.finished VALUES (18, '2026-12-30 08:34:04.233749+00', '2026-12-30 08:34:04.323988+00', NULL, 1, 1, 0, 'dead', 'run-batch', NULL, '\x626164', NULL, NULL, NULL, NULL, '{"headers": {"run": "3657725663111917983", "run-job": "2"}}', NULL, 'exit status 1', NULL);
+INSERT INTO pgwake.finished VALUES (1, '2026-12-30 10:51:00.448954+00', '2026-12-30 10:51:00.465465+00', '2126-12-06 10:51:00.465465+00', 1, 10, 0, 'done', 'plain', NULL, '\x646f6e65', NULL, NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (2, '2026-12-30 10:51:00.470473+00', '2026-12-30 10:51:00.473235+00', NULL, 1, 10, 0, 'dead', 'plain', NULL, '\x64656164', NULL, NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
+INSERT INTO pgwake.finished VALUES (3, '2026-12-30 10:51:00.473743+00', '2026-12-30 10:51:00.474879+00', '2126-12-06 10:51:00.474879+00', 0, 10, 0, 'cancelled', 'plain', NULL, '\x63616e63656c6c6564', NULL, NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
+INSERT INTO pgwake.finished VALUES (7, '2026-12-30 10:51:00.477809+00', '2026-12-30 10:51:00.490303+00', '2126-12-06 10:51:00.490303+00', 1, 10, 0, 'done', 'keyed', NULL, '\x646f6e65', 'done', NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (8, '2026-12-30 10:51:00.494261+00', '2026-12-30 10:51:00.495995+00', NULL, 1, 10, 0, 'dead', 'keyed', NULL, '\x64656164', 'dead', NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
+INSERT INTO pgwake.finished VALUES (9, '2026-12-30 10:51:00.496405+00', '2026-12-30 10:51:00.497759+00', '2126-12-06 10:51:00.497759+00', 0, 10, 0, 'cancelled', 'keyed', NULL, '\x63616e63656c6c6564', 'cancelled', NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
+INSERT INTO pgwake.finished VALUES (18, '2026-12-30 10:51:00.855656+00', '2026-12-30 10:51:00.918501+00', NULL, 1, 1, 0, 'dead', 'run-batch', NULL, '\x626164', NULL, NULL, NULL, NULL, '{"headers": {"run": "2651602048674390895", "run-job": "2"}}', NULL, 'exit status 1', NULL);
 
 INSERT INTO pgwake.group_counter VALUES (14, 0, 0, 0, 0, 0, 0, NULL, NULL, 1);
 INSERT INTO pgwake.group_counter VALUES (14, 0, 0, 0, 0, 0, 0, NULL, NULL, 2);
@@ -7368,57 +6927,57 @@ INSERT INTO pgwake.key_lease VALUES ('keyed', 'running', '{10}', NULL, NULL, NUL
 
 INSERT INTO pgwake.limit_override VALUES ('features', true, 'acme', 2, NULL, NULL, NULL, false, NULL);
 
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 08:34:04.305506+00', 0.015917, 0.05584, 1, 0, 0, 0, 3, 5, 'run-batch', '');
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 08:34:04.323186+00', 0.015917, 0.068056, 0, 1, 0, 0, 3, 5, 'run-batch', '');
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 08:34:04.325879+00', NULL, NULL, 0, 0, 1, 0, NULL, NULL, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.917421+00', 0.020249, 0.039065, 0, 1, 0, 0, 3, 4, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.920948+00', NULL, NULL, 0, 0, 1, 0, NULL, NULL, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.92881+00', 0.020249, 0.052905, 1, 0, 0, 0, 3, 5, 'run-batch', '');
 
-INSERT INTO pgwake.metric_step VALUES ('fold', '2026-12-30 08:34:04.261598+00');
+INSERT INTO pgwake.metric_step VALUES ('fold', '2026-12-30 10:51:00.883506+00');
 
 INSERT INTO pgwake.queue VALUES ('plain', true, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO pgwake.queue VALUES ('features', false, NULL, 5, NULL, NULL, NULL, NULL, NULL);
 
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:30:00+00', '2027-01-06 08:45:00+00', 1, 1, 1, 0, 0.001099, 0.013836, NULL, NULL, NULL, 900, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 14:35:00+00', 2, 2, 2, 0, 0.013449, 0.024718999999999998, NULL, NULL, NULL, 60, '', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:00:00+00', '2027-01-06 09:00:00+00', 1, 1, 1, 0, 0.01235, 0.010882999999999999, NULL, NULL, NULL, 3600, 'plain', '', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:30:00+00', '2027-01-06 08:45:00+00', 1, 1, 1, 0, 0.01235, 0.010882999999999999, NULL, NULL, NULL, 900, 'plain', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 09:00:00+00', 1, 1, 1, 0, 0.01235, 0.010882999999999999, NULL, NULL, NULL, 0, 'plain', '', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 08:49:10+00', 2, 2, 2, 0, 0.013449, 0.024718999999999998, NULL, NULL, NULL, 10, '', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 09:00:00+00', 1, 1, 1, 0, 0.001099, 0.013836, NULL, NULL, NULL, 0, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 14:35:00+00', 1, 1, 1, 0, 0.01235, 0.010882999999999999, NULL, NULL, NULL, 60, 'plain', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:30:00+00', '2027-01-06 08:45:00+00', 2, 2, 2, 0, 0.013449, 0.024718999999999998, NULL, NULL, NULL, 900, '', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 14:35:00+00', 1, 1, 1, 0, 0.001099, 0.013836, NULL, NULL, NULL, 60, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 08:49:10+00', 1, 1, 1, 0, 0.001099, 0.013836, NULL, NULL, NULL, 10, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:00:00+00', '2027-01-06 09:00:00+00', 1, 1, 1, 0, 0.001099, 0.013836, NULL, NULL, NULL, 3600, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 08:34:00+00', '2026-12-30 08:49:10+00', 1, 1, 1, 0, 0.01235, 0.010882999999999999, NULL, NULL, NULL, 10, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 60, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 900, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 10, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 10, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 3600, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 0, 'plain', '', '{1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 3600, 'plain', '', '{1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 900, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 0, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 60, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 10, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 900, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 60, '', '', NULL, NULL);
 
-INSERT INTO pgwake.run VALUES (3657725663111917983, 'run-batch', '\x7368202d6320276563686f20222431223b20746573742022243122203d20676f6f642720736820277b7d27', true, 2, 869143121433908304, true, 1, '2026-12-30 08:34:04.18859+00', '2026-12-30 08:34:04.339571+00');
+INSERT INTO pgwake.run VALUES (2651602048674390895, 'run-batch', '\x7368202d6320276563686f20222431223b20746573742022243122203d20676f6f642720736820277b7d27', true, 2, 7185489897246325457, true, 1, '2026-12-30 10:51:00.82564+00', '2026-12-30 10:51:00.949865+00');
 
-INSERT INTO pgwake.run_input VALUES (3657725663111917983, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 869143121433908304, NULL, NULL, '2026-12-30 08:34:04.291346+00', NULL, 5534636072349675983, 0, NULL, 0, 1, 'done', '\x676f6f64', NULL, '\x676f6f640a', NULL);
-INSERT INTO pgwake.run_input VALUES (3657725663111917983, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 869143121433908304, 18, NULL, '2026-12-30 08:34:04.311332+00', NULL, 5534636072349675983, 0, NULL, 0, 1, 'failed', '\x626164', '\x65786974207374617475732031', '\x6261640a', NULL);
+INSERT INTO pgwake.run_input VALUES (2651602048674390895, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 7185489897246325457, 18, NULL, '2026-12-30 10:51:00.90232+00', NULL, 6276226071159117948, 489, NULL, 0, 1, 'failed', '\x626164', '\x65786974207374617475732031', '\x6261640a', NULL);
+INSERT INTO pgwake.run_input VALUES (2651602048674390895, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 7185489897246325457, NULL, NULL, '2026-12-30 10:51:00.927252+00', NULL, 6276226071159117948, 530, NULL, 0, 1, 'done', '\x676f6f64', NULL, '\x676f6f640a', NULL);
 
-INSERT INTO pgwake.run_line VALUES (869143121433908304, 1, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 1, 'pending', false);
-INSERT INTO pgwake.run_line VALUES (869143121433908304, 2, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 1, 'pending', false);
+INSERT INTO pgwake.run_line VALUES (7185489897246325457, 1, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 1, 'pending', false);
+INSERT INTO pgwake.run_line VALUES (7185489897246325457, 2, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 1, 'pending', false);
 
-INSERT INTO pgwake.run_session VALUES (869143121433908304, 3657725663111917983, 'list', 'host:5099', 278987861, '00:00:30', '2026-12-30 08:34:04.18859+00', '2026-12-30 08:34:04.339571+00', 2, 0, true);
+INSERT INTO pgwake.run_session VALUES (7185489897246325457, 2651602048674390895, 'list', 'host:21367', -1511345165, '00:00:30', '2026-12-30 10:51:00.82564+00', '2026-12-30 10:51:00.949865+00', 2, 0, true);
 
-INSERT INTO pgwake.schedule VALUES ('nightly', '(,UTC,t,{0},{0},{3},"{268435455,268435455,268435455,268435455,268435455,268435455,268435455,536870911,536870911,536870911,536870911,536870911,536870911,536870911,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647}","{1,2,3,4,5,6,7,8,9,10,11,12}",)', '0 3 * * *', 'latest', false, false, '2026-12-30 08:34:04.150549+00', '2026-12-31 03:00:00+00', NULL, NULL, 0, NULL, 'reports', '\x78', '{}');
+INSERT INTO pgwake.schedule VALUES ('nightly', '(,UTC,t,{0},{0},{3},"{268435455,268435455,268435455,268435455,268435455,268435455,268435455,536870911,536870911,536870911,536870911,536870911,536870911,536870911,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647}","{1,2,3,4,5,6,7,8,9,10,11,12}",)', '0 3 * * *', 'latest', false, false, '2026-12-30 10:51:00.796009+00', '2026-12-31 03:00:00+00', NULL, NULL, 0, NULL, 'reports', '\x78', '{}');
 
-INSERT INTO pgwake.step VALUES (13, '2026-12-30 08:34:03.881337+00', '2026-12-30 08:34:03.881337+00', NULL, NULL, NULL, 0, 'run', 'charge', NULL, '\x63685f3137');
-INSERT INTO pgwake.step VALUES (13, '2026-12-30 08:34:03.883253+00', NULL, '2126-12-06 08:34:03.883253+00', 7, NULL, 0, 'wait', 'paid', 'payment/ch_17', NULL);
+INSERT INTO pgwake.step VALUES (13, '2026-12-30 10:51:00.502775+00', '2026-12-30 10:51:00.502775+00', NULL, NULL, NULL, 0, 'run', 'charge', NULL, '\x63685f3137');
+INSERT INTO pgwake.step VALUES (13, '2026-12-30 10:51:00.504095+00', NULL, '2126-12-06 10:51:00.504095+00', 7, NULL, 0, 'wait', 'paid', 'payment/ch_17', NULL);
 
-INSERT INTO pgwake.task_group VALUES (14, '2026-12-30 08:34:04.026697+00', '2026-12-30 08:34:04.110553+00', NULL, '7 days', NULL);
+INSERT INTO pgwake.task_group VALUES (14, '2026-12-30 10:51:00.597942+00', '2026-12-30 10:51:00.765018+00', NULL, '7 days', NULL);
 
-INSERT INTO pgwake.turn VALUES (4856090959420804074, '2026-12-30 08:34:04.057815+00', 3, '2026-12-30 08:34:04.050425+00', 15, NULL, 0, 0, 0, false, false, 'acme', NULL);
+INSERT INTO pgwake.turn VALUES (4856090959420804074, '2026-12-30 10:51:00.717025+00', 3, '2026-12-30 10:51:00.707396+00', 15, NULL, 0, 0, 0, false, false, 'acme', NULL);
 
-INSERT INTO pgwake.work VALUES (4, -7930943439143104584, '2026-12-30 08:34:03.850531+00', '2026-12-30 08:34:03.850531+00', '2026-12-30 08:34:03.850531+00', 1, 10, 0, false, false, true, 'plain', 7, '2126-12-06 08:34:03.853506+00', '2026-12-30 08:34:03.853506+00', 'host:1', NULL, '\x72756e6e696e67', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (5, -7930943439143104584, '2026-12-30 08:34:03.853913+00', '2026-12-30 08:34:03.853913+00', '2026-12-30 08:34:03.853913+00', 0, 10, 0, false, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7265616479', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (6, -7930943439143104584, '2126-12-06 08:34:03.855232+00', '2126-12-06 08:34:03.855232+00', '2026-12-30 08:34:03.855232+00', 0, 10, 0, true, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (10, 2713363413686165657, '2026-12-30 08:34:03.878587+00', '2026-12-30 08:34:03.878587+00', '2026-12-30 08:34:03.878587+00', 1, 10, 0, false, true, true, 'keyed', 7, '2126-12-06 08:34:03.879026+00', '2026-12-30 08:34:03.879026+00', 'host:1', NULL, '\x72756e6e696e67', 'running', '1970-01-01 00:00:00+00', 10, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (11, 2713363413686165657, '2026-12-30 08:34:03.880078+00', '2026-12-30 08:34:03.880078+00', '2026-12-30 08:34:03.880078+00', 0, 10, 0, false, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7265616479', 'ready', '1970-01-01 00:00:00+00', 11, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (12, 2713363413686165657, '2126-12-06 08:34:03.880401+00', '2126-12-06 08:34:03.880401+00', '2026-12-30 08:34:03.880401+00', 0, 10, 0, true, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', 'scheduled', '2126-12-06 08:34:03.880401+00', 12, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (13, 1331169097176053872, '2126-12-06 08:34:03.883253+00', '2126-12-06 08:34:03.883253+00', '2026-12-30 08:34:03.880693+00', 0, 10, 0, true, true, true, 'flows', NULL, NULL, NULL, NULL, NULL, '\x6f72646572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"steps": true}');
-INSERT INTO pgwake.work VALUES (15, 4856090959420804074, '2026-12-30 08:34:04.050425+00', '2026-12-30 08:34:04.050425+00', '2026-12-30 08:34:04.050425+00', 0, 10, 0, false, false, true, 'features', NULL, NULL, NULL, NULL, 'resize', '\x6d656d626572', NULL, NULL, NULL, 'acme', NULL, 14, NULL, '{"headers": {"trace": "t1"}}', NULL);
-INSERT INTO pgwake.work VALUES (16, 4856090959420804072, 'infinity', '2026-12-30 08:34:04.079965+00', '2026-12-30 08:34:04.079965+00', 0, 10, 0, false, true, true, 'features', NULL, NULL, NULL, NULL, NULL, '\x666f6c6c6f776572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"after_group": 14}', NULL);
+INSERT INTO pgwake.work VALUES (4, -7930943439143104584, '2026-12-30 10:51:00.476606+00', '2026-12-30 10:51:00.476606+00', '2026-12-30 10:51:00.476606+00', 1, 10, 0, false, false, true, 'plain', 7, '2126-12-06 10:51:00.476882+00', '2026-12-30 10:51:00.476882+00', 'host:1', NULL, '\x72756e6e696e67', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (5, -7930943439143104584, '2026-12-30 10:51:00.477278+00', '2026-12-30 10:51:00.477278+00', '2026-12-30 10:51:00.477278+00', 0, 10, 0, false, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7265616479', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (6, -7930943439143104584, '2126-12-06 10:51:00.477498+00', '2126-12-06 10:51:00.477498+00', '2026-12-30 10:51:00.477498+00', 0, 10, 0, true, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (10, 2713363413686165657, '2026-12-30 10:51:00.500364+00', '2026-12-30 10:51:00.500364+00', '2026-12-30 10:51:00.500364+00', 1, 10, 0, false, true, true, 'keyed', 7, '2126-12-06 10:51:00.500723+00', '2026-12-30 10:51:00.500723+00', 'host:1', NULL, '\x72756e6e696e67', 'running', '1970-01-01 00:00:00+00', 10, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (11, 2713363413686165657, '2026-12-30 10:51:00.501626+00', '2026-12-30 10:51:00.501626+00', '2026-12-30 10:51:00.501626+00', 0, 10, 0, false, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7265616479', 'ready', '1970-01-01 00:00:00+00', 11, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (12, 2713363413686165657, '2126-12-06 10:51:00.501912+00', '2126-12-06 10:51:00.501912+00', '2026-12-30 10:51:00.501912+00', 0, 10, 0, true, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', 'scheduled', '2126-12-06 10:51:00.501912+00', 12, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (13, 1331169097176053872, '2126-12-06 10:51:00.504095+00', '2126-12-06 10:51:00.504095+00', '2026-12-30 10:51:00.502185+00', 0, 10, 0, true, true, true, 'flows', NULL, NULL, NULL, NULL, NULL, '\x6f72646572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"steps": true}');
+INSERT INTO pgwake.work VALUES (15, 4856090959420804074, '2026-12-30 10:51:00.707396+00', '2026-12-30 10:51:00.707396+00', '2026-12-30 10:51:00.707396+00', 0, 10, 0, false, false, true, 'features', NULL, NULL, NULL, NULL, 'resize', '\x6d656d626572', NULL, NULL, NULL, 'acme', NULL, 14, NULL, '{"headers": {"trace": "t1"}}', NULL);
+INSERT INTO pgwake.work VALUES (16, 4856090959420804072, 'infinity', '2026-12-30 10:51:00.739789+00', '2026-12-30 10:51:00.739789+00', 0, 10, 0, false, true, true, 'features', NULL, NULL, NULL, NULL, NULL, '\x666f6c6c6f776572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"after_group": 14}', NULL);
 
 SELECT pg_catalog.setval('pgwake.row_id', 4, true);
 

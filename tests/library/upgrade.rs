@@ -234,7 +234,9 @@ fn roles_that_were_granted_by_hand_keep_their_kinds() {
 fn a_printed_upgrade_leaves_the_settings_of_its_transaction() {
     let mut old = Old::idle(FORMAT_1);
     let settings = "SELECT array_agg(name || '=' || setting ORDER BY name) FROM pg_settings";
-    old.execute("BEGIN; SELECT set_config(name, '1h', true) FROM pg_settings WHERE name ~ '^(lock|transaction)_timeout'");
+    old.execute(
+        "BEGIN; SELECT set_config(name, '1h', true) FROM pg_settings WHERE name ~ '^(lock|transaction)_timeout'",
+    );
     let before: Vec<String> = old.value(settings);
     old.execute(&old.broker.migration_sql());
     assert_eq!((old.format(), old.value(settings)), (3, before));
@@ -275,8 +277,10 @@ fn a_dump_of_format_3_opens_with_its_steps_and_its_run() {
 /// `migrate` leaves a schema of the current format as it is, so an edit of the SQL would never reach its users.
 #[test]
 fn the_sql_of_the_latest_format_is_as_it_was_released() {
-    let functions = "SELECT array_agg(proname || ' ' || md5(pg_get_functiondef(oid)) ORDER BY oid::regprocedure::text) \
-                     FROM pg_proc WHERE prokind = 'f' AND pronamespace = 'pgwake'::regnamespace";
+    // A dump adds column aliases to a standard SQL body, so those are left out.
+    let functions = r#"SELECT array_agg(proname || ' ' || md5(regexp_replace(pg_get_functiondef(oid), ' AS ("[^"]*"|\w+)', '', 'g'))
+                                        ORDER BY oid::regprocedure::text)
+                       FROM pg_proc WHERE prokind = 'f' AND pronamespace = 'pgwake'::regnamespace"#;
     let [installed, released] = ["", FORMAT_3].map(|dump| Old::upgraded(dump).value::<Vec<String>>(functions));
     assert_eq!(installed, released, "changing a released schema needs a new format");
 }

@@ -3,13 +3,11 @@
 _now := clock();
 PERFORM set_config('work_mem', '64MB', true);
 
-CREATE FUNCTION old_function_options(_keep interval, _dedup_key text, _headers text[], _after_group bigint) RETURNS jsonb
-LANGUAGE sql STABLE
+CREATE FUNCTION old_function_options(_keep interval, _dedup_key text, _headers text[], _after_group bigint) RETURNS jsonb STABLE
 RETURN CASE WHEN num_nonnulls(_keep, _dedup_key, _headers, _after_group) > 0 THEN jsonb_strip_nulls(jsonb_build_object(
     'keep', date_part('epoch', _keep), 'dedup_key', _dedup_key, 'headers', jsonb_object(_headers), 'after_group', _after_group)) END;
 
-CREATE FUNCTION old_function_trail(_count bigint, _note text, _successor bigint) RETURNS jsonb
-LANGUAGE sql STABLE
+CREATE FUNCTION old_function_trail(_count bigint, _note text, _successor bigint) RETURNS jsonb STABLE
 RETURN CASE WHEN num_nonnulls(_count, _successor) > 0
             THEN jsonb_strip_nulls(jsonb_build_object('progress_count', _count, 'progress_note', _note, 'successor', _successor)) END;
 
