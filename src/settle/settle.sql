@@ -149,8 +149,8 @@ BEGIN
     _ignored := keep_log_short();
 END $$;
 
--- Settles many claims without waiting for any. _places has the places that their claims returned, for acks only. `rest` has
--- the positions of the claims that were not simply deleted, and `outcomes` has theirs. The others are done.
+-- Settles many claims without waiting for any. _places has the places that their claims returned, for acks only. `outcomes` has
+-- those of the claims at the positions `rest`, or of all if that is NULL. The others are done.
 CREATE FUNCTION settle_many(
     _ids bigint[], _tokens bigint[], _actions text[], _delays float8[], _errors text[], _results bytea[], _places tid[],
     OUT rest bigint[], OUT outcomes text[])
@@ -170,10 +170,12 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN NULL;
     END;
     _ignored := begin_own_transaction();
-    IF rest IS DISTINCT FROM '{}' THEN
-        SELECT array_agg(n), settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
-                                           array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
-        INTO rest, outcomes FROM unnest(coalesce(rest, ARRAY(SELECT generate_subscripts(_ids, 1)))) n;
+    IF rest IS NULL THEN
+        outcomes := settle_claims(_ids, _tokens, _actions, _delays, _errors, _results, _waits => false);
+    ELSIF rest <> '{}' THEN
+        SELECT settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
+                             array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
+        INTO outcomes FROM unnest(rest) n;
     END IF;
 END $$;
 

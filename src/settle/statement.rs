@@ -57,7 +57,8 @@ impl Statement for Settler {
         let Some(outcomes) = column::<Option<Vec<&str>>>(&row, "outcomes")? else {
             return Ok(split_replies(requests, std::iter::repeat(SettleResult::Done)));
         };
-        let mut rest = column::<Vec<i64>>(&row, "rest")?.into_iter().zip(outcomes).peekable();
+        let rest = column::<Option<Vec<i64>>>(&row, "rest")?.unwrap_or_else(|| (1..).take(all.len()).collect());
+        let mut rest = rest.into_iter().zip(outcomes).peekable();
         let result_at = |position| match rest.next_if(|&(next, _)| next == position) {
             Some((_, outcome)) => SettleResult::parse(outcome),
             None => Ok(SettleResult::Done),
