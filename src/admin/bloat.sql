@@ -19,11 +19,14 @@ BEGIN
 
     SELECT cause INTO _cause FROM (
         SELECT greatest(age(backend_xmin), age(backend_xid)) AS age,
-               format('backend %s (user %s, application "%s", %s) holds an old snapshot; end its transaction, or run SELECT pg_terminate_backend(%1$s)',
+               format('backend %s (user %s, application "%s", %s) holds an old snapshot; '
+                      'end its transaction, or run SELECT pg_terminate_backend(%1$s)',
                       pid, usename, application_name,
-                      coalesce(state || ', begun ' || date_trunc('second', statement_clock() - xact_start) || ' ago', 'state not visible to this role')) AS cause
+                      coalesce(state || ', begun ' || date_trunc('second', statement_clock() - xact_start) || ' ago',
+                               'state not visible to this role')) AS cause
         FROM pg_stat_activity
-        WHERE (datname = current_database() OR datname IS NULL OR backend_xid IS NOT NULL) AND usename IS NOT NULL AND pid <> pg_backend_pid()
+        WHERE (datname = current_database() OR datname IS NULL OR backend_xid IS NOT NULL)
+          AND usename IS NOT NULL AND pid <> pg_backend_pid()
           AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
           -- Only some roles may see when another's transaction began, and a standby's feedback has no transaction.
           AND coalesce(xact_start < statement_clock() - interval '30 seconds', greatest(age(backend_xmin), age(backend_xid)) > 10000)

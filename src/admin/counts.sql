@@ -26,7 +26,8 @@ RETURN CASE _part WHEN 'old' THEN '-infinity' WHEN 'new' THEN _now - interval '3
 CREATE FUNCTION is_behind_retry(_queue text, _key text, _due_at timestamptz, _now timestamptz) RETURNS TABLE (is_blocked boolean)
 LANGUAGE sql STABLE AS $$
     SELECT _key IS NOT NULL AND _due_at <= _now AND (
-        SELECT due_at > _now FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND order_id < 0 ORDER BY order_id LIMIT 1) IS TRUE
+        SELECT due_at > _now FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND order_id < 0
+        ORDER BY order_id LIMIT 1) IS TRUE
     OFFSET 0
 $$;
 
@@ -39,10 +40,12 @@ LANGUAGE sql STABLE AS $$
     FROM (SELECT r.* FROM unnest(_priorities) p (priority), lanes(_queue, _keyed) l, LATERAL (
               SELECT due_at, is_blocked FROM (
                   SELECT * FROM work WHERE _part <> 'dead' AND lane = l.lane AND queue = _queue AND priority = p.priority
-                    AND scan_at > part_start(_part, _now) AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
+                    AND scan_at > part_start(_part, _now)
+                    AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
                     AND (lease_until > _now) IS NOT TRUE ORDER BY scan_at) w, is_behind_retry(w.queue, w.key, w.scan_at, _now)
               UNION ALL
-              (SELECT NULL, false FROM finished WHERE _part = 'dead' AND l.lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
+              (SELECT NULL, false FROM finished
+               WHERE _part = 'dead' AND l.lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
               LIMIT _each) r
           WHERE _rows IS NULL OR cardinality(_priorities) < many_priorities() LIMIT _rows) head
 $$;
@@ -72,23 +75,28 @@ LANGUAGE sql STABLE AS $$
         SELECT * FROM (
             SELECT queue COLLATE "C", keyed, part COLLATE "C", priorities
             FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed) LIMIT many_priorities()) AS priorities
-                  FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds, unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
+                  FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds,
+                 unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
             UNION ALL SELECT unnest(_queues), false, 'dead', '{0}' WHERE 'dead' = ANY (_parts)) parts,
         read_part(queue, keyed, part, priorities, _now, 20, NULL) WHERE waiting + blocked > 0 OR NOT is_whole
     ), long AS MATERIALIZED (
         SELECT queue, keyed, part, priorities, r.*
-        FROM (SELECT * FROM head WHERE NOT is_whole) h, read_part(queue, keyed, part, priorities, _now, NULL, CASE WHEN _shared THEN 0 ELSE 10001 END) r
+        FROM (SELECT * FROM head WHERE NOT is_whole) h,
+             read_part(queue, keyed, part, priorities, _now, NULL, CASE WHEN _shared THEN 0 ELSE 10001 END) r
     ), sampled AS MATERIALIZED (
-        SELECT queue, keyed, part, sum(weight) FILTER (WHERE NOT is_blocked)::bigint AS waiting, sum(weight) FILTER (WHERE is_blocked)::bigint AS blocked,
+        SELECT queue, keyed, part, sum(weight) FILTER (WHERE NOT is_blocked)::bigint AS waiting,
+               sum(weight) FILTER (WHERE is_blocked)::bigint AS blocked,
                min(due_at) FILTER (WHERE NOT is_blocked) AS oldest, count(*) >= 10 AND max(stretch) - min(stretch) >= 2 AS is_reliable
         FROM (SELECT part = 'dead' AS is_dead, CASE WHEN min(queue) = max(queue) THEN min(queue) END AS only_queue
               FROM long WHERE NOT is_whole GROUP BY 1) needs,
         sample_pages(CASE WHEN is_dead THEN 'finished' ELSE 'work' END::regclass, _pages / (1 + is_dead::integer)) p, LATERAL (
-            SELECT queue, key IS NOT NULL, CASE WHEN scan_at <= part_start('new', _now) THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C",
+            SELECT queue, key IS NOT NULL,
+                   CASE WHEN scan_at <= part_start('new', _now) THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C",
                    due_at, key IS NOT NULL AND (SELECT * FROM is_behind_retry(queue, key, scan_at, _now))
             FROM work WHERE NOT is_dead AND ctid BETWEEN first_row AND last_row AND (queue <> only_queue OR lease_until > _now) IS NOT TRUE
             UNION ALL
-            SELECT queue, false, 'dead', NULL, false FROM finished WHERE is_dead AND ctid BETWEEN first_row AND last_row AND (state = 'dead') IS TRUE
+            SELECT queue, false, 'dead', NULL, false FROM finished
+            WHERE is_dead AND ctid BETWEEN first_row AND last_row AND (state = 'dead') IS TRUE
             OFFSET 0) r (queue, keyed, part, due_at, is_blocked)
         GROUP BY queue, keyed, part
     ), sparse AS MATERIALIZED (
@@ -99,8 +107,9 @@ LANGUAGE sql STABLE AS $$
              read_part(queue, keyed, part, priorities, _now, NULL, share) r
     )
     -- Grouping stands in for a join, which the planner would run as a nested loop.
-    SELECT queue, keyed, part, coalesce(max(waiting) FILTER (WHERE is_whole), max(waiting)), coalesce(max(blocked) FILTER (WHERE is_whole), max(blocked)),
-           min(oldest), bool_or(is_whole) OR CASE WHEN part = 'dead' THEN page_count('finished') <= _pages / 2 ELSE page_count('work') <= _pages END
+    SELECT queue, keyed, part, coalesce(max(waiting) FILTER (WHERE is_whole), max(waiting)),
+           coalesce(max(blocked) FILTER (WHERE is_whole), max(blocked)), min(oldest),
+           bool_or(is_whole) OR CASE WHEN part = 'dead' THEN page_count('finished') <= _pages / 2 ELSE page_count('work') <= _pages END
     FROM (TABLE head UNION ALL TABLE long UNION ALL TABLE sparse
           UNION ALL SELECT queue, keyed, part, NULL, waiting, blocked, oldest, NULL FROM sampled) counts
     GROUP BY queue, keyed, part HAVING count(is_whole) > 0

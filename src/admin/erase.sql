@@ -24,7 +24,8 @@ BEGIN
             SELECT ctid FROM turn t WHERE ~lane = ~_lane AND tenant = _tenant
               AND (SELECT true FROM tenant_rows(_queue, _lane, t.priority, _tenant, 'infinity') LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
         DELETE FROM limit_usage WHERE ctid = (
-            SELECT ctid FROM limit_usage WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
+            SELECT ctid FROM limit_usage
+            WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
               AND NOT EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) FOR UPDATE SKIP LOCKED);
     END IF;
 END $$;
@@ -35,7 +36,8 @@ CREATE FUNCTION erase_tasks(_ids bigint[], _states text[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     _traces jsonb := (SELECT jsonb_agg(t) FROM (
-        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
+        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks
+        FROM stored_task WHERE id = ANY (_ids)) t
         WHERE num_nonnulls(tenant, death_tasks) > 0);
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
@@ -70,6 +72,7 @@ BEGIN
     WITH keys AS (DELETE FROM dedup WHERE _outcome IS NULL AND forget_at IS NOT NULL AND id = _id RETURNING 1),
     results AS (DELETE FROM group_result WHERE _outcome IS NULL AND task_id = _id
                   AND group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) RETURNING 1)
-    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END) INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
+    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END)
+    INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
     RETURN _outcome;
 END $$;

@@ -27,11 +27,13 @@ FROM finished WHERE state = 'dead' GROUP BY 1, 2;
 
 -- Groups the given dead tasks by queue and error. The example is the one that died last.
 CREATE FUNCTION group_failures(_ids bigint[])
-RETURNS TABLE (queue text, pattern text, tasks bigint, first_at timestamptz, last_at timestamptz, jobs text[], example_id bigint, example_error text)
+RETURNS TABLE (queue text, pattern text, tasks bigint, first_at timestamptz, last_at timestamptz,
+               jobs text[], example_id bigint, example_error text)
 LANGUAGE sql STABLE {bounded_entry} AS $$
     SELECT *, (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
     FROM (SELECT readable(queue), readable(pattern), count(*), min(finished_at), max(finished_at),
-                 (array_remove(array_agg(DISTINCT readable(job)), NULL))[:10], (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
+                 (array_remove(array_agg(DISTINCT readable(job)), NULL))[:10],
+                 (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
           FROM unnest(_ids) wanted, LATERAL (SELECT *, error_pattern(last_error) AS pattern FROM finished WHERE id = wanted OFFSET 0) f
           WHERE state = 'dead' GROUP BY queue, pattern) grouped
 $$;

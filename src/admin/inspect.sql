@@ -5,11 +5,13 @@
 CREATE FUNCTION wait_reason(_id bigint, _now timestamptz) RETURNS TABLE (reason text, waits_for bigint)
 LANGUAGE sql STABLE AS $$
     SELECT reason, CASE reason WHEN 'group' THEN (options ->> 'after_group')::bigint WHEN 'key' THEN first END
-    FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
+    FROM work w,
+    LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
         SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
                     WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
                     WHEN state_of(w) = 'scheduled'
-                        THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
+                        THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END,
+                                      CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
                     WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
                     WHEN first <> _id THEN 'key' END AS reason OFFSET 0) why
     WHERE id = _id
@@ -37,7 +39,8 @@ BEGIN
     ), scope AS MATERIALIZED (
         -- These reasons are costly to find, and the same for all of a tenant's tasks in a queue.
         SELECT s.*, CASE WHEN EXISTS (SELECT FROM held_back(s.queue, ARRAY[NULL, coalesce(s.tenant, '')])) THEN 'limit'
-                         WHEN (s.queue, s.keyed) IN (SELECT * FROM served_queues(statement_clock())) THEN 'backlog' ELSE 'no_worker' END AS reason
+                         WHEN (s.queue, s.keyed) IN (SELECT * FROM served_queues(statement_clock())) THEN 'backlog'
+                         ELSE 'no_worker' END AS reason
         FROM (SELECT DISTINCT t.queue, t.keyed, t.tenant FROM task t WHERE t.state = 'ready' AND t.reason IS NULL) s
     )
     SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,

@@ -11,7 +11,8 @@ RETURN remove_tasks(ARRAY[id], '{scheduled, ready, running}', 'cancelled', _wait
 CREATE FUNCTION try_cancel(_id bigint) RETURNS text
 LANGUAGE sql {entry} AS $$
     SELECT begin_own_transaction();
-    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done' ELSE locked_or_lost(_id) END
+    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done'
+                ELSE locked_or_lost(_id) END
 $$;
 
 -- Why the return of a dead task would break a promise, or NULL. _holder is the unfinished task that has its dedup key.
@@ -26,10 +27,12 @@ RETURN CASE WHEN has_expired(_task.start_by, clock()) THEN 'it has expired, so n
 CREATE FUNCTION foresee_retries(_ids bigint[]) RETURNS TABLE (id bigint, refusal text, needs bigint[])
 LANGUAGE sql {bounded_entry} AS $$
     SELECT f.id, retry_refusal(f, (
-               SELECT w.id FROM dedup d, work w WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
+               SELECT w.id FROM dedup d, work w
+               WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
                  AND w.id = d.id AND is_overdue(w, clock()) IS NOT TRUE)),
            array_remove(ARRAY[lock_id(format('dedup %L %L', f.queue, dedup_scope(f.tenant, f.job)), f.options ->> 'dedup_key'),
-                              (SELECT lock_id('schedule', name) FROM schedule WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
+                              (SELECT lock_id('schedule', name) FROM schedule
+                               WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
     FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}')
 $$;
 
@@ -89,7 +92,8 @@ END $$;
 -- A step that is sent again after a lost reply would find its tasks changed and count none. So it records its count
 -- under its random _step, in its own transaction.
 CREATE FUNCTION repair_tasks(
-    _step bigint, _action text, _ids bigint[], _filter task_filter, _waits boolean, OUT changed bigint, OUT refusals text[], OUT running bigint[])
+    _step bigint, _action text, _ids bigint[], _filter task_filter, _waits boolean,
+    OUT changed bigint, OUT refusals text[], OUT running bigint[])
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := begin_own_transaction();

@@ -25,7 +25,8 @@ LANGUAGE sql STABLE AS $$
         SELECT * FROM leases_in_reach(_queues, _now)
         UNION ALL SELECT * FROM work WHERE queue = ANY (_queues) AND scan_at <> due_at AND scan_at < 'infinity'
         UNION ALL SELECT * FROM work WHERE id = ANY (ARRAY(
-            SELECT unnest(leases) FROM turn WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
+            SELECT unnest(leases) FROM turn
+            WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
             UNION ALL SELECT unnest(members) FROM key_lease WHERE queue = ANY (_queues)))) leased
     WHERE lease_until > _now
 $$;

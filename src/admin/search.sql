@@ -14,9 +14,11 @@ CREATE TYPE task_filter AS (
 CREATE FUNCTION matches(t stored_task, f task_filter) RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT t.state = ANY (f.states) AND NOT t.is_outdated AND (f.queue IS NULL OR t.queue = f.queue) AND (f.job IS NULL OR t.job = f.job)
-       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key) AND (f.group_id IS NULL OR t.group_id = f.group_id)
+       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key)
+       AND (f.group_id IS NULL OR t.group_id = f.group_id)
        AND (coalesce(t.finished_at, t.created_at) < f.since OR coalesce(t.finished_at, t.created_at) >= f.until) IS NOT TRUE
-       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex) AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
+       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex)
+       AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
        AND (f.headers IS NULL OR t.options -> 'headers' @> f.headers) AND (f.dedup_key IS NULL OR t.options ->> 'dedup_key' = f.dedup_key)
        AND (f.is_unheld AND (t.scan_at = 'infinity' OR (t.trail ? 'steps' AND suspended_for(t.id) IN ('promise', 'child')))) IS NOT TRUE
        AND (f.payload_part IS NULL OR position(f.payload_part IN t.payload) > 0)
@@ -37,10 +39,12 @@ LANGUAGE sql STABLE AS $$
         UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | parked_bit() ORDER BY 1, 2)
         UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | tenant_bit() | parked_bit() ORDER BY 1, 2)
         UNION ALL (SELECT due_at, id, ctid, lane FROM work WHERE queue = _queue AND (key IS NOT NULL) = _keyed AND priority = _priority
-                     AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity' ORDER BY 1, 2)
+                     AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity'
+                     ORDER BY 1, 2)
         ) lanes WHERE _key IS NULL ORDER BY 1, 2)
     UNION ALL
-    (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
+    (SELECT order_at, order_id, ctid FROM work
+     WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
 $$;
 
 -- Finished tasks in one state and within a filter's times, after a position if there is one. The empty _queue stands for
@@ -50,13 +54,17 @@ RETURNS TABLE (at timestamptz, at_id bigint, place tid)
 LANGUAGE sql STABLE AS $$
     WITH span AS NOT MATERIALIZED (
         SELECT finished_at, id, ctid, queue, state, attempt FROM finished
-        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'), CASE WHEN f.newest_first THEN 0 ELSE _id END)
-          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'), CASE WHEN f.newest_first THEN _id ELSE 0 END)
+        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'),
+                                   CASE WHEN f.newest_first THEN 0 ELSE _id END)
+          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'),
+                                   CASE WHEN f.newest_first THEN _id ELSE 0 END)
     ), of_queue AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue <> '' AND queue = _queue AND state = _state),
     of_all AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue = '' AND state = 'dead' AND attempt >= 0)
-    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2)
+    UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
     UNION ALL
-    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2)
+    UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
 $$;
 
 -- The ranges of a queue that can hold what a filter matches, in the order of a search.
@@ -86,7 +94,8 @@ CREATE FUNCTION search(
 LANGUAGE plpgsql {bounded_entry} AS $$
 DECLARE
     _from_queue text COLLATE "C" := coalesce(convert_from(after_queue, getdatabaseencoding()), '');
-    _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue] WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
+    _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue]
+                           WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
     _now timestamptz := statement_clock();
     _since timestamptz := CASE WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now ELSE '-infinity' END;
     _until timestamptz;
@@ -94,12 +103,14 @@ DECLARE
     -- Unlike a loop over a query, one over a cursor examines no row before it is needed.
     _rows NO SCROLL CURSOR FOR
         SELECT at, at_id, e.* FROM (
-            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key, _range.priority, greatest(_range.at, _since), _range.id, _until)
+            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key,
+                                          _range.priority, greatest(_range.at, _since), _range.id, _until)
             WHERE _range.source < 2
             UNION ALL
             SELECT * FROM finished_rows(_filter, _range.queue, ('{dead, cancelled, done}'::text[])[_range.source - 1], _range.at, _range.id)
             WHERE _range.source >= 2 OFFSET 0) r,
-        LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
+        LATERAL (SELECT id, state, written_by, matches(t, _filter),
+                        CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
                  FROM stored_task t WHERE place = r.place AND is_finished = (_range.source >= 2) OFFSET 0) e;
     _bytes_read bigint := 0;
 BEGIN
@@ -114,7 +125,8 @@ BEGIN
     LOOP
         -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
         _until := CASE WHEN _range.source >= 2 OR 'scheduled' = ANY (_filter.states) OR _range.at > _now OR EXISTS (
-            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity') LIMIT 100) future
+            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity')
+                         LIMIT 100) future
             WHERE (SELECT state_of(work) FROM work WHERE ctid = place) <> 'scheduled') THEN 'infinity' ELSE _now END;
         FOR _row IN _rows LOOP
             -- A full page goes on to the next row, so that the last page is known to be the last.

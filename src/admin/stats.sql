@@ -14,7 +14,8 @@ BEGIN
     add_rate := 0;
     IF NOT _is_drained THEN
         -- The sample is small, because claims ask for these figures.
-        SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0), coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
+        SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0),
+               coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
         INTO backlog, backlog_age, add_rate FROM count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
     END IF;
     SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
@@ -72,7 +73,8 @@ BEGIN
            coalesce(date_part('epoch', _now - min(oldest) FILTER (WHERE is_ready)), 0),
            coalesce(sum(waiting + blocked) FILTER (WHERE part IN ('new', 'new and claimed')), 0)::float8 / 30,
            coalesce(sum(waiting) FILTER (WHERE part = 'claimed'), 0)::float8 / 30, count(*) FILTER (WHERE part = 'running'),
-           sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END)::bigint, coalesce(sum(waiting) FILTER (WHERE part = 'dead'), 0)::bigint,
+           sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END)::bigint,
+           coalesce(sum(waiting) FILTER (WHERE part = 'dead'), 0)::bigint,
            (SELECT q.paused FROM queue q WHERE q.name = figures.queue) IS TRUE, bool_and(is_exact),
            (SELECT held_until > _now FROM limit_override o WHERE o.queue = figures.queue AND per_tenant = false AND tenant = '') IS TRUE,
            -- A kind is unserved if it has a backlog, and neither a consumer nor a running task.

@@ -13,7 +13,8 @@ BEGIN
     WITH RECURSIVE in_line (lane, tenant) AS (
         SELECT unnest(_lanes), '' COLLATE "C" WHERE _is_long
         UNION ALL
-        SELECT l.lane, n.tenant FROM in_line l, LATERAL (SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant > l.tenant ORDER BY tenant LIMIT 1) n
+        SELECT l.lane, n.tenant FROM in_line l, LATERAL (
+            SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant > l.tenant ORDER BY tenant LIMIT 1) n
     ), seen (tenant, ready, running) AS (
         SELECT tenant, 0::bigint, 1 FROM running_tasks(ARRAY[_queue], _now) WHERE tenant IS NOT NULL
         UNION ALL
@@ -32,7 +33,8 @@ BEGIN
     ), levels AS MATERIALIZED (
         SELECT lane, priority FROM unnest(_lanes) lane, used_priorities(_queue, lane & 1 = 1) WHERE _is_long LIMIT many_priorities()
     ), counted AS MATERIALIZED (
-        SELECT tenant, CASE WHEN NOT _is_long THEN ready WHEN c.tasks <= share THEN c.tasks ELSE greatest(ready, share) END::bigint AS backlog,
+        SELECT tenant, CASE WHEN NOT _is_long THEN ready WHEN c.tasks <= share THEN c.tasks
+                            ELSE greatest(ready, share) END::bigint AS backlog,
                running::bigint, c.tasks <= share AS is_exact
         FROM (SELECT *, greatest(5000 / count(*) OVER (), 50) AS share FROM chosen) chosen, LATERAL (SELECT count(*) AS tasks FROM (
             SELECT FROM levels l, tenant_rows(_queue, l.lane, l.priority, chosen.tenant, _now) WHERE is_claimable LIMIT share + 1) head) c

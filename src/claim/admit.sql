@@ -64,7 +64,8 @@ BEGIN
     END IF;
 
     SELECT coalesce(min(n) - 1, _recovered.usable) INTO _reached
-    FROM (SELECT n, ordinality AS leases, sum(bytes) OVER (ORDER BY ordinality) AS bytes, can_prefetch FROM unnest(_offers) WITH ORDINALITY) o
+    FROM (SELECT n, ordinality AS leases, sum(bytes) OVER (ORDER BY ordinality) AS bytes, can_prefetch
+          FROM unnest(_offers) WITH ORDINALITY) o
     WHERE NOT has_room_for(_claim, leases, bytes::bigint, can_prefetch);
     _claim.is_cut_short := _reached < cardinality(_ids) OR _claim.poison_id IS NOT NULL;
     SELECT array_agg(id) FILTER (WHERE id = first), array_agg(id), _claim.bytes + coalesce(sum(bytes) FILTER (WHERE id = first), 0)
@@ -96,8 +97,9 @@ BEGIN
                   attempt > 1 OR created_at <> due_at OR start_by IS NOT NULL OR group_id IS NOT NULL OR trail IS NOT NULL
                       OR options ?| '{headers, after_group, dead_task}' AS has_details
     )
-    SELECT r.ids || array_agg(id), r.due_ats || array_agg(due_at), r.payloads || array_agg(payload), r.max_attempts || array_agg(max_attempts),
-           r.jobs || array_agg(job), r.tenants || array_agg(tenant) FILTER (WHERE _may_have_tenants), r.places || array_agg(place),
+    SELECT r.ids || array_agg(id), r.due_ats || array_agg(due_at), r.payloads || array_agg(payload),
+           r.max_attempts || array_agg(max_attempts), r.jobs || array_agg(job),
+           r.tenants || array_agg(tenant) FILTER (WHERE _may_have_tenants), r.places || array_agg(place),
            r.keys || array_agg(readable(key)) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE has_details)
     INTO r.ids, r.due_ats, r.payloads, r.max_attempts, r.jobs, r.tenants, r.places, r.keys, _detailed FROM leased;
     r.details := r.details || details_of(_detailed, _claim.now);

@@ -60,7 +60,8 @@ BEGIN
     GET DIAGNOSTICS _parked = ROW_COUNT;
 
     IF _waiting <> '{}' OR _unreached <> '{}' THEN
-        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
+        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached),
+                advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
     END IF;
     _claim.effort := _claim.effort + _parked;
     -- A flood of messages for one key must not keep the others waiting, so later claims park the rest of it.

@@ -102,7 +102,8 @@ BEGIN
             RETURN;
         ELSIF _scan.top_at <= _now THEN
             -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
-            _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0 THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
+            _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0
+                              THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
             _rows := greatest(_rows, claim.min_read, CASE WHEN _is_ahead THEN _crowd END);
             _taken := take_turns(_scan, _now, _rows);
             EXIT WHEN _taken.turns IS NOT NULL;
@@ -125,13 +126,15 @@ BEGIN
            array_agg(place), sum(bytes), min(fitness)
     INTO claim.candidates, round.is_full, round.found_tenants, claim.places, claim.found_bytes, claim.fitness
     FROM (SELECT t.tenant, t.n, t.weight, t.served + own.nth AS start, own.*
-          FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
+          FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id,
+                       least((turn).served, (may).weight - 1) AS served, (may).weight, n,
                        CASE WHEN NOT _is_ahead THEN (may).free
                             WHEN round.is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
                                  AND NOT has_scarce_permits((may).rate_count, (may).rate_period)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
-                FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
+                FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may,
+                             generate_subscripts(round.turns, 1) AS n) given) t,
           LATERAL (SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (
               SELECT r.id, locked.*
               FROM tenant_rows(claim.queue, _scan.lane, _scan.top, t.tenant, _now, t.covers_from, t.covers_id, _now, claim.poison_policy) r
@@ -140,7 +143,8 @@ BEGIN
                   FROM work WHERE NOT claim.keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
                     AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
                   FOR UPDATE SKIP LOCKED) locked ON true
-              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys)) ELSE locked.place IS NOT NULL END
+              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys))
+                                          ELSE locked.place IS NOT NULL END
               LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
           LIMIT _count * _depth) found;
 

@@ -18,7 +18,8 @@ LANGUAGE sql STABLE AS $$
                AND (w.lease_until > _free_by AND w.scan_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.scan_at LIMIT 1)
             UNION ALL
-            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
+            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i]
+            FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
             LIMIT 1) below
     )
     SELECT * FROM level

@@ -133,7 +133,8 @@ BEGIN
             reply.last_id := (_claim.scan).top_id;
             reply.last_priority := (_claim.scan).top;
         ELSE
-            SELECT priority, due_at, id INTO reply.last_priority, reply.last_at, reply.last_id FROM work WHERE id = _leases[cardinality(_leases)];
+            SELECT priority, due_at, id INTO reply.last_priority, reply.last_at, reply.last_id
+            FROM work WHERE id = _leases[cardinality(_leases)];
         END IF;
     END IF;
 

@@ -48,7 +48,8 @@ BEGIN
     SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
     IF _ids IS NOT NULL THEN
         PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
-                watch_leases(_range.lane, array_agg(id), CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
+                watch_leases(_range.lane, array_agg(id),
+                             CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
         FROM work WHERE id = ANY (_ids) AND token IS NOT NULL GROUP BY lease_until;
     END IF;
 END $$;

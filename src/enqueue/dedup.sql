@@ -32,7 +32,8 @@ BEGIN
             PERFORM cancel_dead_versions(_queue, _tenant, _job, _key);
         END IF;
         IF _taken.id IS NULL THEN
-            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end) ON CONFLICT DO NOTHING;
+            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end)
+            ON CONFLICT DO NOTHING;
             EXIT WHEN FOUND;
             CONTINUE;
         ELSIF _taken.forget_at IS NULL THEN
@@ -78,7 +79,8 @@ BEGIN
     WITH held AS MATERIALIZED (
         SELECT h.id, d.* FROM unnest(_holders) h, LATERAL (
             SELECT ctid AS place, window_end > _now AND _ending IN ('done', 'dead') AS stays FROM dedup
-            WHERE queue = h.queue AND dedup_key = h.options ->> 'dedup_key' AND scope = dedup_scope(h.tenant, h.job) AND id = h.id OFFSET 0) d
+            WHERE queue = h.queue AND dedup_key = h.options ->> 'dedup_key'
+              AND scope = dedup_scope(h.tenant, h.job) AND id = h.id OFFSET 0) d
     ), freed AS (
         -- The ids are tested again, because an enqueue may be taking the key of a task that is dying.
         DELETE FROM dedup WHERE ctid = ANY (ARRAY(SELECT place FROM held WHERE NOT stays)) AND (id IN (SELECT id FROM held)) IS TRUE

@@ -41,12 +41,14 @@ BEGIN
            CASE WHEN key IS NOT NULL THEN 'keyed message' WHEN group_id IS NOT NULL THEN 'group member'
                 WHEN options ? 'after_group' THEN 'group follower' END AS kind
     INTO STRICT _holder FROM work WHERE id = (
-        SELECT id FROM dedup WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
+        SELECT id FROM dedup
+        WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
     PERFORM refuse('the dedup key belongs to ' || _holder.kind || ' ' || _holder.id || ', which cannot be replaced');
 
     -- The task to update is the successor, or else the holder.
     SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = coalesce(
-        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE), CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
+        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE),
+        CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
     IF NOT FOUND THEN
         _task.notifies := false;
         PERFORM insert_tasks(ARRAY[_task], _holds => true);
@@ -64,7 +66,8 @@ BEGIN
     WHERE id = _target.id;
     -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that sleeps
     -- until the old time finds the new one then, so a task that is only put off needs no notification.
-    PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at], _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()))
+    PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at],
+                          _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()))
     WHERE _target.scan_at < 'infinity';
     RETURN _target.id;
 END $$;

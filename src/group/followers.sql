@@ -3,7 +3,8 @@
 -- Those of the groups that have a member which still follows a group.
 CREATE FUNCTION waiting_groups(_ids bigint[]) RETURNS SETOF bigint
 LANGUAGE sql STABLE AS $$
-    SELECT id FROM unnest(_ids) id, LATERAL (SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
+    SELECT id FROM unnest(_ids) id, LATERAL (
+        SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
 $$;
 
 -- Raises an error if group _id waiting for the groups _waits_for closes a cycle. One must come back through a group that
@@ -26,7 +27,8 @@ END $$;
 CREATE FUNCTION recheck_cycles(_changes group_change[]) RETURNS void
 LANGUAGE sql STRICT AS $$
     INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1;
-    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes) WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
+    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes)
+    WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
 $$;
 
 -- Releases the followers of a finished group, or cancels those that require a success which can no longer come. While
@@ -53,7 +55,8 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN
         _locked := lock_tasks(_due, _waits => false);
     END;
-    WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked) RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
+    WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked)
+                   RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
     SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id ORDER BY task_id) FILTER (WHERE NOT fails) AS released
     INTO _taken FROM taken;
     PERFORM end_tasks(_taken.cancelled, 'cancelled', format('group %s did not succeed', _id)) WHERE _taken.cancelled IS NOT NULL;
@@ -71,9 +74,11 @@ BEGIN
         WITH RECURSIVE followed (id) AS (
             (SELECT group_id FROM group_follower WHERE group_id > 0 ORDER BY group_id LIMIT 1)
             UNION ALL
-            SELECT (SELECT group_id FROM group_follower WHERE group_id > followed.id ORDER BY group_id LIMIT 1) FROM followed WHERE id IS NOT NULL
+            SELECT (SELECT group_id FROM group_follower WHERE group_id > followed.id ORDER BY group_id LIMIT 1)
+            FROM followed WHERE id IS NOT NULL
         ), stuck (task_id, member_of) AS (
-            SELECT f.* FROM followed, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = followed.id AND require_success OFFSET 0) f
+            SELECT f.* FROM followed, LATERAL (
+                SELECT task_id, member_of FROM group_follower WHERE group_id = followed.id AND require_success OFFSET 0) f
             WHERE (SELECT sum(dead) > 0 AND max(finished_at) IS NOT NULL FROM group_counter WHERE group_id = followed.id)
             UNION
             SELECT f.* FROM stuck, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = stuck.member_of OFFSET 0) f
@@ -85,7 +90,8 @@ END $$;
 -- stuck followers left, so that it cannot finish until another group is retried.
 CREATE FUNCTION read_groups(_ids bigint[]) RETURNS TABLE (info groups, has_waiting_members boolean, is_stuck boolean)
 LANGUAGE sql STABLE {bounded_entry} AS $$
-    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*) FROM unnest(stuck_followers()) id GROUP BY 1)
+    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*)
+                                FROM unnest(stuck_followers()) id GROUP BY 1)
     SELECT g, waits, (waits AND closed_at IS NOT NULL AND (id, unfinished) IN (TABLE stuck)) IS TRUE
     FROM groups g, LATERAL (SELECT EXISTS (SELECT FROM waiting_groups(ARRAY[g.id])) AS waits OFFSET 0) w WHERE id = ANY (_ids)
 $$;

@@ -96,12 +96,14 @@ BEGIN
         SELECT group_id AS id, count(*) AS added, array_agg(DISTINCT after) FILTER (WHERE after IS NOT NULL) AS waits_for,
                array_agg(ROW(id, after, group_id, (options ->> 'require_success')::boolean IS NOT FALSE)::group_follower)
                    FILTER (WHERE after IS NOT NULL) AS followers,
-               CASE WHEN group_id IS NOT NULL AND count(after) > 0 THEN coalesce((SELECT version FROM group_graph WHERE id), 0) END AS graph_version
+               CASE WHEN group_id IS NOT NULL AND count(after) > 0
+                        THEN coalesce((SELECT version FROM group_graph WHERE id), 0) END AS graph_version
         FROM unnest(_tasks), CAST(options ->> 'after_group' AS bigint) after GROUP BY group_id ORDER BY group_id
     LOOP
         IF _group.followers IS NOT NULL THEN
             INSERT INTO group_follower SELECT * FROM unnest(_group.followers);
-            INSERT INTO group_change (group_id, followers) SELECT (existing_group(group_id)).id, count(*) FROM unnest(_group.followers) GROUP BY group_id;
+            INSERT INTO group_change (group_id, followers)
+            SELECT (existing_group(group_id)).id, count(*) FROM unnest(_group.followers) GROUP BY group_id;
             PERFORM check_cycle(_group.id, _group.waits_for);
         END IF;
         INSERT INTO group_change (group_id, added, may_add, waits_for, graph_version)
@@ -145,7 +147,8 @@ $$;
 -- The ids of up to _limit groups from before _before, the newest first.
 CREATE FUNCTION group_page(_before bigint, _limit integer, _only_unfinished boolean) RETURNS bigint[] STABLE {bounded_entry}
 RETURN CASE WHEN _only_unfinished
-    THEN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before ORDER BY group_id DESC LIMIT _limit)
+    THEN ARRAY(SELECT group_id FROM group_counter WHERE slot = 0 AND finished_at IS NULL AND group_id < _before
+               ORDER BY group_id DESC LIMIT _limit)
     ELSE ARRAY(SELECT id FROM task_group WHERE id < _before ORDER BY id DESC LIMIT _limit) END;
 
 -- Upkeep for up to _limit finished groups: it releases followers that were locked when the group finished,

@@ -30,7 +30,8 @@ LANGUAGE sql STABLE AS $$
            is_due, id, order_id, can_batch, can_prefetch, tenant, lane, bytes
     -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
     FROM (SELECT * FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT CASE
-              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
+              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count
+              ELSE 1 END) line
     UNION ALL
     (SELECT order_at, order_at <= _now, id, order_id, can_batch, can_prefetch, tenant, lane, bytes FROM message
      WHERE order_at > in_line() AND order_at < 'infinity' ORDER BY order_at, order_id LIMIT _count)

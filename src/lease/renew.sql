@@ -36,5 +36,6 @@ BEGIN
           FROM unnest(_ids, _tokens, _counts, _notes) c (id, token, count, note)
           WHERE (c.id IN (SELECT unnest(_locked))) IS TRUE OFFSET 0) r
     WHERE w.ctid = r.place;
-    RETURN ARRAY(SELECT c.id FROM unnest(_ids, _tokens) c (id, token), held_lease(c.id, c.token) WHERE c.id NOT IN (SELECT unnest(_locked)));
+    RETURN ARRAY(SELECT c.id FROM unnest(_ids, _tokens) c (id, token), held_lease(c.id, c.token)
+                 WHERE c.id NOT IN (SELECT unnest(_locked)));
 END $$;

@@ -86,16 +86,20 @@ BEGIN
                    holders, CASE WHEN recounts THEN slots ELSE recounted END, slices, rate_count, rate_period)::allowance
         FROM unnest(_tenants) WITH ORDINALITY s (tenant, n), LATERAL (
             SELECT coalesce(o.weight, 1) AS weight, o.paused, o.held_until,
-                   coalesce(o.concurrency, CASE WHEN s.tenant IS NULL THEN _rules.concurrency ELSE _rules.tenant_concurrency END) AS concurrency,
-                   coalesce(o.rate_count, CASE WHEN s.tenant IS NULL THEN _rules.rate_count ELSE _rules.tenant_rate_count END) AS rate_count,
-                   coalesce(o.rate_period, CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
+                   coalesce(o.concurrency,
+                            CASE WHEN s.tenant IS NULL THEN _rules.concurrency ELSE _rules.tenant_concurrency END) AS concurrency,
+                   coalesce(o.rate_count,
+                            CASE WHEN s.tenant IS NULL THEN _rules.rate_count ELSE _rules.tenant_rate_count END) AS rate_count,
+                   coalesce(o.rate_period,
+                            CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
                    coalesce(u.holders, '{}') AS recorded, coalesce(u.recounted, 0) AS recounted, coalesce(u.slices, '{}') AS starts
             FROM (SELECT) one
             LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             OFFSET 0) limits,
         -- The second condition keeps the list of holders short under a limit that is never reached.
-        LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2 OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
+        LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2
+                     OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
         LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_queue, recorded, _now, _saves))
                              WHEN concurrency IS NOT NULL THEN recorded END AS holders,
                         CASE WHEN rate_count IS NOT NULL THEN starts END AS slices, rate_use(starts, rate_count, rate_period, _now) AS rate
@@ -135,7 +139,8 @@ LANGUAGE sql AS $$
         SELECT ctid AS place, has_settings(o) AS stays
         FROM limit_override o WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
     ), forgotten AS (DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT stays))),
-    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
+    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds'
+                  WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
     bare_holds AS (DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE NOT stays))),
     other_holds AS (UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE stays)))
     SELECT _now WHERE _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended))

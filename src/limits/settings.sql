@@ -7,7 +7,8 @@
 CREATE FUNCTION changed(_row anyelement, _change jsonb) RETURNS anyelement
 LANGUAGE sql AS $$
     SELECT refuse('someone else has changed that limit meanwhile')
-    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was') AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change);
+    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was')
+      AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change);
     SELECT jsonb_populate_record(_row, _change)
 $$;
 
@@ -25,7 +26,8 @@ $$;
 CREATE FUNCTION change_scope(_queue text, _tenant text, _change jsonb) RETURNS void
 LANGUAGE sql {bounded_entry} AS $$
     SELECT pg_advisory_xact_lock(lock_id('pause', _queue)), extend_hold(_queue, _tenant, NULL);
-    WITH old AS (DELETE FROM limit_override o WHERE (queue, per_tenant, tenant) = (_queue, _tenant IS NOT NULL, coalesce(_tenant, '')) RETURNING o)
+    WITH old AS (DELETE FROM limit_override o
+                 WHERE (queue, per_tenant, tenant) = (_queue, _tenant IS NOT NULL, coalesce(_tenant, '')) RETURNING o)
     INSERT INTO limit_override SELECT new.* FROM old, changed(o, _change) new WHERE has_settings(new) OR held_until IS NOT NULL;
     SELECT notify_consumers(_queue), CASE WHEN _tenant IS NOT NULL THEN unblock_turns(_queue, _tenant) END
 $$;
@@ -46,7 +48,8 @@ $$;
 CREATE FUNCTION tenant_settings(_queue text, _from text, _limit integer)
 RETURNS TABLE (tenant text, weight integer, concurrency integer, rate_count integer, rate_period float8, paused boolean, held_for float8)
 LANGUAGE sql {bounded_entry} AS $$
-    SELECT tenant, weight, concurrency, rate_count, rate_period, paused, nullif(greatest(date_part('epoch', held_until - statement_clock()), 0), 0)
+    SELECT tenant, weight, concurrency, rate_count, rate_period, paused,
+           nullif(greatest(date_part('epoch', held_until - statement_clock()), 0), 0)
     FROM limit_override o WHERE queue = _queue AND per_tenant = true AND tenant >= _from COLLATE "C" AND tenant <> ''
       AND (has_settings(o) OR held_until > statement_clock()) ORDER BY tenant LIMIT _limit
 $$;
@@ -65,7 +68,8 @@ $$;
 CREATE FUNCTION queue_held_back(_queue text) RETURNS SETOF hindrance
 LANGUAGE sql {bounded_entry} AS $$
     SELECT h.* FROM (SELECT array_agg(DISTINCT coalesce(tenant, '')) AS tenants FROM tenant_lanes(ARRAY[_queue]) l, LATERAL (
-        SELECT r.tenant FROM (VALUES (l.lane), (l.lane & ~tenant_bit())) kinds (lane), start_scan(whole_lane(kinds.lane), statement_clock()) s,
+        SELECT r.tenant FROM (VALUES (l.lane), (l.lane & ~tenant_bit())) kinds (lane),
+             start_scan(whole_lane(kinds.lane), statement_clock()) s,
              LATERAL (SELECT tenant FROM claimable_rows(_queue, s, statement_clock(), 'any') LIMIT 100) r
         UNION ALL (SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked LIMIT 100)) ready
         WHERE EXISTS (SELECT FROM queue WHERE name = _queue) OR EXISTS (SELECT FROM limit_override WHERE queue = _queue)) t,

@@ -7,7 +7,8 @@
 -- Takes its slot from a lease that ran out. NULL means that the row is locked, so a renewal may be committing.
 CREATE FUNCTION try_take_slot(_id bigint, _now timestamptz) RETURNS boolean
 LANGUAGE sql AS $$
-    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED) RETURNING true
+    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED)
+    RETURNING true
 $$;
 
 -- Those of the recorded holders that still have a slot.

@@ -65,11 +65,13 @@ DECLARE
 BEGIN
     WITH deleted AS (
         DELETE FROM dispatch d WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
+            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40
+            ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
         RETURNING d
     )
     SELECT array_agg(d) INTO _deleted FROM deleted;
-    PERFORM count_claims(queue, false, to_timestamp(max(second)), 0, max(newest_due), (array_agg(reach ORDER BY reach DESC))[1], max(lease_until))
+    PERFORM count_claims(queue, false, to_timestamp(max(second)), 0, max(newest_due),
+                         (array_agg(reach ORDER BY reach DESC))[1], max(lease_until))
     FROM unnest(_deleted) WHERE lease_until > _now AND (reach).id IS NOT NULL GROUP BY queue;
     -- The rows that were left behind would fill every later batch, so they alone do not ask for another.
     RETURN cardinality(_deleted) = _limit AND EXISTS (SELECT FROM unnest(_deleted) WHERE tasks > 0);

@@ -45,7 +45,8 @@ BEGIN
         SELECT queue, job, interval_start(at, 10) AS at, count(*) AS entries, sum(done) AS done, sum(failed) AS failed,
                sum(dead) AS dead, sum(expired) AS expired, sum(wait_seconds) AS wait_seconds, sum(run_seconds) AS run_seconds,
                histogram(wait_bucket, done + failed) AS waits, histogram(run_bucket, done + failed) AS runs,
-               (SELECT true FROM rollup r WHERE (step, r.queue, r.at, r.job) = (0, e.queue, interval_start(NULL, 0), e.job)) IS NOT NULL AS is_known
+               (SELECT true FROM rollup r
+                WHERE (step, r.queue, r.at, r.job) = (0, e.queue, interval_start(NULL, 0), e.job)) IS NOT NULL AS is_known
         FROM taken e GROUP BY 1, 2, 3
     ), named AS (
         -- A queue counts at most 100 job names apart, so that names which are made from data cannot fill the table.
@@ -77,14 +78,17 @@ END $$;
 CREATE FUNCTION delete_old_rollups() RETURNS void
 LANGUAGE sql AS $$
     WITH deleted AS (
-        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
+        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
           -- Readers add the log to the totals, so a queue that is in the log is not idle.
           AND (step <> 0 OR queue NOT IN (SELECT queue FROM metric_log))
         RETURNING *
     )
-    INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired, wait_seconds, run_seconds, wait_histogram, run_histogram)
+    INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired,
+                             wait_seconds, run_seconds, wait_histogram, run_histogram)
     SELECT * FROM (
-        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
+        SELECT 0, queue, at, '(other)',
+               (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
                -- Another job's counts would look like new deaths.
                sum(done * (job = '(other)')::integer), sum(failed * (job = '(other)')::integer), sum(dead * (job = '(other)')::integer),
                sum(expired * (job = '(other)')::integer), sum(wait_seconds), sum(run_seconds),
@@ -147,7 +151,8 @@ DECLARE
     _since timestamptz := interval_start(statement_clock() - seconds(_seconds), 3600);
 BEGIN
     RETURN QUERY
-    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
+    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint,
+           sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
            coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0), sum_histograms(wait_histogram), sum_histograms(run_histogram)
     FROM job_counts counts
     WHERE step = CASE WHEN _since IS NULL THEN 0 ELSE 3600 END AND (_since IS NULL OR at >= _since) AND (_queue IS NULL OR queue = _queue)
@@ -157,13 +162,16 @@ END $$;
 -- A point for every interval of the last _seconds, for one queue, or for all if _queue is empty. The
 -- backlog is NULL where no sample was taken.
 CREATE FUNCTION time_series(_queue text, _seconds float8, _now timestamptz DEFAULT statement_clock())
-RETURNS TABLE (at timestamptz, step integer, done bigint, failed bigint, dead bigint, expired bigint, backlog bigint, backlog_age float8, running bigint)
+RETURNS TABLE (at timestamptz, step integer, done bigint, failed bigint, dead bigint,
+               expired bigint, backlog bigint, backlog_age float8, running bigint)
 LANGUAGE sql STABLE {bounded_entry} AS $$
     SELECT at, _step, sum(done), sum(failed), sum(dead), sum(expired), max(backlog), max(backlog_age), max(running)
     FROM (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds)) s (_step),
          interval_start(_now - seconds(_seconds), _step) since, LATERAL (
-        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= since
-        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL FROM metric_log WHERE _queue IN ('', queue) AND at >= since
+        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup
+        WHERE step = _step AND queue = _queue AND at >= since
+        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL
+        FROM metric_log WHERE _queue IN ('', queue) AND at >= since
         -- A sample that has no row for the queue found it idle.
         UNION ALL SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= since AND backlog IS NOT NULL
         UNION ALL SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(since, _now, seconds(_step)) at) points

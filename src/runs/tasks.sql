@@ -7,7 +7,8 @@ RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _ids bigint[] := (enqueue_many(_run.name, _inputs, ARRAY(
-        SELECT jsonb_build_object('max_attempts', _max_attempts, 'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
+        SELECT jsonb_build_object('max_attempts', _max_attempts,
+                                  'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
         FROM unnest(_numbers) number))).ids;
 BEGIN
     PERFORM inherit_steps(id, predecessor) FROM unnest(_ids, _predecessors) t (id, predecessor);

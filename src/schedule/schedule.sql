@@ -49,7 +49,8 @@ BEGIN
 END $$;
 
 -- Enqueues or skips one tick of a locked schedule, and returns the next.
-CREATE FUNCTION handle_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb, OUT following timestamptz)
+CREATE FUNCTION handle_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text,
+                            _payload bytea, _options jsonb, OUT following timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     _is_skipped boolean := (enqueue_scheduled(_name, _queue, _payload, _options)).ids IS NULL;
@@ -99,7 +100,8 @@ BEGIN
             UPDATE schedule SET last_error = SQLERRM, next_tick = _now + interval '1 second' WHERE name = _s.name;
         END;
     END LOOP;
-    _next := (SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused)) FROM unnest(_queues) q);
+    _next := (SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused))
+              FROM unnest(_queues) q);
     -- A tick that is due although the loop found none is locked by another transaction, which may yet roll back.
     RETURN CASE WHEN _next <= _now AND NOT FOUND THEN _now + interval '250 milliseconds' ELSE _next END;
 END $$;
@@ -124,10 +126,12 @@ BEGIN
     VALUES (_name, _rule, _cron, _missed, _skip, _now, _payload) ON CONFLICT (name) DO UPDATE SET paused = s.paused RETURNING * INTO _old;
     PERFORM refuse(CASE
         WHEN _payload IS NULL AND _old.payload IS NOT NULL THEN 'a stored schedule has that name; remove it, or use another name'
-        WHEN _payload IS NOT NULL AND _old.payload IS NULL THEN 'a schedule of that name is declared in code; take it out of the code and remove it first'
+        WHEN _payload IS NOT NULL AND _old.payload IS NULL
+            THEN 'a schedule of that name is declared in code; take it out of the code and remove it first'
         WHEN _payload IS NOT NULL AND _next IS NULL THEN 'all of its ticks are in the past' END);
     -- A row that an upgrade brought may have no rule. The only evidence is then whether its last tick fits this one.
-    IF (CASE WHEN _old.rule IS NULL THEN tick_after(_rule, _old.handled_until - interval '1 microsecond') IS DISTINCT FROM _old.handled_until
+    IF (CASE WHEN _old.rule IS NULL
+                 THEN tick_after(_rule, _old.handled_until - interval '1 microsecond') IS DISTINCT FROM _old.handled_until
             ELSE (_old.cron, (_old.rule).zone, (_old.rule).every) IS DISTINCT FROM (_cron, _rule.zone, _rule.every) END) THEN
         _old.handled_until := greatest(_old.handled_until, _now);
     END IF;
@@ -162,7 +166,8 @@ BEGIN
 END $$;
 
 -- Enqueues a declared schedule's task, unless another process has handled _tick.
-CREATE FUNCTION enqueue_declared_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb) RETURNS void
+CREATE FUNCTION enqueue_declared_tick(_name text, _rule tick_rule, _tick timestamptz, _queue text, _payload bytea, _options jsonb)
+RETURNS void
 SECURITY DEFINER {entry}
 BEGIN ATOMIC
     SELECT begin_own_transaction();
@@ -188,7 +193,8 @@ DECLARE
 BEGIN
     -- A declared schedule that an upgrade brought has no fields until its program declares it again.
     UPDATE schedule SET paused = _paused, handled_until = greatest(handled_until, _now),
-                        next_tick = CASE WHEN num_nonnulls((rule).every, (rule).hours) > 0 THEN tick_after(rule, greatest(handled_until, _now)) END
+                        next_tick = CASE WHEN num_nonnulls((rule).every, (rule).hours) > 0
+                                             THEN tick_after(rule, greatest(handled_until, _now)) END
     WHERE name = _name AND paused <> _paused;
     PERFORM notify('maintenance') WHERE FOUND;
     RETURN EXISTS (SELECT FROM schedule WHERE name = _name);

@@ -39,7 +39,8 @@ BEGIN
            count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
-           free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
+           free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder)
+                               FILTER (WHERE options ? 'dedup_key'), _ending),
            advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)),
            leave_groups(array_agg(group_id) FILTER (WHERE group_id IS NOT NULL), _ending),
            array_agg(successor_of(trail)) FILTER (WHERE trail ? 'successor') AS successors,
@@ -111,7 +112,8 @@ BEGIN
         DELETE FROM failure WHERE task_id = ANY (_ids)
     ), results AS (
         DELETE FROM group_result WHERE _erases AND ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id) FROM forgotten f WHERE group_id IS NOT NULL))
+            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id)
+            FROM forgotten f WHERE group_id IS NOT NULL))
     ), keys AS (
         DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(
             SELECT d.ctid FROM forgotten f, LATERAL (

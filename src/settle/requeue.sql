@@ -5,7 +5,8 @@
 -- last unless its own delay is still running. With _refunds, the attempts under those leases do not count. With
 -- _keeps_turn, their tenants return to the front of the line.
 CREATE FUNCTION requeue_tasks(
-    _ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false, _notifies boolean DEFAULT true, _keeps_turn boolean DEFAULT false)
+    _ids bigint[], _due_ats timestamptz[], _refunds boolean DEFAULT false,
+    _notifies boolean DEFAULT true, _keeps_turn boolean DEFAULT false)
 RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

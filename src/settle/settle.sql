@@ -93,7 +93,8 @@ BEGIN
         FROM unnest(_claims), unnest(members) WITH ORDINALITY m (member, n) WHERE outcome = 'retry' GROUP BY action;
     END IF;
     PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
-    FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;
+    FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended
+    GROUP BY outcome;
     IF 'lost' = ANY (_outcomes) THEN
         PERFORM reopen_revoked_keys(array_agg(id), array_agg(token)) FROM unnest(_claims) WHERE outcome = 'lost';
     END IF;
@@ -143,7 +144,8 @@ BEGIN
         FROM sums
     )
     SELECT CASE WHEN sum(tasks) = cardinality(_ids) THEN '{}' ELSE ARRAY(
-               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
+               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n)
+               WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
            CASE WHEN bool_or(has_groups) THEN leave_groups(ARRAY(SELECT group_id FROM acked WHERE group_id IS NOT NULL), 'done') END
     INTO rest, _ignored FROM sums;
     _ignored := keep_log_short();

@@ -28,7 +28,8 @@ CREATE FUNCTION end_child(_child bigint, _ending text, _details bytea) RETURNS v
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO promise (name, child, value, resolved_at, expires_at, upkeep_at)
-    SELECT 'pgwake:child:' || _child, _child, convert_to(_ending || E'\n', 'UTF8') || coalesce(_details, ''), clock(), 'infinity', '-infinity'
+    SELECT 'pgwake:child:' || _child, _child, convert_to(_ending || E'\n', 'UTF8') || coalesce(_details, ''),
+           clock(), 'infinity', '-infinity'
     WHERE NOT EXISTS (SELECT FROM promise WHERE name = 'pgwake:child:' || _child)
     ON CONFLICT DO NOTHING;
 END $$;

@@ -68,7 +68,8 @@ BEGIN
         ELSIF _promise.expires_at <= _now OR (_promise.child IS NOT NULL AND NOT has_parent(_promise.child)) THEN
             DELETE FROM promise WHERE name = _promise.name;
         ELSE
-            UPDATE promise SET upkeep_at = CASE WHEN child IS NULL THEN expires_at ELSE _now + interval '1 day' END WHERE name = _promise.name;
+            UPDATE promise SET upkeep_at = CASE WHEN child IS NULL THEN expires_at ELSE _now + interval '1 day' END
+            WHERE name = _promise.name;
         END IF;
     END LOOP;
     RETURN CASE WHEN _limit = 0 THEN _now ELSE (SELECT revisit_at(upkeep_at, _now) FROM promise ORDER BY upkeep_at LIMIT 1) END;

@@ -79,7 +79,8 @@ END $$;
 -- `kind` and `value` are NULL unless the step is stored.
 CREATE FUNCTION begin_delegated_step(
     _id bigint, _token bigint, _name text,
-    OUT occurrence integer, OUT kind text, OUT value bytea, OUT origin bigint, OUT created_at timestamptz, OUT steps bigint, OUT bytes bigint,
+    OUT occurrence integer, OUT kind text, OUT value bytea, OUT origin bigint,
+    OUT created_at timestamptz, OUT steps bigint, OUT bytes bigint,
     OUT is_passed boolean)
 LANGUAGE plpgsql {entry} AS $$
 DECLARE
@@ -116,7 +117,8 @@ BEGIN
     WHERE id = _predecessor AND (state = 'dead' AND trail ? 'steps') IS TRUE FOR UPDATE SKIP LOCKED;
     IF FOUND THEN
         UPDATE step SET task_id = _id WHERE task_id = _predecessor;
-        UPDATE work SET needs_finish = true, created_at = _dead.created_at, trail = jsonb_build_object('steps', true, 'origin', _dead.origin)
+        UPDATE work
+        SET needs_finish = true, created_at = _dead.created_at, trail = jsonb_build_object('steps', true, 'origin', _dead.origin)
         WHERE id = _id;
     END IF;
 END $$;

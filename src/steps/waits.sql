@@ -83,7 +83,8 @@ DECLARE
     _now timestamptz := clock();
     _ids bigint[] := lock_tasks(ARRAY(
         SELECT id FROM work WHERE lane = ANY (ARRAY(SELECT lane FROM lanes(_queue, false))) AND queue = _queue AND trail ? 'steps'
-          AND NOT EXISTS (SELECT FROM tasks WHERE queue = _queue AND key IS NULL AND state = 'ready' AND NOT has_expired(expires_at, _now))), true);
+          AND NOT EXISTS (SELECT FROM tasks
+                          WHERE queue = _queue AND key IS NULL AND state = 'ready' AND NOT has_expired(expires_at, _now))), true);
 BEGIN
     _ids := ARRAY(SELECT id FROM unnest(_ids) id WHERE suspended_for(id) = 'promise');
     PERFORM move_deadline(id, _now) FROM unnest(_ids) id;

@@ -54,11 +54,13 @@ CREATE VIEW stored_task AS
 SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
        state_of(w) AS state, (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
        CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at, scan_at, worker, started_at, lease_until,
-       NULL::timestamptz AS finished_at, NULL::bytea AS result, false AS is_finished, false AS is_outdated, ctid AS place, xmin AS written_by
+       NULL::timestamptz AS finished_at, NULL::bytea AS result, false AS is_finished,
+       false AS is_outdated, ctid AS place, xmin AS written_by
 FROM work w
 UNION ALL
 SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
-       state COLLATE "default", last_error, NULL, NULL, NULL, NULL, NULL, finished_at, result, true, (delete_at <= statement_clock()) IS TRUE, ctid, xmin
+       state COLLATE "default", last_error, NULL, NULL, NULL, NULL, NULL, finished_at, result,
+       true, (delete_at <= statement_clock()) IS TRUE, ctid, xmin
 FROM finished;
 
 -- Public: every task of both kinds of queue.

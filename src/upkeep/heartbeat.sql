@@ -8,9 +8,11 @@ CREATE FUNCTION store_heartbeat(
 RETURNS integer
 LANGUAGE sql {bounded_entry} AS $$
     INSERT INTO heartbeat
-    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
+    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening,
+            _name, _version, _label, _plain_queues, _keyed_queues)
     ON CONFLICT (id) DO UPDATE
-    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
+    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening,
+        plain_queues = _plain_queues, keyed_queues = _keyed_queues;
     DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM heartbeat WHERE seen_at <= statement_clock() - interval '1 hour' FOR UPDATE SKIP LOCKED));
     SELECT 1 + count(*) FROM workers WHERE id <> _id AND alive AND busy_threads < threads AND wake_mode = 'listening'

@@ -28,12 +28,14 @@ SELECT id, lane_of(queue, key IS NOT NULL) | CASE WHEN tenant IS NULL THEN 0 ELS
        old_function_trail(progress_count, progress_note, successor)
 FROM (SELECT id, due_at AS scan_at, coalesce(first_due_at, due_at) AS due_at, created_at, attempt, max_attempts, priority, queue, token,
              lease_until, started_at, worker, job, payload, key, NULL::timestamptz AS order_at, NULL::bigint AS order_id, NULL::bigint AS n,
-             tenant, start_by, group_id, CASE WHEN token = slot_lost_token THEN 'lost' WHEN token IS NOT NULL AND slot_awaited THEN 'awaited' END AS slot,
+             tenant, start_by, group_id,
+             CASE WHEN token = slot_lost_token THEN 'lost' WHEN token IS NOT NULL AND slot_awaited THEN 'awaited' END AS slot,
              keep, dedup_key, headers, after_group, last_error, progress_count, progress_note, successor,
              due_at = 'infinity' AND after_group IS NULL AS is_successor
       FROM old_work WHERE NOT keyed
       UNION ALL
-      SELECT m.id, m.due_at, CASE WHEN m.due_at = 'infinity' THEN coalesce(held_due_at, m.due_at) ELSE m.due_at END, m.created_at, m.attempt,
+      SELECT m.id, m.due_at, CASE WHEN m.due_at = 'infinity' THEN coalesce(held_due_at, m.due_at) ELSE m.due_at END,
+             m.created_at, m.attempt,
              m.max_attempts, m.priority, m.queue, k.token, k.lease_until, k.started_at, k.worker, m.job, m.payload, m.key,
              CASE WHEN fresh AND m.due_at > _now AND k.token IS NULL THEN m.due_at ELSE in_line() END,
              -- There are no more messages in a key than ids have been drawn, so new messages come after these.
@@ -53,8 +55,10 @@ WHERE token IS NOT NULL AND lane & (tenant_bit() | parked_bit()) = tenant_bit() 
 
 INSERT INTO finished (id, created_at, finished_at, delete_at, attempt, max_attempts, priority, state, queue, job, payload, key, tenant,
                       start_by, group_id, options, trail, last_error, result)
-SELECT id, created_at, finished_at, expires_at, attempt, max_attempts, priority, state, queue, job, payload, key, tenant, start_by, group_id,
-       old_function_options(keep, dedup_key, headers, after_group), old_function_trail(progress_count, progress_note, NULL), last_error, result
+SELECT id, created_at, finished_at, expires_at, attempt, max_attempts, priority, state,
+       queue, job, payload, key, tenant, start_by, group_id,
+       old_function_options(keep, dedup_key, headers, after_group),
+       old_function_trail(progress_count, progress_note, NULL), last_error, result
 FROM old_finished;
 
 -- Format 1 kept only a task's last error, which becomes a failure that has no attempt.
@@ -80,11 +84,13 @@ IF _version = 1 THEN
 ELSE
     INSERT INTO schedule (name, rule, cron, missed, skip_while_unfinished, paused, handled_until, next_tick, ticked_at, last_task, skipped,
                           last_error, queue, payload, options)
-    SELECT name, ROW(every, zone, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::tick_rule, cron, missed, skip_while_unfinished, paused, last_tick,
+    SELECT name, ROW(every, zone, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::tick_rule,
+           cron, missed, skip_while_unfinished, paused, last_tick,
            CASE WHEN next_tick > last_tick THEN next_tick END, ticked_at, last_task, skipped, NULL, queue, NULL, NULL
     FROM old_schedule WHERE NOT stored
     UNION ALL
-    SELECT name, rule::text::tick_rule, cron, missed, skip_while_unfinished, paused, handled_until, next_tick, ticked_at, last_task, skipped,
+    SELECT name, rule::text::tick_rule, cron, missed, skip_while_unfinished, paused,
+           handled_until, next_tick, ticked_at, last_task, skipped,
            last_error, queue, payload, jsonb_strip_nulls(jsonb_build_object('key', s.key) || coalesce((
                SELECT jsonb_object_agg(o.key, CASE WHEN o.key = 'headers' THEN jsonb_object(o.value::text[])
                                                    WHEN o.key IN ('dedup_key', 'job', 'tenant', 'on_duplicate') THEN to_jsonb(o.value)
@@ -95,7 +101,8 @@ ELSE
     INSERT INTO limit_override TABLE old_limit_override;
     -- A batch's slot was recorded under its key's row, and is now recorded under its first message.
     INSERT INTO limit_usage
-    SELECT queue, per_tenant, tenant, ARRAY(SELECT coalesce((SELECT members[1] FROM old_work WHERE id = holder), holder) FROM unnest(holders) holder),
+    SELECT queue, per_tenant, tenant,
+           ARRAY(SELECT coalesce((SELECT members[1] FROM old_work WHERE id = holder), holder) FROM unnest(holders) holder),
            recounted, slices::text::rate_slice[], forget_at
     FROM old_limit_usage;
 
@@ -105,7 +112,8 @@ ELSE
     INSERT INTO group_result SELECT group_id, id, result FROM finished WHERE result IS NOT NULL AND group_id IN (SELECT id FROM task_group);
 
     INSERT INTO metric_log TABLE old_metric_log;
-    INSERT INTO rollup (step, queue, at, job, delete_at, done, failed, dead, expired, wait_seconds, run_seconds, wait_histogram, run_histogram)
+    INSERT INTO rollup (step, queue, at, job, delete_at, done, failed, dead, expired,
+                        wait_seconds, run_seconds, wait_histogram, run_histogram)
     SELECT step, queue, interval_start(hour, step), job, rollup_end(hour, step, '168 hours'), done, failed, dead, expired, wait_seconds,
            run_seconds, wait_histogram, run_histogram
     FROM (SELECT 3600 AS step, * FROM old_job_hour UNION ALL SELECT 0, * FROM old_job_total) jobs;

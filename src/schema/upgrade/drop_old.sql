@@ -6,13 +6,15 @@ PERFORM grant_role(name, kind) FROM (
            CASE WHEN bool_or(relname = 'old_queue' AND privilege_type = 'UPDATE') THEN 'operator'
                 WHEN bool_or(relname = 'old_work' AND privilege_type = 'UPDATE') THEN 'worker'
                 WHEN bool_or(relname = 'old_work' AND privilege_type = 'INSERT') THEN 'producer' END AS kind
-    FROM pg_class, aclexplode(relacl) WHERE oid IN ('old_work'::regclass, 'old_queue'::regclass) AND grantee <> relowner GROUP BY grantee) roles
+    FROM pg_class, aclexplode(relacl) WHERE oid IN ('old_work'::regclass, 'old_queue'::regclass) AND grantee <> relowner
+    GROUP BY grantee) roles
 WHERE kind IS NOT NULL;
 PERFORM set_config('role', _callers ->> 'role', true);
 
 FOREACH _statement IN ARRAY ARRAY(
     -- A role that could read the tables, as for backups, still can.
-    SELECT format('GRANT SELECT ON ALL TABLES IN SCHEMA %s TO %s', _namespace, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+    SELECT format('GRANT SELECT ON ALL TABLES IN SCHEMA %s TO %s', _namespace,
+                  CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
     FROM pg_class, aclexplode(relacl) WHERE oid = 'old_work'::regclass AND privilege_type = 'SELECT' AND grantee <> relowner
     UNION ALL
     -- A publication that listed the old tables lists the new ones.
@@ -24,10 +26,12 @@ FOREACH _statement IN ARRAY ARRAY(
     -- A user's view or SQL function that calls format 1's `enqueue` now calls the current one, which takes the same arguments.
     SELECT DISTINCT replace(
         CASE WHEN v.oid IS NULL THEN pg_get_functiondef(d.objid)
-             ELSE format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass, 'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) END,
+             ELSE format('CREATE OR REPLACE VIEW %s %s AS %s', v.oid::regclass,
+                         'WITH (' || array_to_string(v.reloptions, ', ') || ')', pg_get_viewdef(v.oid)) END,
         f.proname || '(', 'enqueue(')
     FROM pg_proc f JOIN pg_depend d ON d.refclassid = 'pg_proc'::regclass AND d.refobjid = f.oid
-    LEFT JOIN pg_rewrite r ON d.classid = 'pg_rewrite'::regclass AND r.oid = d.objid LEFT JOIN pg_class v ON v.oid = r.ev_class AND v.relkind = 'v'
+    LEFT JOIN pg_rewrite r ON d.classid = 'pg_rewrite'::regclass AND r.oid = d.objid
+    LEFT JOIN pg_class v ON v.oid = r.ev_class AND v.relkind = 'v'
     WHERE f.pronamespace = _namespace AND f.proname LIKE 'old\_function\_%' AND f.proargnames[:2] = '{queue, payload}'
       AND (v.oid IS NOT NULL OR (d.classid = 'pg_proc'::regclass AND (SELECT pronamespace FROM pg_proc WHERE oid = d.objid) <> _namespace))
     UNION ALL

@@ -7,7 +7,8 @@ IF _version = 1 THEN
     CREATE TYPE failed_attempt AS (attempt integer, worker text, started_at timestamptz, ended_at timestamptz, error text);
     FOREACH _statement IN ARRAY '{work, message, finished}'::text[] LOOP
         EXECUTE format('ALTER TABLE %I ADD job text, ADD headers text[], ADD tenant text, ADD start_by timestamptz, ADD group_id bigint, '
-                       'ADD after_group bigint, ADD history failed_attempt[], ADD progress_count bigint, ADD progress_note text', _statement);
+                       'ADD after_group bigint, ADD history failed_attempt[], ADD progress_count bigint, ADD progress_note text',
+                       _statement);
     END LOOP;
     ALTER TABLE work ADD first_due_at timestamptz, ADD worker text, ADD started_at timestamptz, ADD successor bigint,
         ADD slot_awaited boolean, ADD slot_lost_token bigint;
@@ -27,7 +28,8 @@ FOREACH _statement IN ARRAY ARRAY(
     SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) FROM pg_trigger
     WHERE tgrelid = ANY (_old_relations) AND tgname IN ('doorbell', 'notify_on_commit', 'notify_last', 'apply_group_changes')
     UNION ALL
-    SELECT format(CASE WHEN indisunique THEN 'ALTER INDEX %s RENAME TO old_index_%s' ELSE 'DROP INDEX %s' END, indexrelid::regclass, indexrelid)
+    SELECT format(CASE WHEN indisunique THEN 'ALTER INDEX %s RENAME TO old_index_%s' ELSE 'DROP INDEX %s' END,
+                  indexrelid::regclass, indexrelid)
     FROM pg_index WHERE indrelid = ANY (_old_relations)
     UNION ALL
     SELECT format('ALTER ROUTINE %s RENAME TO old_function_%s', oid::regprocedure, oid) FROM pg_proc

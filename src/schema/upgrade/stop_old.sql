@@ -11,7 +11,8 @@ IF _stop_old IS NULL THEN
                   || '"(\.(claim|claim_v2|survey|maintain|settle|renew|enqueue_all|enqueue_plain|enqueue_tasks)\(|;|$)'));
         IF _version = 2 THEN
             _names := ARRAY(SELECT 'worker ' || name FROM workers WHERE alive
-                                 UNION SELECT 'worker ' || worker FROM work WHERE lease_until > clock_timestamp() AND worker IS NOT NULL) || _names;
+                                 UNION SELECT 'worker ' || worker FROM work
+                                 WHERE lease_until > clock_timestamp() AND worker IS NOT NULL) || _names;
         END IF;
         _users := coalesce(nullif(array_to_string(_names[:10], ', '), ''),
                            (SELECT 'the holder of task ' || min(id) FROM work WHERE lease_until > clock_timestamp()));
@@ -53,7 +54,8 @@ LOOP
             SELECT coalesce('backend ' || l.pid, 'a prepared transaction') || coalesce(' (' || nullif(concat_ws(', ',
                        'user ' || a.usename, 'application ' || nullif(a.application_name, ''), a.state,
                        'open for ' || date_trunc('second', clock_timestamp() - a.xact_start)), '') || ')', '')
-            FROM pg_locks l JOIN pg_class c ON c.oid = l.relation AND c.relnamespace = _namespace LEFT JOIN pg_stat_activity a ON a.pid = l.pid
+            FROM pg_locks l JOIN pg_class c ON c.oid = l.relation AND c.relnamespace = _namespace
+            LEFT JOIN pg_stat_activity a ON a.pid = l.pid
             WHERE l.granted AND l.pid IS DISTINCT FROM pg_backend_pid()
               AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
               -- Another role's start time is hidden, so short transactions are ruled out this way.
