@@ -1,12 +1,9 @@
 //! What `pgwake run` remembers, and so which jobs it runs.
 
-use std::time::Duration;
+use pgwake::postgres::{Client, NoTls};
+use pgwake::{LocalServer, State};
 
-use pgwake::{NewTask, State};
-use sha2::{Digest, Sha256};
-
-use crate::harness::{Cli, Ended, GATE, run, start};
-use crate::support::db::fetch;
+use crate::harness::{Cli, Ended, GATE, run, start, without_database};
 
 /// Notes each job in the file `ran`, and fails the inputs that begin with `bad` until the file `fixed` exists.
 pub const JOB: &str = r#"echo "$1" >> ran; echo "out $1"; case "$1" in bad*) [ -e fixed ]; esac"#;
@@ -191,41 +188,41 @@ fn a_failed_job_that_an_operator_has_retried_runs_again() {
     assert_eq!(ran(&cli), "a bad bad");
 }
 
-/// Enqueues inputs as release 0.2.0 did, whose only record of them was their dedup keys.
-fn enqueue_as_0_2_0(cli: &Cli, queue: &str, inputs: &str) -> pgwake::Queue {
-    let queue = cli.db.broker.queue(queue).unwrap().with_lease(Duration::from_secs(24 * 3600));
-    for input in inputs.split(' ') {
-        let key =
-            String::from_iter(Sha256::digest(format!("{input}\0"))[..16].iter().map(|byte| format!("{byte:02x}")));
-        queue.enqueue(NewTask::new(input).dedup_key(key).dedup_window(Duration::MAX).max_attempts(101)).unwrap();
-    }
-    queue
-}
+/// The script of the runs in `format_2_runs.sql`. A run's name is made from it, so it must not change.
+const OLD_JOB: &str = r#"echo "$1" >> ran; echo "out $1"; case "$1" in bad*) [ -e fixed ];; killed) [ -e resumed ] || { sleep 1; kill -9 $PPID; }; esac"#;
 
 #[test]
 fn a_run_of_release_0_2_0_resumes_unless_it_had_succeeded() {
-    let cli = Cli::new();
-    run_on(&cli, "bad", "").exits(3);
-    let name = cli.db.broker.runs().unwrap().remove(0).name;
-    assert!(cli.db.broker.forget_run(&name, false).unwrap());
-    ran(&cli);
+    let cli = Cli::unmigrated();
+    let server = LocalServer::start(cli.path(".pgwake")).unwrap();
+    let connect = || Client::connect(server.url(), NoTls).unwrap();
+    let mut client = connect();
+    client.batch_execute(include_str!("../formats/format_2.sql")).unwrap();
+    client.batch_execute(include_str!("../formats/format_2_runs.sql")).unwrap();
+    // The killed job's lease lasted a day, and the run must not wait for it.
+    client.batch_execute("UPDATE pgwake.work SET lease_until = now() + '1 day' WHERE token IS NOT NULL").unwrap();
+    // The upgrade takes old leases for those of dead processes only if nobody else is connected.
+    assert!(client.batch_execute("SELECT pg_terminate_backend(pg_backend_pid())").is_err());
 
+    let repeat = |inputs: &str, options: &str, name: &str| {
+        cli.write("inputs", inputs.replace(' ', "\n"));
+        let mut command = without_database(cli.command(&format!("run --file inputs -j 1 {options} -- sh -c")));
+        run(command.args([OLD_JOB, name]))
+    };
     cli.write("done", "a file");
-    let queue = enqueue_as_0_2_0(&cli, &name, "done bad killed waiting withdrawn");
-    fetch(&queue).ack().unwrap();
-    fetch(&queue).fail_permanently("exit status 7").unwrap();
-    drop(fetch(&queue));
+    cli.write("resumed", "");
     let inputs = "done bad killed waiting new";
-    assert_eq!(previewed(&cli, inputs, ""), "killed waiting new");
-    run_on(&cli, inputs, "").exits(3).says("\"bad\": exit status 7").says("the output of 2 jobs is left out");
+    let preview = repeat(inputs, "--dry-run --json", "sh").exits(0).json();
+    assert_eq!(Vec::from_iter(preview.iter().map(|job| &job["input"])), ["killed", "waiting", "new"]);
+    repeat(inputs, "", "sh").exits(3).says("\"bad\": exit status 1").says("the output of 2 jobs is left out");
     assert_eq!(ran(&cli), "killed waiting new");
     cli.write("fixed", "");
-    run_on(&cli, inputs, "--retry-failed").exits(0);
-    assert_eq!((ran(&cli), cli.db.count("tasks")), ("bad".into(), 0));
+    repeat(inputs, "--retry-failed", "sh").exits(0);
+    assert_eq!(ran(&cli), "bad");
+    assert!(connect().query("SELECT FROM pgwake.tasks WHERE queue LIKE 'run-%'", &[]).unwrap().is_empty());
 
-    for (queue, options, expected) in [(&*name, "", "a b"), ("run-kept", "--name kept", "b")] {
-        fetch(&enqueue_as_0_2_0(&cli, queue, "a")).ack().unwrap();
-        run_on(&cli, "a b", options).exits(0);
+    for (options, name, expected) in [("", "succeeded", "a b"), ("--name kept", "sh", "b")] {
+        repeat("a b", options, name).exits(0);
         assert_eq!(ran(&cli), expected);
     }
 }
