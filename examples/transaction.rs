@@ -25,10 +25,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // The credit and the ack are committed together, so a crash cannot grant the credit twice.
     while let Some(task) = welcomes.fetch_blocking(Duration::ZERO)? {
         let email = std::str::from_utf8(task.payload())?;
-        let mut transaction = client.transaction()?;
-        transaction.execute("UPDATE account SET credit = credit + 10 WHERE email = $1", &[&email])?;
-        task.ack_in(&mut transaction)?;
-        transaction.commit()?;
+        task.ack_transaction(&mut client, |transaction| -> Result<_, Box<dyn std::error::Error>> {
+            Ok(transaction.execute("UPDATE account SET credit = credit + 10 WHERE email = $1", &[&email])?)
+        })?;
         println!("{email} got a welcome credit");
     }
     Ok(())

@@ -61,6 +61,7 @@ impl<K: Kind> Queue<K> {
         let can_share = |claim: &Claim<K>| {
             claim.queue.as_ref().is_some_and(|queue| std::ptr::eq(queue.store(), store))
                 && claim.staged.lock().is_empty()
+                && !claim.has_tried_own_ack()
                 && !claim.journal.is_suspended()
         };
         let shared = Vec::from_iter(claims.iter().map(can_share));

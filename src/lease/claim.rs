@@ -118,8 +118,8 @@ impl<K: Kind> Claim<K> {
     ///
     /// From now on the task may be acked without this library seeing it. So it takes no result or follow-up,
     /// and an [`ack`](Self::ack) that finds it gone counts as a success. Failing or releasing a task that is
-    /// gone is still a [`LeaseLost`](crate::ErrorKind::LeaseLost) error. If a worker's handler calls this and returns
-    /// `Ok` although no such ack was committed, the attempt fails.
+    /// gone is still a [`LeaseLost`](crate::ErrorKind::LeaseLost) error. If no such ack was committed, `ack` or a
+    /// handler's `Ok` fails the attempt.
     ///
     /// # Errors
     ///

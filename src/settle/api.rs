@@ -25,6 +25,10 @@ impl<K: Kind> Claim<K> {
     ///
     /// [`LeaseLost`](ErrorKind::LeaseLost) if the task was cancelled or claimed again. The same goes
     /// for every method that settles or extends.
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) after an [`ack_in`](Self::ack_in), an
+    /// [`ack_transaction`](Self::ack_transaction) or a [`begin_external_ack`](Self::begin_external_ack) whose
+    /// transaction did not commit. The task then runs again, since an ack would finish it without its writes.
     pub fn ack(self) -> Result<()> {
         self.ack_by(Store::default_deadline)
     }
@@ -37,6 +41,7 @@ impl<K: Kind> Claim<K> {
         match self.ack_transaction_state() {
             Some(AckTransaction::Committed) => return Ok(()),
             Some(AckTransaction::Failed) => return Err(Error::invalid(ACK_AFTER_ROLLBACK)),
+            None if self.has_tried_own_ack() => return self.confirm_own_ack(deadline),
             None => {}
         }
         let (ack, follow_ups) = self.take_ack();
@@ -73,8 +78,8 @@ impl<K: Kind> Claim<K> {
     /// Acks as part of your transaction, so that your writes, your enqueues and the ack commit together.
     ///
     /// It borrows the task, because your transaction may roll back and be tried again. Until that ends,
-    /// nobody can take the task over. If a worker's handler calls this and returns `Ok` although the transaction
-    /// did not commit, the attempt fails. [`ack_transaction`](Self::ack_transaction) does the whole transaction for you.
+    /// nobody can take the task over. If the transaction did not commit, a later [`ack`](Self::ack) or a handler's
+    /// `Ok` fails the attempt. [`ack_transaction`](Self::ack_transaction) does the whole transaction for you.
     ///
     /// # Errors
     ///

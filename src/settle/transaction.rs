@@ -1,12 +1,16 @@
-//! Acking in a transaction that the library commits.
+//! Acking in the holder's transaction, and keeping a task from being acked without that transaction's writes.
 
+use super::settlement::{SettleResult, Settlement};
 use crate::broker::Kind;
-use crate::db::Transactional;
+use crate::db::{Deadline, Transactional};
 use crate::error::Error;
 use crate::lease::{AckTransaction, Claim};
+use crate::store::Store;
 
 pub(crate) const ACK_AFTER_ROLLBACK: &str =
     "the transaction of ack_transaction failed, so the task cannot be acked without it";
+
+const ACK_NOT_COMMITTED: &str = "the transaction that was to ack the task did not commit, so its writes are missing";
 
 impl<K: Kind> Claim<K> {
     /// Runs `body` in a transaction on `client`, acks in that transaction, and commits. So your writes, any
@@ -70,5 +74,24 @@ impl<K: Kind> Claim<K> {
 
     pub(crate) fn ack_transaction_state(&self) -> Option<AckTransaction> {
         self.staged.lock().transaction
+    }
+
+    /// Whether `ack_in` or `begin_external_ack` was called. Only the database knows whether that ack was committed.
+    pub(crate) fn has_tried_own_ack(&self) -> bool {
+        self.lease.is_maybe_acked() || self.staged.lock().ack_in_failed
+    }
+
+    /// What is sent in place of an ack once the holder has tried its own: a failure, unless that ack was committed.
+    pub(crate) fn failure_unless_acked(&self) -> Settlement {
+        let failure = self.lease.settlement(self.failure(ACK_NOT_COMMITTED.into()));
+        if self.lease.is_maybe_acked() { failure.unless_acked() } else { failure }
+    }
+
+    pub(super) fn confirm_own_ack(&self, deadline: impl Fn(&Store) -> Deadline<'static>) -> Result<(), Error> {
+        let settle = |store: &Store| match store.settle(deadline(store), self.failure_unless_acked())? {
+            result @ (SettleResult::Done | SettleResult::Lost) => Ok(result),
+            _ => Err(Error::invalid(ACK_NOT_COMMITTED)),
+        };
+        self.apply("acking", SettleResult::Done, settle).map(drop)
     }
 }

@@ -13,9 +13,6 @@ use crate::settle::{ACK_AFTER_ROLLBACK, Action, PartialSettlement, SettleResult,
 use crate::store::Store;
 use crate::task::Envelope;
 
-const ACK_NOT_COMMITTED: &str =
-    "the handler returned Ok, but the transaction in which it was to ack did not commit, so its writes are missing";
-
 /// How one claim is to be settled.
 pub(crate) struct Decision {
     /// The task, the batch's first message, or the message at fault.
@@ -47,11 +44,9 @@ impl Decision {
             // The database knows until when the task is suspended.
             _ if claim.journal.is_suspended() => Failure::snooze(Duration::ZERO),
             (Some(AckTransaction::Failed), Ok(())) => Failure::from(ACK_AFTER_ROLLBACK),
-            (None, Ok(())) if claim.lease().is_maybe_acked() => {
-                let settlement = claim.lease().settlement(claim.failure(ACK_NOT_COMMITTED.into())).unless_acked();
-                return Self { subject, request: Request::Shared(settlement) };
+            (None, Ok(())) if claim.has_tried_own_ack() => {
+                return Self { subject, request: Request::Shared(claim.failure_unless_acked()) };
             }
-            (None, Ok(())) if claim.staged.lock().ack_in_failed => Failure::from(ACK_NOT_COMMITTED),
             (None, Ok(())) => {
                 let request = match claim.take_ack() {
                     (ack, follow_ups) if follow_ups.is_empty() => Request::Shared(ack),

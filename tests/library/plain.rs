@@ -234,6 +234,31 @@ fn an_enqueue_and_an_ack_follow_the_callers_transaction() {
 }
 
 #[test]
+fn an_ack_does_not_stand_in_for_one_whose_transaction_did_not_commit() {
+    let db = Db::new();
+    let (queue, mut client) = (db.queue(), db.client());
+    for way in ["rolled back", "aborted", "never sent", "committed"] {
+        for is_shared in [false, true] {
+            let id = queue.enqueue(NewTask::new(way).max_attempts(1)).unwrap().id();
+            let (task, mut transaction) = (fetch(&queue), client.transaction().unwrap());
+            match way {
+                "aborted" => {
+                    transaction.batch_execute("SELECT 1 / 0").unwrap_err();
+                    task.ack_in(&mut transaction).unwrap_err();
+                }
+                "never sent" => _ = task.begin_external_ack().unwrap(),
+                _ => task.ack_in(&mut transaction).unwrap(),
+            }
+            if way == "committed" { transaction.commit() } else { transaction.rollback() }.unwrap();
+            let acked = if is_shared { queue.ack_many([task]).remove(0) } else { task.ack() };
+            let refusal = acked.err().map(|error| error.to_string().contains("did not commit"));
+            let state = db.broker.task(id).unwrap().map(|task| task.state());
+            assert_eq!((refusal, state), (way != "committed").then_some((true, State::Dead)).unzip(), "{way}");
+        }
+    }
+}
+
+#[test]
 fn a_prepared_transaction_can_enqueue_without_notifying() {
     let db = Db::new();
     let (queue, mut client) = (db.queue(), db.client());
