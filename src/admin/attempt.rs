@@ -80,7 +80,7 @@ pub enum WaitReason {
 }
 
 impl WaitReason {
-    /// Returns `None` for a reason that only a newer schema knows.
+    /// The reason that SQL calls `name`. `waits_for` is the id of the group or the message that it concerns.
     pub(crate) fn from_columns(name: &str, waits_for: Option<i64>) -> Option<Self> {
         let id = waits_for.unwrap_or_default();
         let with_id = [Self::Group(id.into()), Self::Key(id.into())];

@@ -23,7 +23,7 @@ const MAX_REFUSALS: usize = 20;
 /// What must be done once, before the first task is changed.
 type Prelude = Box<dyn Fn(&Store) -> Result<()> + Send + Sync>;
 
-/// What a [`BulkOperation`] operation does to each task.
+/// What a [`BulkOperation`] does to each task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BulkAction {

@@ -43,7 +43,8 @@ impl<K: Kind> Queue<K> {
         self.store().set_paused(self.name(), false).map_err(self.doing("resuming"))
     }
 
-    /// Up to `size` of the tasks in `state`, from the start or from where an earlier page ended.
+    /// Up to `size` of the tasks in `state`, from the start or from where an earlier page ended. It goes by the
+    /// queue's name, so it lists both plain tasks and keyed messages.
     ///
     /// It is a [search](crate::Broker::search) for this queue and state that goes on until its page is full.
     /// So a page of running tasks may read all of the queue's unfinished ones.
@@ -76,14 +77,16 @@ impl<K: Kind> Queue<K> {
         listed.map_err(self.doing("listing"))
     }
 
-    /// Makes every dead task ready again, with all its attempts. Returns how many.
+    /// Makes every dead task ready again, with all its attempts. Returns how many. It goes by the queue's name, so it
+    /// retries both plain tasks and keyed messages.
     ///
-    /// It is a [`BulkOperation`] operation, so it goes in steps. A task stays dead if an unfinished one has its dedup key.
+    /// It is a [`BulkOperation`], so it goes in steps. A task stays dead if an unfinished one has its dedup key.
     pub fn retry_dead(&self) -> Result<u64> {
         self.run_bulk(BulkAction::Retry, State::Dead).map_err(self.doing("retrying the dead of"))
     }
 
-    /// Deletes the tasks that are in `state`, and returns how many.
+    /// Deletes the tasks that are in `state`, and returns how many. It goes by the queue's name, so **a plain handle
+    /// also deletes the keyed messages of that name**, and a keyed one the plain tasks.
     ///
     /// It goes in steps, as [`retry_dead`](Self::retry_dead) does, and passes over tasks that are added
     /// or locked meanwhile.

@@ -10,7 +10,7 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    /// The first argument. For a task it is the task's id; for a batch it names the key's lease.
+    /// The first argument. It is the id of the task, or of a batch's first message.
     pub fn id(&self) -> i64 {
         self.id
     }
