@@ -122,6 +122,7 @@ mod metrics;
 pub mod parse;
 mod parts;
 mod random;
+#[cfg(feature = "web")]
 #[doc(hidden)]
 pub mod runs;
 mod schedule;

@@ -255,7 +255,6 @@ impl BulkOperation {
     }
 
     /// As [`Broker::followers_at_stake`], for the tasks that a dry run has counted.
-    #[doc(hidden)]
     pub fn followers_at_stake(&self) -> Result<u64> {
         self.store.followers_at_stake(&Vec::from_iter(self.pending.iter().copied()))
     }
@@ -293,7 +292,8 @@ impl Broker {
     }
 
     /// How many followers are cancelled if these tasks are cancelled or deleted, because they need the tasks' groups to succeed.
-    #[doc(hidden)]
+    ///
+    /// It changes nothing. Use it to warn someone before they confirm.
     pub fn followers_at_stake(&self, ids: &[TaskId]) -> Result<u64> {
         let followers = self.store().followers_at_stake(&Vec::from_iter(ids.iter().map(|id| id.get())));
         followers.map_err(|error| error.context("counting followers"))

@@ -1,10 +1,9 @@
 //! Retrying a dead task with a corrected payload, or in another queue.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use postgres::types::Type;
 
-use super::task_info::TaskInfo;
 use crate::bounds::{MAX_NAME_BYTES, check_name, check_size};
 use crate::broker::Broker;
 use crate::db::{Param, Retry, column};
@@ -26,7 +25,8 @@ pub struct Correction {
     payload: Option<Payload>,
     queue: Option<String>,
     forgets_steps: bool,
-    died_at: Option<SystemTime>,
+    /// If this is set, the task is retried only if it died at this time.
+    pub(super) died_at: Option<SystemTime>,
 }
 
 impl Correction {
@@ -51,12 +51,6 @@ impl Correction {
         Self { forgets_steps: true, ..self }
     }
 
-    /// Changes nothing if the task has been retried since `seen` was read, which may have corrected it.
-    #[doc(hidden)]
-    pub fn if_unchanged(self, seen: &TaskInfo) -> Self {
-        Self { died_at: seen.finished_at().or(Some(UNIX_EPOCH)), ..self }
-    }
-
     fn check(&self) -> Result<()> {
         self.payload.iter().try_for_each(|payload| check_size("payload", &payload.0))?;
         self.queue.iter().try_for_each(|name| check_name("queue", name, MAX_NAME_BYTES))
@@ -65,7 +59,7 @@ impl Correction {
 
 impl Broker {
     /// Corrects a dead task and [retries](Self::retry) it, both or neither. It keeps its id, its options and its
-    /// failed attempts. Returns `false` if it is not dead, or is not [unchanged](Correction::if_unchanged).
+    /// failed attempts. Returns `false` if it is not dead.
     ///
     /// # Errors
     ///

@@ -1,15 +1,9 @@
 //! Deleting one task for good.
 
-use std::time::Duration;
-
 use postgres::types::Type;
 
-use super::bulk::BulkAction;
-use super::filter::Filter;
-use super::task_info::TaskInfo;
 use crate::broker::Broker;
 use crate::db::{Retry, column};
-use crate::enqueue::Locks;
 use crate::error::{Error, Result};
 use crate::task::TaskId;
 
@@ -39,16 +33,5 @@ impl Broker {
             }
         });
         store.wrote(deleted).map_err(|error| error.context(format_args!("deleting task {id}")))
-    }
-
-    /// Deletes a finished task, unless it has been retried since `seen` was read. Use it after asking someone. Returns
-    /// `false` if the task was not finished, has changed, or is locked.
-    #[doc(hidden)]
-    pub fn delete_unchanged(&self, seen: &TaskInfo) -> Result<bool> {
-        let (store, Some(at)) = (self.store(), seen.finished_at()) else { return Ok(false) };
-        let same = Filter::new().state(seen.state()).since(at).until(at + Duration::from_micros(1));
-        let applied =
-            store.apply(store.default_deadline(), BulkAction::Purge, vec![seen.id().get()], same, Locks::Refuse);
-        Ok(applied.map_err(|error| error.context(format_args!("deleting task {}", seen.id())))?.changed > 0)
     }
 }

@@ -21,6 +21,8 @@ mod search;
 mod stats;
 mod task;
 mod task_info;
+#[cfg(feature = "web")]
+mod unchanged;
 mod unfinished;
 
 pub use attempt::{Attempt, WaitReason};

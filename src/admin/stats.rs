@@ -25,7 +25,8 @@ impl<K: Kind> Queue<K> {
 
 impl Broker {
     /// Whether the queue has tasks or settings, ended a task in the last day, or is named by a worker or a schedule.
-    #[doc(hidden)]
+    ///
+    /// Queues need no creating, so this is how a tool tells a mistyped name from a queue that is empty.
     pub fn knows_queue(&self, queue: &str) -> Result<bool> {
         Ok(self.store().has_record_of(queue).map_err(|error| error.context("listing queues"))?
             || self.workers()?.iter().any(|worker| worker.queues().iter().any(|served| served == queue))

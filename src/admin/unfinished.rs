@@ -21,7 +21,6 @@ impl<K: Kind> Queue<K> {
 
     /// The lowest of `ids` that belongs to an unfinished task of this queue and kind. A task that was enqueued for
     /// later counts only once it is due. Use it to deliver results in order.
-    #[doc(hidden)]
     pub fn first_unfinished(&self, ids: RangeInclusive<TaskId>) -> Result<Option<TaskId>> {
         let (name, first, last) = (self.name().to_owned(), ids.start().get(), ids.end().get());
         let found = self.store().call(self.store().default_deadline(), Retry::Harmless, move |schema, connection| {

@@ -3,4 +3,6 @@
 mod mark;
 mod takeover;
 
-pub(crate) use mark::{Liveness, Mark, new_token};
+pub(crate) use mark::new_token;
+#[cfg(feature = "web")]
+pub(crate) use mark::{Liveness, Mark};

@@ -33,8 +33,8 @@ impl<K: Kind> Queue<K> {
     /// # Errors
     ///
     /// Also [`InvalidInput`](crate::ErrorKind::InvalidInput) if one of those is no longer as in `seen`.
-    #[doc(hidden)]
-    pub fn swap_limits(&self, seen: Limits, new: Limits) -> Result<()> {
+    #[cfg(feature = "web")]
+    pub(crate) fn swap_limits(&self, seen: Limits, new: Limits) -> Result<()> {
         self.store_limits(new, Replaces::Differing(seen))
     }
 
@@ -65,8 +65,8 @@ impl<K: Kind> Queue<K> {
     }
 
     /// As [`swap_limits`](Self::swap_limits), for one tenant's overrides.
-    #[doc(hidden)]
-    pub fn swap_tenant_limits(&self, tenant: &str, seen: TenantLimits, new: TenantLimits) -> Result<()> {
+    #[cfg(feature = "web")]
+    pub(crate) fn swap_tenant_limits(&self, tenant: &str, seen: TenantLimits, new: TenantLimits) -> Result<()> {
         self.store_tenant_limits(tenant, new, Replaces::Differing(seen))
     }
 

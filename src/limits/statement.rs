@@ -21,6 +21,7 @@ pub(crate) enum Replaces<L> {
     /// Those that the new limits name.
     Named,
     /// Those in which the new limits differ from these, and only if they still are as here.
+    #[cfg_attr(not(feature = "web"), expect(dead_code, reason = "only the dashboard's forms need it"))]
     Differing(L),
 }
 

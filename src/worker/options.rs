@@ -62,6 +62,7 @@ impl QueueOptions {
     }
 
     /// Also claims last attempts ahead. A crash then kills tasks that never started, so someone must revive them.
+    #[cfg(feature = "web")]
     pub(crate) const fn prefetch_last_attempts(self) -> Self {
         Self { prefetches_last_attempts: true, ..self }
     }

@@ -143,6 +143,7 @@ impl PoolBuilder {
 
     /// Lets settlements gather for `interval`, and calls `hook` before each statement that sends them. So what
     /// handlers have buffered can be stored first. An error of the hook counts as one of that statement.
+    #[cfg(feature = "web")]
     pub(crate) fn before_settling(
         mut self,
         interval: Duration,

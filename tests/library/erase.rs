@@ -175,14 +175,11 @@ fn a_tenants_name_goes_with_its_last_task() {
 fn what_was_decided_about_a_dead_task_is_not_done_after_its_next_death() {
     let db = Db::new();
     let id = db.queue().enqueue("x").unwrap().id();
-    let die = |error| (fetch(&db.queue()).fail_permanently(error).unwrap(), db.broker.task(id).unwrap().unwrap()).1;
-    let seen = die("junk");
+    let die = |error| fetch(&db.queue()).fail_permanently(error).unwrap();
+    die("junk");
     let mut found = db.broker.bulk(BulkAction::Purge, &Filter::new().error_contains("junk")).dry_run();
     assert_eq!(found.run().unwrap(), 1);
-    assert!(db.broker.retry(id).unwrap() && !db.broker.delete_unchanged(&seen).unwrap());
-    let latest = die("precious");
+    assert!(db.broker.retry(id).unwrap());
+    die("precious");
     assert_eq!(found.confirm().run().unwrap(), 0);
-    assert!(!db.broker.delete_unchanged(&seen).unwrap());
-    assert!(!db.broker.retry_with(id, Correction::new().if_unchanged(&seen)).unwrap());
-    assert!(db.broker.delete_unchanged(&latest).unwrap());
 }

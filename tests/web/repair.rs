@@ -1,8 +1,8 @@
 //! Finding, correcting and deleting tasks, and actions that touch exactly what was confirmed.
 
-use pgwake::{Correction, Dashboard, Limits, NewTask, Schedule, State};
+use pgwake::{Correction, Dashboard, Limits, NewTask, Schedule, State, TenantLimits};
 
-use crate::site::{BEARER, Site, TOKEN, send};
+use crate::site::{BEARER, Reply, Site, TOKEN, send};
 use crate::support::db::fetch;
 use crate::support::{NEVER, eventually};
 
@@ -52,6 +52,50 @@ fn a_stale_limits_form_saves_only_what_its_user_changed() {
         site.post("/set-limits?queue=q", stale).is(409).has("changed concurrency to 9");
     }
     assert_eq!(site.db.queue().limits().unwrap().max_concurrency(), Some(9));
+}
+
+/// Posts a form, and commits the SQL `change` after the dashboard has read what it checks and before it has written.
+fn post_during(site: &Site, change: &str, target: &str, body: &str) -> Reply {
+    let mut client = site.db.client();
+    let mut colleague = client.transaction().unwrap();
+    site.db.execute_in(&mut colleague, change);
+    std::thread::scope(|scope| {
+        let posting = scope.spawn(|| site.post(target, body));
+        site.db.await_blocked_by(&mut colleague);
+        colleague.commit().unwrap();
+        posting.join().unwrap()
+    })
+}
+
+#[test]
+fn a_save_does_not_overwrite_a_limit_that_changes_while_it_is_under_way() {
+    let site = Site::new();
+    let queue = site.db.queue();
+    queue.set_limits(Limits::new().concurrency(5).rate(3, crate::support::ms(1100))).unwrap();
+    let set = |count| format!(r#"SELECT pgwake.change_queue('q', '{{"concurrency": {count}}}')"#);
+    post_during(&site, &set(8), "/set-limits?queue=q", "concurrency=6").has("someone else");
+    post_during(&site, &set(9), "/set-limits?queue=q", "concurrency=8&rate=").is(303);
+    assert_eq!(queue.limits().unwrap(), Limits::new().concurrency(9));
+
+    let target = "/set-tenant-limits?queue=q&tenant=a";
+    site.post(target, "weight=2").is(303);
+    post_during(&site, r#"SELECT pgwake.change_scope('q', 'a', '{"weight": 3}')"#, target, "weight=4")
+        .has("someone else");
+    assert_eq!(queue.tenant_settings("a").unwrap().limits(), TenantLimits::new().weight(3));
+}
+
+#[test]
+fn a_task_that_dies_again_while_a_form_is_under_way_is_neither_deleted_nor_corrected() {
+    let site = Site::new();
+    let id = site.dead("q", "precious", "boom");
+    // A delete passes over a locked row, so only a lock on the table makes it wait and then see the new death.
+    let dies_again =
+        "LOCK pgwake.finished IN EXCLUSIVE MODE; UPDATE pgwake.finished SET finished_at = finished_at + '1 ms'";
+    let (target, body) = site.get(&format!("/delete?id={id}")).form("/delete?");
+    post_during(&site, dies_again, &target, &body).has("Deleted 0 tasks. Skipped 1 that changed");
+    let (target, _) = site.get(&format!("/correct?id={id}")).form("/correct?");
+    post_during(&site, dies_again, &target, "payload=junk").is(409);
+    assert_eq!(site.db.broker.task(id).unwrap().unwrap().payload(), b"precious");
 }
 
 #[test]

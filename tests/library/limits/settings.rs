@@ -109,18 +109,3 @@ fn the_busiest_tenants_are_listed_with_what_holds_them_back() {
     assert_eq!([late.name(), early.name()], ["late", "early"]);
     assert!((20_000..40_000).contains(&late.backlog()), "{late:?}");
 }
-
-#[test]
-fn a_swap_changes_only_what_differs_and_only_if_it_is_as_it_was_seen() {
-    let db = Db::new();
-    let (queue, seen) = (db.queue(), Limits::new().concurrency(5).rate(3, crate::support::ms(1100)));
-    queue.set_limits(seen.concurrency(9)).unwrap();
-    assert!(queue.swap_limits(seen, seen.concurrency(6)).unwrap_err().to_string().contains("someone else"));
-    queue.swap_limits(seen, Limits::new().concurrency(5)).unwrap();
-    assert_eq!(queue.limits().unwrap(), Limits::new().concurrency(9));
-
-    let weighing = |weight| pgwake::TenantLimits::new().weight(weight);
-    queue.swap_tenant_limits("a", pgwake::TenantLimits::new(), weighing(2)).unwrap();
-    assert!(queue.swap_tenant_limits("a", weighing(3), weighing(4)).is_err());
-    assert_eq!(queue.tenant_settings("a").unwrap().limits(), weighing(2));
-}
