@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
+use super::bulk_action::BulkAction;
 use super::bulk_statement::Obstacle;
 use super::cursor::Cursor;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use crate::broker::Broker;
 use crate::db::Deadline;
 use crate::enqueue::Locks;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::store::Store;
 use crate::task::{State, TaskId};
 
@@ -22,41 +23,6 @@ const MAX_REFUSALS: usize = 20;
 
 /// What must be done once, before the first task is changed.
 type Prelude = Box<dyn Fn(&Store) -> Result<()> + Send + Sync>;
-
-/// What a [`BulkOperation`] does to each task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BulkAction {
-    /// Makes dead tasks ready again, as [`Broker::retry`] does.
-    Retry,
-    /// Makes tasks that wait for a delay or a retry due now, as [`Broker::reschedule`] does.
-    RunNow,
-    /// Cancels unfinished tasks, as [`Broker::cancel`] does.
-    Cancel,
-    /// Deletes tasks that are not running, as [`Broker::delete`] does.
-    Purge,
-}
-
-impl BulkAction {
-    /// The states of the tasks that it applies to. An operation ignores the other tasks that its filter matches.
-    pub const fn states(self) -> &'static [State] {
-        match self {
-            Self::Retry => &[State::Dead],
-            Self::RunNow => &[State::Scheduled],
-            Self::Cancel => &[State::Running, State::Ready, State::Scheduled],
-            Self::Purge => &[State::Ready, State::Scheduled, State::Dead, State::Cancelled, State::Done],
-        }
-    }
-
-    fn refusal(self) -> Error {
-        Error::invalid(match self {
-            Self::Retry => "only dead tasks can be retried",
-            Self::RunNow => "only scheduled tasks can be run now",
-            Self::Cancel => "finished tasks cannot be cancelled",
-            Self::Purge => "running tasks cannot be purged; cancel them",
-        })
-    }
-}
 
 /// An action on every task that a filter matches, made by [`Broker::bulk`].
 ///

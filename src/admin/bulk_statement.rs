@@ -2,7 +2,7 @@
 
 use postgres::types::Type;
 
-use super::bulk::BulkAction;
+use super::bulk_action::BulkAction;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use crate::db::{Deadline, Param, Params, Retry, column};
 use crate::enqueue::Locks;

@@ -3,6 +3,7 @@
 mod attempt;
 mod bloat;
 mod bulk;
+mod bulk_action;
 mod bulk_statement;
 mod control;
 mod correction;
@@ -26,7 +27,8 @@ mod unchanged;
 mod unfinished;
 
 pub use attempt::{Attempt, WaitReason};
-pub use bulk::{BulkAction, BulkOperation};
+pub use bulk::BulkOperation;
+pub use bulk_action::BulkAction;
 pub use correction::Correction;
 pub use cursor::Cursor;
 pub use failures::{FailureGroup, FailureReport};

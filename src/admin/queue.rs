@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use super::bulk::{BulkAction, BulkOperation};
+use super::bulk::BulkOperation;
+use super::bulk_action::BulkAction;
 use super::cursor::Cursor;
 use super::filter::{Filter, MAX_SEARCH_TASKS};
 use super::page::Page;

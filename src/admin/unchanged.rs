@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::bulk::BulkAction;
+use super::bulk_action::BulkAction;
 use super::correction::Correction;
 use super::filter::Filter;
 use super::task_info::TaskInfo;

@@ -8,7 +8,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::directory::{Directory, open_private};
+use super::directory::Directory;
+use super::files::{ignore_missing, open_private};
 use super::lock::Lock;
 use super::programs::{Programs, major_version};
 use super::repair::repair;
@@ -218,10 +219,6 @@ impl<'a> Cluster<'a> {
             if causes.is_empty() { output.lines().last().unwrap_or_default().into() } else { causes.join("; ") };
         Err(Error::new(ErrorKind::Database, format!("{name} failed ({status}): {cause}")))
     }
-}
-
-pub(super) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// Flushes every file and directory under `root`.

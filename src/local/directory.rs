@@ -11,15 +11,14 @@
 //! | `server.lock` | A lock that every PostgreSQL process inherits. |
 //! | `supervisor.lock` | A lock that the supervisor holds. |
 
-use std::fs::{DirBuilder, File, Permissions};
+use std::fs::{DirBuilder, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-
-use rustix::fs::OFlags;
 
 use super::AtPath;
 use super::account::Account;
+use super::files::open_private;
 use super::lock::Lock;
 use crate::db::PRIVATE_SOCKET_PREFIX;
 use crate::error::{Error, Result};
@@ -125,12 +124,6 @@ pub(super) fn is_of_server(path: &Path) -> bool {
     let is_own = |entry: &&Path| entry.file_name().is_some_and(|name| OWN_NAMES.iter().any(|own| name == *own));
     (!path.as_os_str().is_empty() && is_server(path))
         || path.ancestors().filter(is_own).filter_map(Path::parent).any(is_server)
-}
-
-/// Opens a file that only its owner can use, for reading and appending, and creates it if it is missing.
-pub(super) fn open_private(path: &Path) -> Result<File> {
-    let no_links = OFlags::NOFOLLOW.bits() as i32;
-    File::options().read(true).append(true).create(true).mode(0o600).custom_flags(no_links).open(path).at(path)
 }
 
 fn new_runtime_directory(account: Account) -> Result<PathBuf> {

@@ -7,7 +7,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use super::AtPath;
-use super::directory::open_private;
+use super::files::open_private;
 use crate::error::Result;
 
 /// An open lock file. Two values for one path exclude each other, also within one process.

@@ -9,10 +9,12 @@
 //! | `supervisor.rs` | The process that stops the server after its last user. |
 //! | `programs.rs`, `account.rs` | Which programs run, and as whom. |
 //! | `lock.rs` | File locks, which tell whether a process is alive without trusting a process id. |
+//! | `files.rs` | Opens and removes files. |
 
 mod account;
 mod cluster;
 mod directory;
+mod files;
 mod isolated;
 mod lock;
 mod programs;

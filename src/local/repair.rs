@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::AtPath;
 use super::account::Account;
-use super::cluster::ignore_missing;
+use super::files::ignore_missing;
 use crate::error::Result;
 
 /// PostgreSQL needs these directories even when they are empty, and Git, object stores and many archivers drop those.

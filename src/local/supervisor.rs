@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
-use super::cluster::{Cluster, ignore_missing};
+use super::cluster::Cluster;
+use super::files::ignore_missing;
 use super::lock::Lock;
 use super::{AtPath, out_of_reach, poll};
 use crate::error::{Error, ErrorKind, Result};

@@ -5,12 +5,11 @@ use std::time::Duration;
 use postgres::types::Type;
 
 use super::calls::{argument, int8, query};
-use super::output::StoredOutput;
+use super::ended::{EndedJob, Shown};
 use super::session::{Run, Session};
 use crate::broker::{Plain, Queue};
 use crate::error::Result;
 use crate::lease::Task;
-use crate::task::TaskId;
 use crate::worker::{Handler, PoolBuilder, QueueOptions, Worker};
 
 /// The least time between two statements that record jobs. With a commit for every job of a millisecond, a server on
@@ -19,34 +18,6 @@ const RECORD_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Each job brings up to 64 KiB of output.
 const JOBS_PER_STATEMENT: usize = 250;
-
-/// A job that has succeeded, or failed for good.
-#[derive(Debug)]
-pub struct EndedJob {
-    /// Its [number](Run::number_of).
-    pub number: u64,
-    /// Its task.
-    pub task: TaskId,
-    /// Why it failed, if it did.
-    pub error: Option<String>,
-    /// As [`NewInput::stamp`](super::NewInput::stamp), but taken after the job, which may have edited the file.
-    pub stamp: Option<Vec<u8>>,
-    /// The names, as in a stamp, of the files that changed while it ran, each with whether it existed before.
-    pub written: Vec<(Vec<u8>, bool)>,
-    /// What it wrote.
-    pub output: StoredOutput,
-    /// Where that was printed, if it was.
-    pub shown: Option<Shown>,
-}
-
-/// Where output was printed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shown {
-    /// A number that stands for a file or a terminal, or 0 for a place that keeps nothing, such as a pipe.
-    pub place: i64,
-    /// The length of that file afterwards.
-    pub length: u64,
-}
 
 impl Run {
     /// Starts on a worker that serves `queue`, which must be the run's. It stores what `handler` has

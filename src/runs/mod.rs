@@ -11,14 +11,15 @@
 //! It is public only because the command is a crate of its own. It is no part of the API, and may change in any release.
 
 mod calls;
+mod ended;
 mod jobs;
 mod list;
 mod output;
 mod progress;
 mod session;
 
-pub use jobs::{EndedJob, Shown};
+pub use ended::{EndedJob, OutputPart, Shown, StoredOutput};
 pub use list::{InputState, Line, Listed, NewInput};
-pub use output::{JobResult, OutputPart, StoredOutput};
+pub use output::JobResult;
 pub use progress::RunInfo;
 pub use session::{Role, Run, RunOptions};

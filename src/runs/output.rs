@@ -8,6 +8,7 @@ use postgres::Row;
 use postgres::types::Type;
 
 use super::calls::{argument, int8, query};
+use super::ended::{OutputPart, StoredOutput};
 use super::session::Run;
 use crate::db::column;
 use crate::error::{Error, ErrorKind, Result};
@@ -18,25 +19,6 @@ use crate::store::Store;
 const FIRST_PART_BYTES: u64 = 32 << 10;
 
 const PART_BYTES: u64 = 1 << 20;
-
-/// The next bytes of a job's two streams.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct OutputPart {
-    /// Standard output.
-    pub stdout: Vec<u8>,
-    /// Standard error.
-    pub stderr: Vec<u8>,
-}
-
-/// A job's output, ready to be [recorded](Run::record).
-#[derive(Debug)]
-pub struct StoredOutput {
-    pub(super) first: OutputPart,
-    /// The id and the number of the further parts, which are in the database already.
-    pub(super) id: Option<i64>,
-    pub(super) parts: i32,
-}
 
 /// A job that has ended, as it was recorded.
 pub struct JobResult {
@@ -164,11 +146,5 @@ impl JobResult {
 impl fmt::Debug for JobResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JobResult").field("number", &self.number).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for OutputPart {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OutputPart").field("stdout", &self.stdout.len()).field("stderr", &self.stderr.len()).finish()
     }
 }

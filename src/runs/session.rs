@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use postgres::types::Type;
 
 use super::calls::{Argument, argument, in_steps, int8, query, query_within, value};
-use super::jobs::EndedJob;
+use super::ended::EndedJob;
 use crate::bounds::check_span;
 use crate::broker::{Broker, Queue};
 use crate::db::{Deadline, column};

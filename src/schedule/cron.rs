@@ -8,7 +8,7 @@ use croner::{CronComponent, JobType, Weekday};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
-use super::rule::CronFields;
+use super::cron_fields::CronFields;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]

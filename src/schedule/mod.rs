@@ -3,6 +3,7 @@
 mod admin;
 #[cfg(feature = "cron")]
 mod cron;
+mod cron_fields;
 mod info;
 mod periodic;
 mod rule;

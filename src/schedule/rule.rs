@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::cron_fields::CronFields;
 use crate::bounds::check_span;
 use crate::error::{Error, Result};
 use crate::time::CENTURY;
@@ -62,18 +63,6 @@ pub(crate) struct RuleText {
     pub cron: Option<String>,
     pub zone: Option<String>,
     pub every: Option<Duration>,
-}
-
-/// The values of a cron expression's fields, from which SQL finds its ticks. See the SQL type `tick_rule`.
-#[derive(Default)]
-pub(crate) struct CronFields {
-    pub fixed_time: bool,
-    pub seconds: Vec<i32>,
-    pub minutes: Vec<i32>,
-    pub hours: Vec<i32>,
-    pub days: Vec<i32>,
-    pub months: Vec<i32>,
-    pub years: Option<Vec<i32>>,
 }
 
 impl Schedule {

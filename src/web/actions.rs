@@ -1,18 +1,14 @@
 //! The changes that the dashboard can make. Each is a POST, and returns a sentence that says what happened.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
-use super::app::Context;
 use super::bulk::Verb;
-use super::http::Status;
-use super::params::{Params, Url};
+use super::context::Context;
+use super::params::Url;
 use super::problem::Problem;
-use super::view::{Page, format};
-use super::{confirm, filter, limits};
-use crate::{Broker, BulkOperation, Correction, ErrorKind, Group, Queue, Reschedule, TaskId, TaskInfo, WaitReason};
-
-/// Each task is one statement, so a longer list belongs in a filter.
-const MAX_IDS: usize = 200;
+use super::selection::{is_as_seen, task_ids};
+use super::status::Status;
+use super::view::Page;
+use super::{confirm, filter, format, limits};
+use crate::{Broker, BulkOperation, Correction, ErrorKind, Group, Reschedule, TaskId, WaitReason};
 
 type Run = fn(&Context<'_>) -> Result<String, Problem>;
 type Change = fn(&Broker, TaskId) -> crate::Result<bool>;
@@ -66,27 +62,6 @@ static ACTIONS: &[Action] = &[
 
 pub(super) fn find(route: &str) -> Option<&'static Action> {
     ACTIONS.iter().find(|action| action.route == route)
-}
-
-pub(super) fn task_ids(params: &Params) -> Result<Vec<TaskId>, Problem> {
-    let ids: Vec<TaskId> = params.all("id").map(str::parse::<TaskId>).collect::<Result<_, _>>()?;
-    if !(1..=MAX_IDS).contains(&ids.len()) {
-        return Err(Problem::bad_request(format!("Select between 1 and {MAX_IDS} tasks.")));
-    }
-    Ok(ids)
-}
-
-/// Stands for a task as a confirmation saw it. It changes when the task finishes, is retried, or gets another payload.
-pub(super) fn version(id: TaskId, task: Option<&TaskInfo>) -> String {
-    let mut hasher = DefaultHasher::new();
-    task.map(|task| (task.finished_at(), task.queue(), task.payload())).hash(&mut hasher);
-    format!("{id}.{:x}", hasher.finish())
-}
-
-/// Whether the task is as its confirmation saw it. A script has seen nothing, and means the task as it is.
-fn is_as_seen(params: &Params, id: TaskId, task: Option<&TaskInfo>) -> bool {
-    let version = version(id, task);
-    params.get("version").is_none() || params.all("version").any(|seen| seen == version)
 }
 
 /// Applies `change` to a task, or returns `None` if the task is no longer what was confirmed.
@@ -173,51 +148,47 @@ fn correct(context: &Context<'_>) -> Result<String, Problem> {
 
 /// The action on the tasks that a confirmation counted, for which its ticket stands. A script has none.
 fn confirmed_count(context: &Context<'_>, purpose: Url) -> Result<Option<BulkOperation>, Problem> {
-    context.app.bulk.check_idle()?;
+    context.shared.bulk.check_idle()?;
     if context.params.all("ticket").next().is_none() {
         return Ok(None);
     }
     let detail = "This confirmation was used already or is no longer known. Go back, and count the tasks again.";
     let is_unknown = || Problem::new(Status::Conflict, "That confirmation is out of date", detail);
-    Ok(Some(context.app.counts.take(purpose, context.params).ok_or_else(is_unknown)?.confirm()))
+    Ok(Some(context.shared.counts.take(purpose, context.params).ok_or_else(is_unknown)?.confirm()))
 }
 
 fn matching(context: &Context<'_>, verb: Verb) -> Result<String, Problem> {
-    let (app, params) = (context.app, context.params);
+    let (shared, params) = (context.shared, context.params);
     filter::refuse_unknown_fields(params)?;
     if let Some(confirmed) = confirmed_count(context, filter::url(verb.route(), params))? {
-        return app.bulk.run(verb, confirmed);
+        return shared.bulk.run(verb, confirmed);
     }
     // A script that has lost its variables must not act on every task.
     if filter::conditions(params).next().is_none() {
         return Err(Problem::bad_request("Give at least one condition, such as until=0s for every task."));
     }
-    app.bulk.run(verb, context.broker.bulk(verb.action(), &filter::parse(params)?))
+    shared.bulk.run(verb, context.broker.bulk(verb.action(), &filter::parse(params)?))
 }
 
 fn stop_matching(context: &Context<'_>) -> Result<String, Problem> {
-    context.app.bulk.stop();
+    context.shared.bulk.stop();
     Ok("The action stops after its current step.".into())
 }
 
-pub(super) fn queue(context: &Context<'_>) -> Result<Queue, Problem> {
-    Ok(context.broker.queue(context.params.require("queue")?)?)
-}
-
 fn pause(context: &Context<'_>) -> Result<String, Problem> {
-    let (queue, tenant) = (queue(context)?, context.params.get("tenant"));
+    let (queue, tenant) = (context.queue()?, context.params.get("tenant"));
     tenant.map_or_else(|| queue.pause(), |tenant| queue.pause_tenant(tenant))?;
     Ok(format!("Paused {}.", tenant.unwrap_or(queue.name())))
 }
 
 fn resume(context: &Context<'_>) -> Result<String, Problem> {
-    let (queue, tenant) = (queue(context)?, context.params.get("tenant"));
+    let (queue, tenant) = (context.queue()?, context.params.get("tenant"));
     tenant.map_or_else(|| queue.resume(), |tenant| queue.resume_tenant(tenant))?;
     Ok(format!("Resumed {}.", tenant.unwrap_or(queue.name())))
 }
 
 fn end_hold(context: &Context<'_>) -> Result<String, Problem> {
-    queue(context)?.end_hold()?;
+    context.queue()?.end_hold()?;
     Ok("Ended the hold.".into())
 }
 
@@ -250,7 +221,7 @@ fn group(context: &Context<'_>) -> Result<Group, Problem> {
 fn retry_group(context: &Context<'_>) -> Result<String, Problem> {
     let group = group(context)?;
     match confirmed_count(context, Url::to("retry-group").with("id", group.id()))? {
-        Some(confirmed) => context.app.bulk.run(Verb::Retry, confirmed),
+        Some(confirmed) => context.shared.bulk.run(Verb::Retry, confirmed),
         None => Ok(format!("Retried {}.", format::plural(group.retry_dead()?, "task"))),
     }
 }
@@ -265,8 +236,11 @@ fn cancel_group(context: &Context<'_>) -> Result<String, Problem> {
     let Some(confirmed) = confirmed_count(context, Url::to("cancel-group").with("id", group.id()))? else {
         return Ok(format!("Cancelled {}.", format::plural(group.cancel()?, "task")));
     };
-    let notice = context.app.bulk.run(Verb::Cancel, confirmed)?;
-    match group.info()?.map(|info| info.unfinished()).filter(|&left| left > 0 && context.app.bulk.check_idle().is_ok())
+    let notice = context.shared.bulk.run(Verb::Cancel, confirmed)?;
+    match group
+        .info()?
+        .map(|info| info.unfinished())
+        .filter(|&left| left > 0 && context.shared.bulk.check_idle().is_ok())
     {
         Some(left) => {
             Ok(format!("{notice} The group still has {}; cancel it again.", format::plural(left, "unfinished member")))

@@ -5,15 +5,17 @@ use std::time::Duration;
 use super::actions::{self, Action};
 use super::auth::Secrets;
 use super::bulk::BulkRunner;
+use super::context::{Context, Shared};
 use super::health::HealthCheck;
-use super::http::{Method, Request, Response, Status};
+use super::http::{Method, Request, Response};
 use super::memory::{Answers, Tickets};
 use super::params::{Params, Url};
 use super::permits::{Permit, Permits};
 use super::problem::Problem;
+use super::status::Status;
 use super::view::{Page, assets, layout};
 use super::{pages, prometheus};
-use crate::{Broker, BulkOperation, FailureReport};
+use crate::Broker;
 
 /// How many requests may read the database and render at once.
 pub(super) const MAX_RUNNING: usize = 3;
@@ -25,54 +27,26 @@ const MAX_WAIT: Duration = Duration::from_secs(5);
 const NOTICE_COOKIE: &str = "pgwake_notice";
 
 pub(super) struct App {
-    pub broker: Broker,
-    pub bulk: BulkRunner,
-    /// The dry runs behind the confirmations that are being shown.
-    pub counts: Tickets<BulkOperation>,
-    pub searches: Tickets<pages::Search>,
-    pub failures: Tickets<FailureReport>,
+    broker: Broker,
+    shared: Shared,
     answers: Answers,
-    pub secrets: Secrets,
-    pub is_read_only: bool,
     health: HealthCheck,
     running: Permits,
     downloads: Permits,
 }
 
-/// What a page or an action is given.
-pub(super) struct Context<'a> {
-    pub app: &'a App,
-    pub broker: &'a Broker,
-    pub params: &'a Params,
-    /// The page's own URL. For an action, it is that of the page to go back to.
-    pub here: Url,
-    /// Tells this page's forms from those of the same page at another time.
-    once: String,
-}
-
-impl Context<'_> {
-    /// Where a form of this page posts to make a change, once, and come back.
-    pub fn form_target(&self, action: Url) -> Url {
-        action.with("back", &self.here).with("once", &self.once)
-    }
-}
-
 impl App {
     pub fn new(broker: Broker, secrets: Secrets, is_read_only: bool) -> Self {
         let (running, downloads) = (Permits::new(MAX_RUNNING), Permits::new(2));
-        Self {
-            broker,
+        let shared = Shared {
             bulk: BulkRunner::default(),
             counts: Tickets::default(),
             searches: Tickets::default(),
             failures: Tickets::default(),
-            answers: Answers::new(),
             secrets,
             is_read_only,
-            health: HealthCheck::default(),
-            running,
-            downloads,
-        }
+        };
+        Self { broker, shared, answers: Answers::new(), health: HealthCheck::default(), running, downloads }
     }
 
     pub fn respond(&self, request: &Request) -> Response {
@@ -88,16 +62,21 @@ impl App {
         }
         let here = pages::url(&request.route, &request.params).unwrap_or_else(|| back(&request.params));
         let given_token = request.params.get("token");
-        if given_token.is_some_and(|token| self.secrets.is_token(token)) {
+        if given_token.is_some_and(|token| self.shared.secrets.is_token(token)) {
             // The redirect takes the token out of the address bar.
-            return redirect(&here).header("Set-Cookie", self.secrets.session_cookie(request));
+            return redirect(&here).header("Set-Cookie", self.shared.secrets.session_cookie(request));
         }
-        if !self.secrets.is_signed_in(request) {
+        if !self.shared.secrets.is_signed_in(request) {
             let page = layout::sign_in(&here, given_token.is_some());
             return html(Status::Unauthorized, page).header("WWW-Authenticate", "Bearer");
         }
-        let context =
-            Context { app: self, broker: &self.broker, params: &request.params, here, once: self.answers.stamp() };
+        let context = Context {
+            shared: &self.shared,
+            broker: &self.broker,
+            params: &request.params,
+            here,
+            once: self.answers.stamp(),
+        };
         self.route(request, &context)
             .unwrap_or_else(|problem| html(problem.status, layout::problem(&context, &problem, request.method)))
     }
@@ -129,7 +108,7 @@ impl App {
 
     fn change(&self, request: &Request, context: &Context<'_>, action: Option<&Action>) -> Result<Response, Problem> {
         self.check_writable()?;
-        if !self.secrets.may_change(request) {
+        if !self.shared.secrets.may_change(request) {
             return Err(Problem::forbidden(
                 "The request did not come from this dashboard. Reload the page and try again.",
             ));
@@ -145,7 +124,7 @@ impl App {
     }
 
     fn check_writable(&self) -> Result<(), Problem> {
-        if self.is_read_only { Err(Problem::forbidden("This dashboard is read-only.")) } else { Ok(()) }
+        if self.shared.is_read_only { Err(Problem::forbidden("This dashboard is read-only.")) } else { Ok(()) }
     }
 
     fn take_turn(&self) -> Result<Permit, Problem> {

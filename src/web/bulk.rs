@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::http::Status;
+use super::format;
 use super::problem::Problem;
-use super::view::format;
+use super::status::Status;
 use crate::thread::spawn;
 use crate::{BulkAction, BulkOperation, Result, State};
 

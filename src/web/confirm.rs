@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use maud::{Markup, html};
 
-use super::app::Context;
 use super::bulk::Verb;
+use super::context::Context;
 use super::params::Url;
 use super::problem::Problem;
-use super::view::{Page, Section, format, widgets};
-use super::{actions, filter, pages};
+use super::view::{Page, Section, widgets};
+use super::{filter, format, pages, selection};
 use crate::{BulkAction, BulkOperation};
 
 /// How long one request counts. The page then shows its progress, and asks for more.
@@ -20,7 +20,7 @@ const MAX_EDITED_BYTES: usize = 10 << 10;
 
 pub(super) fn matching(context: &Context<'_>, verb: Verb) -> Result<Page, Problem> {
     filter::refuse_unknown_fields(context.params)?;
-    let (counts, target) = (&context.app.counts, filter::url(verb.route(), context.params));
+    let (counts, target) = (&context.shared.counts, filter::url(verb.route(), context.params));
     let fresh = context.broker.bulk(verb.action(), &filter::parse(context.params)?).dry_run();
     let (mut found, start) = (counts.take(&target, context.params).unwrap_or(fresh), Instant::now());
     let mut has_more = found.step()?;
@@ -94,7 +94,7 @@ pub(super) fn delete_tasks(context: &Context<'_>) -> Result<Page, Problem> {
 }
 
 fn selection(context: &Context<'_>, route: &'static str, label: &str, consequence: &str) -> Result<Page, Problem> {
-    let ids = actions::task_ids(context.params)?;
+    let ids = selection::task_ids(context.params)?;
     let details = html! {
         p { (consequence) " This cannot be undone." }
         p .ids { @for &id in &ids { (widgets::task_link(id)) " " } }
@@ -103,7 +103,7 @@ fn selection(context: &Context<'_>, route: &'static str, label: &str, consequenc
     // The versions go in the form's body, because 200 of them would be too long for a URL.
     let fields = html! {
         @for &id in &ids {
-            input type="hidden" name="version" value=(actions::version(id, context.broker.task(id)?.as_ref()));
+            input type="hidden" name="version" value=(selection::version(id, context.broker.task(id)?.as_ref()));
         }
     };
     let target = ids.iter().fold(Url::to(route), |url, id| url.and("id", id));
@@ -117,7 +117,7 @@ pub(super) fn correct(context: &Context<'_>) -> Result<Page, Problem> {
     let is_editable = |text: &&str| {
         text.len() <= MAX_EDITED_BYTES && text.chars().all(|c| !c.is_control() || matches!(c, '\n' | '\t'))
     };
-    let target = Url::to("correct").with("id", task.id()).with("version", actions::version(task.id(), Some(&task)));
+    let target = Url::to("correct").with("id", task.id()).with("version", selection::version(task.id(), Some(&task)));
     let title = format!("Correct and retry task {}", task.id());
     let body = html! {
         form .card.dialog.correction method="post" action=(context.form_target(target)) {
@@ -130,7 +130,7 @@ pub(super) fn correct(context: &Context<'_>) -> Result<Page, Problem> {
             }
             label { "Move to another queue" input name="to" placeholder=(task.queue()) spellcheck="false" autocapitalize="off"; }
             .buttons {
-                button .primary name="csrf" value=(context.app.secrets.form_token()) { "Retry" }
+                button .primary name="csrf" value=(context.shared.secrets.form_token()) { "Retry" }
                 a .button href=(context.here) { "Go back" }
             }
         }
@@ -197,7 +197,7 @@ pub(super) fn retry_group(context: &Context<'_>) -> Result<Page, Problem> {
 
 /// Binds the action at `target` to the tasks that a dry run has counted.
 fn with_ticket(context: &Context<'_>, target: Url, found: BulkOperation) -> Url {
-    let ticket = context.app.counts.issue(&target, found);
+    let ticket = context.shared.counts.issue(&target, found);
     target.with("ticket", ticket)
 }
 
@@ -212,7 +212,7 @@ fn ask(context: &Context<'_>, question: &str, details: Markup, target: Url, is_d
             h1 { (question) "?" }
             (details)
             .buttons {
-                button class=(if is_destructive { "danger solid" } else { "primary" }) name="csrf" value=(context.app.secrets.form_token()) { (question) }
+                button class=(if is_destructive { "danger solid" } else { "primary" }) name="csrf" value=(context.shared.secrets.form_token()) { (question) }
                 a .button href=(context.here) { "Go back" }
             }
         }

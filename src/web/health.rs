@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::http::{Response, Status};
+use super::http::Response;
+use super::status::Status;
 use crate::Broker;
 
 const CACHE_TIME: Duration = Duration::from_secs(1);

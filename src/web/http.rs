@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::params::Params;
 use super::permits::Permit;
+use super::status::Status;
 
 /// A proxy's single sign-on can add tens of kilobytes of cookies.
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -32,43 +33,6 @@ pub(super) enum Method {
     Get,
     Head,
     Post,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
-    Ok,
-    SeeOther,
-    BadRequest,
-    Unauthorized,
-    Forbidden,
-    NotFound,
-    MethodNotAllowed,
-    RequestTimeout,
-    Conflict,
-    LengthRequired,
-    ContentTooLarge,
-    HeadersTooLarge,
-    Unavailable,
-}
-
-impl Status {
-    fn line(self) -> &'static str {
-        match self {
-            Self::Ok => "200 OK",
-            Self::SeeOther => "303 See Other",
-            Self::BadRequest => "400 Bad Request",
-            Self::Unauthorized => "401 Unauthorized",
-            Self::Forbidden => "403 Forbidden",
-            Self::NotFound => "404 Not Found",
-            Self::MethodNotAllowed => "405 Method Not Allowed",
-            Self::RequestTimeout => "408 Request Timeout",
-            Self::Conflict => "409 Conflict",
-            Self::LengthRequired => "411 Length Required",
-            Self::ContentTooLarge => "413 Content Too Large",
-            Self::HeadersTooLarge => "431 Request Header Fields Too Large",
-            Self::Unavailable => "503 Service Unavailable",
-        }
-    }
 }
 
 pub(super) struct Request {

@@ -3,15 +3,14 @@
 
 use std::time::Duration;
 
-use super::actions::queue;
-use super::app::Context;
-use super::http::Status;
+use super::context::Context;
 use super::params::Params;
 use super::problem::Problem;
+use super::status::Status;
 use crate::{Limits, Rate, TenantLimits, parse};
 
 pub(super) fn save_for_queue(context: &Context<'_>) -> Result<String, Problem> {
-    let (params, queue) = (context.params, queue(context)?);
+    let (params, queue) = (context.params, context.queue()?);
     let (old, mut new) = (queue.limits()?, Limits::new());
     new = count(params, "concurrency", old.max_concurrency())?.map_or(new, |count| new.concurrency(count));
     new = rate(params, "rate", old.max_rate())?.map_or(new, |(count, period)| new.rate(count, period));
@@ -24,7 +23,7 @@ pub(super) fn save_for_queue(context: &Context<'_>) -> Result<String, Problem> {
 }
 
 pub(super) fn save_for_tenant(context: &Context<'_>) -> Result<String, Problem> {
-    let (params, queue, tenant) = (context.params, queue(context)?, context.params.require("tenant")?);
+    let (params, queue, tenant) = (context.params, context.queue()?, context.params.require("tenant")?);
     let (old, mut new) = (queue.tenant_settings(tenant)?.limits(), TenantLimits::new());
     let weight = Some(old.starts_per_turn()).filter(|&weight| weight != 1);
     new = count(params, "weight", weight)?.map_or(new, |weight| new.weight(weight));

@@ -7,9 +7,9 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
-use super::http::Status;
 use super::params::Params;
 use super::problem::Problem;
+use super::status::Status;
 use crate::random::random_bits;
 
 /// A count of a million tasks takes 8 MB, so few are kept.

@@ -1,6 +1,6 @@
 //! Why a request cannot be served.
 
-use super::http::Status;
+use super::status::Status;
 use crate::{Error, ErrorKind};
 
 pub(super) struct Problem {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
-use super::http::{Response, Status};
+use super::http::Response;
+use super::status::Status;
 use crate::{Broker, Histogram, JobMetrics, QueueInfo, Result, TaskCounts};
 
 /// Queue names may be made from data, so these bound the number of series. What is left out is counted.

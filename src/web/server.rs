@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::http::{self, Request, Response, Status};
+use super::http::{self, Request, Response};
+use super::status::Status;
 use crate::Result;
 use crate::thread::spawn;
 

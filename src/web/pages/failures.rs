@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
 use crate::web::bulk::Verb;
-use crate::web::filter;
+use crate::web::context::Context;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, widgets};
+use crate::web::view::{Page, Section, widgets};
+use crate::web::{filter, format};
 use crate::{FailureGroup, State};
 
 /// The dead tasks that one step examines.
@@ -21,7 +21,7 @@ const MAX_GROUPS: usize = 100;
 
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let (params, filter, start) = (context.params, filter::parse(context.params)?, Instant::now());
-    let earlier = context.app.failures.take(&context.here, params);
+    let earlier = context.shared.failures.take(&context.here, params);
     let is_long = earlier.is_some();
     let mut report = earlier.map_or_else(|| context.broker.failures(&filter, STEP, None), Ok)?;
     while let Some(next) = report.next_cursor().filter(|_| start.elapsed() < REQUEST_TIME) {
@@ -57,7 +57,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
         (filter::form("failures", params))
         (widgets::card("results", &title, retry_all, table))
         @if goes_on {
-            @let ticket = context.app.failures.issue(&context.here, report);
+            @let ticket = context.shared.failures.issue(&context.here, report);
             .floating { (widgets::going_on(&progress, context.here.clone().with("ticket", ticket))) }
         }
     };

@@ -2,10 +2,11 @@
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, task_table, widgets};
+use crate::web::view::{Page, Section, task_table, widgets};
 use crate::{GroupInfo, GroupState, TaskInfo};
 
 const PAGE_SIZE: usize = 50;

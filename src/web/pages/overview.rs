@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, charts, format, widgets};
+use crate::web::view::{Page, Section, charts, widgets};
 use crate::{QueueInfo, State, WorkerInfo};
 
 /// Beyond this many rows, the search box and the sort order find the rest.

@@ -6,11 +6,12 @@ use maud::{Markup, html};
 
 use super::overview::{pause_button, tiles};
 use super::tenant;
-use crate::web::app::Context;
 use crate::web::bulk::Verb;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, charts, format, widgets};
+use crate::web::view::{Page, Section, charts, widgets};
 use crate::{Histogram, HoldCause, JobMetrics, Limits};
 
 const DAY: Duration = Duration::from_secs(86_400);

@@ -3,10 +3,11 @@
 use maud::{Markup, html};
 
 use crate::runs::{JobResult, RunInfo};
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, payload, widgets};
+use crate::web::view::{Page, Section, payload, widgets};
 
 const MAX_RUNS: usize = 200;
 const MAX_FAILURES: u16 = 10;

@@ -5,10 +5,11 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use crate::ScheduleInfo;
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, widgets};
+use crate::web::view::{Page, Section, widgets};
 
 const PAGE_SIZE: usize = 200;
 

@@ -2,10 +2,11 @@
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{format, payload, widgets};
+use crate::web::view::{payload, widgets};
 use crate::{StepInfo, StepKind, TaskInfo};
 
 /// More would make the page slow. `pgwake show` lists them all.
@@ -18,7 +19,7 @@ pub(super) fn card(context: &Context<'_>, task: &TaskInfo) -> Result<Markup, Pro
         true => format!("the last {MAX_SHOWN} of {}", format::number(steps.len() as u64)),
         false => String::new(),
     };
-    let may_resolve = task.finished_at().is_none() && !context.app.is_read_only;
+    let may_resolve = task.finished_at().is_none() && !context.shared.is_read_only;
     let list = html! {
         @for step in shown {
             article .attempt id=(widgets::row_id((step.name(), step.occurrence()))) {
@@ -58,7 +59,7 @@ fn resolve_form(context: &Context<'_>, promise: &str) -> Markup {
         form .settings method="post" action=(action) autocomplete="off" {
             .fields {
                 label { "Value" input name="value" placeholder="null"; }
-                .buttons { button .primary name="csrf" value=(context.app.secrets.form_token()) { "Resolve" } }
+                .buttons { button .primary name="csrf" value=(context.shared.secrets.form_token()) { "Resolve" } }
             }
         }
     }

@@ -2,11 +2,13 @@
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
-use crate::web::http::{Response, Status};
+use crate::web::context::Context;
+use crate::web::format;
+use crate::web::http::Response;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, payload, widgets};
+use crate::web::status::Status;
+use crate::web::view::{Page, Section, payload, widgets};
 use crate::{State, TaskId, TaskInfo, WaitReason};
 
 /// Each refresh reads the whole payload and result, so a task with more than this is not refreshed.
@@ -33,7 +35,7 @@ pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
                     (widgets::post_button(context, url("run"), "Run now", "primary"))
                 }
                 @if task.finished_at().is_none() { (widgets::confirm_button(context, url("cancel"), "Cancel", "danger")) }
-                @if state != State::Running && !context.app.is_read_only {
+                @if state != State::Running && !context.shared.is_read_only {
                     a .button.danger href=(url("delete").with("back", Url::to("tasks").with("queue", task.queue()))) { "Delete…" }
                 }
             }

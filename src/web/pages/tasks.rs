@@ -2,25 +2,19 @@
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
 use crate::web::bulk::Verb;
-use crate::web::filter;
+use crate::web::context::{Context, Search};
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, task_table, widgets};
-use crate::{Cursor, State, TaskInfo};
+use crate::web::view::{Page, Section, task_table, widgets};
+use crate::web::{filter, format};
+use crate::State;
 
 const PAGE_SIZE: usize = 50;
 
-/// The search for one page. It takes several requests if few tasks match.
-pub(in crate::web) struct Search {
-    tasks: Vec<TaskInfo>,
-    examined: u64,
-    next: Option<Cursor>,
-}
-
 pub(super) fn page(context: &Context<'_>) -> Result<Page, Problem> {
     let params = context.params;
-    let (states, first_page, searches) = (filter::states(params)?, filter::url("tasks", params), &context.app.searches);
+    let (states, first_page, searches) =
+        (filter::states(params)?, filter::url("tasks", params), &context.shared.searches);
     let fresh = Search { tasks: Vec::new(), examined: 0, next: params.parsed("after")? };
     let Search { mut tasks, examined: earlier, next } = searches.take(&context.here, params).unwrap_or(fresh);
     let found = context.broker.search(&filter::parse(params)?.newest_first(), PAGE_SIZE - tasks.len(), next)?;

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 
 use super::overview::pause_button;
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, widgets};
+use crate::web::view::{Page, Section, widgets};
 use crate::{Queue, TenantLoad, TenantSettings};
 
 const MAX_BUSIEST: usize = 25;

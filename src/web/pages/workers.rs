@@ -2,9 +2,10 @@
 
 use maud::{Markup, html};
 
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::problem::Problem;
-use crate::web::view::{Page, Section, format, task_table, widgets};
+use crate::web::view::{Page, Section, task_table, widgets};
 use crate::{WakeMode, WorkerInfo};
 
 const MAX_WORKERS: usize = 500;

@@ -3,8 +3,9 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
 
-use crate::web::http::{Response, Status};
+use crate::web::http::Response;
 use crate::web::params::Url;
+use crate::web::status::Status;
 
 const ASSETS: [(&str, &str, &str); 4] = [
     ("style.css", "text/css; charset=utf-8", include_str!("../assets/style.css")),

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use maud::{Markup, html};
 
-use super::format;
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::problem::Problem;
 use crate::{Series, SeriesPoint};
 

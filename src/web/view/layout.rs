@@ -3,10 +3,11 @@
 use maud::{DOCTYPE, Markup, html};
 
 use super::{Page, Section, assets, widgets};
-use crate::web::app::Context;
-use crate::web::http::{Method, Status};
+use crate::web::context::Context;
+use crate::web::http::Method;
 use crate::web::params::Url;
 use crate::web::problem::Problem;
+use crate::web::status::Status;
 
 /// Each entry's section, route, label and shortcut.
 const NAVIGATION: [(Section, &str, &str, &str); 7] = [
@@ -31,7 +32,7 @@ pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&s
                     }
                 }
                 .tools {
-                    @if context.app.is_read_only { (widgets::badge("neutral", "read-only")) }
+                    @if context.shared.is_read_only { (widgets::badge("neutral", "read-only")) }
                     form .jump action=(Url::to("task")) autocomplete="off" {
                         input name="id" inputmode="numeric" placeholder="Task id" aria-label="Go to a task by its id" required;
                     }
@@ -42,7 +43,7 @@ pub(in crate::web) fn page(context: &Context<'_>, page: &Page, notice: Option<&s
         #stale .stale role="alert" hidden {}
         @if let Some(notice) = notice { #notice .notice role="status" { (notice) } }
         main #main tabindex="-1" data-refresh[page.refreshes] {
-            @if let Some(report) = context.app.bulk.report() {
+            @if let Some(report) = context.shared.bulk.report() {
                 #bulk .banner.floating {
                     span { (report.text) }
                     @if report.is_running { (widgets::post_button(context, Url::to("stop-matching"), "Stop", "")) }

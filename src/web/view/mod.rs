@@ -1,10 +1,9 @@
-//! What the pages share: the layout, small components, charts and text formats.
+//! What the pages share: the layout, small components and charts.
 //!
 //! All HTML comes from `maud`, which escapes every value. Nothing here marks stored text as already escaped.
 
 pub(super) mod assets;
 pub(super) mod charts;
-pub(super) mod format;
 pub(super) mod layout;
 pub(super) mod payload;
 pub(super) mod task_table;

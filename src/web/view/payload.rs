@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde::de::IgnoredAny;
 
-use super::format;
+use crate::web::format;
 
 /// More would make the page slow. The whole payload can be downloaded.
 const MAX_TEXT_BYTES: usize = 64 << 10;

@@ -2,18 +2,19 @@
 
 use maud::{Markup, html};
 
-use super::{format, payload, widgets};
-use crate::web::app::Context;
+use super::{payload, widgets};
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::{State, TaskInfo};
 
 /// The form is a GET, which leads to the confirmation of a cancel. The other buttons post it, and carry the form
 /// token themselves, so that it never appears in a URL.
 pub(in crate::web) fn selectable(context: &Context<'_>, tasks: &[TaskInfo]) -> Markup {
-    if context.app.is_read_only {
+    if context.shared.is_read_only {
         return plain(tasks);
     }
-    let token = context.app.secrets.form_token();
+    let token = context.shared.secrets.form_token();
     html! {
         // A browser would otherwise restore ticks by their position, onto other tasks.
         form #selection action=(Url::to("cancel")) autocomplete="off" {

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use maud::{Markup, Render, html};
 
-use super::format;
-use crate::web::app::Context;
+use crate::web::context::Context;
+use crate::web::format;
 use crate::web::params::Url;
 use crate::{GroupId, HeldBack, State, TaskId};
 
@@ -15,9 +15,9 @@ use crate::{GroupId, HeldBack, State, TaskId};
 /// Names travel in the URL and not in hidden inputs, because a browser rewrites the line ends in those.
 pub(in crate::web) fn post_button(context: &Context<'_>, action: Url, label: &str, class: &str) -> Markup {
     html! {
-        @if !context.app.is_read_only {
+        @if !context.shared.is_read_only {
             form .action method="post" action=(context.form_target(action)) {
-                button class=(class) name="csrf" value=(context.app.secrets.form_token()) { (label) }
+                button class=(class) name="csrf" value=(context.shared.secrets.form_token()) { (label) }
             }
         }
     }
@@ -26,7 +26,7 @@ pub(in crate::web) fn post_button(context: &Context<'_>, action: Url, label: &st
 /// A button that leads to an action's confirmation. It is left out when the dashboard is read-only.
 pub(in crate::web) fn confirm_button(context: &Context<'_>, action: Url, label: &str, class: &str) -> Markup {
     html! {
-        @if !context.app.is_read_only {
+        @if !context.shared.is_read_only {
             a class={ "button " (class) } href=(action.with("back", &context.here)) { (label) "…" }
         }
     }
@@ -42,11 +42,11 @@ pub(in crate::web) fn settings_form(
         form #settings .settings method="post" action=(context.form_target(action)) autocomplete="off" {
             .fields {
                 @for (name, label, hint, value) in fields {
-                    label { (label) input name=(name) value=[value.as_deref()] placeholder=(hint) disabled[context.app.is_read_only]; }
+                    label { (label) input name=(name) value=[value.as_deref()] placeholder=(hint) disabled[context.shared.is_read_only]; }
                     input type="hidden" name={ "was_" (name) } value=(value.as_deref().unwrap_or_default());
                 }
-                @if !context.app.is_read_only {
-                    .buttons { button .primary name="csrf" value=(context.app.secrets.form_token()) { "Save" } }
+                @if !context.shared.is_read_only {
+                    .buttons { button .primary name="csrf" value=(context.shared.secrets.form_token()) { "Save" } }
                 }
             }
         }
