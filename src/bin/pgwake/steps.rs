@@ -13,12 +13,8 @@ use serde_json::{Value, json};
 use crate::database::Database;
 use crate::exit::{Exit, Usage};
 use crate::output::{self, Format};
+use crate::work::environment::{STEP_SCHEMA, STEP_TOKEN, STEP_URL};
 use crate::{parse, text, time};
-
-/// A worker tells each job of a plain queue where its claim is, in variables that the job's own use of pgwake leaves alone.
-pub const TOKEN: &str = "PGWAKE_STEP_TOKEN";
-pub const URL: &str = "PGWAKE_STEP_DATABASE_URL";
-pub const SCHEMA: &str = "PGWAKE_STEP_SCHEMA";
 
 #[derive(clap::Args)]
 pub struct StepArgs {
@@ -49,13 +45,13 @@ pub fn resolve(ResolveArgs { name, value }: &ResolveArgs, database: &Database, f
 
 pub fn step(StepArgs { name, command }: &StepArgs) -> Result<Exit> {
     let variable = |name| std::env::var(name).unwrap_or_default();
-    let (Ok(task), Ok(token)) = (variable("PGWAKE_TASK_ID").parse::<TaskId>(), variable(TOKEN).parse()) else {
+    let (Ok(task), Ok(token)) = (variable("PGWAKE_TASK_ID").parse::<TaskId>(), variable(STEP_TOKEN).parse()) else {
         bail!(Usage(
             "a step must be in a job of `pgwake run` or of `pgwake work` without --keyed, and not inside another step"
         ));
     };
     // The library's own timeouts outlast a short outage, which would otherwise make the command run again.
-    let broker = Broker::builder(&variable(URL)).schema(&variable(SCHEMA)).connect_lazy()?;
+    let broker = Broker::builder(&variable(STEP_URL)).schema(&variable(STEP_SCHEMA)).connect_lazy()?;
     let mut status = None;
     let stored = broker.delegated_step(task, token, name, |key| {
         let (ended, printed) = run_command(command, key)?;
@@ -76,7 +72,7 @@ pub fn step(StepArgs { name, command }: &StepArgs) -> Result<Exit> {
 fn run_command(words: &[OsString], key: &str) -> Result<(ExitStatus, Vec<u8>)> {
     let (program, arguments) = words.split_first().context("the command is empty")?;
     let mut command = Command::new(program);
-    command.args(arguments).env("PGWAKE_STEP_KEY", key).env_remove(TOKEN).stdout(Stdio::piped());
+    command.args(arguments).env("PGWAKE_STEP_KEY", key).env_remove(STEP_TOKEN).stdout(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
     let mut stdout = child.stdout.take().context("the command has no output")?;
     let mut printed = Printed(Vec::new());

@@ -18,9 +18,9 @@ use super::destination::Destination;
 use super::number_set::NumberSet;
 use super::{feeder, outage};
 use crate::output::Format;
-use crate::work::capture::{Tagger, Transcript};
+use crate::work::capture::{Stream, Tagger, Transcript};
 use crate::work::control::Phase;
-use crate::work::printer::{Part, Stream};
+use crate::work::printer::Part;
 use crate::work::relay::CANNOT_SPOOL;
 use crate::work::runner::Runner;
 

@@ -11,10 +11,10 @@ use super::delivery::{self, Delivery, Ended};
 use super::feeder::Feeder;
 use super::{identity, outage};
 use crate::text;
-use crate::work::capture::Transcript;
+use crate::work::capture::{Stream, Transcript};
 use crate::work::control::Phase;
-use crate::work::job::{Job, give_back};
-use crate::work::printer::Stream;
+use crate::work::handler::give_back;
+use crate::work::job::Job;
 use crate::work::runner::Runner;
 use crate::work::template::row::Columns;
 

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use pgwake::{Kind, Stop};
 use rustix::process::Signal;
 
-use super::capture::Spool;
+use super::capture::{Spool, Stream};
 use super::child::{Child, Status};
 use super::control::Phase;
 use super::groups::Suspensions;
 use super::job::Job;
-use super::printer::{Part, Stream};
+use super::printer::Part;
 use super::relay::{CANNOT_SPOOL, Relay};
 use super::runner::Runner;
 use crate::output::Format;

@@ -6,7 +6,6 @@ use std::io::{self, Read, Seek, Write};
 use pgwake::MAX_PAYLOAD_BYTES;
 use tempfile::SpooledTempFile;
 
-use super::printer::Stream;
 use crate::text;
 
 /// A longer line is passed on in pieces.
@@ -20,6 +19,12 @@ const TAIL_BYTES: usize = 2 << 10;
 
 /// A result up to this size is sent without asking whether the task keeps it. A larger one waits on disk.
 const SMALL_RESULT_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Out,
+    Error,
+}
 
 /// Regroups a stream into whole lines.
 #[derive(Default)]

@@ -9,7 +9,11 @@ use serde_json::Value;
 
 use super::job::Job;
 use crate::database::Database;
-use crate::steps;
+
+/// A worker tells each job of a plain queue where its claim is, in variables that the job's own use of pgwake leaves alone.
+pub const STEP_TOKEN: &str = "PGWAKE_STEP_TOKEN";
+pub const STEP_URL: &str = "PGWAKE_STEP_DATABASE_URL";
+pub const STEP_SCHEMA: &str = "PGWAKE_STEP_SCHEMA";
 
 const HEADER_PREFIX: &str = "PGWAKE_HEADER_";
 
@@ -26,8 +30,8 @@ impl Environment {
         Self {
             inherited_headers: names.filter(|name| name.as_bytes().starts_with(HEADER_PREFIX.as_bytes())).collect(),
             database: [
-                (steps::URL, database.database_url.clone().unwrap_or_default()),
-                (steps::SCHEMA, database.schema.clone()),
+                (STEP_URL, database.database_url.clone().unwrap_or_default()),
+                (STEP_SCHEMA, database.schema.clone()),
             ],
         }
     }
@@ -48,7 +52,7 @@ impl Environment {
         ]);
         command
             .envs(self.database.clone())
-            .env(steps::TOKEN, job.step_token.map(|token| token.to_string()).unwrap_or_default());
+            .env(STEP_TOKEN, job.step_token.map(|token| token.to_string()).unwrap_or_default());
         self.inherited_headers.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(claim.headers().map(|(name, value)| (header_variable(name), value)));
     }

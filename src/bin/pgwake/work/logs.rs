@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use pgwake::TaskId;
 use serde_json::Value;
 
-use super::printer::Stream;
+use super::capture::Stream;
 use crate::text;
 
 /// The two files that hold one attempt's output. Their names never depend on the input.

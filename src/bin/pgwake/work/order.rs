@@ -15,7 +15,8 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use pgwake::{Broker, TaskId};
 
-use super::printer::{Part, Printer, Stream};
+use super::capture::Stream;
+use super::printer::{Part, Printer};
 
 /// How often the database is asked while output is held.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);

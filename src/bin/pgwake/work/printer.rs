@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-use super::capture::Lines;
+use super::capture::{Lines, Stream};
 use super::control::{Control, Phase};
 use crate::{output, text};
 
@@ -21,12 +21,6 @@ const BACKLOG: usize = 20_000;
 
 /// How long a worker that must stop waits for its last messages to be read.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    Out,
-    Error,
-}
 
 /// Output for one of the worker's streams, which may be too large for memory.
 pub type Part = (Stream, Box<dyn Read + Send>);

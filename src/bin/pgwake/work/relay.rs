@@ -5,9 +5,9 @@ use std::io::{Seek, Write};
 use anyhow::{Context, Result};
 use tempfile::SpooledTempFile;
 
-use super::capture::{Lines, Tagger, Tail};
+use super::capture::{Lines, Stream, Tagger, Tail};
 use super::logs::OutputFiles;
-use super::printer::{Part, Stream};
+use super::printer::Part;
 
 /// Grouped output beyond this size waits in a temporary file.
 const MEMORY_BYTES: usize = 64 << 10;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use pgwake::{Ending, Event, Obstacle, Snapshot};
 use serde_json::{Value, json};
 
-use super::printer::Stream;
+use super::capture::Stream;
 use super::runner::{Mode, Runner};
 use crate::output::{self, Format};
 use crate::text::{self, count};

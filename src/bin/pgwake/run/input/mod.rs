@@ -3,9 +3,11 @@
 //! | File | Job |
 //! |---|---|
 //! | `sweep.rs` | The lists after `:::`. |
-//! | `table.rs` | Checks a table's header and rows, and splits lines for `--colsep`. |
+//! | `table.rs` | Reads a table, and splits lines for `--colsep`. |
+//! | `checker.rs` | Checks a table's header and rows. |
 //! | `spreadsheet.rs` | Reads CSV as spreadsheets save it. |
 
+mod checker;
 mod spreadsheet;
 mod sweep;
 mod table;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord};
 use pgwake::MAX_PAYLOAD_BYTES;
 
-use super::table::{CANNOT_SPOOL, Checker};
+use super::checker::{CANNOT_SPOOL, Checker};
 use crate::records::Records;
 
 /// The separators that spreadsheets use, depending on their language and on the format that was chosen.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::programs::{self, Role};
-use super::scanner::Site;
+use super::site::Site;
 
 const KEYWORDS: [&[u8]; 10] = [b"!", b"{", b"if", b"then", b"elif", b"else", b"while", b"until", b"do", b"time"];
 const COMPARISONS: [&[u8]; 6] = [b"-eq", b"-ne", b"-lt", b"-le", b"-gt", b"-ge"];

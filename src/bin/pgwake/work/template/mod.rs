@@ -6,7 +6,7 @@
 //! | `row.rs`, `needs.rs` | The values of an input that has columns, and which of them the command names. |
 //! | `programs.rs` | Which arguments are code, and so cannot hold an input. |
 //! | `script.rs` | Passes values to a shell's script. |
-//! | `scanner.rs`, `commands.rs` | Find out where in a script each placeholder stands. |
+//! | `scanner.rs`, `commands.rs`, `site.rs` | Find out where in a script each placeholder stands. |
 
 mod commands;
 mod needs;
@@ -16,6 +16,7 @@ mod programs;
 pub mod row;
 mod scanner;
 mod script;
+mod site;
 #[cfg(test)]
 mod tests;
 

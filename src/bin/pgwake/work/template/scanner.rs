@@ -9,6 +9,7 @@ use super::commands::{self, Word};
 use super::placeholder::Candidate;
 use super::programs::Role;
 use super::row::Columns;
+use super::site::{Quoting, Site};
 
 /// Deeper nesting is not followed, so that no script can overflow the stack.
 const MAX_DEPTH: usize = 100;
@@ -21,25 +22,6 @@ const IN_ARITHMETIC: &str = "would become code in the shell's arithmetic; write 
 const IN_RANGE: &str = "is in a range, which the shell expands before any value; write $(seq 1 {})";
 const BESIDE_READER: &str = "is in a script that feeds code to a shell or an interpreter; \
     write sh -c '... \"$1\" ...' sh {}, and keep \"$1\" out of that code";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quoting {
-    None,
-    Single,
-    /// Double quotes, or a here-document that is expanded.
-    Double,
-    /// No reference to a variable would stand for exactly its value here.
-    Unusable,
-}
-
-/// A candidate for a placeholder, and its surroundings.
-pub struct Site {
-    pub candidate: Candidate,
-    pub quoting: Quoting,
-    pub role: Role,
-    /// The text, with its quotes, of the argument that consists of this placeholder alone.
-    pub argument: Option<Range<usize>>,
-}
 
 /// A here-document whose text starts on the next line.
 struct Document {

@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use super::placeholder::Placeholder;
 use super::row::Columns;
-use super::scanner::{self, Quoting, Site};
-use super::{Values, resolve};
+use super::site::{Quoting, Site};
+use super::{Values, resolve, scanner};
 
 pub struct Script {
     text: Vec<u8>,

@@ -1,11 +1,14 @@
 //! The options that `work` and `run` share.
 
+pub mod count;
+pub mod throttle;
+
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::throttle::ThrottleOptions;
+use self::throttle::ThrottleOptions;
 use crate::time;
 
 #[derive(clap::Args)]
