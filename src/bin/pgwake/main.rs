@@ -18,6 +18,7 @@ mod filter;
 mod group;
 mod help;
 mod job_stats;
+mod jobs;
 mod known;
 mod limit;
 mod limit_stats;
@@ -49,9 +50,10 @@ use clap::CommandFactory;
 
 use crate::args::{Cli, Command};
 use crate::exit::Exit;
+use crate::jobs::process::{init, signals, watchdog};
 
 fn main() -> ExitCode {
-    if let Some(exit) = work::watchdog::run_if_asked() {
+    if let Some(exit) = watchdog::run_if_asked() {
         return exit.into();
     }
     let ended = Cli::from_arguments().map_or_else(Ok, run);
@@ -59,9 +61,9 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
-    work::signals::keep_exit_statuses()?;
+    signals::keep_exit_statuses()?;
     if matches!(command, Command::Work(_) | Command::Run(_)) {
-        work::init::run_if_first_process()?;
+        init::run_if_first_process()?;
     }
     let _server = match command {
         // `run` starts the server itself, `step` uses its worker's, and the other two need none.

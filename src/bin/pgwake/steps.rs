@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use crate::database::Database;
 use crate::exit::{Exit, Usage};
+use crate::jobs::environment::{STEP_SCHEMA, STEP_TOKEN, STEP_URL};
 use crate::output::{self, Format};
-use crate::work::environment::{STEP_SCHEMA, STEP_TOKEN, STEP_URL};
 use crate::{parse, text, time};
 
 #[derive(clap::Args)]

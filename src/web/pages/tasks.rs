@@ -2,12 +2,12 @@
 
 use maud::{Markup, html};
 
+use crate::State;
 use crate::web::bulk::Verb;
 use crate::web::context::{Context, Search};
 use crate::web::problem::Problem;
 use crate::web::view::{Page, Section, task_table, widgets};
 use crate::web::{filter, format};
-use crate::State;
 
 const PAGE_SIZE: usize = 50;
 

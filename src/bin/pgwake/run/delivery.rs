@@ -17,12 +17,12 @@ use tempfile::SpooledTempFile;
 use super::destination::Destination;
 use super::number_set::NumberSet;
 use super::{feeder, outage};
+use crate::jobs::control::Phase;
+use crate::jobs::runner::Runner;
+use crate::jobs::streams::capture::{Stream, Tagger, Transcript};
+use crate::jobs::streams::printer::Part;
+use crate::jobs::streams::relay::CANNOT_SPOOL;
 use crate::output::Format;
-use crate::work::capture::{Stream, Tagger, Transcript};
-use crate::work::control::Phase;
-use crate::work::printer::Part;
-use crate::work::relay::CANNOT_SPOOL;
-use crate::work::runner::Runner;
 
 /// How often the record is read for output whose turn has come.
 const ORDERED_INTERVAL: Duration = Duration::from_millis(50);

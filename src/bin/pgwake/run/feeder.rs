@@ -13,9 +13,9 @@ use pgwake::runs::{InputState, Listed, NewInput, Run};
 use super::input::Source;
 use super::number_set::NumberSet;
 use super::{identity, outage};
-use crate::work::control::Phase;
-use crate::work::runner::Runner;
-use crate::work::template::row::Columns;
+use crate::jobs::control::Phase;
+use crate::jobs::runner::Runner;
+use crate::jobs::template::row::Columns;
 
 /// How long a job waits to learn that its input is on this process's list. The reply that says so may come just
 /// after the job's task, or another process with the same list may be a little ahead.

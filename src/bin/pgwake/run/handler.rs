@@ -10,13 +10,13 @@ use pgwake::{Failure, Task};
 use super::delivery::{self, Delivery, Ended};
 use super::feeder::Feeder;
 use super::{identity, outage};
+use crate::jobs::control::Phase;
+use crate::jobs::handler::give_back;
+use crate::jobs::job::Job;
+use crate::jobs::runner::Runner;
+use crate::jobs::streams::capture::{Stream, Transcript};
+use crate::jobs::template::row::Columns;
 use crate::text;
-use crate::work::capture::{Stream, Transcript};
-use crate::work::control::Phase;
-use crate::work::handler::give_back;
-use crate::work::job::Job;
-use crate::work::runner::Runner;
-use crate::work::template::row::Columns;
 
 pub struct Handler {
     pub run: Run,

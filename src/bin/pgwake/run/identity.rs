@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+use crate::jobs::template::row::Columns;
 use crate::shell;
-use crate::work::template::row::Columns;
 
 /// It keeps `--name` from taking over, or `--fresh` from deleting, an application's queue.
 const PREFIX: &str = "run-";

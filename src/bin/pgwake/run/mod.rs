@@ -27,14 +27,14 @@ use self::handler::Handler;
 use self::input::{InputOptions, Source};
 use crate::database::{self, Database};
 use crate::exit::Exit;
+use crate::jobs::control::Phase;
+use crate::jobs::dry_run;
+use crate::jobs::options::JobOptions;
+use crate::jobs::plan::{DEFAULT_LEASE, Plan};
+use crate::jobs::runner::Mode;
+use crate::jobs::template::Template;
+use crate::jobs::template::row::Columns;
 use crate::output::{self, Format};
-use crate::work::control::Phase;
-use crate::work::dry_run;
-use crate::work::options::JobOptions;
-use crate::work::plan::{DEFAULT_LEASE, Plan};
-use crate::work::runner::Mode;
-use crate::work::template::Template;
-use crate::work::template::row::Columns;
 use crate::{local, text, time};
 
 /// On Linux a dead process's leases are ended at once, so on a private server they can be long. Jobs then survive

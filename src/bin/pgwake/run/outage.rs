@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::exit;
-use crate::work::control::Phase;
-use crate::work::runner::Runner;
+use crate::jobs::control::Phase;
+use crate::jobs::runner::Runner;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 

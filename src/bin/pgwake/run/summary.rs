@@ -9,10 +9,10 @@ use super::feeder::Counts;
 use super::handler::Handler;
 use super::outage;
 use crate::exit::Exit;
+use crate::jobs::control::Phase;
+use crate::jobs::runner::Runner;
 use crate::output;
 use crate::text::{self, count};
-use crate::work::control::Phase;
-use crate::work::runner::Runner;
 
 /// How many failed inputs the summary names.
 const NAMED_FAILURES: u16 = 10;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use pgwake::MAX_PAYLOAD_BYTES;
 
 use super::InputOptions;
-use crate::work::template::{Needs, row};
+use crate::jobs::template::{Needs, row};
 
 pub const CANNOT_SPOOL: &str = "cannot keep the table in a temporary file; check TMPDIR";
 

@@ -25,9 +25,9 @@ use pgwake::LocalServer;
 use self::sweep::Sweep;
 use self::table::Separator;
 use crate::exit::Usage;
+use crate::jobs::template::row::{self, Columns};
+use crate::jobs::template::{Needs, Template};
 use crate::records::Records;
-use crate::work::template::row::{self, Columns};
-use crate::work::template::{Needs, Template};
 use crate::{output, text};
 
 #[derive(clap::Args, Clone)]

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Result, ensure};
 
 use crate::exit::Usage;
-use crate::work::template::{Needs, row};
+use crate::jobs::template::{Needs, row};
 
 #[derive(Clone)]
 pub struct Sweep {

@@ -7,8 +7,8 @@ use regex_lite::Regex;
 
 use super::checker::Checker;
 use super::{InputOptions, spreadsheet};
+use crate::jobs::template::Needs;
 use crate::records::Records;
-use crate::work::template::Needs;
 
 /// The value of `--colsep`.
 #[derive(Clone)]

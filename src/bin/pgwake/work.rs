@@ -1,45 +1,18 @@
-//! `pgwake work`: a worker whose handler runs a command. `pgwake run` is built on the same parts.
-
-mod attempt;
-pub mod capture;
-mod child;
-pub mod control;
-pub mod dry_run;
-pub mod environment;
-mod groups;
-pub mod handler;
-pub mod init;
-pub mod job;
-mod launch;
-mod logs;
-pub mod options;
-mod order;
-pub mod plan;
-mod pool;
-pub mod printer;
-pub mod progress;
-pub mod relay;
-mod report;
-pub mod runner;
-pub mod signals;
-mod slots;
-mod tally;
-pub mod template;
-mod throttle;
-pub mod watchdog;
+//! `pgwake work`: a worker whose handler runs a command.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use pgwake::{QueueInfo, Worker};
 
-use self::options::JobOptions;
-use self::plan::Plan;
-use self::runner::{Mode, Runner};
-use self::template::Template;
-use self::template::row::Columns;
 use crate::database::Database;
 use crate::exit::Exit;
+use crate::jobs::options::JobOptions;
+use crate::jobs::plan::Plan;
+use crate::jobs::runner::{Mode, Runner};
+use crate::jobs::template::Template;
+use crate::jobs::template::row::Columns;
+use crate::jobs::{dry_run, progress};
 use crate::output::Format;
 use crate::{known, parse, text};
 

@@ -12,15 +12,15 @@ use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::attempt::{Attempt, End};
-use super::capture::{Spool, Stream};
-use super::child::Child;
 use super::control::Phase;
-use super::groups::Suspensions;
 use super::job::Job;
-use super::launch;
-use super::logs::OutputFiles;
-use super::relay::{CANNOT_SPOOL, Relay};
+use super::process::child::Child;
+use super::process::groups::Suspensions;
+use super::process::launch;
 use super::runner::{Mode, Runner};
+use super::streams::capture::{Spool, Stream};
+use super::streams::logs::OutputFiles;
+use super::streams::relay::{CANNOT_SPOOL, Relay};
 use super::template::{self, CommandLine};
 use crate::{text, time};
 

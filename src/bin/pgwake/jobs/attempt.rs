@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use pgwake::{Kind, Stop};
 use rustix::process::Signal;
 
-use super::capture::{Spool, Stream};
-use super::child::{Child, Status};
 use super::control::Phase;
-use super::groups::Suspensions;
 use super::job::Job;
-use super::printer::Part;
-use super::relay::{CANNOT_SPOOL, Relay};
+use super::process::child::{Child, Status};
+use super::process::groups::Suspensions;
 use super::runner::Runner;
+use super::streams::capture::{Spool, Stream};
+use super::streams::printer::Part;
+use super::streams::relay::{CANNOT_SPOOL, Relay};
 use crate::output::Format;
 
 /// How often a running job is checked for a timeout, a lost lease or a shutdown.

@@ -13,7 +13,7 @@ use indicatif::ProgressBar;
 use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use super::capture::{Lines, Stream};
-use super::control::{Control, Phase};
+use crate::jobs::control::{Control, Phase};
 use crate::{output, text};
 
 /// Each job has at most one piece waiting, so only messages and events can pile up to this many.

@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 
-use super::control::Control;
 use super::groups::Groups;
-use super::printer::Printer;
+use crate::jobs::control::Control;
+use crate::jobs::streams::printer::Printer;
 use crate::time;
 
 /// A signal that repeats within this time is one request to stop: `timeout` signals both its command and the

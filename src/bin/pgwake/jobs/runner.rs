@@ -8,12 +8,12 @@ use pgwake::Broker;
 
 use super::control::Control;
 use super::environment::Environment;
-use super::groups::Groups;
-use super::logs::JobLog;
 use super::options::JobOptions;
-use super::order::Order;
-use super::printer::Printer;
+use super::process::groups::Groups;
 use super::slots::Slots;
+use super::streams::logs::JobLog;
+use super::streams::order::Order;
+use super::streams::printer::Printer;
 use super::tally::Tally;
 use super::template::Template;
 use crate::output::Format;

@@ -2,7 +2,7 @@
 
 use pgwake::{Batch, Claim, Keyed, Kind, Message, Plain, Task, TaskId};
 
-use super::capture::Transcript;
+use super::streams::capture::Transcript;
 
 /// A task or a keyed message.
 pub struct Job<'a, K: Kind> {

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use pgwake::{Ending, Event, Obstacle, Snapshot};
 use serde_json::{Value, json};
 
-use super::capture::Stream;
 use super::runner::{Mode, Runner};
+use super::streams::capture::Stream;
 use crate::output::{self, Format};
 use crate::text::{self, count};
 use crate::time;

@@ -11,8 +11,8 @@ use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use signal_hook::consts::{SIGTTIN, SIGTTOU};
 
-use super::capture::Stream;
 use super::groups::{Groups, Registration, Suspensions};
+use crate::jobs::streams::capture::Stream;
 
 /// The most that is read from a pipe at a time.
 const READ_BYTES: u64 = 1 << 20;
