@@ -7,7 +7,7 @@ use pgwake::TaskId;
 
 use crate::database::Database;
 use crate::exit::Exit;
-use crate::parse;
+use crate::input::parse;
 
 const EXAMPLE: &str = "\
 Examples:
@@ -35,9 +35,9 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a command for each input, in parallel; repeat it to resume
-    Run(crate::run::Args),
+    Run(crate::commands::run::Args),
     /// List the runs with their progress, show what failed, or forget them
-    Runs(crate::run::inspect::Args),
+    Runs(crate::commands::run::inspect::Args),
     /// Install or upgrade the schema
     Migrate {
         /// Print the SQL instead, without connecting
@@ -51,32 +51,32 @@ pub enum Command {
         wait: Option<std::time::Duration>,
     },
     /// Add tasks, all or none, and print their ids
-    Enqueue(crate::enqueue::Args),
+    Enqueue(crate::commands::enqueue::Args),
     /// Run a command once for each task
-    Work(crate::work::Args),
+    Work(crate::commands::work::Args),
     /// Wait for a task that was enqueued with --keep, and print its result
-    Wait(crate::wait::Args),
+    Wait(crate::commands::wait::Args),
     /// In a job, run a command once, and print its stored output in later attempts
-    Step(crate::steps::StepArgs),
+    Step(crate::commands::steps::StepArgs),
     /// Give a promise its value, and wake the tasks that wait for it
-    Resolve(crate::steps::ResolveArgs),
+    Resolve(crate::commands::steps::ResolveArgs),
     /// Show each queue's backlog, rates and counts
-    Stats(crate::stats::Args),
+    Stats(crate::commands::stats::Args),
     /// List the workers of all machines
     Workers,
     /// List tasks, or group the dead ones by error
-    List(crate::list::Args),
+    List(crate::commands::list::Args),
     /// Show one task in full
     Show {
         /// The id that enqueue printed
         id: TaskId,
     },
     /// Make dead tasks ready again, with all their attempts
-    Retry(crate::bulk::RetryArgs),
+    Retry(crate::commands::bulk::RetryArgs),
     /// Cancel waiting or running tasks
-    Cancel(crate::bulk::CancelArgs),
+    Cancel(crate::commands::bulk::CancelArgs),
     /// Change waiting tasks' time or priority; with no option, run them now
-    Reschedule(crate::reschedule::Args),
+    Reschedule(crate::commands::reschedule::Args),
     /// Stop all workers from starting a queue's tasks
     Pause {
         /// The queue's name
@@ -90,7 +90,7 @@ pub enum Command {
         queue: String,
     },
     /// Set or show the concurrency and rate limits of a queue or a tenant
-    Limit(crate::limit::Args),
+    Limit(crate::commands::limit::Args),
     /// Delete tasks by id, with their dedup keys, errors and results
     Delete {
         /// The tasks; running ones are left, and named
@@ -98,15 +98,15 @@ pub enum Command {
         ids: Vec<TaskId>,
     },
     /// Delete the tasks that a filter matches, except running ones
-    Purge(crate::bulk::PurgeArgs),
+    Purge(crate::commands::bulk::PurgeArgs),
     /// Store, list and control periodic tasks
     #[command(subcommand)]
-    Schedule(crate::schedule::Command),
+    Schedule(crate::commands::schedule::Command),
     /// Open, close, show, wait for and cancel groups of tasks
     #[command(subcommand)]
-    Group(crate::group::Command),
+    Group(crate::commands::group::Command),
     /// Serve the dashboard, /metrics and /healthz
-    Web(crate::web::Args),
+    Web(crate::commands::web::Args),
     /// Check the server, TLS, the schema, notifications and vacuum
     Doctor,
     /// Print a completion script
@@ -123,8 +123,8 @@ impl Command {
             Self::Run(_) | Self::Migrate { .. } | Self::Enqueue(_) | Self::Pause { .. } => true,
             Self::Work(args) => !args.options.dry_run,
             Self::Limit(args) => args.restricts(),
-            Self::Schedule(command) => matches!(command, crate::schedule::Command::Set(_)),
-            Self::Group(command) => matches!(command, crate::group::Command::Open { .. }),
+            Self::Schedule(command) => matches!(command, crate::commands::schedule::Command::Set(_)),
+            Self::Group(command) => matches!(command, crate::commands::group::Command::Open { .. }),
             _ => false,
         }
     }

@@ -7,41 +7,16 @@
 #[cfg(not(unix))]
 compile_error!("the pgwake command needs Unix process groups; build without the \"cli\" feature");
 
-mod admin;
 mod args;
-mod bulk;
+mod commands;
 mod database;
-mod doctor;
-mod enqueue;
 mod exit;
-mod filter;
-mod group;
 mod help;
-mod job_stats;
+mod input;
 mod jobs;
-mod known;
-mod limit;
-mod limit_stats;
-mod list;
-mod local;
 mod output;
-mod parse;
-mod records;
-mod reschedule;
-mod run;
-mod schedule;
 mod shell;
-mod show;
-mod stats;
-mod steps;
-mod table;
-mod task_options;
-mod text;
 mod time;
-mod wait;
-mod web;
-mod work;
-mod workers;
 
 use std::process::ExitCode;
 
@@ -49,6 +24,11 @@ use anyhow::Result;
 use clap::CommandFactory;
 
 use crate::args::{Cli, Command};
+use crate::commands::{
+    admin, bulk, doctor, enqueue, group, limit, list, reschedule, run, schedule, show, stats, steps, wait, web, work,
+    workers,
+};
+use crate::database::local;
 use crate::exit::Exit;
 use crate::jobs::process::{init, signals, watchdog};
 

@@ -2,8 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use crate::database::Database;
-use crate::local;
+use crate::database::{Database, local};
 
 /// Quotes `word` for a POSIX shell, unless it needs no quotes.
 pub fn quote(word: impl AsRef<[u8]>) -> Vec<u8> {

@@ -5,8 +5,7 @@ use pgwake::{Broker, State};
 use serde_json::json;
 
 use super::template::{Job, Template};
-use crate::output::{self, Format};
-use crate::text;
+use crate::output::{self, Format, text};
 
 /// Prints the command that would run for `input`.
 pub fn print(template: &Template, input: &[u8], number: u64, format: Format) -> Result<()> {

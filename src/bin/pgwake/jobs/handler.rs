@@ -22,7 +22,8 @@ use super::streams::capture::{Spool, Stream};
 use super::streams::logs::OutputFiles;
 use super::streams::relay::{CANNOT_SPOOL, Relay};
 use super::template::{self, CommandLine};
-use crate::{text, time};
+use crate::output::text;
+use crate::time;
 
 /// How long a thread pauses when the machine has no process, memory or descriptor to spare.
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use pgwake::{Ending, QueueInfo, Snapshot, Worker};
 
 use super::runner::{Mode, Runner};
-use crate::text::count;
+use crate::output::text::count;
 use crate::time;
 
 pub const BAR: &str = "[{bar:24}] {elapsed} {wide_msg}";

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::runner::{Mode, Runner};
 use super::streams::capture::Stream;
+use crate::output::text::{self, count};
 use crate::output::{self, Format};
-use crate::text::{self, count};
 use crate::time;
 
 impl Runner {

@@ -37,7 +37,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
     pub lease: Option<Duration>,
     /// Tells this worker apart in `pgwake workers`
-    #[arg(long, value_name = "TEXT", value_parser = crate::parse::name)]
+    #[arg(long, value_name = "TEXT", value_parser = crate::input::parse::name)]
     pub label: Option<String>,
     /// Print the commands, and run none
     #[arg(long)]

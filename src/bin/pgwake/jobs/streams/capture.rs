@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, Write};
 use pgwake::MAX_PAYLOAD_BYTES;
 use tempfile::SpooledTempFile;
 
-use crate::text;
+use crate::output::text;
 
 /// A longer line is passed on in pieces.
 const LINE_BYTES: usize = 1 << 20;

@@ -9,7 +9,7 @@ use pgwake::TaskId;
 use serde_json::Value;
 
 use super::capture::Stream;
-use crate::text;
+use crate::output::text;
 
 /// The two files that hold one attempt's output. Their names never depend on the input.
 pub struct OutputFiles([(PathBuf, File); 2]);

@@ -14,7 +14,7 @@ use pgwake::crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use super::capture::{Lines, Stream};
 use crate::jobs::control::{Control, Phase};
-use crate::{output, text};
+use crate::output::{self, text};
 
 /// Each job has at most one piece waiting, so only messages and events can pile up to this many.
 const BACKLOG: usize = 20_000;

@@ -32,7 +32,8 @@ use self::programs::Role;
 use self::row::{Cell, Columns};
 use self::script::Script;
 use crate::exit::Usage;
-use crate::{shell, text};
+use crate::output::text;
+use crate::shell;
 
 /// The `$0` of a script for which the command gives none.
 const SHELL_NAME: &str = "sh";

@@ -16,7 +16,7 @@ use pgwake::Worker;
 use super::options::count;
 use super::options::throttle::ThrottleOptions;
 use super::runner::Runner;
-use crate::text;
+use crate::output::text;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
