@@ -2,6 +2,9 @@
 //!
 //! Task ids follow the order of the inputs. Only the database knows whether an earlier task is unfinished, since that
 //! task may be waiting for a retry or running on another machine.
+//!
+//! A task is acked while its output waits, so SIGKILL loses that output. Putting off the ack would deadlock whenever the
+//! earlier task needs the later one to end: as its child, as a member of its group, or for its slot under a limit.
 
 use std::collections::BTreeMap;
 use std::fs::File;
