@@ -17,8 +17,8 @@ LANGUAGE sql STABLE AS $$
        AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key)
        AND (f.group_id IS NULL OR t.group_id = f.group_id)
        AND (coalesce(t.finished_at, t.created_at) < f.since OR coalesce(t.finished_at, t.created_at) >= f.until) IS NOT TRUE
-       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex)
-       AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
+       AND (f.error_regex IS NULL OR coalesce(t.final_error, last_error_of(t.id)) ~ f.error_regex)
+       AND (f.error_pattern IS NULL OR error_pattern(coalesce(t.final_error, last_error_of(t.id))) = f.error_pattern)
        AND (f.headers IS NULL OR t.options -> 'headers' @> f.headers) AND (f.dedup_key IS NULL OR t.options ->> 'dedup_key' = f.dedup_key)
        AND (f.is_unheld AND (t.scan_at = 'infinity' OR (t.trail ? 'steps' AND suspended_for(t.id) IN ('promise', 'child')))) IS NOT TRUE
        AND (f.payload_part IS NULL OR position(f.payload_part IN t.payload) > 0)

@@ -1,7 +1,7 @@
 -- Deciding which of a round's candidates the claim takes, and leasing them.
 
 -- Takes back the leases that ran out among the candidates, as failed attempts, and drops the candidates after the first
--- that the claim must not take. A lease that is not about to be taken is left alone, so that its late ack still counts.
+-- for which the claim has no room. The leases from that one on are left alone, so that their late acks still count.
 CREATE FUNCTION recover_lapsed(INOUT claim claim_state, _candidates bigint[], OUT usable integer)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -12,17 +12,20 @@ BEGIN
     usable := cardinality(_candidates);
     FOR _task IN
         SELECT c.n, w.* FROM unnest(_candidates) WITH ORDINALITY c (id, n), LATERAL (
-            SELECT id, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS is_last, is_poison_candidate(work),
-                   attempt < 2 AND can_prefetch(work, claim.lease_until) AS can_prefetch
+            SELECT id, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS will_end,
+                   is_poison_candidate(work) AND claim.poison_policy = 'one' AS is_poison,
+                   NOT is_poison_candidate(work) AND can_prefetch(work, claim.lease_until) AS can_prefetch
             FROM work WHERE id = c.id AND token IS NOT NULL OFFSET 0) w
         ORDER BY c.n
     LOOP
-        IF _task.is_last THEN
+        IF _task.will_end THEN
             _ended := _ended + 1;
-        ELSIF _task.n - _ended > (CASE WHEN _task.can_prefetch THEN claim.room ELSE claim.wanted END) THEN
+        -- Settling makes a poison candidate an ordinary task, so it is taken only as a claim's first, which always fits.
+        ELSIF _task.n - _ended > (CASE WHEN _task.can_prefetch THEN claim.room ELSE claim.wanted END)
+              OR (_task.is_poison AND (_task.n - _ended > 1 OR claim.bytes > 0)) THEN
             usable := _task.n - 1;
             EXIT;
-        ELSIF _task.is_poison_candidate AND claim.poison_policy = 'one' THEN
+        ELSIF _task.is_poison THEN
             claim.poison_id := _task.id;
             usable := _task.n;
         END IF;
@@ -30,7 +33,7 @@ BEGIN
         EXIT WHEN claim.poison_id IS NOT NULL;
     END LOOP;
     IF _ids IS NOT NULL THEN
-        claim.has_tidied := settle_lapsed(_ids) && '{retry, dead, replaced}' OR claim.has_tidied;
+        claim.must_repoll := settle_lapsed(_ids) && '{retry, dead, replaced}' OR claim.must_repoll;
         claim.deaths := claim.deaths || deaths_among(_ids);
         claim.effort := claim.effort + _ended;
         -- Settling has deleted the rows of these keys, which the round still holds.
@@ -56,7 +59,7 @@ BEGIN
     _claim := _recovered.claim;
     IF _claim.keyed THEN
         _offers := ARRAY(SELECT b FROM next_batches(_claim, _claim.found_keys[:_recovered.usable]) b);
-        _claim.has_tidied := _claim.has_tidied OR cardinality(_offers) < _recovered.usable;
+        _claim.must_repoll := _claim.must_repoll OR cardinality(_offers) < _recovered.usable;
     ELSE
         _offers := ARRAY(SELECT o FROM unnest(_ids[:_recovered.usable]) WITH ORDINALITY c (id, n), LATERAL (
             SELECT ROW(n, id, NULL, ARRAY[id], octet_length(payload), can_prefetch(work, _claim.lease_until))::offer AS o
@@ -80,13 +83,13 @@ BEGIN
 END $$;
 
 -- The transition from waiting to running. It adds the round's tasks to the reply in the order of the table, because sorting
--- is cheaper in the client. It changes no indexed column, so it writes no index entry.
+-- is cheaper in the client. Unless it moves a retry, it changes no indexed column and so writes no index entry.
 CREATE FUNCTION lease_tasks(_claim claim_state, r poll_reply) RETURNS poll_reply
 LANGUAGE plpgsql AS $$
 DECLARE
     _may_have_tenants boolean := _claim.keyed OR (_claim.scan).lane & tenant_bit() <> 0;
     -- A lapse has put its task beyond the scan, where admin/running.sql finds it only if it is moved as by a renewal.
-    _moves_retries boolean := _claim.has_tidied AND NOT _may_have_tenants;
+    _moves_retries boolean := _claim.must_repoll AND NOT _may_have_tenants;
     _detailed bigint[];
 BEGIN
     WITH leased AS (

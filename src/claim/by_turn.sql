@@ -71,7 +71,8 @@ BEGIN
 END $$;
 
 -- How many times its weight each of the next tenants may start in one turn. A turn costs as much as five tasks, so turns
--- grow, by doubling at most, while that adds less than 100 ms to the time in which the line goes round.
+-- grow, by doubling at most, while that adds less than 100 ms to the time in which the line goes round. If turns of 4 took
+-- 200 ms to come round, each unit of length costs 50 ms, so the next are 1 + 100 / 50 = 3 long.
 CREATE FUNCTION turn_length(_range scan_range, _now timestamptz) RETURNS float8
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -92,13 +93,14 @@ DECLARE
     -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
     _crowd constant integer := 32;
     _rows integer;
+    -- Most of a keyed round's candidates may only be parked, so it reads this many for each lease.
     _depth integer := CASE WHEN claim.keyed THEN greatest(claim.min_read, 1) ELSE 1 END;
     _taken record;
-    _turns integer;
+    _turns integer; -- how many turns each tenant has in this round
 BEGIN
     LOOP
         IF _scan.top IS NULL THEN
-            claim.is_at_end := true;
+            claim.is_scan_done := true;
             RETURN;
         ELSIF _scan.top_at <= _now THEN
             -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
@@ -114,8 +116,8 @@ BEGIN
     round.allowances := CASE WHEN claim.has_tenant_limits
         THEN allowances(claim.queue, ARRAY(SELECT tenant FROM unnest(round.turns)), _count, _now, _saves => true)
         ELSE array_fill(no_limit(), ARRAY[cardinality(round.turns)]) END;
-    -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
-    -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
+    -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So half
+    -- of the tenants, or all if there are more behind them, may then prefetch a turn's worth of their limits.
     round.is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
     -- If every waiting tenant is here, each gets as many turns as there is room for.
@@ -156,7 +158,7 @@ BEGIN
 END $$;
 
 -- A turn at this time is beyond the claim at _now, and due for every later one.
-CREATE FUNCTION next_claim(_now timestamptz) RETURNS timestamptz STABLE RETURN _now + interval '1 microsecond';
+CREATE FUNCTION just_after(_now timestamptz) RETURNS timestamptz STABLE RETURN _now + interval '1 microsecond';
 
 -- Ends a round. _tenants has the tenant of each of the claim's tasks _ids. It charges the leases to the tenants' limits, and puts each
 -- tenant that has more tasks back in line.
@@ -168,7 +170,9 @@ DECLARE
     _charges charge[];
     _clock_stepped boolean;
 BEGIN
-    WITH served AS MATERIALIZED (
+    -- A tenant whose turn is finished goes to the back, and one that is still waiting keeps its place. A blocked one waits for
+    -- its limit, and one whose tasks are all locked for the next claim. One that has no task left drops out.
+    WITH started AS MATERIALIZED (
         -- A full join is made with a hash table, where any other would compare every pair.
         SELECT turn, may, n, ids, coalesce(cardinality(ids), 0) AS starts
         FROM (SELECT unnest(_round.turns) AS turn, unnest(_round.allowances) AS may, generate_subscripts(_round.turns, 1) AS n) t
@@ -179,19 +183,19 @@ BEGIN
         SELECT s.*, next.scan_at, next.id AS next_id, (((turn).served + starts) % (may).weight) AS served,
                CASE WHEN next.scan_at > _now THEN 'later'
                     WHEN (may).free = 0 THEN 'blocked'
-                    WHEN starts > 0 AND ((turn).served + starts) % (may).weight = 0 THEN 'served'
+                    WHEN starts > 0 AND ((turn).served + starts) % (may).weight = 0 THEN 'finished'
                     WHEN _round.is_full OR _round.is_ahead OR (turn).tenant IN (SELECT unnest(_round.found_tenants)) THEN 'waiting'
                     ELSE 'locked' END AS status
-        FROM served s, LATERAL (
+        FROM started s, LATERAL (
             SELECT * FROM tenant_rows(_claim.queue, _lane, (_claim.scan).top, (turn).tenant, _now, (turn).covers_from, (turn).covers_id,
                                       (turn).covers_until) WHERE is_claimable LIMIT 1) next
     ), placed AS MATERIALIZED (
-        SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'served' THEN _now WHEN 'waiting' THEN (turn).at
+        SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'finished' THEN _now WHEN 'waiting' THEN (turn).at
                               WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
         FROM waiting ORDER BY n
     ), put_back AS (
         INSERT INTO turn (lane, priority, tenant, at, id, served, length, covers_from, covers_id, covers_until, is_timer, is_blocked)
-        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, next_claim(_now)),
+        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, just_after(_now)),
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
                -- A turn that is longer than the tenant's limits allow would leave its round part empty.
                least(starts, (may).spare / 2) / (may).weight,
@@ -201,14 +205,14 @@ BEGIN
         -- A turn in the future would keep claims from enlisting the tenant ''.
         FROM placed WHERE status <> 'later' OR (turn).tenant <> ''
     )
-    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _claim.has_tenant_limits AND starts > 0),
+    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM started WHERE _claim.has_tenant_limits AND starts > 0),
            _claim.contended OR bool_or(at IS NULL), bool_or(status = 'later')
     INTO _charges, _claim.contended, _clock_stepped FROM placed;
     -- A due turn covers a later task only after the clock was set back. The turn now waits for that time, as a timer
     -- must, so the tasks that wait for no time need turns of their own.
     IF _clock_stepped THEN
         PERFORM follow_clock_step(_lane);
-        _claim.has_tidied := true;
+        _claim.must_repoll := true;
     END IF;
 
     -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
@@ -241,7 +245,7 @@ BEGIN
         END IF;
         _claim.limited := _claim.limited OR _next.is_blocked;
         -- A turn that was put off to the next claim has locked tasks, and polling for it at once would spin.
-        IF _next.at = next_claim(_now) THEN
+        IF _next.at = just_after(_now) THEN
             _claim.contended := true;
         ELSE
             _claim.next_at := least(_claim.next_at, nullif(_next.at, 'infinity'));

@@ -76,7 +76,7 @@ BEGIN
             _at := (SELECT scan_at FROM work WHERE ctid = _claim.places[cardinality(_claim.places)]);
         END IF;
     END IF;
-    _claim.is_at_end := coalesce(cardinality(_claim.candidates), 0) < _count;
+    _claim.is_scan_done := coalesce(cardinality(_claim.candidates), 0) < _count;
     IF _claim.candidates IS NOT NULL THEN
         _claim.scan := ROW(_scan.lane, _priority, _at, _claim.candidates[cardinality(_claim.candidates)],
                            _scan.resume, _scan.resume_at, _scan.resume_id);
@@ -106,7 +106,7 @@ BEGIN
     LEFT JOIN LATERAL (SELECT ctid AS place, id, priority, scan_at FROM work
                        WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
     IF _found.is_whole THEN
-        _claim.is_at_end := true;
+        _claim.is_scan_done := true;
         _claim.next_at := least(_found.next_at, CASE WHEN _found.id IS NULL THEN 'infinity' ELSE _claim.lease_until END);
     END IF;
     IF _found.id IS NOT NULL THEN

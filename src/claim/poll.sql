@@ -13,9 +13,7 @@ LANGUAGE plpgsql {entry} AS $$
 DECLARE
     _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
-    -- The later fields start as NULL.
-    _claim claim_state := ROW(_queue, _keyed, _token, _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes,
-                              _wanted, _wanted + _ahead, 0::bigint, 0, false, false);
+    _claim claim_state;
     _range scan_range := ROW(lane_of(_queue, _keyed), NULL, NULL, NULL, _resume, _resume_at, _resume_id)::scan_range;
     _queue_has record;
     _allowance allowance;
@@ -29,6 +27,12 @@ BEGIN
     IF clock() > _latest THEN
         RETURN;
     END IF;
+    SELECT _queue, _keyed, _token, _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes, _wanted, _wanted + _ahead,
+           0, 0, false, false, false
+    INTO _claim.queue, _claim.keyed, _claim.token, _claim.worker, _claim.batch_count, _claim.batch_bytes, _claim.poison_policy,
+         _claim.ahead_bytes, _claim.wanted, _claim.room, _claim.bytes, _claim.effort, _claim.is_scan_done, _claim.is_cut_short,
+         _claim.has_tenant_limits;
+
     -- Step 1: the queue's rules. A pause waits for this lock, so it must come before the snapshot that reads them.
     IF _claim.room > 0 THEN
         _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
@@ -36,34 +40,36 @@ BEGIN
     -- Testing the `committing` lock takes it for an instant, so two claims can mistake each other for an enqueue that is
     -- committing. A second test makes that rare.
     _claim.contended := is_committing(_committing) AND is_committing(_committing);
-    SELECT q.paused IS TRUE AS pause, per_tenant IS TRUE OR num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0 AS tenant_limits,
-           num_nonnulls(per_tenant, q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0 AS limits,
+    SELECT q.paused IS TRUE AS pause, num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0 AS tenant_defaults,
+           num_nonnulls(q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0
+               OR EXISTS (SELECT FROM limit_override WHERE queue = _queue) AS limits,
            -- Turns are sought from the end of their lane, because dead rows gather at its start.
            (SELECT true FROM turn WHERE lane = _range.lane | tenant_bit() ORDER BY priority, at DESC LIMIT 1) IS NOT NULL AS tenants
-    INTO _queue_has FROM (SELECT (SELECT per_tenant FROM limit_override WHERE queue = _queue ORDER BY per_tenant DESC LIMIT 1) OFFSET 0) o
-    LEFT JOIN queue q ON q.name = _queue;
-    _by_turn := _queue_has.tenants OR _queue_has.tenant_limits;
-    _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _by_turn);
+    INTO _queue_has FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue;
+    _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _queue_has.tenants);
     -- The claims of a queue that has limits or tenants run one at a time.
     IF _is_serial THEN
         _ignored := pg_advisory_xact_lock(lock_id('claim', _queue));
     END IF;
     _claim.now := clock();
     _claim.lease_until := _claim.now + seconds(_lease);
-    _claim.has_tenant_limits := _queue_has.tenant_limits;
 
     -- Step 2: how much the limits of the whole queue allow. Its scope is the NULL tenant.
     IF _queue_has.limits THEN
+        -- A hold takes no lock, so this is read only now, or a claim that had to wait would miss a new one.
+        _claim.has_tenant_limits := _queue_has.tenant_defaults
+            OR EXISTS (SELECT FROM limit_override WHERE queue = _queue AND per_tenant = true);
         _allowance := (allowances(_queue, '{NULL}', _claim.room, _claim.now, _saves => _is_serial))[1];
         _claim.wanted := least(_claim.wanted, _allowance.free);
         _claim.room := greatest(_claim.wanted, least(_claim.room, _allowance.spare));
     END IF;
 
     -- Step 3: where the scan starts.
+    _by_turn := _queue_has.tenants OR _claim.has_tenant_limits;
     _range.lane := _range.lane | CASE WHEN _by_turn THEN tenant_bit() ELSE 0 END;
     IF _queue_has.pause OR _allowance.free = 0 THEN
         _claim.room := 0;
-        _claim.is_at_end := true;
+        _claim.is_scan_done := true;
     ELSIF _by_turn AND _claim.room > 0 THEN
         PERFORM check_lease_watches(_range, _claim.now), enlist_unnamed_tenant(_queue, _range.lane, _claim.now);
     END IF;
@@ -71,26 +77,27 @@ BEGIN
     IF _claim.room > 0 AND _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
         _claim := pick_lone(_claim);
     END IF;
-    IF NOT _claim.is_at_end THEN
+    IF NOT _claim.is_scan_done THEN
         _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, _claim.now) END;
         _claim.scan := _range;
-        _claim.is_at_end := _range.top IS NULL;
+        _claim.is_scan_done := _range.top IS NULL;
     END IF;
     reply.seek_time := date_part('epoch', clock_timestamp() - _time);
 
     -- Step 4: rounds of picking candidates, admitting them and leasing them. Most claims need one.
     WHILE _claim.room > 0 LOOP
-        IF _claim.is_at_end THEN
+        IF _claim.is_scan_done THEN
             -- Only pick_lone has a candidate by now.
             EXIT WHEN _claim.candidates IS NULL;
         ELSIF _by_turn THEN
             _picked := pick_by_turn(_claim);
             _claim := _picked.claim;
-            EXIT WHEN _claim.is_at_end;
+            EXIT WHEN _claim.is_scan_done;
         ELSE
             _claim := pick_in_order(_claim);
         END IF;
-        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each.
+        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each. A keyed
+        -- round has no fitness, and is always admitted there.
         IF _claim.fitness >= 0 AND has_room_for(_claim, cardinality(_claim.places), _claim.found_bytes, _claim.fitness = 1) THEN
             _claim.bytes := _claim.bytes + _claim.found_bytes;
             _claim.ids := _claim.candidates;
@@ -105,7 +112,7 @@ BEGIN
         IF _by_turn THEN
             _claim := finish_turns(_claim, _picked.round, reply.ids, reply.tenants);
         END IF;
-        EXIT WHEN _claim.is_at_end;
+        EXIT WHEN _claim.is_scan_done;
         _claim := next_round(_claim);
     END LOOP;
 
@@ -147,7 +154,7 @@ BEGIN
         _claim.contended := _claim.next_at IS NULL;
         _claim.limited := true;
         reply.slack := CASE WHEN _allowance.cause = 'rate' THEN least(64 * _allowance.rate_period / _allowance.rate_count, 5) END;
-    ELSIF _claim.has_tidied OR (_claim.is_cut_short AND NOT _by_turn) THEN
+    ELSIF _claim.must_repoll OR (_claim.is_cut_short AND NOT _by_turn) THEN
         _claim.ready := 1;
     ELSIF _range.top IS NOT NULL OR _by_turn THEN
         _claim := CASE WHEN _by_turn THEN hint_by_turn(_claim, _range) ELSE hint_in_order(_claim, _range, _claim.scan) END;
@@ -167,7 +174,7 @@ BEGIN
     reply.next_in := date_part('epoch', _claim.next_at - _time);
 
     -- A crash may forget a plain claim: its token is then worthless, and the task runs again. A key's claim must last,
-    -- or the key could have two holders, and so must one that counts against a limit or reports a death.
+    -- or the key could have two holders, and so must one that reports a death or may count against a limit.
     IF _is_own AND reply.deaths IS NULL AND (_leases IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;

@@ -13,7 +13,8 @@ RETURN ROW(_lane, NULL, NULL, NULL, NULL, NULL, NULL)::scan_range;
 CREATE FUNCTION resume_below(_range scan_range, _priority integer) RETURNS integer IMMUTABLE
 RETURN width_bucket(_priority - 1, _range.resume);
 
--- The priorities between this and _priority have no position, so a scan reads them from their starts.
+-- The priorities between this and _priority have no position, so a scan reads them from their starts. With positions for
+-- 2 and 7, it is 2 for 7, so that 6 to 3 are read whole. It is 2 for 2 as well, so that the scan ends there.
 CREATE FUNCTION gap_floor(_range scan_range, _priority integer) RETURNS integer IMMUTABLE
 RETURN coalesce(_range.resume[resume_below(_range, _priority)], _range.resume[1], -32769);
 
@@ -38,7 +39,7 @@ CREATE TYPE claim_state AS (
     room          integer,     -- those and the ones that may be prefetched; 0 ends the claim
     bytes         bigint,      -- of the payloads taken
     effort        integer,     -- the rows that it has tidied, which bounds the statement's time
-    is_at_end     boolean,     -- the scan has no more candidates
+    is_scan_done  boolean,     -- the scan has no candidates beyond the present round's
     is_cut_short  boolean,     -- the claim has met a candidate that it must not take
     now           timestamptz,
     lease_until   timestamptz,
@@ -56,7 +57,7 @@ CREATE TYPE claim_state AS (
     ids           bigint[],    -- all of the admitted tasks, in the order in which they should start
     places        tid[],       -- their rows, or before that those of plain candidates
     -- What the reply must say: see poll_reply.
-    has_tidied    boolean,     -- it may have made a task ready where its scan will not find it
+    must_repoll   boolean,     -- it may have made a task ready where its scan will not find it
     poison_id bigint, deaths text[], ready integer, next_at timestamptz, contended boolean, limited boolean
 );
 
@@ -74,14 +75,14 @@ CREATE TYPE poll_reply AS (
     run_time       float8,   -- seconds from claimed_at to the moment from which next_in counts
     ready          integer,  -- rows that are ready beyond those claimed, up to 16
     next_in        float8,   -- seconds until a delay, a lease or a limit ends
-    contended      boolean,  -- a due row was locked, or an enqueue was committing
+    contended      boolean,  -- a due row was locked or was refused as poison, or an enqueue was committing
     limited        boolean,  -- a limit holds work back
     slack          float8,   -- seconds by which a consumer that keeps losing permits to others may be late
     backlog bigint, backlog_age float8, add_rate float8, dispatch_rate float8
 );
 
--- True if the lease ran out and the next attempt is the third or later, or the last. Such a task may be crashing its
--- process, so a worker runs one at a time, and the innocent ones among them finish.
+-- True if the lease ran out, and the attempt that is left is the third or later, or the last. Such a task may be crashing
+-- its process, so a worker runs one at a time, and the innocent ones among them finish.
 CREATE FUNCTION is_poison_candidate(_task work) RETURNS boolean IMMUTABLE
 RETURN _task.token IS NOT NULL AND _task.attempt < _task.max_attempts AND _task.attempt >= least(2, _task.max_attempts - 1);
 

@@ -7,8 +7,8 @@
 -- Whatever makes a tenant's task wait for a claim inserts a row, and takes no lock. Claims run one at a time: each deletes
 -- all of a tenant's due rows, and leaves one behind if the tenant has more tasks. Upkeep deletes the rows of empty lanes.
 --
--- Tasks that name no tenant are the tenant '', which is not a valid name. Their producers write no turn, so that plain
--- tasks stay cheap, and each claim enlists them itself.
+-- Tasks that name no tenant are the tenant '', which is not a valid name. Their producers write no turn, so that they
+-- stay cheap, and each claim enlists them itself.
 
 -- Gives the tenants of these tasks a turn for when they are due.
 CREATE FUNCTION ask_for_turns(_ids bigint[], _not_before timestamptz DEFAULT clock()) RETURNS void
@@ -83,8 +83,9 @@ BEGIN
 END $$;
 
 -- Deletes up to _limit rows that nobody needs, and returns the present if more may be left. A watch stays while it has a
--- lease, since it is the only record of that: see admin/running.sql.
-CREATE FUNCTION delete_idle_turns(_queues text[], _limit integer) RETURNS timestamptz
+-- lease, since it is the only record of that: see admin/running.sql. Testing the watches of a busy lane is costly, so that
+-- needs _of_busy_lanes.
+CREATE FUNCTION delete_idle_turns(_queues text[], _limit integer, _of_busy_lanes boolean) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
     _deleted integer;
@@ -94,7 +95,8 @@ BEGIN
         -- A lane in which no tenant has a task loses its turns too, so that its claims stop taking turns. A task and its turn
         -- are committed together, so this statement sees both or neither.
         LATERAL (SELECT (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL AS is_empty OFFSET 0) e,
-        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
+        LATERAL (SELECT ctid FROM turn WHERE (is_empty OR _of_busy_lanes) AND lane = l.lane
+                   AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
                    -- A claim that is about to delete a watch would wait for this lock.
                    AND at >= CASE WHEN is_empty THEN '-infinity' ELSE statement_clock() + interval '5 seconds' END
                    AND (tenant = '' AND is_blocked) IS NOT TRUE

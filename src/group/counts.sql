@@ -139,7 +139,7 @@ BEGIN
 
     FOR _change IN
         SELECT NULL, group_id, sum(unfinished), sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
-               sum(expired), sum(purged), NULL, bool_or(cancels)
+               sum(expired), sum(purged), NULL, bool_or(cancels), NULL, NULL
         FROM unnest(_changes) WHERE group_id IS NOT NULL GROUP BY group_id ORDER BY group_id
     LOOP
         IF _change.cancels OR NOT apply_to_one_counter(_change) THEN

@@ -4,8 +4,9 @@
 -- cannot reorder it. A negative id puts a message that was handed back before the rest. A timer has its due time in
 -- `order_at`, and key_front merges the timers into the line.
 --
--- Parking. A claim finds a key through any of its messages that is not parked. Producers insert theirs unparked, so
--- they never lock a key. A claim that meets a message which has to wait parks it, so that no later claim steps over it.
+-- Parking. A claim finds a key through any of its messages that is not parked. An enqueue leaves one due message of
+-- each key, priority and tenant unparked, so it need not lock the key. A claim that meets a message which has to wait parks
+-- it, so that no later claim steps over it.
 -- This holds throughout: a key that has parked messages either has a batch out, or has its first message unparked.
 --
 -- Locking. A key's lock is its row in `key_lease`, and every change to its messages takes it. A key that has no row is

@@ -70,8 +70,8 @@ END $$;
 -- What each of the scopes may start, for a claim that has _room. Past that, a figure may be too low. It writes nothing
 -- unless _saves, which needs the queue's claim lock.
 --
--- Only the first half of a limit may be prefetched, so that one process cannot hoard it. A rate under 2,000 is not
--- prefetched, because a buffered task starts late.
+-- Only the first half of a limit may be prefetched, so that one process cannot hoard it. A rate whose count is under
+-- 2,000, whatever its period, is not prefetched, because a buffered task starts late.
 CREATE FUNCTION allowances(_queue text, _tenants text[], _room integer, _now timestamptz, _saves boolean) RETURNS allowance[]
 LANGUAGE plpgsql AS $$
 DECLARE

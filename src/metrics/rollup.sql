@@ -111,6 +111,8 @@ BEGIN
     IF NOT take_step('sample', '9 seconds') THEN
         RETURN;
     END IF;
+    -- Counting the running tasks would otherwise look up every claim of a whole lease time.
+    PERFORM delete_idle_turns(known_queues(), 10000, _of_busy_lanes => true);
     WITH busy AS MATERIALIZED (
         SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true, '{old, new}') WHERE backlog + running > 0
     )

@@ -134,7 +134,7 @@ CREATE TABLE turn (
     id           bigint NOT NULL DEFAULT nextval('row_id'),
     covers_from  timestamptz,                    -- these three bound the tasks that the turn stands for
     covers_id    bigint,
-    covers_until timestamptz,
+    covers_until timestamptz,                    -- lies ahead of a claim only after the clock was set back
     priority     integer NOT NULL,
     served       integer NOT NULL DEFAULT 0,     -- the starts that the tenant has had of this turn
     length       integer NOT NULL DEFAULT 0,     -- its last turn's, in weights: see turn_length

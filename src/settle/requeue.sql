@@ -37,7 +37,9 @@ BEGIN
     )
     SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
            count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
-           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL), CASE WHEN _keeps_turn THEN '-infinity' ELSE _now END),
+           -- A resumed scan has passed the front of the line, so a turn there comes on top of the usual one.
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) AS turns,
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL AND _keeps_turn), '-infinity') AS kept_turns,
            advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL))
     INTO _ignored FROM moved;
 END $$;

@@ -48,30 +48,31 @@ RETURN CASE WHEN _task.lease_until > statement_clock() THEN 'running'
 CREATE FUNCTION last_error_of(_id bigint) RETURNS text STABLE
 RETURN (SELECT error FROM failure WHERE task_id = _id ORDER BY id DESC LIMIT 1);
 
--- Every row of `work` and of `finished`. It calls no function that reads a table, so SELECT on `tasks` is the only grant
--- that a reader needs. An outdated task only waits to be deleted.
+-- Every row of `work` and of `finished`. An outdated task only waits to be deleted. An unfinished task's last error is not
+-- here, because every reader would pay for finding it.
 CREATE VIEW stored_task AS
 SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
-       state_of(w) AS state, (SELECT error FROM failure f WHERE needs_finish AND task_id = w.id ORDER BY f.id DESC LIMIT 1) AS last_error,
-       CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at, scan_at, worker, started_at, lease_until,
-       NULL::timestamptz AS finished_at, NULL::bytea AS result, false AS is_finished,
-       false AS is_outdated, ctid AS place, xmin AS written_by
-FROM work w
+       state_of(work) AS state, CASE WHEN lease_until <= statement_clock() THEN lease_until ELSE due_at END AS due_at, scan_at,
+       worker, started_at, lease_until, needs_finish, NULL::timestamptz AS finished_at, NULL::text AS final_error, NULL::bytea AS result,
+       false AS is_finished, false AS is_outdated, ctid AS place, xmin AS written_by
+FROM work
 UNION ALL
 SELECT id, queue, key, job, tenant, group_id, attempt, max_attempts, priority, payload, created_at, start_by, options, trail,
-       state COLLATE "default", last_error, NULL, NULL, NULL, NULL, NULL, finished_at, result,
+       state COLLATE "default", NULL, NULL, NULL, NULL, NULL, false, finished_at, last_error, result,
        true, (delete_at <= statement_clock()) IS TRUE, ctid, xmin
 FROM finished;
 
--- Public: every task of both kinds of queue.
+-- Public: every task of both kinds of queue. It calls no function that reads a table, so SELECT on the view is the
+-- only grant that a reader needs.
 CREATE OR REPLACE VIEW tasks AS
-SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload, last_error, result,
-       (options ->> 'dedup_key') COLLATE "C" AS dedup_key, seconds((options -> 'keep')::float8) AS keep,
+SELECT id, queue, key, state, attempt, max_attempts, priority::integer, payload,
+       coalesce(final_error, (SELECT error FROM failure f WHERE needs_finish AND task_id = t.id ORDER BY f.id DESC LIMIT 1)) AS last_error,
+       result, (options ->> 'dedup_key') COLLATE "C" AS dedup_key, seconds((options -> 'keep')::float8) AS keep,
        created_at, due_at, finished_at, job, options -> 'headers' AS headers, tenant, start_by AS expires_at, group_id,
        CASE WHEN state = 'running' THEN worker END AS worker, CASE WHEN state = 'running' THEN started_at END AS started_at,
        (options -> 'after_group')::bigint AS after_group, (trail -> 'progress_count')::bigint AS progress_count,
        trail ->> 'progress_note' AS progress_note, CASE WHEN state = 'running' THEN lease_until END AS lease_until
-FROM stored_task WHERE NOT is_outdated;
+FROM stored_task t WHERE NOT is_outdated;
 
 -- Public: the failed attempts of every stored task.
 CREATE OR REPLACE VIEW attempts AS

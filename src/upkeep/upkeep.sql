@@ -64,7 +64,7 @@ BEGIN
             CASE _step
                 WHEN 'clean-up' THEN _next := least(_next, delete_outdated(_queues, _limit, clock()));
                 WHEN 'expiry' THEN SELECT least(_next, next_at), e.deaths INTO _next, deaths FROM expire_tasks(_queues, _limit, clock()) e;
-                WHEN 'turns' THEN _next := least(_next, delete_idle_turns(_queues, _limit));
+                WHEN 'turns' THEN _next := least(_next, delete_idle_turns(_queues, _limit, _of_busy_lanes => false));
                 WHEN 'limits' THEN _next := least(_next, forget_idle_scopes(_limit, clock()));
                 WHEN 'schedules' THEN _next := least(_next, tick_stored_schedules(_queues));
                 WHEN 'groups' THEN _next := least(_next, maintain_groups(_limit, clock()));

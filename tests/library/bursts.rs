@@ -1,6 +1,6 @@
 //! One odd row, one burst or one open transaction must not stop a queue.
 
-use pgwake::{Batch, Broker, State, Worker};
+use pgwake::{Batch, Broker, NewTask, State, Worker};
 
 use crate::support::db::{Db, fetch, is_empty, sleeper};
 use crate::support::server::Server;
@@ -66,6 +66,26 @@ fn a_claim_passes_over_many_poison_candidates_without_a_lock_for_each() {
         client.query_one(&db.sql(&format!("SELECT keys {}", claim(1, "'none'"))), &[]).unwrap().get(0);
     assert_eq!(keys, ["healthy"]);
     assert!(locks(&mut client) < 60, "{}", locks(&mut client));
+}
+
+#[test]
+fn a_poison_candidate_stays_one_when_a_claim_has_no_room_for_its_payload() {
+    let db = Db::new();
+    let claim = |policy: &str| -> String {
+        let poll = format!("pgwake.poll('q', false, 2, 0, 0, '{policy}', 7, 60, NULL, 1, 1, false, NULL, NULL, NULL)");
+        db.value(&format!("SELECT concat(ids, poison_id) FROM {poll}"))
+    };
+    let large = || NewTask::new(vec![0; 3 << 20]);
+    let poison = db.queue().enqueue(large()).unwrap().id();
+    for _ in 0..2 {
+        claim("any");
+        db.expire_leases();
+    }
+    let healthy = db.queue().enqueue(large().priority(1)).unwrap().id();
+    assert_eq!(
+        ["one", "none", "one"].map(claim),
+        [format!("{{{healthy}}}"), "".into(), format!("{{{poison}}}{poison}")]
+    );
 }
 
 #[test]

@@ -101,6 +101,19 @@ fn a_failure_text_that_the_databases_encoding_lacks_is_stored_escaped() {
 }
 
 #[test]
+fn the_functions_work_where_the_database_checks_their_assignments_strictly() {
+    let server = Server::shared();
+    server.client().batch_execute("CREATE DATABASE strict").unwrap();
+    server
+        .client()
+        .batch_execute("ALTER DATABASE strict SET plpgsql.extra_errors = 'strict_multi_assignment'")
+        .unwrap();
+    let broker = Broker::builder(&format!("{}?dbname=strict", server.url())).grace(LONG).connect().unwrap();
+    broker.migrate().unwrap();
+    tour(&broker);
+}
+
+#[test]
 fn a_newer_format_stops_consumers_and_lets_producers_work() {
     let db = Db::new();
     db.execute(

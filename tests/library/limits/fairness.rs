@@ -249,6 +249,36 @@ fn tenants_whose_prefetched_tasks_are_given_back_keep_their_turns() {
 }
 
 #[test]
+fn a_resumed_scan_finds_a_task_that_was_given_back() {
+    let db = Db::new();
+    ["a", "b"].iter().for_each(|tenant| fill(&db.queue(), tenant, 1));
+    let poll = |resume| format!("pgwake.poll('q', false, 2, 0, 0, 'any', 7, 3600, NULL, 1, 1, false, {resume})");
+    db.execute(&format!(
+        "CREATE TABLE pgwake.first AS SELECT * FROM {};
+         SELECT pgwake.settle_many(ids[:1], '{{7}}', '{{give back}}', NULL, NULL, NULL, NULL) FROM pgwake.first",
+        poll("NULL, NULL, NULL")
+    ));
+    let again = poll("ARRAY[f.last_priority], ARRAY[f.last_at], ARRAY[f.last_id]");
+    assert!(db.value::<bool>(&format!("SELECT (p.ids = f.ids[:1]) IS TRUE FROM pgwake.first f, {again} p")));
+}
+
+#[test]
+fn a_claim_that_waits_for_another_heeds_a_hold_that_came_meanwhile() {
+    let db = Db::new();
+    db.queue().set_limits(Limits::new().concurrency(100)).unwrap();
+    fill(&db.queue(), "a", 5);
+    let mut first = db.client();
+    db.execute_in(&mut first, "BEGIN; SELECT pgwake.claim('q')");
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| db.count("claim('q')"));
+        db.await_blocked_by(&mut first);
+        db.queue().hold_tenant("a", NEVER).unwrap();
+        first.batch_execute("COMMIT").unwrap();
+        assert_eq!(second.join().unwrap(), 0);
+    });
+}
+
+#[test]
 fn a_scarce_permit_is_not_risked_on_a_task_that_may_be_given_back() {
     for (count, seconds, claimed) in [(1, 3600, 1), (5000, 86_400, 1), (100, 1, 4)] {
         let db = Db::new();
