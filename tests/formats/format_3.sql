@@ -68,7 +68,7 @@ CREATE TYPE pgwake.claim_state AS (
 	room integer,
 	bytes bigint,
 	effort integer,
-	is_at_end boolean,
+	is_scan_done boolean,
 	is_cut_short boolean,
 	now timestamp with time zone,
 	lease_until timestamp with time zone,
@@ -84,7 +84,7 @@ CREATE TYPE pgwake.claim_state AS (
 	leases bigint[],
 	ids bigint[],
 	places tid[],
-	has_tidied boolean,
+	must_repoll boolean,
 	poison_id bigint,
 	deaths text[],
 	ready integer,
@@ -448,7 +448,7 @@ BEGIN
     _claim := _recovered.claim;
     IF _claim.keyed THEN
         _offers := ARRAY(SELECT b FROM next_batches(_claim, _claim.found_keys[:_recovered.usable]) b);
-        _claim.has_tidied := _claim.has_tidied OR cardinality(_offers) < _recovered.usable;
+        _claim.must_repoll := _claim.must_repoll OR cardinality(_offers) < _recovered.usable;
     ELSE
         _offers := ARRAY(SELECT o FROM unnest(_ids[:_recovered.usable]) WITH ORDINALITY c (id, n), LATERAL (
             SELECT ROW(n, id, NULL, ARRAY[id], octet_length(payload), can_prefetch(work, _claim.lease_until))::offer AS o
@@ -456,7 +456,8 @@ BEGIN
     END IF;
 
     SELECT coalesce(min(n) - 1, _recovered.usable) INTO _reached
-    FROM (SELECT n, ordinality AS leases, sum(bytes) OVER (ORDER BY ordinality) AS bytes, can_prefetch FROM unnest(_offers) WITH ORDINALITY) o
+    FROM (SELECT n, ordinality AS leases, sum(bytes) OVER (ORDER BY ordinality) AS bytes, can_prefetch
+          FROM unnest(_offers) WITH ORDINALITY) o
     WHERE NOT has_room_for(_claim, leases, bytes::bigint, can_prefetch);
     _claim.is_cut_short := _reached < cardinality(_ids) OR _claim.poison_id IS NOT NULL;
     SELECT array_agg(id) FILTER (WHERE id = first), array_agg(id), _claim.bytes + coalesce(sum(bytes) FILTER (WHERE id = first), 0)
@@ -540,16 +541,20 @@ BEGIN
                    holders, CASE WHEN recounts THEN slots ELSE recounted END, slices, rate_count, rate_period)::allowance
         FROM unnest(_tenants) WITH ORDINALITY s (tenant, n), LATERAL (
             SELECT coalesce(o.weight, 1) AS weight, o.paused, o.held_until,
-                   coalesce(o.concurrency, CASE WHEN s.tenant IS NULL THEN _rules.concurrency ELSE _rules.tenant_concurrency END) AS concurrency,
-                   coalesce(o.rate_count, CASE WHEN s.tenant IS NULL THEN _rules.rate_count ELSE _rules.tenant_rate_count END) AS rate_count,
-                   coalesce(o.rate_period, CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
+                   coalesce(o.concurrency,
+                            CASE WHEN s.tenant IS NULL THEN _rules.concurrency ELSE _rules.tenant_concurrency END) AS concurrency,
+                   coalesce(o.rate_count,
+                            CASE WHEN s.tenant IS NULL THEN _rules.rate_count ELSE _rules.tenant_rate_count END) AS rate_count,
+                   coalesce(o.rate_period,
+                            CASE WHEN s.tenant IS NULL THEN _rules.rate_period ELSE _rules.tenant_rate_period END) AS rate_period,
                    coalesce(u.holders, '{}') AS recorded, coalesce(u.recounted, 0) AS recounted, coalesce(u.slices, '{}') AS starts
             FROM (SELECT) one
             LEFT JOIN limit_override o ON (o.queue, o.per_tenant, o.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             LEFT JOIN limit_usage u ON (u.queue, u.per_tenant, u.tenant) = (_queue, s.tenant IS NOT NULL, coalesce(s.tenant, ''))
             OFFSET 0) limits,
         -- The second condition keeps the list of holders short under a limit that is never reached.
-        LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2 OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
+        LATERAL (SELECT cardinality(recorded) + _room::bigint > concurrency / 2
+                     OR cardinality(recorded) > 1.5 * recounted + 32 AS recounts) due,
         LATERAL (SELECT CASE WHEN recounts THEN ARRAY(SELECT * FROM live_holders(_queue, recorded, _now, _saves))
                              WHEN concurrency IS NOT NULL THEN recorded END AS holders,
                         CASE WHEN rate_count IS NOT NULL THEN starts END AS slices, rate_use(starts, rate_count, rate_period, _now) AS rate
@@ -620,7 +625,7 @@ BEGIN
 
     FOR _change IN
         SELECT NULL, group_id, sum(unfinished), sum(added), sum(followers), sum(retried), sum(done), sum(dead), sum(cancelled),
-               sum(expired), sum(purged), NULL, bool_or(cancels)
+               sum(expired), sum(purged), NULL, bool_or(cancels), NULL, NULL
         FROM unnest(_changes) WHERE group_id IS NOT NULL GROUP BY group_id ORDER BY group_id
     LOOP
         IF _change.cancels OR NOT apply_to_one_counter(_change) THEN
@@ -853,11 +858,14 @@ BEGIN
 
     SELECT cause INTO _cause FROM (
         SELECT greatest(age(backend_xmin), age(backend_xid)) AS age,
-               format('backend %s (user %s, application "%s", %s) holds an old snapshot; end its transaction, or run SELECT pg_terminate_backend(%1$s)',
+               format('backend %s (user %s, application "%s", %s) holds an old snapshot; '
+                      'end its transaction, or run SELECT pg_terminate_backend(%1$s)',
                       pid, usename, application_name,
-                      coalesce(state || ', begun ' || date_trunc('second', statement_clock() - xact_start) || ' ago', 'state not visible to this role')) AS cause
+                      coalesce(state || ', begun ' || date_trunc('second', statement_clock() - xact_start) || ' ago',
+                               'state not visible to this role')) AS cause
         FROM pg_stat_activity
-        WHERE (datname = current_database() OR datname IS NULL OR backend_xid IS NOT NULL) AND usename IS NOT NULL AND pid <> pg_backend_pid()
+        WHERE (datname = current_database() OR datname IS NULL OR backend_xid IS NOT NULL)
+          AND usename IS NOT NULL AND pid <> pg_backend_pid()
           AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
           -- Only some roles may see when another's transaction began, and a standby's feedback has no transaction.
           AND coalesce(xact_start < statement_clock() - interval '30 seconds', greatest(age(backend_xmin), age(backend_xid)) > 10000)
@@ -908,7 +916,8 @@ BEGIN
     WITH RECURSIVE in_line (lane, tenant) AS (
         SELECT unnest(_lanes), '' COLLATE "C" WHERE _is_long
         UNION ALL
-        SELECT l.lane, n.tenant FROM in_line l, LATERAL (SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant > l.tenant ORDER BY tenant LIMIT 1) n
+        SELECT l.lane, n.tenant FROM in_line l, LATERAL (
+            SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant > l.tenant ORDER BY tenant LIMIT 1) n
     ), seen (tenant, ready, running) AS (
         SELECT tenant, 0::bigint, 1 FROM running_tasks(ARRAY[_queue], _now) WHERE tenant IS NOT NULL
         UNION ALL
@@ -927,7 +936,8 @@ BEGIN
     ), levels AS MATERIALIZED (
         SELECT lane, priority FROM unnest(_lanes) lane, used_priorities(_queue, lane & 1 = 1) WHERE _is_long LIMIT many_priorities()
     ), counted AS MATERIALIZED (
-        SELECT tenant, CASE WHEN NOT _is_long THEN ready WHEN c.tasks <= share THEN c.tasks ELSE greatest(ready, share) END::bigint AS backlog,
+        SELECT tenant, CASE WHEN NOT _is_long THEN ready WHEN c.tasks <= share THEN c.tasks
+                            ELSE greatest(ready, share) END::bigint AS backlog,
                running::bigint, c.tasks <= share AS is_exact
         FROM (SELECT *, greatest(5000 / count(*) OVER (), 50) AS share FROM chosen) chosen, LATERAL (SELECT count(*) AS tasks FROM (
             SELECT FROM levels l, tenant_rows(_queue, l.lane, l.priority, chosen.tenant, _now) WHERE is_claimable LIMIT share + 1) head) c
@@ -1075,7 +1085,8 @@ CREATE FUNCTION pgwake.change_scope(_queue text, _tenant text, _change jsonb) RE
     SET lock_timeout TO '2s'
     AS $$
     SELECT pg_advisory_xact_lock(lock_id('pause', _queue)), extend_hold(_queue, _tenant, NULL);
-    WITH old AS (DELETE FROM limit_override o WHERE (queue, per_tenant, tenant) = (_queue, _tenant IS NOT NULL, coalesce(_tenant, '')) RETURNING o)
+    WITH old AS (DELETE FROM limit_override o
+                 WHERE (queue, per_tenant, tenant) = (_queue, _tenant IS NOT NULL, coalesce(_tenant, '')) RETURNING o)
     INSERT INTO limit_override SELECT new.* FROM old, changed(o, _change) new WHERE has_settings(new) OR held_until IS NOT NULL;
     SELECT notify_consumers(_queue), CASE WHEN _tenant IS NOT NULL THEN unblock_turns(_queue, _tenant) END
 $$;
@@ -1084,7 +1095,8 @@ CREATE FUNCTION pgwake.changed(_row anyelement, _change jsonb) RETURNS anyelemen
     LANGUAGE sql
     AS $$
     SELECT refuse('someone else has changed that limit meanwhile')
-    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was') AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change);
+    WHERE _row IS DISTINCT FROM jsonb_populate_record(_row, _change -> 'was')
+      AND _row IS DISTINCT FROM jsonb_populate_record(_row, _change);
     SELECT jsonb_populate_record(_row, _change)
 $$;
 
@@ -1127,7 +1139,8 @@ BEGIN
     SELECT array_agg(id) INTO _ids FROM due, unnest(leases) id;
     IF _ids IS NOT NULL THEN
         PERFORM ask_for_turns(array_agg(id) FILTER (WHERE lease_until <= _now), lease_until),
-                watch_leases(_range.lane, array_agg(id), CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
+                watch_leases(_range.lane, array_agg(id),
+                             CASE WHEN lease_until > _now THEN lease_until ELSE _now + interval '10 seconds' END)
         FROM work WHERE id = ANY (_ids) AND token IS NOT NULL GROUP BY lease_until;
     END IF;
 END $$;
@@ -1220,7 +1233,8 @@ BEGIN
     GET DIAGNOSTICS _parked = ROW_COUNT;
 
     IF _waiting <> '{}' OR _unreached <> '{}' THEN
-        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached), advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
+        PERFORM drop_idle_key_rows(_queue, _waiting || _unreached),
+                advance_keys(array_fill(_queue, ARRAY[cardinality(_waiting)]), _waiting);
     END IF;
     _claim.effort := _claim.effort + _parked;
     -- A flood of messages for one key must not keep the others waiting, so later claims park the rest of it.
@@ -1382,23 +1396,28 @@ CREATE FUNCTION pgwake.count_parts(_queues text[], _kinds boolean[], _parts text
         SELECT * FROM (
             SELECT queue COLLATE "C", keyed, part COLLATE "C", priorities
             FROM (SELECT queue, keyed, ARRAY(SELECT * FROM used_priorities(queue, keyed) LIMIT many_priorities()) AS priorities
-                  FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds, unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
+                  FROM unnest(_queues) queue, unnest(_kinds) keyed OFFSET 0) kinds,
+                 unnest(array_remove(_parts, 'dead')) part WHERE priorities <> '{}'
             UNION ALL SELECT unnest(_queues), false, 'dead', '{0}' WHERE 'dead' = ANY (_parts)) parts,
         read_part(queue, keyed, part, priorities, _now, 20, NULL) WHERE waiting + blocked > 0 OR NOT is_whole
     ), long AS MATERIALIZED (
         SELECT queue, keyed, part, priorities, r.*
-        FROM (SELECT * FROM head WHERE NOT is_whole) h, read_part(queue, keyed, part, priorities, _now, NULL, CASE WHEN _shared THEN 0 ELSE 10001 END) r
+        FROM (SELECT * FROM head WHERE NOT is_whole) h,
+             read_part(queue, keyed, part, priorities, _now, NULL, CASE WHEN _shared THEN 0 ELSE 10001 END) r
     ), sampled AS MATERIALIZED (
-        SELECT queue, keyed, part, sum(weight) FILTER (WHERE NOT is_blocked)::bigint AS waiting, sum(weight) FILTER (WHERE is_blocked)::bigint AS blocked,
+        SELECT queue, keyed, part, sum(weight) FILTER (WHERE NOT is_blocked)::bigint AS waiting,
+               sum(weight) FILTER (WHERE is_blocked)::bigint AS blocked,
                min(due_at) FILTER (WHERE NOT is_blocked) AS oldest, count(*) >= 10 AND max(stretch) - min(stretch) >= 2 AS is_reliable
         FROM (SELECT part = 'dead' AS is_dead, CASE WHEN min(queue) = max(queue) THEN min(queue) END AS only_queue
               FROM long WHERE NOT is_whole GROUP BY 1) needs,
         sample_pages(CASE WHEN is_dead THEN 'finished' ELSE 'work' END::regclass, _pages / (1 + is_dead::integer)) p, LATERAL (
-            SELECT queue, key IS NOT NULL, CASE WHEN scan_at <= part_start('new', _now) THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C",
+            SELECT queue, key IS NOT NULL,
+                   CASE WHEN scan_at <= part_start('new', _now) THEN 'old' WHEN scan_at <= _now THEN 'new' ELSE 'future' END COLLATE "C",
                    due_at, key IS NOT NULL AND (SELECT * FROM is_behind_retry(queue, key, scan_at, _now))
             FROM work WHERE NOT is_dead AND ctid BETWEEN first_row AND last_row AND (queue <> only_queue OR lease_until > _now) IS NOT TRUE
             UNION ALL
-            SELECT queue, false, 'dead', NULL, false FROM finished WHERE is_dead AND ctid BETWEEN first_row AND last_row AND (state = 'dead') IS TRUE
+            SELECT queue, false, 'dead', NULL, false FROM finished
+            WHERE is_dead AND ctid BETWEEN first_row AND last_row AND (state = 'dead') IS TRUE
             OFFSET 0) r (queue, keyed, part, due_at, is_blocked)
         GROUP BY queue, keyed, part
     ), sparse AS MATERIALIZED (
@@ -1409,8 +1428,9 @@ CREATE FUNCTION pgwake.count_parts(_queues text[], _kinds boolean[], _parts text
              read_part(queue, keyed, part, priorities, _now, NULL, share) r
     )
     -- Grouping stands in for a join, which the planner would run as a nested loop.
-    SELECT queue, keyed, part, coalesce(max(waiting) FILTER (WHERE is_whole), max(waiting)), coalesce(max(blocked) FILTER (WHERE is_whole), max(blocked)),
-           min(oldest), bool_or(is_whole) OR CASE WHEN part = 'dead' THEN page_count('finished') <= _pages / 2 ELSE page_count('work') <= _pages END
+    SELECT queue, keyed, part, coalesce(max(waiting) FILTER (WHERE is_whole), max(waiting)),
+           coalesce(max(blocked) FILTER (WHERE is_whole), max(blocked)), min(oldest),
+           bool_or(is_whole) OR CASE WHEN part = 'dead' THEN page_count('finished') <= _pages / 2 ELSE page_count('work') <= _pages END
     FROM (TABLE head UNION ALL TABLE long UNION ALL TABLE sparse
           UNION ALL SELECT queue, keyed, part, NULL, waiting, blocked, oldest, NULL FROM sampled) counts
     GROUP BY queue, keyed, part HAVING count(is_whole) > 0
@@ -1600,13 +1620,14 @@ BEGIN
         FROM sums
     )
     SELECT CASE WHEN sum(tasks) = cardinality(_ids) THEN '{}' ELSE ARRAY(
-               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n) WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
+               SELECT n FROM unnest(_ids, _tokens) WITH ORDINALITY c (id, token, n)
+               WHERE (id, token) NOT IN (SELECT id, token FROM acked)) END,
            CASE WHEN bool_or(has_groups) THEN leave_groups(ARRAY(SELECT group_id FROM acked WHERE group_id IS NOT NULL), 'done') END
     INTO rest, _ignored FROM sums;
     _ignored := keep_log_short();
 END $$;
 
-CREATE FUNCTION pgwake.delete_idle_turns(_queues text[], _limit integer) RETURNS timestamp with time zone
+CREATE FUNCTION pgwake.delete_idle_turns(_queues text[], _limit integer, _of_busy_lanes boolean) RETURNS timestamp with time zone
     LANGUAGE plpgsql
     AS $$
 DECLARE
@@ -1617,7 +1638,8 @@ BEGIN
         -- A lane in which no tenant has a task loses its turns too, so that its claims stop taking turns. A task and its turn
         -- are committed together, so this statement sees both or neither.
         LATERAL (SELECT (SELECT true FROM work WHERE lane = l.lane ORDER BY priority, scan_at DESC LIMIT 1) IS NULL AS is_empty OFFSET 0) e,
-        LATERAL (SELECT ctid FROM turn WHERE lane = l.lane AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
+        LATERAL (SELECT ctid FROM turn WHERE (is_empty OR _of_busy_lanes) AND lane = l.lane
+                   AND priority <= CASE WHEN is_empty THEN 32767 ELSE watch_priority() END
                    -- A claim that is about to delete a watch would wait for this lock.
                    AND at >= CASE WHEN is_empty THEN '-infinity' ELSE statement_clock() + interval '5 seconds' END
                    AND (tenant = '' AND is_blocked) IS NOT TRUE
@@ -1646,11 +1668,13 @@ DECLARE
 BEGIN
     WITH deleted AS (
         DELETE FROM dispatch d WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40 ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
+            SELECT ctid FROM dispatch WHERE second < date_part('epoch', _now)::bigint - 40
+            ORDER BY second LIMIT _limit FOR UPDATE SKIP LOCKED))
         RETURNING d
     )
     SELECT array_agg(d) INTO _deleted FROM deleted;
-    PERFORM count_claims(queue, false, to_timestamp(max(second)), 0, max(newest_due), (array_agg(reach ORDER BY reach DESC))[1], max(lease_until))
+    PERFORM count_claims(queue, false, to_timestamp(max(second)), 0, max(newest_due),
+                         (array_agg(reach ORDER BY reach DESC))[1], max(lease_until))
     FROM unnest(_deleted) WHERE lease_until > _now AND (reach).id IS NOT NULL GROUP BY queue;
     -- The rows that were left behind would fill every later batch, so they alone do not ask for another.
     RETURN cardinality(_deleted) = _limit AND EXISTS (SELECT FROM unnest(_deleted) WHERE tasks > 0);
@@ -1660,14 +1684,17 @@ CREATE FUNCTION pgwake.delete_old_rollups() RETURNS void
     LANGUAGE sql
     AS $$
     WITH deleted AS (
-        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
+        DELETE FROM rollup r WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM rollup WHERE delete_at < statement_clock() ORDER BY delete_at LIMIT 100000))
           -- Readers add the log to the totals, so a queue that is in the log is not idle.
           AND (step <> 0 OR queue NOT IN (SELECT queue FROM metric_log))
         RETURNING *
     )
-    INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired, wait_seconds, run_seconds, wait_histogram, run_histogram)
+    INSERT INTO rollup AS r (step, queue, at, job, delete_at, done, failed, dead, expired,
+                             wait_seconds, run_seconds, wait_histogram, run_histogram)
     SELECT * FROM (
-        SELECT 0, queue, at, '(other)', (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
+        SELECT 0, queue, at, '(other)',
+               (SELECT max(delete_at) FROM rollup WHERE step = 0 AND queue = i.queue AND delete_at >= statement_clock()) AS delete_at,
                -- Another job's counts would look like new deaths.
                sum(done * (job = '(other)')::integer), sum(failed * (job = '(other)')::integer), sum(dead * (job = '(other)')::integer),
                sum(expired * (job = '(other)')::integer), sum(wait_seconds), sum(run_seconds),
@@ -1828,7 +1855,7 @@ BEGIN
             CASE _step
                 WHEN 'clean-up' THEN _next := least(_next, delete_outdated(_queues, _limit, clock()));
                 WHEN 'expiry' THEN SELECT least(_next, next_at), e.deaths INTO _next, deaths FROM expire_tasks(_queues, _limit, clock()) e;
-                WHEN 'turns' THEN _next := least(_next, delete_idle_turns(_queues, _limit));
+                WHEN 'turns' THEN _next := least(_next, delete_idle_turns(_queues, _limit, _of_busy_lanes => false));
                 WHEN 'limits' THEN _next := least(_next, forget_idle_scopes(_limit, clock()));
                 WHEN 'schedules' THEN _next := least(_next, tick_stored_schedules(_queues));
                 WHEN 'groups' THEN _next := least(_next, maintain_groups(_limit, clock()));
@@ -1856,7 +1883,8 @@ CREATE FUNCTION pgwake.end_child(_child bigint, _ending text, _details bytea) RE
     AS $$
 BEGIN
     INSERT INTO promise (name, child, value, resolved_at, expires_at, upkeep_at)
-    SELECT 'pgwake:child:' || _child, _child, convert_to(_ending || E'\n', 'UTF8') || coalesce(_details, ''), clock(), 'infinity', '-infinity'
+    SELECT 'pgwake:child:' || _child, _child, convert_to(_ending || E'\n', 'UTF8') || coalesce(_details, ''),
+           clock(), 'infinity', '-infinity'
     WHERE NOT EXISTS (SELECT FROM promise WHERE name = 'pgwake:child:' || _child)
     ON CONFLICT DO NOTHING;
 END $$;
@@ -1955,7 +1983,8 @@ BEGIN
            count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
            count(end_steps(id, trail, is_kept, _state, result, coalesce(_reason, last_error_of(id))))
                FILTER (WHERE trail ?| '{steps, parent}') AS steps,
-           free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder) FILTER (WHERE options ? 'dedup_key'), _ending),
+           free_dedup_keys(array_agg(ROW(id, queue, tenant, job, options, lease_until)::dedup_holder)
+                               FILTER (WHERE options ? 'dedup_key'), _ending),
            advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL)),
            leave_groups(array_agg(group_id) FILTER (WHERE group_id IS NOT NULL), _ending),
            array_agg(successor_of(trail)) FILTER (WHERE trail ? 'successor') AS successors,
@@ -2061,7 +2090,8 @@ CREATE FUNCTION pgwake.enqueue_inputs(_run pgwake.run, _numbers bigint[], _input
     AS $$
 DECLARE
     _ids bigint[] := (enqueue_many(_run.name, _inputs, ARRAY(
-        SELECT jsonb_build_object('max_attempts', _max_attempts, 'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
+        SELECT jsonb_build_object('max_attempts', _max_attempts,
+                                  'headers', jsonb_build_object('run', _run.id::text, 'run-job', number::text))
         FROM unnest(_numbers) number))).ids;
 BEGIN
     PERFORM inherit_steps(id, predecessor) FROM unnest(_ids, _predecessors) t (id, predecessor);
@@ -2120,7 +2150,8 @@ BEGIN
             SELECT ctid FROM turn t WHERE ~lane = ~_lane AND tenant = _tenant
               AND (SELECT true FROM tenant_rows(_queue, _lane, t.priority, _tenant, 'infinity') LIMIT 1) IS NULL FOR UPDATE SKIP LOCKED));
         DELETE FROM limit_usage WHERE ctid = (
-            SELECT ctid FROM limit_usage WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
+            SELECT ctid FROM limit_usage
+            WHERE (queue, per_tenant, tenant) = (_queue, true, _tenant) AND (slices = '{}' OR forget_at <= clock())
               AND NOT EXISTS (SELECT FROM live_holders(queue, holders, '-infinity', false)) FOR UPDATE SKIP LOCKED);
     END IF;
 END $$;
@@ -2185,7 +2216,8 @@ BEGIN
     WITH keys AS (DELETE FROM dedup WHERE _outcome IS NULL AND forget_at IS NOT NULL AND id = _id RETURNING 1),
     results AS (DELETE FROM group_result WHERE _outcome IS NULL AND task_id = _id
                   AND group_id = ANY (ARRAY(SELECT id FROM task_group WHERE id < _id)) RETURNING 1)
-    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END) INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
+    SELECT coalesce(_outcome, CASE WHEN count(*) > 0 THEN 'done' ELSE 'lost' END)
+    INTO _outcome FROM (TABLE keys UNION ALL TABLE results) erased;
     RETURN _outcome;
 END $$;
 
@@ -2194,7 +2226,8 @@ CREATE FUNCTION pgwake.erase_tasks(_ids bigint[], _states text[]) RETURNS intege
     AS $$
 DECLARE
     _traces jsonb := (SELECT jsonb_agg(t) FROM (
-        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks FROM stored_task WHERE id = ANY (_ids)) t
+        SELECT id, queue, key IS NOT NULL AS keyed, priority, tenant, trail -> 'death_tasks' AS death_tasks
+        FROM stored_task WHERE id = ANY (_ids)) t
         WHERE num_nonnulls(tenant, death_tasks) > 0);
     -- A child's result or error is kept for its parent, so it goes when the parent does.
     _children bigint[] := ARRAY(SELECT child FROM step WHERE task_id = ANY (_ids) AND (child IS NULL) IS FALSE);
@@ -2381,7 +2414,9 @@ DECLARE
     _charges charge[];
     _clock_stepped boolean;
 BEGIN
-    WITH served AS MATERIALIZED (
+    -- A tenant whose turn is finished goes to the back, and one that is still waiting keeps its place. A blocked one waits for
+    -- its limit, and one whose tasks are all locked for the next claim. One that has no task left drops out.
+    WITH started AS MATERIALIZED (
         -- A full join is made with a hash table, where any other would compare every pair.
         SELECT turn, may, n, ids, coalesce(cardinality(ids), 0) AS starts
         FROM (SELECT unnest(_round.turns) AS turn, unnest(_round.allowances) AS may, generate_subscripts(_round.turns, 1) AS n) t
@@ -2392,19 +2427,19 @@ BEGIN
         SELECT s.*, next.scan_at, next.id AS next_id, (((turn).served + starts) % (may).weight) AS served,
                CASE WHEN next.scan_at > _now THEN 'later'
                     WHEN (may).free = 0 THEN 'blocked'
-                    WHEN starts > 0 AND ((turn).served + starts) % (may).weight = 0 THEN 'served'
+                    WHEN starts > 0 AND ((turn).served + starts) % (may).weight = 0 THEN 'finished'
                     WHEN _round.is_full OR _round.is_ahead OR (turn).tenant IN (SELECT unnest(_round.found_tenants)) THEN 'waiting'
                     ELSE 'locked' END AS status
-        FROM served s, LATERAL (
+        FROM started s, LATERAL (
             SELECT * FROM tenant_rows(_claim.queue, _lane, (_claim.scan).top, (turn).tenant, _now, (turn).covers_from, (turn).covers_id,
                                       (turn).covers_until) WHERE is_claimable LIMIT 1) next
     ), placed AS MATERIALIZED (
-        SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'served' THEN _now WHEN 'waiting' THEN (turn).at
+        SELECT *, CASE status WHEN 'later' THEN scan_at WHEN 'finished' THEN _now WHEN 'waiting' THEN (turn).at
                               WHEN 'blocked' THEN await_allowance(may, _now, _marks_anew => NOT (turn).was_blocked) END AS at
         FROM waiting ORDER BY n
     ), put_back AS (
         INSERT INTO turn (lane, priority, tenant, at, id, served, length, covers_from, covers_id, covers_until, is_timer, is_blocked)
-        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, next_claim(_now)),
+        SELECT _lane, (_claim.scan).top, (turn).tenant, coalesce(at, just_after(_now)),
                CASE WHEN status = 'waiting' THEN (turn).id ELSE nextval('row_id') END, CASE WHEN status = 'waiting' THEN served ELSE 0 END,
                -- A turn that is longer than the tenant's limits allow would leave its round part empty.
                least(starts, (may).spare / 2) / (may).weight,
@@ -2414,14 +2449,14 @@ BEGIN
         -- A turn in the future would keep claims from enlisting the tenant ''.
         FROM placed WHERE status <> 'later' OR (turn).tenant <> ''
     )
-    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM served WHERE _claim.has_tenant_limits AND starts > 0),
+    SELECT (SELECT array_agg(ROW(may, ids)::charge) FROM started WHERE _claim.has_tenant_limits AND starts > 0),
            _claim.contended OR bool_or(at IS NULL), bool_or(status = 'later')
     INTO _charges, _claim.contended, _clock_stepped FROM placed;
     -- A due turn covers a later task only after the clock was set back. The turn now waits for that time, as a timer
     -- must, so the tasks that wait for no time need turns of their own.
     IF _clock_stepped THEN
         PERFORM follow_clock_step(_lane);
-        _claim.has_tidied := true;
+        _claim.must_repoll := true;
     END IF;
 
     -- A prefetched task starts up to 100 ms after its claim, so it must count against a rate from then.
@@ -2439,13 +2474,17 @@ CREATE FUNCTION pgwake.finished_rows(f pgwake.task_filter, _queue text, _state t
     AS $$
     WITH span AS NOT MATERIALIZED (
         SELECT finished_at, id, ctid, queue, state, attempt FROM finished
-        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'), CASE WHEN f.newest_first THEN 0 ELSE _id END)
-          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'), CASE WHEN f.newest_first THEN _id ELSE 0 END)
+        WHERE (finished_at, id) > (greatest(f.since, CASE WHEN NOT f.newest_first THEN _at END, '-infinity'),
+                                   CASE WHEN f.newest_first THEN 0 ELSE _id END)
+          AND (finished_at, id) < (least(f.until, CASE WHEN f.newest_first THEN _at END, 'infinity'),
+                                   CASE WHEN f.newest_first THEN _id ELSE 0 END)
     ), of_queue AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue <> '' AND queue = _queue AND state = _state),
     of_all AS NOT MATERIALIZED (SELECT finished_at, id, ctid FROM span WHERE _queue = '' AND state = 'dead' AND attempt >= 0)
-    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_queue WHERE NOT f.newest_first ORDER BY 1, 2)
+    UNION ALL (SELECT * FROM of_queue WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
     UNION ALL
-    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2) UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
+    (SELECT * FROM of_all WHERE NOT f.newest_first ORDER BY 1, 2)
+    UNION ALL (SELECT * FROM of_all WHERE f.newest_first ORDER BY 1 DESC, 2 DESC)
 $$;
 
 CREATE FUNCTION pgwake.fitness(_task pgwake.work, _lease_until timestamp with time zone) RETURNS integer
@@ -2477,7 +2516,8 @@ BEGIN
         SELECT queue, job, interval_start(at, 10) AS at, count(*) AS entries, sum(done) AS done, sum(failed) AS failed,
                sum(dead) AS dead, sum(expired) AS expired, sum(wait_seconds) AS wait_seconds, sum(run_seconds) AS run_seconds,
                histogram(wait_bucket, done + failed) AS waits, histogram(run_bucket, done + failed) AS runs,
-               (SELECT true FROM rollup r WHERE (step, r.queue, r.at, r.job) = (0, e.queue, interval_start(NULL, 0), e.job)) IS NOT NULL AS is_known
+               (SELECT true FROM rollup r
+                WHERE (step, r.queue, r.at, r.job) = (0, e.queue, interval_start(NULL, 0), e.job)) IS NOT NULL AS is_known
         FROM taken e GROUP BY 1, 2, 3
     ), named AS (
         -- A queue counts at most 100 job names apart, so that names which are made from data cannot fill the table.
@@ -2547,10 +2587,12 @@ CREATE FUNCTION pgwake.foresee_retries(_ids bigint[]) RETURNS TABLE(id bigint, r
     SET lock_timeout TO '2s'
     AS $$
     SELECT f.id, retry_refusal(f, (
-               SELECT w.id FROM dedup d, work w WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
+               SELECT w.id FROM dedup d, work w
+               WHERE (d.queue, dedup_key, scope) = (f.queue, f.options ->> 'dedup_key', dedup_scope(f.tenant, f.job))
                  AND w.id = d.id AND is_overdue(w, clock()) IS NOT TRUE)),
            array_remove(ARRAY[lock_id(format('dedup %L %L', f.queue, dedup_scope(f.tenant, f.job)), f.options ->> 'dedup_key'),
-                              (SELECT lock_id('schedule', name) FROM schedule WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
+                              (SELECT lock_id('schedule', name) FROM schedule
+                               WHERE name = f.options ->> 'schedule' AND skip_while_unfinished)], NULL)
     FROM finished f WHERE f.id = ANY (_ids) AND (num_nonnulls(f.start_by, f.group_id) > 0 OR f.options ?| '{dedup_key, schedule}')
 $$;
 
@@ -2564,7 +2606,8 @@ CREATE FUNCTION pgwake.forget_idle_scopes(_limit integer, _now timestamp with ti
         SELECT ctid AS place, has_settings(o) AS stays
         FROM limit_override o WHERE held_until <= _now ORDER BY held_until LIMIT _limit FOR UPDATE SKIP LOCKED
     ), forgotten AS (DELETE FROM limit_usage WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE NOT stays))),
-    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds' WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
+    postponed AS (UPDATE limit_usage SET forget_at = _now + interval '30 seconds'
+                  WHERE ctid = ANY (ARRAY(SELECT place FROM unused WHERE stays))),
     bare_holds AS (DELETE FROM limit_override WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE NOT stays))),
     other_holds AS (UPDATE limit_override SET held_until = NULL WHERE ctid = ANY (ARRAY(SELECT place FROM ended WHERE stays)))
     SELECT _now WHERE _limit IN ((SELECT count(*) FROM unused), (SELECT count(*) FROM ended))
@@ -2606,7 +2649,8 @@ BEGIN
         DELETE FROM failure WHERE task_id = ANY (_ids)
     ), results AS (
         DELETE FROM group_result WHERE _erases AND ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id) FROM forgotten f WHERE group_id IS NOT NULL))
+            SELECT (SELECT ctid FROM group_result WHERE group_id = f.group_id AND task_id = f.id)
+            FROM forgotten f WHERE group_id IS NOT NULL))
     ), keys AS (
         DELETE FROM dedup WHERE _erases AND ctid = ANY (ARRAY(
             SELECT d.ctid FROM forgotten f, LATERAL (
@@ -2629,7 +2673,8 @@ BEGIN
     WITH held AS MATERIALIZED (
         SELECT h.id, d.* FROM unnest(_holders) h, LATERAL (
             SELECT ctid AS place, window_end > _now AND _ending IN ('done', 'dead') AS stays FROM dedup
-            WHERE queue = h.queue AND dedup_key = h.options ->> 'dedup_key' AND scope = dedup_scope(h.tenant, h.job) AND id = h.id OFFSET 0) d
+            WHERE queue = h.queue AND dedup_key = h.options ->> 'dedup_key'
+              AND scope = dedup_scope(h.tenant, h.job) AND id = h.id OFFSET 0) d
     ), freed AS (
         -- The ids are tested again, because an enqueue may be taking the key of a task that is dying.
         DELETE FROM dedup WHERE ctid = ANY (ARRAY(SELECT place FROM held WHERE NOT stays)) AND (id IN (SELECT id FROM held)) IS TRUE
@@ -2696,7 +2741,8 @@ CREATE FUNCTION pgwake.group_failures(_ids bigint[]) RETURNS TABLE(queue text, p
     AS $$
     SELECT *, (SELECT readable(left(last_error, 1000)) FROM finished WHERE id = example_id)
     FROM (SELECT readable(queue), readable(pattern), count(*), min(finished_at), max(finished_at),
-                 (array_remove(array_agg(DISTINCT readable(job)), NULL))[:10], (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
+                 (array_remove(array_agg(DISTINCT readable(job)), NULL))[:10],
+                 (array_agg(id ORDER BY finished_at DESC, id DESC))[1] AS example_id
           FROM unnest(_ids) wanted, LATERAL (SELECT *, error_pattern(last_error) AS pattern FROM finished WHERE id = wanted OFFSET 0) f
           WHERE state = 'dead' GROUP BY queue, pattern) grouped
 $$;
@@ -2879,7 +2925,7 @@ BEGIN
         END IF;
         _claim.limited := _claim.limited OR _next.is_blocked;
         -- A turn that was put off to the next claim has locked tasks, and polling for it at once would spin.
-        IF _next.at = next_claim(_now) THEN
+        IF _next.at = just_after(_now) THEN
             _claim.contended := true;
         ELSE
             _claim.next_at := least(_claim.next_at, nullif(_next.at, 'infinity'));
@@ -2969,7 +3015,8 @@ BEGIN
     WHERE id = _predecessor AND (state = 'dead' AND trail ? 'steps') IS TRUE FOR UPDATE SKIP LOCKED;
     IF FOUND THEN
         UPDATE step SET task_id = _id WHERE task_id = _predecessor;
-        UPDATE work SET needs_finish = true, created_at = _dead.created_at, trail = jsonb_build_object('steps', true, 'origin', _dead.origin)
+        UPDATE work
+        SET needs_finish = true, created_at = _dead.created_at, trail = jsonb_build_object('steps', true, 'origin', _dead.origin)
         WHERE id = _id;
     END IF;
 END $$;
@@ -3045,7 +3092,8 @@ CREATE FUNCTION pgwake.is_behind_retry(_queue text, _key text, _due_at timestamp
     LANGUAGE sql STABLE
     AS $$
     SELECT _key IS NOT NULL AND _due_at <= _now AND (
-        SELECT due_at > _now FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND order_id < 0 ORDER BY order_id LIMIT 1) IS TRUE
+        SELECT due_at > _now FROM work WHERE queue = _queue AND key = _key AND order_at = in_line() AND order_id < 0
+        ORDER BY order_id LIMIT 1) IS TRUE
     OFFSET 0
 $$;
 
@@ -3223,7 +3271,8 @@ DECLARE
     _since timestamptz := interval_start(statement_clock() - seconds(_seconds), 3600);
 BEGIN
     RETURN QUERY
-    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint, sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
+    SELECT _since, readable(queue), readable(nullif(job, '')), sum(done)::bigint,
+           sum(failed)::bigint, sum(dead)::bigint, sum(expired)::bigint,
            coalesce(sum(wait_seconds), 0), coalesce(sum(run_seconds), 0), sum_histograms(wait_histogram), sum_histograms(run_histogram)
     FROM job_counts counts
     WHERE step = CASE WHEN _since IS NULL THEN 0 ELSE 3600 END AND (_since IS NULL OR at >= _since) AND (_queue IS NULL OR queue = _queue)
@@ -3240,18 +3289,24 @@ BEGIN
         SELECT group_id AS id, count(*) AS added, array_agg(DISTINCT after) FILTER (WHERE after IS NOT NULL) AS waits_for,
                array_agg(ROW(id, after, group_id, (options ->> 'require_success')::boolean IS NOT FALSE)::group_follower)
                    FILTER (WHERE after IS NOT NULL) AS followers,
-               CASE WHEN group_id IS NOT NULL AND count(after) > 0 THEN coalesce((SELECT version FROM group_graph WHERE id), 0) END AS graph_version
+               CASE WHEN group_id IS NOT NULL AND count(after) > 0
+                        THEN coalesce((SELECT version FROM group_graph WHERE id), 0) END AS graph_version
         FROM unnest(_tasks), CAST(options ->> 'after_group' AS bigint) after GROUP BY group_id ORDER BY group_id
     LOOP
         IF _group.followers IS NOT NULL THEN
             INSERT INTO group_follower SELECT * FROM unnest(_group.followers);
-            INSERT INTO group_change (group_id, followers) SELECT (existing_group(group_id)).id, count(*) FROM unnest(_group.followers) GROUP BY group_id;
+            INSERT INTO group_change (group_id, followers)
+            SELECT (existing_group(group_id)).id, count(*) FROM unnest(_group.followers) GROUP BY group_id;
             PERFORM check_cycle(_group.id, _group.waits_for);
         END IF;
         INSERT INTO group_change (group_id, added, may_add, waits_for, graph_version)
         SELECT _group.id, _group.added, admit_members(_group.id), _group.waits_for, _group.graph_version WHERE _group.id IS NOT NULL;
     END LOOP;
 END $$;
+
+CREATE FUNCTION pgwake.just_after(_now timestamp with time zone) RETURNS timestamp with time zone
+    LANGUAGE sql STABLE
+    RETURN (_now + '00:00:00.000001'::interval);
 
 CREATE FUNCTION pgwake.keep_log_short() RETURNS boolean
     LANGUAGE sql
@@ -3276,7 +3331,8 @@ CREATE FUNCTION pgwake.key_front(_queue text, _key text, _count integer, _now ti
            is_due, id, order_id, can_batch, can_prefetch, tenant, lane, bytes
     -- A message that runs alone ends the batch, so a key full of retries must not be read a whole batch deep for each.
     FROM (SELECT * FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT CASE
-              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count ELSE 1 END) line
+              WHEN _count > 1 AND (SELECT can_batch FROM message WHERE order_at = in_line() ORDER BY order_id LIMIT 1) THEN _count
+              ELSE 1 END) line
     UNION ALL
     (SELECT order_at, order_at <= _now, id, order_id, can_batch, can_prefetch, tenant, lane, bytes FROM message
      WHERE order_at > in_line() AND order_at < 'infinity' ORDER BY order_at, order_id LIMIT _count)
@@ -3386,7 +3442,7 @@ CREATE FUNCTION pgwake.lease_tasks(_claim pgwake.claim_state, r pgwake.poll_repl
 DECLARE
     _may_have_tenants boolean := _claim.keyed OR (_claim.scan).lane & tenant_bit() <> 0;
     -- A lapse has put its task beyond the scan, where admin/running.sql finds it only if it is moved as by a renewal.
-    _moves_retries boolean := _claim.has_tidied AND NOT _may_have_tenants;
+    _moves_retries boolean := _claim.must_repoll AND NOT _may_have_tenants;
     _detailed bigint[];
 BEGIN
     WITH leased AS (
@@ -3397,8 +3453,9 @@ BEGIN
                   attempt > 1 OR created_at <> due_at OR start_by IS NOT NULL OR group_id IS NOT NULL OR trail IS NOT NULL
                       OR options ?| '{headers, after_group, dead_task}' AS has_details
     )
-    SELECT r.ids || array_agg(id), r.due_ats || array_agg(due_at), r.payloads || array_agg(payload), r.max_attempts || array_agg(max_attempts),
-           r.jobs || array_agg(job), r.tenants || array_agg(tenant) FILTER (WHERE _may_have_tenants), r.places || array_agg(place),
+    SELECT r.ids || array_agg(id), r.due_ats || array_agg(due_at), r.payloads || array_agg(payload),
+           r.max_attempts || array_agg(max_attempts), r.jobs || array_agg(job),
+           r.tenants || array_agg(tenant) FILTER (WHERE _may_have_tenants), r.places || array_agg(place),
            r.keys || array_agg(readable(key)) FILTER (WHERE key IS NOT NULL), array_agg(id) FILTER (WHERE has_details)
     INTO r.ids, r.due_ats, r.payloads, r.max_attempts, r.jobs, r.tenants, r.places, r.keys, _detailed FROM leased;
     r.details := r.details || details_of(_detailed, _claim.now);
@@ -3747,7 +3804,8 @@ BEGIN
         ELSIF _promise.expires_at <= _now OR (_promise.child IS NOT NULL AND NOT has_parent(_promise.child)) THEN
             DELETE FROM promise WHERE name = _promise.name;
         ELSE
-            UPDATE promise SET upkeep_at = CASE WHEN child IS NULL THEN expires_at ELSE _now + interval '1 day' END WHERE name = _promise.name;
+            UPDATE promise SET upkeep_at = CASE WHEN child IS NULL THEN expires_at ELSE _now + interval '1 day' END
+            WHERE name = _promise.name;
         END IF;
     END LOOP;
     RETURN CASE WHEN _limit = 0 THEN _now ELSE (SELECT revisit_at(upkeep_at, _now) FROM promise ORDER BY upkeep_at LIMIT 1) END;
@@ -3843,41 +3901,38 @@ CREATE FUNCTION pgwake.state_of(_task pgwake.work) RETURNS text
     RETURN CASE WHEN ((_task).lease_until > pgwake.statement_clock()) THEN 'running'::text WHEN (((_task).lease_until IS NOT NULL) OR pgwake.is_due(_task, pgwake.statement_clock())) THEN 'ready'::text ELSE 'scheduled'::text END;
 
 CREATE VIEW pgwake.stored_task AS
- SELECT w.id,
-    w.queue,
-    w.key,
-    w.job,
-    w.tenant,
-    w.group_id,
-    w.attempt,
-    w.max_attempts,
-    w.priority,
-    w.payload,
-    w.created_at,
-    w.start_by,
-    w.options,
-    w.trail,
-    pgwake.state_of(w.*) AS state,
-    ( SELECT f.error
-           FROM pgwake.failure f
-          WHERE (w.needs_finish AND (f.task_id = w.id))
-          ORDER BY f.id DESC
-         LIMIT 1) AS last_error,
+ SELECT work.id,
+    work.queue,
+    work.key,
+    work.job,
+    work.tenant,
+    work.group_id,
+    work.attempt,
+    work.max_attempts,
+    work.priority,
+    work.payload,
+    work.created_at,
+    work.start_by,
+    work.options,
+    work.trail,
+    pgwake.state_of(work.*) AS state,
         CASE
-            WHEN (w.lease_until <= pgwake.statement_clock()) THEN w.lease_until
-            ELSE w.due_at
+            WHEN (work.lease_until <= pgwake.statement_clock()) THEN work.lease_until
+            ELSE work.due_at
         END AS due_at,
-    w.scan_at,
-    w.worker,
-    w.started_at,
-    w.lease_until,
+    work.scan_at,
+    work.worker,
+    work.started_at,
+    work.lease_until,
+    work.needs_finish,
     NULL::timestamp with time zone AS finished_at,
+    NULL::text AS final_error,
     NULL::bytea AS result,
     false AS is_finished,
     false AS is_outdated,
-    w.ctid AS place,
-    w.xmin AS written_by
-   FROM pgwake.work w
+    work.ctid AS place,
+    work.xmin AS written_by
+   FROM pgwake.work
 UNION ALL
  SELECT finished.id,
     finished.queue,
@@ -3894,13 +3949,14 @@ UNION ALL
     finished.options,
     finished.trail,
     (finished.state COLLATE "default") AS state,
-    finished.last_error,
     NULL::timestamp with time zone AS due_at,
     NULL::timestamp with time zone AS scan_at,
     NULL::text AS worker,
     NULL::timestamp with time zone AS started_at,
     NULL::timestamp with time zone AS lease_until,
+    false AS needs_finish,
     finished.finished_at,
+    finished.last_error AS final_error,
     finished.result,
     true AS is_finished,
     ((finished.delete_at <= pgwake.statement_clock()) IS TRUE) AS is_outdated,
@@ -3912,9 +3968,11 @@ CREATE FUNCTION pgwake.matches(t pgwake.stored_task, f pgwake.task_filter) RETUR
     LANGUAGE sql STABLE
     AS $$
     SELECT t.state = ANY (f.states) AND NOT t.is_outdated AND (f.queue IS NULL OR t.queue = f.queue) AND (f.job IS NULL OR t.job = f.job)
-       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key) AND (f.group_id IS NULL OR t.group_id = f.group_id)
+       AND (f.tenant IS NULL OR t.tenant = f.tenant) AND (f.key IS NULL OR t.key = f.key)
+       AND (f.group_id IS NULL OR t.group_id = f.group_id)
        AND (coalesce(t.finished_at, t.created_at) < f.since OR coalesce(t.finished_at, t.created_at) >= f.until) IS NOT TRUE
-       AND (f.error_regex IS NULL OR t.last_error ~ f.error_regex) AND (f.error_pattern IS NULL OR error_pattern(t.last_error) = f.error_pattern)
+       AND (f.error_regex IS NULL OR coalesce(t.final_error, last_error_of(t.id)) ~ f.error_regex)
+       AND (f.error_pattern IS NULL OR error_pattern(coalesce(t.final_error, last_error_of(t.id))) = f.error_pattern)
        AND (f.headers IS NULL OR t.options -> 'headers' @> f.headers) AND (f.dedup_key IS NULL OR t.options ->> 'dedup_key' = f.dedup_key)
        AND (f.is_unheld AND (t.scan_at = 'infinity' OR (t.trail ? 'steps' AND suspended_for(t.id) IN ('promise', 'child')))) IS NOT TRUE
        AND (f.payload_part IS NULL OR position(f.payload_part IN t.payload) > 0)
@@ -3957,10 +4015,6 @@ CREATE FUNCTION pgwake.next_batches(_claim pgwake.claim_state, _keys pgwake.foun
     WHERE is_own AND is_due AND (position = 1 OR fits) AND position <= _claim.batch_count
     GROUP BY n ORDER BY n
 $$;
-
-CREATE FUNCTION pgwake.next_claim(_now timestamp with time zone) RETURNS timestamp with time zone
-    LANGUAGE sql STABLE
-    RETURN (_now + '00:00:00.000001'::interval);
 
 CREATE FUNCTION pgwake.next_clock_change(_offset bigint, _from bigint, _until bigint) RETURNS bigint
     LANGUAGE plpgsql STABLE
@@ -4270,7 +4324,8 @@ DECLARE
 BEGIN
     -- A declared schedule that an upgrade brought has no fields until its program declares it again.
     UPDATE schedule SET paused = _paused, handled_until = greatest(handled_until, _now),
-                        next_tick = CASE WHEN num_nonnulls((rule).every, (rule).hours) > 0 THEN tick_after(rule, greatest(handled_until, _now)) END
+                        next_tick = CASE WHEN num_nonnulls((rule).every, (rule).hours) > 0
+                                             THEN tick_after(rule, greatest(handled_until, _now)) END
     WHERE name = _name AND paused <> _paused;
     PERFORM notify('maintenance') WHERE FOUND;
     RETURN EXISTS (SELECT FROM schedule WHERE name = _name);
@@ -4288,17 +4343,19 @@ DECLARE
     -- A worker that got nothing ahead asks for little, so a round must look further than that or it would never see a crowd.
     _crowd constant integer := 32;
     _rows integer;
+    -- Most of a keyed round's candidates may only be parked, so it reads this many for each lease.
     _depth integer := CASE WHEN claim.keyed THEN greatest(claim.min_read, 1) ELSE 1 END;
     _taken record;
-    _turns integer;
+    _turns integer; -- how many turns each tenant has in this round
 BEGIN
     LOOP
         IF _scan.top IS NULL THEN
-            claim.is_at_end := true;
+            claim.is_scan_done := true;
             RETURN;
         ELSIF _scan.top_at <= _now THEN
             -- Only handlers that are quick enough to prefetch for get long turns, and a few tenants share each claim anyway.
-            _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0 THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
+            _rows := CASE WHEN _count > _crowd AND claim.ahead_bytes > 0
+                              THEN greatest(ceil(_count / turn_length(_scan, _now)), _crowd) ELSE _count END;
             _rows := greatest(_rows, claim.min_read, CASE WHEN _is_ahead THEN _crowd END);
             _taken := take_turns(_scan, _now, _rows);
             EXIT WHEN _taken.turns IS NOT NULL;
@@ -4309,8 +4366,8 @@ BEGIN
     round.allowances := CASE WHEN claim.has_tenant_limits
         THEN allowances(claim.queue, ARRAY(SELECT tenant FROM unnest(round.turns)), _count, _now, _saves => true)
         ELSE array_fill(no_limit(), ARRAY[cardinality(round.turns)]) END;
-    -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So a
-    -- limit may then be prefetched in full, for half of the tenants or for all if there are more behind them.
+    -- While many tenants wait, a prefetched task starts no later than its tenant's next turn would have come. So half
+    -- of the tenants, or all if there are more behind them, may then prefetch a turn's worth of their limits.
     round.is_crowded := _is_ahead AND cardinality(round.turns) >= _crowd;
     round.is_ahead := _is_ahead AND EXISTS (SELECT FROM unnest(round.allowances) WHERE spare < _count);
     -- If every waiting tenant is here, each gets as many turns as there is room for.
@@ -4321,13 +4378,15 @@ BEGIN
            array_agg(place), sum(bytes), min(fitness)
     INTO claim.candidates, round.is_full, round.found_tenants, claim.places, claim.found_bytes, claim.fitness
     FROM (SELECT t.tenant, t.n, t.weight, t.served + own.nth AS start, own.*
-          FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id, least((turn).served, (may).weight - 1) AS served, (may).weight, n,
+          FROM (SELECT (turn).tenant, (turn).covers_from, (turn).covers_id,
+                       least((turn).served, (may).weight - 1) AS served, (may).weight, n,
                        CASE WHEN NOT _is_ahead THEN (may).free
                             WHEN round.is_crowded AND (_taken.rows = _rows OR n <= cardinality(round.turns) / 2)
                                  AND NOT has_scarce_permits((may).rate_count, (may).rate_period)
                                 THEN greatest((may).spare, least((may).free, (may).weight))
                             ELSE (may).spare END AS cap
-                FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may, generate_subscripts(round.turns, 1) AS n) given) t,
+                FROM (SELECT unnest(round.turns) AS turn, unnest(round.allowances) AS may,
+                             generate_subscripts(round.turns, 1) AS n) given) t,
           LATERAL (SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (
               SELECT r.id, locked.*
               FROM tenant_rows(claim.queue, _scan.lane, _scan.top, t.tenant, _now, t.covers_from, t.covers_id, _now, claim.poison_policy) r
@@ -4336,7 +4395,8 @@ BEGIN
                   FROM work WHERE NOT claim.keyed AND ctid = r.place AND token IS NOT DISTINCT FROM r.token AND scan_at = r.scan_at
                     AND (lease_until > _now) IS NOT TRUE AND try_lock_successor(successor_of(trail)) IS NOT FALSE
                   FOR UPDATE SKIP LOCKED) locked ON true
-              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys)) ELSE locked.place IS NOT NULL END
+              WHERE is_claimable AND CASE WHEN claim.keyed THEN r.key NOT IN (SELECT unnest(claim.passed_keys))
+                                          ELSE locked.place IS NOT NULL END
               LIMIT least(t.cap, t.weight::bigint * _turns * _depth - t.served)) first) own
           LIMIT _count * _depth) found;
 
@@ -4375,7 +4435,7 @@ BEGIN
             _at := (SELECT scan_at FROM work WHERE ctid = _claim.places[cardinality(_claim.places)]);
         END IF;
     END IF;
-    _claim.is_at_end := coalesce(cardinality(_claim.candidates), 0) < _count;
+    _claim.is_scan_done := coalesce(cardinality(_claim.candidates), 0) < _count;
     IF _claim.candidates IS NOT NULL THEN
         _claim.scan := ROW(_scan.lane, _priority, _at, _claim.candidates[cardinality(_claim.candidates)],
                            _scan.resume, _scan.resume_at, _scan.resume_id);
@@ -4403,7 +4463,7 @@ BEGIN
     LEFT JOIN LATERAL (SELECT ctid AS place, id, priority, scan_at FROM work
                        WHERE ctid = head.place AND head.is_whole AND token IS NULL AND scan_at <= _now FOR UPDATE SKIP LOCKED) lone ON true;
     IF _found.is_whole THEN
-        _claim.is_at_end := true;
+        _claim.is_scan_done := true;
         _claim.next_at := least(_found.next_at, CASE WHEN _found.id IS NULL THEN 'infinity' ELSE _claim.lease_until END);
     END IF;
     IF _found.id IS NOT NULL THEN
@@ -4432,9 +4492,7 @@ CREATE FUNCTION pgwake.poll(_queue text, _keyed boolean, _wanted integer, _ahead
 DECLARE
     _ignored text := CASE WHEN _is_own THEN begin_own_transaction() END;
     _committing bigint := lock_id('committing', work_topic(_queue, _keyed));
-    -- The later fields start as NULL.
-    _claim claim_state := ROW(_queue, _keyed, _token, _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes,
-                              _wanted, _wanted + _ahead, 0::bigint, 0, false, false);
+    _claim claim_state;
     _range scan_range := ROW(lane_of(_queue, _keyed), NULL, NULL, NULL, _resume, _resume_at, _resume_id)::scan_range;
     _queue_has record;
     _allowance allowance;
@@ -4448,6 +4506,12 @@ BEGIN
     IF clock() > _latest THEN
         RETURN;
     END IF;
+    SELECT _queue, _keyed, _token, _worker, _batch_count, _batch_bytes, _poison_policy, _ahead_bytes, _wanted, _wanted + _ahead,
+           0, 0, false, false, false
+    INTO _claim.queue, _claim.keyed, _claim.token, _claim.worker, _claim.batch_count, _claim.batch_bytes, _claim.poison_policy,
+         _claim.ahead_bytes, _claim.wanted, _claim.room, _claim.bytes, _claim.effort, _claim.is_scan_done, _claim.is_cut_short,
+         _claim.has_tenant_limits;
+
     -- Step 1: the queue's rules. A pause waits for this lock, so it must come before the snapshot that reads them.
     IF _claim.room > 0 THEN
         _ignored := pg_advisory_xact_lock_shared(lock_id('pause', _queue));
@@ -4455,34 +4519,36 @@ BEGIN
     -- Testing the `committing` lock takes it for an instant, so two claims can mistake each other for an enqueue that is
     -- committing. A second test makes that rare.
     _claim.contended := is_committing(_committing) AND is_committing(_committing);
-    SELECT q.paused IS TRUE AS pause, per_tenant IS TRUE OR num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0 AS tenant_limits,
-           num_nonnulls(per_tenant, q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0 AS limits,
+    SELECT q.paused IS TRUE AS pause, num_nonnulls(q.tenant_concurrency, q.tenant_rate_count) > 0 AS tenant_defaults,
+           num_nonnulls(q.concurrency, q.rate_count, q.tenant_concurrency, q.tenant_rate_count) > 0
+               OR EXISTS (SELECT FROM limit_override WHERE queue = _queue) AS limits,
            -- Turns are sought from the end of their lane, because dead rows gather at its start.
            (SELECT true FROM turn WHERE lane = _range.lane | tenant_bit() ORDER BY priority, at DESC LIMIT 1) IS NOT NULL AS tenants
-    INTO _queue_has FROM (SELECT (SELECT per_tenant FROM limit_override WHERE queue = _queue ORDER BY per_tenant DESC LIMIT 1) OFFSET 0) o
-    LEFT JOIN queue q ON q.name = _queue;
-    _by_turn := _queue_has.tenants OR _queue_has.tenant_limits;
-    _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _by_turn);
+    INTO _queue_has FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue;
+    _is_serial := _claim.room > 0 AND NOT _queue_has.pause AND (_queue_has.limits OR _queue_has.tenants);
     -- The claims of a queue that has limits or tenants run one at a time.
     IF _is_serial THEN
         _ignored := pg_advisory_xact_lock(lock_id('claim', _queue));
     END IF;
     _claim.now := clock();
     _claim.lease_until := _claim.now + seconds(_lease);
-    _claim.has_tenant_limits := _queue_has.tenant_limits;
 
     -- Step 2: how much the limits of the whole queue allow. Its scope is the NULL tenant.
     IF _queue_has.limits THEN
+        -- A hold takes no lock, so this is read only now, or a claim that had to wait would miss a new one.
+        _claim.has_tenant_limits := _queue_has.tenant_defaults
+            OR EXISTS (SELECT FROM limit_override WHERE queue = _queue AND per_tenant = true);
         _allowance := (allowances(_queue, '{NULL}', _claim.room, _claim.now, _saves => _is_serial))[1];
         _claim.wanted := least(_claim.wanted, _allowance.free);
         _claim.room := greatest(_claim.wanted, least(_claim.room, _allowance.spare));
     END IF;
 
     -- Step 3: where the scan starts.
+    _by_turn := _queue_has.tenants OR _claim.has_tenant_limits;
     _range.lane := _range.lane | CASE WHEN _by_turn THEN tenant_bit() ELSE 0 END;
     IF _queue_has.pause OR _allowance.free = 0 THEN
         _claim.room := 0;
-        _claim.is_at_end := true;
+        _claim.is_scan_done := true;
     ELSIF _by_turn AND _claim.room > 0 THEN
         PERFORM check_lease_watches(_range, _claim.now), enlist_unnamed_tenant(_queue, _range.lane, _claim.now);
     END IF;
@@ -4490,26 +4556,27 @@ BEGIN
     IF _claim.room > 0 AND _wanted > 0 AND _resume IS NULL AND NOT (_keyed OR _is_serial) THEN
         _claim := pick_lone(_claim);
     END IF;
-    IF NOT _claim.is_at_end THEN
+    IF NOT _claim.is_scan_done THEN
         _range := CASE WHEN _by_turn THEN next_turn_level(_range) ELSE start_scan(_range, _claim.now) END;
         _claim.scan := _range;
-        _claim.is_at_end := _range.top IS NULL;
+        _claim.is_scan_done := _range.top IS NULL;
     END IF;
     reply.seek_time := date_part('epoch', clock_timestamp() - _time);
 
     -- Step 4: rounds of picking candidates, admitting them and leasing them. Most claims need one.
     WHILE _claim.room > 0 LOOP
-        IF _claim.is_at_end THEN
+        IF _claim.is_scan_done THEN
             -- Only pick_lone has a candidate by now.
             EXIT WHEN _claim.candidates IS NULL;
         ELSIF _by_turn THEN
             _picked := pick_by_turn(_claim);
             _claim := _picked.claim;
-            EXIT WHEN _claim.is_at_end;
+            EXIT WHEN _claim.is_scan_done;
         ELSE
             _claim := pick_in_order(_claim);
         END IF;
-        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each.
+        -- Usually no lease has lapsed and all of the tasks fit, so that admit_candidates need not look at each. A keyed
+        -- round has no fitness, and is always admitted there.
         IF _claim.fitness >= 0 AND has_room_for(_claim, cardinality(_claim.places), _claim.found_bytes, _claim.fitness = 1) THEN
             _claim.bytes := _claim.bytes + _claim.found_bytes;
             _claim.ids := _claim.candidates;
@@ -4524,7 +4591,7 @@ BEGIN
         IF _by_turn THEN
             _claim := finish_turns(_claim, _picked.round, reply.ids, reply.tenants);
         END IF;
-        EXIT WHEN _claim.is_at_end;
+        EXIT WHEN _claim.is_scan_done;
         _claim := next_round(_claim);
     END LOOP;
 
@@ -4552,7 +4619,8 @@ BEGIN
             reply.last_id := (_claim.scan).top_id;
             reply.last_priority := (_claim.scan).top;
         ELSE
-            SELECT priority, due_at, id INTO reply.last_priority, reply.last_at, reply.last_id FROM work WHERE id = _leases[cardinality(_leases)];
+            SELECT priority, due_at, id INTO reply.last_priority, reply.last_at, reply.last_id
+            FROM work WHERE id = _leases[cardinality(_leases)];
         END IF;
     END IF;
 
@@ -4565,7 +4633,7 @@ BEGIN
         _claim.contended := _claim.next_at IS NULL;
         _claim.limited := true;
         reply.slack := CASE WHEN _allowance.cause = 'rate' THEN least(64 * _allowance.rate_period / _allowance.rate_count, 5) END;
-    ELSIF _claim.has_tidied OR (_claim.is_cut_short AND NOT _by_turn) THEN
+    ELSIF _claim.must_repoll OR (_claim.is_cut_short AND NOT _by_turn) THEN
         _claim.ready := 1;
     ELSIF _range.top IS NOT NULL OR _by_turn THEN
         _claim := CASE WHEN _by_turn THEN hint_by_turn(_claim, _range) ELSE hint_in_order(_claim, _range, _claim.scan) END;
@@ -4585,7 +4653,7 @@ BEGIN
     reply.next_in := date_part('epoch', _claim.next_at - _time);
 
     -- A crash may forget a plain claim: its token is then worthless, and the task runs again. A key's claim must last,
-    -- or the key could have two holders, and so must one that counts against a limit or reports a death.
+    -- or the key could have two holders, and so must one that reports a death or may count against a limit.
     IF _is_own AND reply.deaths IS NULL AND (_leases IS NULL OR NOT (_keyed OR _queue_has.limits)) THEN
         _ignored := set_config('synchronous_commit', 'off', true);
     END IF;
@@ -4603,7 +4671,8 @@ CREATE FUNCTION pgwake.priorities(_range pgwake.scan_range, _free_by timestamp w
                AND (w.lease_until > _free_by AND w.scan_at <= _free_by) IS NOT TRUE
              ORDER BY w.priority DESC, w.scan_at LIMIT 1)
             UNION ALL
-            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i] FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
+            SELECT _range.resume[i], _range.resume_at[i], _range.resume_id[i]
+            FROM (SELECT resume_below(_range, level.priority)) r (i) WHERE i > 0
             LIMIT 1) below
     )
     SELECT * FROM level
@@ -4652,7 +4721,8 @@ CREATE FUNCTION pgwake.queue_held_back(_queue text) RETURNS SETOF pgwake.hindran
     SET lock_timeout TO '2s'
     AS $$
     SELECT h.* FROM (SELECT array_agg(DISTINCT coalesce(tenant, '')) AS tenants FROM tenant_lanes(ARRAY[_queue]) l, LATERAL (
-        SELECT r.tenant FROM (VALUES (l.lane), (l.lane & ~tenant_bit())) kinds (lane), start_scan(whole_lane(kinds.lane), statement_clock()) s,
+        SELECT r.tenant FROM (VALUES (l.lane), (l.lane & ~tenant_bit())) kinds (lane),
+             start_scan(whole_lane(kinds.lane), statement_clock()) s,
              LATERAL (SELECT tenant FROM claimable_rows(_queue, s, statement_clock(), 'any') LIMIT 100) r
         UNION ALL (SELECT tenant FROM turn WHERE ~lane = ~l.lane AND tenant >= '' AND is_blocked LIMIT 100)) ready
         WHERE EXISTS (SELECT FROM queue WHERE name = _queue) OR EXISTS (SELECT FROM limit_override WHERE queue = _queue)) t,
@@ -4689,7 +4759,8 @@ BEGIN
            coalesce(date_part('epoch', _now - min(oldest) FILTER (WHERE is_ready)), 0),
            coalesce(sum(waiting + blocked) FILTER (WHERE part IN ('new', 'new and claimed')), 0)::float8 / 30,
            coalesce(sum(waiting) FILTER (WHERE part = 'claimed'), 0)::float8 / 30, count(*) FILTER (WHERE part = 'running'),
-           sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END)::bigint, coalesce(sum(waiting) FILTER (WHERE part = 'dead'), 0)::bigint,
+           sum(blocked + CASE WHEN part = 'future' THEN waiting ELSE 0 END)::bigint,
+           coalesce(sum(waiting) FILTER (WHERE part = 'dead'), 0)::bigint,
            (SELECT q.paused FROM queue q WHERE q.name = figures.queue) IS TRUE, bool_and(is_exact),
            (SELECT held_until > _now FROM limit_override o WHERE o.queue = figures.queue AND per_tenant = false AND tenant = '') IS TRUE,
            -- A kind is unserved if it has a backlog, and neither a consumer nor a running task.
@@ -4746,7 +4817,8 @@ BEGIN
     add_rate := 0;
     IF NOT _is_drained THEN
         -- The sample is small, because claims ask for these figures.
-        SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0), coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
+        SELECT coalesce(sum(waiting), 0), coalesce(date_part('epoch', _now - min(oldest)), 0),
+               coalesce(sum(waiting + blocked) FILTER (WHERE part = 'new'), 0)
         INTO backlog, backlog_age, add_rate FROM count_parts(ARRAY[_queue], ARRAY[_keyed], '{old, new}', _now, 300, false);
     END IF;
     SELECT (add_rate + coalesce(sum(recent), 0)) / 30, coalesce(sum(tasks), 0)::float8 / 30 INTO add_rate, dispatch_rate
@@ -4785,7 +4857,8 @@ CREATE FUNCTION pgwake.read_groups(_ids bigint[]) RETURNS TABLE(info pgwake.grou
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*) FROM unnest(stuck_followers()) id GROUP BY 1)
+    WITH stuck AS MATERIALIZED (SELECT (SELECT member_of FROM group_follower WHERE task_id = id), count(*)
+                                FROM unnest(stuck_followers()) id GROUP BY 1)
     SELECT g, waits, (waits AND closed_at IS NOT NULL AND (id, unfinished) IN (TABLE stuck)) IS TRUE
     FROM groups g, LATERAL (SELECT EXISTS (SELECT FROM waiting_groups(ARRAY[g.id])) AS waits OFFSET 0) w WHERE id = ANY (_ids)
 $$;
@@ -4798,10 +4871,12 @@ CREATE FUNCTION pgwake.read_part(_queue text, _keyed boolean, _part text, _prior
     FROM (SELECT r.* FROM unnest(_priorities) p (priority), lanes(_queue, _keyed) l, LATERAL (
               SELECT due_at, is_blocked FROM (
                   SELECT * FROM work WHERE _part <> 'dead' AND lane = l.lane AND queue = _queue AND priority = p.priority
-                    AND scan_at > part_start(_part, _now) AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
+                    AND scan_at > part_start(_part, _now)
+                    AND scan_at <= part_start(CASE _part WHEN 'old' THEN 'new' WHEN 'new' THEN 'future' END, _now)
                     AND (lease_until > _now) IS NOT TRUE ORDER BY scan_at) w, is_behind_retry(w.queue, w.key, w.scan_at, _now)
               UNION ALL
-              (SELECT NULL, false FROM finished WHERE _part = 'dead' AND l.lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
+              (SELECT NULL, false FROM finished
+               WHERE _part = 'dead' AND l.lane & tenant_bit() = 0 AND queue = _queue AND state = 'dead' ORDER BY finished_at)
               LIMIT _each) r
           WHERE _rows IS NULL OR cardinality(_priorities) < many_priorities() LIMIT _rows) head
 $$;
@@ -4821,7 +4896,8 @@ CREATE FUNCTION pgwake.recheck_cycles(_changes pgwake.group_change[]) RETURNS vo
     LANGUAGE sql STRICT
     AS $$
     INSERT INTO group_graph AS g (version) VALUES (1) ON CONFLICT (id) DO UPDATE SET version = g.version + 1;
-    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes) WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
+    SELECT count(check_cycle(group_id, waits_for)) FROM unnest(_changes)
+    WHERE graph_version <> (SELECT version - 1 FROM group_graph WHERE id)
 $$;
 
 CREATE FUNCTION pgwake.record_failures(_ids bigint[], _errors text[]) RETURNS void
@@ -4908,7 +4984,8 @@ BEGIN
           FROM unnest(_ids, _tokens, _counts, _notes) c (id, token, count, note)
           WHERE (c.id IN (SELECT unnest(_locked))) IS TRUE OFFSET 0) r
     WHERE w.ctid = r.place;
-    RETURN ARRAY(SELECT c.id FROM unnest(_ids, _tokens) c (id, token), held_lease(c.id, c.token) WHERE c.id NOT IN (SELECT unnest(_locked)));
+    RETURN ARRAY(SELECT c.id FROM unnest(_ids, _tokens) c (id, token), held_lease(c.id, c.token)
+                 WHERE c.id NOT IN (SELECT unnest(_locked)));
 END $$;
 
 CREATE FUNCTION pgwake.recover_lapsed(INOUT claim pgwake.claim_state, _candidates bigint[], OUT usable integer) RETURNS record
@@ -4922,17 +4999,20 @@ BEGIN
     usable := cardinality(_candidates);
     FOR _task IN
         SELECT c.n, w.* FROM unnest(_candidates) WITH ORDINALITY c (id, n), LATERAL (
-            SELECT id, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS is_last, is_poison_candidate(work),
-                   attempt < 2 AND can_prefetch(work, claim.lease_until) AS can_prefetch
+            SELECT id, attempt >= max_attempts OR is_replaced(successor_of(trail)) AS will_end,
+                   is_poison_candidate(work) AND claim.poison_policy = 'one' AS is_poison,
+                   NOT is_poison_candidate(work) AND can_prefetch(work, claim.lease_until) AS can_prefetch
             FROM work WHERE id = c.id AND token IS NOT NULL OFFSET 0) w
         ORDER BY c.n
     LOOP
-        IF _task.is_last THEN
+        IF _task.will_end THEN
             _ended := _ended + 1;
-        ELSIF _task.n - _ended > (CASE WHEN _task.can_prefetch THEN claim.room ELSE claim.wanted END) THEN
+        -- Settling makes a poison candidate an ordinary task, so it is taken only as a claim's first, which always fits.
+        ELSIF _task.n - _ended > (CASE WHEN _task.can_prefetch THEN claim.room ELSE claim.wanted END)
+              OR (_task.is_poison AND (_task.n - _ended > 1 OR claim.bytes > 0)) THEN
             usable := _task.n - 1;
             EXIT;
-        ELSIF _task.is_poison_candidate AND claim.poison_policy = 'one' THEN
+        ELSIF _task.is_poison THEN
             claim.poison_id := _task.id;
             usable := _task.n;
         END IF;
@@ -4940,7 +5020,7 @@ BEGIN
         EXIT WHEN claim.poison_id IS NOT NULL;
     END LOOP;
     IF _ids IS NOT NULL THEN
-        claim.has_tidied := settle_lapsed(_ids) && '{retry, dead, replaced}' OR claim.has_tidied;
+        claim.must_repoll := settle_lapsed(_ids) && '{retry, dead, replaced}' OR claim.must_repoll;
         claim.deaths := claim.deaths || deaths_among(_ids);
         claim.effort := claim.effort + _ended;
         -- Settling has deleted the rows of these keys, which the round still holds.
@@ -5005,7 +5085,8 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN
         _locked := lock_tasks(_due, _waits => false);
     END;
-    WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked) RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
+    WITH taken AS (DELETE FROM group_follower WHERE task_id = ANY (_locked)
+                   RETURNING task_id, require_success AND NOT _group.succeeded AS fails)
     SELECT array_agg(task_id) FILTER (WHERE fails) AS cancelled, array_agg(task_id ORDER BY task_id) FILTER (WHERE NOT fails) AS released
     INTO _taken FROM taken;
     PERFORM end_tasks(_taken.cancelled, 'cancelled', format('group %s did not succeed', _id)) WHERE _taken.cancelled IS NOT NULL;
@@ -5145,12 +5226,14 @@ BEGIN
            CASE WHEN key IS NOT NULL THEN 'keyed message' WHEN group_id IS NOT NULL THEN 'group member'
                 WHEN options ? 'after_group' THEN 'group follower' END AS kind
     INTO STRICT _holder FROM work WHERE id = (
-        SELECT id FROM dedup WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
+        SELECT id FROM dedup
+        WHERE queue = _task.queue AND dedup_key = _task.options ->> 'dedup_key' AND scope = dedup_scope(_task.tenant, _task.job));
     PERFORM refuse('the dedup key belongs to ' || _holder.kind || ' ' || _holder.id || ', which cannot be replaced');
 
     -- The task to update is the successor, or else the holder.
     SELECT id, scan_at, created_at, trail INTO _target FROM work WHERE id = coalesce(
-        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE), CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
+        (SELECT id FROM work WHERE id = successor_of(_holder.trail) FOR UPDATE),
+        CASE WHEN _holder.is_running IS NOT TRUE THEN _holder.id END);
     IF NOT FOUND THEN
         _task.notifies := false;
         PERFORM insert_tasks(ARRAY[_task], _holds => true);
@@ -5168,7 +5251,8 @@ BEGIN
     WHERE id = _target.id;
     -- This also ends a lease that has run out, whose holder could otherwise ack the new payload. A consumer that sleeps
     -- until the old time finds the new one then, so a task that is only put off needs no notification.
-    PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at], _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()))
+    PERFORM requeue_tasks(ARRAY[_target.id], ARRAY[_due_at],
+                          _notifies => _task.notifies AND (_due_at < _target.scan_at OR _target.scan_at <= clock()))
     WHERE _target.scan_at < 'infinity';
     RETURN _target.id;
 END $$;
@@ -5243,7 +5327,9 @@ BEGIN
     )
     SELECT count(notify(work_topic(queue, false))) FILTER (WHERE _notifies AND key IS NULL) AS notified,
            count(unblock_turns(queue, coalesce(tenant, ''))) FILTER (WHERE slot = 'awaited') AS slots,
-           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL), CASE WHEN _keeps_turn THEN '-infinity' ELSE _now END),
+           -- A resumed scan has passed the front of the line, so a turn there comes on top of the usual one.
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL)) AS turns,
+           ask_for_turns(array_agg(id) FILTER (WHERE tenant IS NOT NULL AND _keeps_turn), '-infinity') AS kept_turns,
            advance_keys(array_agg(queue) FILTER (WHERE key IS NOT NULL), array_agg(key) FILTER (WHERE key IS NOT NULL))
     INTO _ignored FROM moved;
 END $$;
@@ -5589,7 +5675,8 @@ CREATE FUNCTION pgwake.running_tasks(_queues text[], _now timestamp with time zo
         SELECT * FROM leases_in_reach(_queues, _now)
         UNION ALL SELECT * FROM work WHERE queue = ANY (_queues) AND scan_at <> due_at AND scan_at < 'infinity'
         UNION ALL SELECT * FROM work WHERE id = ANY (ARRAY(
-            SELECT unnest(leases) FROM turn WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
+            SELECT unnest(leases) FROM turn
+            WHERE lane = ANY (ARRAY(SELECT lane_of(unnest(_queues), false) | tenant_bit())) AND priority = watch_priority()
             UNION ALL SELECT unnest(members) FROM key_lease WHERE queue = ANY (_queues)))) leased
     WHERE lease_until > _now
 $$;
@@ -5614,6 +5701,8 @@ BEGIN
     IF NOT take_step('sample', '9 seconds') THEN
         RETURN;
     END IF;
+    -- Counting the running tasks would otherwise look up every claim of a whole lease time.
+    PERFORM delete_idle_turns(known_queues(), 10000, _of_busy_lanes => true);
     WITH busy AS MATERIALIZED (
         SELECT name, backlog, backlog_age, running FROM queue_overview(NULL, true, '{old, new}') WHERE backlog + running > 0
     )
@@ -5656,7 +5745,8 @@ CREATE FUNCTION pgwake.search(_filter pgwake.task_filter, _limit integer, _bound
     AS $$
 DECLARE
     _from_queue text COLLATE "C" := coalesce(convert_from(after_queue, getdatabaseencoding()), '');
-    _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue] WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
+    _queues text[] := CASE WHEN _filter.queue IS NOT NULL THEN ARRAY[_filter.queue]
+                           WHEN _filter.states = '{dead}' THEN '{""}' ELSE known_queues() END;
     _now timestamptz := statement_clock();
     _since timestamptz := CASE WHEN NOT _filter.states && '{ready, running}' AND _filter.key IS NULL THEN _now ELSE '-infinity' END;
     _until timestamptz;
@@ -5664,12 +5754,14 @@ DECLARE
     -- Unlike a loop over a query, one over a cursor examines no row before it is needed.
     _rows NO SCROLL CURSOR FOR
         SELECT at, at_id, e.* FROM (
-            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key, _range.priority, greatest(_range.at, _since), _range.id, _until)
+            SELECT * FROM unfinished_rows(_range.queue, _range.source = 1, _filter.key,
+                                          _range.priority, greatest(_range.at, _since), _range.id, _until)
             WHERE _range.source < 2
             UNION ALL
             SELECT * FROM finished_rows(_filter, _range.queue, ('{dead, cancelled, done}'::text[])[_range.source - 1], _range.at, _range.id)
             WHERE _range.source >= 2 OFFSET 0) r,
-        LATERAL (SELECT id, state, written_by, matches(t, _filter), CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
+        LATERAL (SELECT id, state, written_by, matches(t, _filter),
+                        CASE WHEN _filter.payload_part IS NULL THEN 0 ELSE octet_length(payload) END AS bytes
                  FROM stored_task t WHERE place = r.place AND is_finished = (_range.source >= 2) OFFSET 0) e;
     _bytes_read bigint := 0;
 BEGIN
@@ -5684,7 +5776,8 @@ BEGIN
     LOOP
         -- Ready tasks lie in the future only if the clock was set back. As in a claim, the first rows there show whether it was.
         _until := CASE WHEN _range.source >= 2 OR 'scheduled' = ANY (_filter.states) OR _range.at > _now OR EXISTS (
-            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity') LIMIT 100) future
+            SELECT FROM (SELECT place FROM unfinished_rows(_range.queue, _range.source = 1, NULL, _range.priority, _now, 0, 'infinity')
+                         LIMIT 100) future
             WHERE (SELECT state_of(work) FROM work WHERE ctid = place) <> 'scheduled') THEN 'infinity' ELSE _now END;
         FOR _row IN _rows LOOP
             -- A full page goes on to the next row, so that the last page is known to be the last.
@@ -5818,7 +5911,8 @@ BEGIN
         FROM unnest(_claims), unnest(members) WITH ORDINALITY m (member, n) WHERE outcome = 'retry' GROUP BY action;
     END IF;
     PERFORM end_tasks(array_agg(id), outcome, _results => array_agg(result))
-    FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended GROUP BY outcome;
+    FROM (SELECT unnest(members) AS id, result, outcome FROM unnest(_claims) WHERE outcome IN ('done', 'dead', 'replaced')) ended
+    GROUP BY outcome;
     IF 'lost' = ANY (_outcomes) THEN
         PERFORM reopen_revoked_keys(array_agg(id), array_agg(token)) FROM unnest(_claims) WHERE outcome = 'lost';
     END IF;
@@ -5856,10 +5950,12 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN NULL;
     END;
     _ignored := begin_own_transaction();
-    IF rest IS DISTINCT FROM '{}' THEN
-        SELECT array_agg(n), settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
-                                           array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
-        INTO rest, outcomes FROM unnest(coalesce(rest, ARRAY(SELECT generate_subscripts(_ids, 1)))) n;
+    IF rest IS NULL THEN
+        outcomes := settle_claims(_ids, _tokens, _actions, _delays, _errors, _results, _waits => false);
+    ELSIF rest <> '{}' THEN
+        SELECT settle_claims(array_agg(_ids[n]), array_agg(_tokens[n]), array_agg(_actions[n]) FILTER (WHERE _actions IS NOT NULL),
+                             array_agg(_delays[n]), array_agg(_errors[n]), array_agg(_results[n]), _waits => false)
+        INTO outcomes FROM unnest(rest) n;
     END IF;
 END $$;
 
@@ -5930,9 +6026,11 @@ CREATE FUNCTION pgwake.store_heartbeat(_id bigint, _name text, _version text, _l
     SET lock_timeout TO '2s'
     AS $$
     INSERT INTO heartbeat
-    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening, _name, _version, _label, _plain_queues, _keyed_queues)
+    VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening,
+            _name, _version, _label, _plain_queues, _keyed_queues)
     ON CONFLICT (id) DO UPDATE
-    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening, plain_queues = _plain_queues, keyed_queues = _keyed_queues;
+    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening,
+        plain_queues = _plain_queues, keyed_queues = _keyed_queues;
     DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM heartbeat WHERE seen_at <= statement_clock() - interval '1 hour' FOR UPDATE SKIP LOCKED));
     SELECT 1 + count(*) FROM workers WHERE id <> _id AND alive AND busy_threads < threads AND wake_mode = 'listening'
@@ -5967,10 +6065,12 @@ BEGIN
     VALUES (_name, _rule, _cron, _missed, _skip, _now, _payload) ON CONFLICT (name) DO UPDATE SET paused = s.paused RETURNING * INTO _old;
     PERFORM refuse(CASE
         WHEN _payload IS NULL AND _old.payload IS NOT NULL THEN 'a stored schedule has that name; remove it, or use another name'
-        WHEN _payload IS NOT NULL AND _old.payload IS NULL THEN 'a schedule of that name is declared in code; take it out of the code and remove it first'
+        WHEN _payload IS NOT NULL AND _old.payload IS NULL
+            THEN 'a schedule of that name is declared in code; take it out of the code and remove it first'
         WHEN _payload IS NOT NULL AND _next IS NULL THEN 'all of its ticks are in the past' END);
     -- A row that an upgrade brought may have no rule. The only evidence is then whether its last tick fits this one.
-    IF (CASE WHEN _old.rule IS NULL THEN tick_after(_rule, _old.handled_until - interval '1 microsecond') IS DISTINCT FROM _old.handled_until
+    IF (CASE WHEN _old.rule IS NULL
+                 THEN tick_after(_rule, _old.handled_until - interval '1 microsecond') IS DISTINCT FROM _old.handled_until
             ELSE (_old.cron, (_old.rule).zone, (_old.rule).every) IS DISTINCT FROM (_cron, _rule.zone, _rule.every) END) THEN
         _old.handled_until := greatest(_old.handled_until, _now);
     END IF;
@@ -6069,9 +6169,11 @@ BEGIN
         WITH RECURSIVE followed (id) AS (
             (SELECT group_id FROM group_follower WHERE group_id > 0 ORDER BY group_id LIMIT 1)
             UNION ALL
-            SELECT (SELECT group_id FROM group_follower WHERE group_id > followed.id ORDER BY group_id LIMIT 1) FROM followed WHERE id IS NOT NULL
+            SELECT (SELECT group_id FROM group_follower WHERE group_id > followed.id ORDER BY group_id LIMIT 1)
+            FROM followed WHERE id IS NOT NULL
         ), stuck (task_id, member_of) AS (
-            SELECT f.* FROM followed, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = followed.id AND require_success OFFSET 0) f
+            SELECT f.* FROM followed, LATERAL (
+                SELECT task_id, member_of FROM group_follower WHERE group_id = followed.id AND require_success OFFSET 0) f
             WHERE (SELECT sum(dead) > 0 AND max(finished_at) IS NOT NULL FROM group_counter WHERE group_id = followed.id)
             UNION
             SELECT f.* FROM stuck, LATERAL (SELECT task_id, member_of FROM group_follower WHERE group_id = stuck.member_of OFFSET 0) f
@@ -6183,7 +6285,8 @@ BEGIN
             PERFORM cancel_dead_versions(_queue, _tenant, _job, _key);
         END IF;
         IF _taken.id IS NULL THEN
-            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end) ON CONFLICT DO NOTHING;
+            INSERT INTO dedup (queue, dedup_key, scope, id, window_end) VALUES (_queue, _key, _scope, _id, _window_end)
+            ON CONFLICT DO NOTHING;
             EXIT WHEN FOUND;
             CONTINUE;
         ELSIF _taken.forget_at IS NULL THEN
@@ -6291,7 +6394,8 @@ BEGIN
     ), scope AS MATERIALIZED (
         -- These reasons are costly to find, and the same for all of a tenant's tasks in a queue.
         SELECT s.*, CASE WHEN EXISTS (SELECT FROM held_back(s.queue, ARRAY[NULL, coalesce(s.tenant, '')])) THEN 'limit'
-                         WHEN (s.queue, s.keyed) IN (SELECT * FROM served_queues(statement_clock())) THEN 'backlog' ELSE 'no_worker' END AS reason
+                         WHEN (s.queue, s.keyed) IN (SELECT * FROM served_queues(statement_clock())) THEN 'backlog'
+                         ELSE 'no_worker' END AS reason
         FROM (SELECT DISTINCT t.queue, t.keyed, t.tenant FROM task t WHERE t.state = 'ready' AND t.reason IS NULL) s
     )
     SELECT t.id, readable(t.queue), readable(t.key), t.state, t.attempt, t.max_attempts, t.priority::smallint,
@@ -6383,7 +6487,8 @@ CREATE FUNCTION pgwake.tenant_settings(_queue text, _from text, _limit integer) 
     SET row_security TO 'off'
     SET lock_timeout TO '2s'
     AS $$
-    SELECT tenant, weight, concurrency, rate_count, rate_period, paused, nullif(greatest(date_part('epoch', held_until - statement_clock()), 0), 0)
+    SELECT tenant, weight, concurrency, rate_count, rate_period, paused,
+           nullif(greatest(date_part('epoch', held_until - statement_clock()), 0), 0)
     FROM limit_override o WHERE queue = _queue AND per_tenant = true AND tenant >= _from COLLATE "C" AND tenant <> ''
       AND (has_settings(o) OR held_until > statement_clock()) ORDER BY tenant LIMIT _limit
 $$;
@@ -6433,7 +6538,8 @@ BEGIN
             UPDATE schedule SET last_error = SQLERRM, next_tick = _now + interval '1 second' WHERE name = _s.name;
         END;
     END LOOP;
-    _next := (SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused)) FROM unnest(_queues) q);
+    _next := (SELECT min((SELECT min(next_tick) FROM schedule WHERE queue = q AND payload IS NOT NULL AND NOT paused))
+              FROM unnest(_queues) q);
     -- A tick that is due although the loop found none is locked by another transaction, which may yet roll back.
     RETURN CASE WHEN _next <= _now AND NOT FOUND THEN _now + interval '250 milliseconds' ELSE _next END;
 END $$;
@@ -6455,7 +6561,8 @@ DECLARE
     _now timestamptz := clock();
     _ids bigint[] := lock_tasks(ARRAY(
         SELECT id FROM work WHERE lane = ANY (ARRAY(SELECT lane FROM lanes(_queue, false))) AND queue = _queue AND trail ? 'steps'
-          AND NOT EXISTS (SELECT FROM tasks WHERE queue = _queue AND key IS NULL AND state = 'ready' AND NOT has_expired(expires_at, _now))), true);
+          AND NOT EXISTS (SELECT FROM tasks
+                          WHERE queue = _queue AND key IS NULL AND state = 'ready' AND NOT has_expired(expires_at, _now))), true);
 BEGIN
     _ids := ARRAY(SELECT id FROM unnest(_ids) id WHERE suspended_for(id) = 'promise');
     PERFORM move_deadline(id, _now) FROM unnest(_ids) id;
@@ -6479,8 +6586,10 @@ CREATE FUNCTION pgwake.time_series(_queue text, _seconds double precision, _now 
     SELECT at, _step, sum(done), sum(failed), sum(dead), sum(expired), max(backlog), max(backlog_age), max(running)
     FROM (SELECT min(step) FROM rollup_steps() WHERE NOT is_by_job AND span >= seconds(_seconds)) s (_step),
          interval_start(_now - seconds(_seconds), _step) since, LATERAL (
-        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup WHERE step = _step AND queue = _queue AND at >= since
-        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL FROM metric_log WHERE _queue IN ('', queue) AND at >= since
+        SELECT at, done, failed, dead, expired, backlog, backlog_age, running FROM rollup
+        WHERE step = _step AND queue = _queue AND at >= since
+        UNION ALL SELECT interval_start(at, _step), done, failed, dead, expired, NULL, NULL, NULL
+        FROM metric_log WHERE _queue IN ('', queue) AND at >= since
         -- A sample that has no row for the queue found it idle.
         UNION ALL SELECT at, 0, 0, 0, 0, 0, 0, 0 FROM rollup WHERE step = _step AND queue = '' AND at >= since AND backlog IS NOT NULL
         UNION ALL SELECT at, 0, 0, 0, 0, NULL, NULL, NULL FROM generate_series(since, _now, seconds(_step)) at) points
@@ -6500,7 +6609,8 @@ CREATE FUNCTION pgwake.try_cancel(_id bigint) RETURNS text
     SET row_security TO 'off'
     AS $$
     SELECT begin_own_transaction();
-    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done' ELSE locked_or_lost(_id) END
+    SELECT CASE WHEN remove_tasks(ARRAY[_id], '{scheduled, ready, running}', 'cancelled', _waits => false) > 0 THEN 'done'
+                ELSE locked_or_lost(_id) END
 $$;
 
 CREATE FUNCTION pgwake.try_lock_keys(_queue text, _keys text[]) RETURNS text[]
@@ -6528,7 +6638,8 @@ CREATE FUNCTION pgwake.try_lock_successor(_successor bigint) RETURNS boolean
 CREATE FUNCTION pgwake.try_take_slot(_id bigint, _now timestamp with time zone) RETURNS boolean
     LANGUAGE sql
     AS $$
-    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED) RETURNING true
+    UPDATE work SET slot = 'lost' WHERE id = (SELECT id FROM work WHERE id = _id AND lease_until <= _now FOR UPDATE SKIP LOCKED)
+    RETURNING true
 $$;
 
 CREATE FUNCTION pgwake.turn_length(_range pgwake.scan_range, _now timestamp with time zone) RETURNS double precision
@@ -6565,10 +6676,12 @@ CREATE FUNCTION pgwake.unfinished_rows(_queue text, _keyed boolean, _key text, _
         UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | parked_bit() ORDER BY 1, 2)
         UNION ALL (SELECT * FROM unmoved WHERE lane = lane_of(_queue, _keyed) | tenant_bit() | parked_bit() ORDER BY 1, 2)
         UNION ALL (SELECT due_at, id, ctid, lane FROM work WHERE queue = _queue AND (key IS NOT NULL) = _keyed AND priority = _priority
-                     AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity' ORDER BY 1, 2)
+                     AND (due_at, id) > (_after, _after_id) AND due_at <= _until AND scan_at <> due_at AND scan_at < 'infinity'
+                     ORDER BY 1, 2)
         ) lanes WHERE _key IS NULL ORDER BY 1, 2)
     UNION ALL
-    (SELECT order_at, order_id, ctid FROM work WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
+    (SELECT order_at, order_id, ctid FROM work
+     WHERE queue = _queue AND key = _key AND (order_at, order_id) > (_after, _after_id) ORDER BY 1, 2)
 $$;
 
 CREATE FUNCTION pgwake.unmark_shown(_session bigint, _after bigint, _until bigint, _shown_on bigint, _length bigint) RETURNS bigint
@@ -6614,11 +6727,13 @@ CREATE FUNCTION pgwake.wait_reason(_id bigint, _now timestamp with time zone) RE
     LANGUAGE sql STABLE
     AS $$
     SELECT reason, CASE reason WHEN 'group' THEN (options ->> 'after_group')::bigint WHEN 'key' THEN first END
-    FROM work w, LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
+    FROM work w,
+    LATERAL (SELECT (SELECT id FROM key_front(w.queue, w.key, 1, _now) ORDER BY at, order_id LIMIT 1) AS first) front, LATERAL (
         SELECT CASE WHEN has_expired(start_by, _now) THEN 'expired'
                     WHEN scan_at = 'infinity' THEN CASE WHEN options ? 'after_group' THEN 'group' ELSE 'predecessor' END
                     WHEN state_of(w) = 'scheduled'
-                        THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END, CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
+                        THEN coalesce(CASE WHEN trail ? 'steps' THEN suspended_for(id) END,
+                                      CASE WHEN attempt > 0 THEN 'retry' ELSE 'delay' END)
                     WHEN EXISTS (SELECT FROM queue WHERE name = w.queue AND paused) THEN 'paused'
                     WHEN first <> _id THEN 'key' END AS reason OFFSET 0) why
     WHERE id = _id
@@ -6627,7 +6742,8 @@ $$;
 CREATE FUNCTION pgwake.waiting_groups(_ids bigint[]) RETURNS SETOF bigint
     LANGUAGE sql STABLE
     AS $$
-    SELECT id FROM unnest(_ids) id, LATERAL (SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
+    SELECT id FROM unnest(_ids) id, LATERAL (
+        SELECT FROM group_follower WHERE member_of = id AND task_id > 0 ORDER BY require_success LIMIT 1) f
 $$;
 
 CREATE FUNCTION pgwake.watch_leases(_lane bigint, _ids bigint[], _until timestamp with time zone) RETURNS void
@@ -6812,43 +6928,47 @@ CREATE TABLE pgwake.step_call (
 );
 
 CREATE VIEW pgwake.tasks AS
- SELECT stored_task.id,
-    stored_task.queue,
-    stored_task.key,
-    stored_task.state,
-    stored_task.attempt,
-    stored_task.max_attempts,
-    (stored_task.priority)::integer AS priority,
-    stored_task.payload,
-    stored_task.last_error,
-    stored_task.result,
-    ((stored_task.options ->> 'dedup_key'::text) COLLATE "C") AS dedup_key,
-    pgwake.seconds(((stored_task.options -> 'keep'::text))::double precision) AS keep,
-    stored_task.created_at,
-    stored_task.due_at,
-    stored_task.finished_at,
-    stored_task.job,
-    (stored_task.options -> 'headers'::text) AS headers,
-    stored_task.tenant,
-    stored_task.start_by AS expires_at,
-    stored_task.group_id,
+ SELECT t.id,
+    t.queue,
+    t.key,
+    t.state,
+    t.attempt,
+    t.max_attempts,
+    (t.priority)::integer AS priority,
+    t.payload,
+    COALESCE(t.final_error, ( SELECT f.error
+           FROM pgwake.failure f
+          WHERE (t.needs_finish AND (f.task_id = t.id))
+          ORDER BY f.id DESC
+         LIMIT 1)) AS last_error,
+    t.result,
+    ((t.options ->> 'dedup_key'::text) COLLATE "C") AS dedup_key,
+    pgwake.seconds(((t.options -> 'keep'::text))::double precision) AS keep,
+    t.created_at,
+    t.due_at,
+    t.finished_at,
+    t.job,
+    (t.options -> 'headers'::text) AS headers,
+    t.tenant,
+    t.start_by AS expires_at,
+    t.group_id,
         CASE
-            WHEN (stored_task.state = 'running'::text) THEN stored_task.worker
+            WHEN (t.state = 'running'::text) THEN t.worker
             ELSE NULL::text
         END AS worker,
         CASE
-            WHEN (stored_task.state = 'running'::text) THEN stored_task.started_at
+            WHEN (t.state = 'running'::text) THEN t.started_at
             ELSE NULL::timestamp with time zone
         END AS started_at,
-    ((stored_task.options -> 'after_group'::text))::bigint AS after_group,
-    ((stored_task.trail -> 'progress_count'::text))::bigint AS progress_count,
-    (stored_task.trail ->> 'progress_note'::text) AS progress_note,
+    ((t.options -> 'after_group'::text))::bigint AS after_group,
+    ((t.trail -> 'progress_count'::text))::bigint AS progress_count,
+    (t.trail ->> 'progress_note'::text) AS progress_note,
         CASE
-            WHEN (stored_task.state = 'running'::text) THEN stored_task.lease_until
+            WHEN (t.state = 'running'::text) THEN t.lease_until
             ELSE NULL::timestamp with time zone
         END AS lease_until
-   FROM pgwake.stored_task
-  WHERE (NOT stored_task.is_outdated);
+   FROM pgwake.stored_task t
+  WHERE (NOT t.is_outdated);
 
 CREATE TABLE pgwake.turn (
     lane bigint NOT NULL,
@@ -6892,25 +7012,25 @@ CREATE VIEW pgwake.workers AS
    FROM pgwake.heartbeat
   WHERE (heartbeat.seen_at > (pgwake.statement_clock() - '01:00:00'::interval));
 
-INSERT INTO pgwake.dedup VALUES (1, '2126-12-06 10:51:00.451758+00', '2126-12-06 10:51:00.451758+00', 'plain', 'done', '0:');
-INSERT INTO pgwake.dedup VALUES (7, '2126-12-06 10:51:00.477991+00', '2126-12-06 10:51:00.477991+00', 'keyed', 'done', '0:');
+INSERT INTO pgwake.dedup VALUES (1, '2126-12-06 11:16:52.373115+00', '2126-12-06 11:16:52.373115+00', 'plain', 'done', '0:');
+INSERT INTO pgwake.dedup VALUES (7, '2126-12-06 11:16:52.401286+00', '2126-12-06 11:16:52.401286+00', 'keyed', 'done', '0:');
 
-INSERT INTO pgwake.dispatch VALUES (1798627860, 3, '2026-12-30 10:51:00.476606+00', 21333, false, 'plain', '(0,"2026-12-30 10:51:00.476606+00",4)', '2126-12-06 10:51:00.476882+00');
-INSERT INTO pgwake.dispatch VALUES (1798627860, 3, '2026-12-30 10:51:00.500364+00', 21333, true, 'keyed', NULL, '2126-12-06 10:51:00.500723+00');
-INSERT INTO pgwake.dispatch VALUES (1798627860, 1, '2026-12-30 10:51:00.502185+00', 21333, false, 'flows', '(0,"2026-12-30 10:51:00.502185+00",13)', '2126-12-06 10:51:00.502415+00');
-INSERT INTO pgwake.dispatch VALUES (1798627860, 2, '2026-12-30 10:51:00.855656+00', 21397, false, 'run-batch', '(0,"2026-12-30 10:51:00.855656+00",18)', '2026-12-30 10:51:30.875905+00');
+INSERT INTO pgwake.dispatch VALUES (1798629412, 3, '2026-12-30 11:16:52.399922+00', 4147, false, 'plain', '(0,"2026-12-30 11:16:52.399922+00",4)', '2126-12-06 11:16:52.400196+00');
+INSERT INTO pgwake.dispatch VALUES (1798629412, 3, '2026-12-30 11:16:52.42429+00', 4147, true, 'keyed', NULL, '2126-12-06 11:16:52.424717+00');
+INSERT INTO pgwake.dispatch VALUES (1798629412, 1, '2026-12-30 11:16:52.426384+00', 4147, false, 'flows', '(0,"2026-12-30 11:16:52.426384+00",13)', '2126-12-06 11:16:52.426612+00');
+INSERT INTO pgwake.dispatch VALUES (1798629412, 2, '2026-12-30 11:16:52.65469+00', 4192, false, 'run-batch', '(0,"2026-12-30 11:16:52.65469+00",18)', '2026-12-30 11:17:22.66565+00');
 
-INSERT INTO pgwake.failure VALUES (2, 1, '2026-12-30 10:51:00.47125+00', '2026-12-30 10:51:00.472297+00', 1, 'host:1', 'it failed');
-INSERT INTO pgwake.failure VALUES (8, 2, '2026-12-30 10:51:00.494696+00', '2026-12-30 10:51:00.495842+00', 1, 'host:1', 'it failed');
-INSERT INTO pgwake.failure VALUES (18, 4, '2026-12-30 10:51:00.875905+00', '2026-12-30 10:51:00.91497+00', 1, 'host:21367', 'exit status 1');
+INSERT INTO pgwake.failure VALUES (2, 1, '2026-12-30 11:16:52.393336+00', '2026-12-30 11:16:52.395029+00', 1, 'host:1', 'it failed');
+INSERT INTO pgwake.failure VALUES (8, 2, '2026-12-30 11:16:52.41803+00', '2026-12-30 11:16:52.419357+00', 1, 'host:1', 'it failed');
+INSERT INTO pgwake.failure VALUES (18, 4, '2026-12-30 11:16:52.66565+00', '2026-12-30 11:16:52.709443+00', 1, 'host:4181', 'exit status 1');
 
-INSERT INTO pgwake.finished VALUES (1, '2026-12-30 10:51:00.448954+00', '2026-12-30 10:51:00.465465+00', '2126-12-06 10:51:00.465465+00', 1, 10, 0, 'done', 'plain', NULL, '\x646f6e65', NULL, NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (2, '2026-12-30 10:51:00.470473+00', '2026-12-30 10:51:00.473235+00', NULL, 1, 10, 0, 'dead', 'plain', NULL, '\x64656164', NULL, NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
-INSERT INTO pgwake.finished VALUES (3, '2026-12-30 10:51:00.473743+00', '2026-12-30 10:51:00.474879+00', '2126-12-06 10:51:00.474879+00', 0, 10, 0, 'cancelled', 'plain', NULL, '\x63616e63656c6c6564', NULL, NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
-INSERT INTO pgwake.finished VALUES (7, '2026-12-30 10:51:00.477809+00', '2026-12-30 10:51:00.490303+00', '2126-12-06 10:51:00.490303+00', 1, 10, 0, 'done', 'keyed', NULL, '\x646f6e65', 'done', NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
-INSERT INTO pgwake.finished VALUES (8, '2026-12-30 10:51:00.494261+00', '2026-12-30 10:51:00.495995+00', NULL, 1, 10, 0, 'dead', 'keyed', NULL, '\x64656164', 'dead', NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
-INSERT INTO pgwake.finished VALUES (9, '2026-12-30 10:51:00.496405+00', '2026-12-30 10:51:00.497759+00', '2126-12-06 10:51:00.497759+00', 0, 10, 0, 'cancelled', 'keyed', NULL, '\x63616e63656c6c6564', 'cancelled', NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
-INSERT INTO pgwake.finished VALUES (18, '2026-12-30 10:51:00.855656+00', '2026-12-30 10:51:00.918501+00', NULL, 1, 1, 0, 'dead', 'run-batch', NULL, '\x626164', NULL, NULL, NULL, NULL, '{"headers": {"run": "2651602048674390895", "run-job": "2"}}', NULL, 'exit status 1', NULL);
+INSERT INTO pgwake.finished VALUES (1, '2026-12-30 11:16:52.370317+00', '2026-12-30 11:16:52.386804+00', '2126-12-06 11:16:52.386804+00', 1, 10, 0, 'done', 'plain', NULL, '\x646f6e65', NULL, NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (2, '2026-12-30 11:16:52.391991+00', '2026-12-30 11:16:52.396267+00', NULL, 1, 10, 0, 'dead', 'plain', NULL, '\x64656164', NULL, NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
+INSERT INTO pgwake.finished VALUES (3, '2026-12-30 11:16:52.397073+00', '2026-12-30 11:16:52.398191+00', '2126-12-06 11:16:52.398191+00', 0, 10, 0, 'cancelled', 'plain', NULL, '\x63616e63656c6c6564', NULL, NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
+INSERT INTO pgwake.finished VALUES (7, '2026-12-30 11:16:52.401119+00', '2026-12-30 11:16:52.413558+00', '2126-12-06 11:16:52.413558+00', 1, 10, 0, 'done', 'keyed', NULL, '\x646f6e65', 'done', NULL, NULL, NULL, '{"keep": 3153600000, "dedup_key": "done", "dedup_window": 3153600000}', NULL, NULL, '\x726573756c74');
+INSERT INTO pgwake.finished VALUES (8, '2026-12-30 11:16:52.417533+00', '2026-12-30 11:16:52.419529+00', NULL, 1, 10, 0, 'dead', 'keyed', NULL, '\x64656164', 'dead', NULL, NULL, NULL, NULL, NULL, 'it failed', NULL);
+INSERT INTO pgwake.finished VALUES (9, '2026-12-30 11:16:52.420005+00', '2026-12-30 11:16:52.421482+00', '2126-12-06 11:16:52.421482+00', 0, 10, 0, 'cancelled', 'keyed', NULL, '\x63616e63656c6c6564', 'cancelled', NULL, NULL, NULL, '{"keep": 3153600000}', NULL, NULL, NULL);
+INSERT INTO pgwake.finished VALUES (18, '2026-12-30 11:16:52.65469+00', '2026-12-30 11:16:52.711517+00', NULL, 1, 1, 0, 'dead', 'run-batch', NULL, '\x626164', NULL, NULL, NULL, NULL, '{"headers": {"run": "1744541717742962607", "run-job": "2"}}', NULL, 'exit status 1', NULL);
 
 INSERT INTO pgwake.group_counter VALUES (14, 0, 0, 0, 0, 0, 0, NULL, NULL, 1);
 INSERT INTO pgwake.group_counter VALUES (14, 0, 0, 0, 0, 0, 0, NULL, NULL, 2);
@@ -6927,57 +7047,57 @@ INSERT INTO pgwake.key_lease VALUES ('keyed', 'running', '{10}', NULL, NULL, NUL
 
 INSERT INTO pgwake.limit_override VALUES ('features', true, 'acme', 2, NULL, NULL, NULL, false, NULL);
 
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.917421+00', 0.020249, 0.039065, 0, 1, 0, 0, 3, 4, 'run-batch', '');
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.920948+00', NULL, NULL, 0, 0, 1, 0, NULL, NULL, 'run-batch', '');
-INSERT INTO pgwake.metric_log VALUES ('2026-12-30 10:51:00.92881+00', 0.020249, 0.052905, 1, 0, 0, 0, 3, 5, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 11:16:52.683238+00', 0.01096, 0.017588, 1, 0, 0, 0, 3, 3, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 11:16:52.710683+00', 0.01096, 0.043793, 0, 1, 0, 0, 3, 4, 'run-batch', '');
+INSERT INTO pgwake.metric_log VALUES ('2026-12-30 11:16:52.713482+00', NULL, NULL, 0, 0, 1, 0, NULL, NULL, 'run-batch', '');
 
-INSERT INTO pgwake.metric_step VALUES ('fold', '2026-12-30 10:51:00.883506+00');
+INSERT INTO pgwake.metric_step VALUES ('fold', '2026-12-30 11:16:52.674602+00');
 
 INSERT INTO pgwake.queue VALUES ('plain', true, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO pgwake.queue VALUES ('features', false, NULL, 5, NULL, NULL, NULL, NULL, NULL);
 
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 60, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 900, 'plain', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 10, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 10, 'plain', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 3600, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 0, 'plain', '', '{1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 3600, 'plain', '', '{1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 900, 'keyed', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 11:00:00+00', 1, 1, 1, 0, 0.001098, 0.012976999999999999, NULL, NULL, NULL, 0, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 1, 1, 1, 0, 0.009009, 0.009326, NULL, NULL, NULL, 60, 'plain', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 11:06:10+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 10, '', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:45:00+00', '2027-01-06 11:00:00+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 900, '', '', NULL, NULL);
-INSERT INTO pgwake.rollup VALUES ('2026-12-30 10:51:00+00', '2026-12-30 16:52:00+00', 2, 2, 2, 0, 0.010107, 0.022302999999999996, NULL, NULL, NULL, 60, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:15:00+00', '2027-01-06 11:30:00+00', 1, 1, 1, 0, 0.009569000000000001, 0.009956, NULL, NULL, NULL, 900, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:00:00+00', '2027-01-06 12:00:00+00', 1, 1, 1, 0, 0.001107, 0.013156, NULL, NULL, NULL, 3600, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:00+00', '2026-12-30 17:17:00+00', 2, 2, 2, 0, 0.010676000000000001, 0.023112, NULL, NULL, NULL, 60, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:50+00', '2026-12-30 11:32:00+00', 2, 2, 2, 0, 0.010676000000000001, 0.023112, NULL, NULL, NULL, 10, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:50+00', '2026-12-30 11:32:00+00', 1, 1, 1, 0, 0.009569000000000001, 0.009956, NULL, NULL, NULL, 10, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:15:00+00', '2027-01-06 11:30:00+00', 1, 1, 1, 0, 0.001107, 0.013156, NULL, NULL, NULL, 900, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 12:00:00+00', 1, 1, 1, 0, 0.009569000000000001, 0.009956, NULL, NULL, NULL, 0, 'plain', '', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:50+00', '2026-12-30 11:32:00+00', 1, 1, 1, 0, 0.001107, 0.013156, NULL, NULL, NULL, 10, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:00+00', '2026-12-30 17:17:00+00', 1, 1, 1, 0, 0.009569000000000001, 0.009956, NULL, NULL, NULL, 60, 'plain', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:16:00+00', '2026-12-30 17:17:00+00', 1, 1, 1, 0, 0.001107, 0.013156, NULL, NULL, NULL, 60, 'keyed', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2000-01-01 00:00:00+00', '2027-01-06 12:00:00+00', 1, 1, 1, 0, 0.001107, 0.013156, NULL, NULL, NULL, 0, 'keyed', '', '{2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,0,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:15:00+00', '2027-01-06 11:30:00+00', 2, 2, 2, 0, 0.010676000000000001, 0.023112, NULL, NULL, NULL, 900, '', '', NULL, NULL);
+INSERT INTO pgwake.rollup VALUES ('2026-12-30 11:00:00+00', '2027-01-06 12:00:00+00', 1, 1, 1, 0, 0.009569000000000001, 0.009956, NULL, NULL, NULL, 3600, 'plain', '', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}', '{0,1,1,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0}');
 
-INSERT INTO pgwake.run VALUES (2651602048674390895, 'run-batch', '\x7368202d6320276563686f20222431223b20746573742022243122203d20676f6f642720736820277b7d27', true, 2, 7185489897246325457, true, 1, '2026-12-30 10:51:00.82564+00', '2026-12-30 10:51:00.949865+00');
+INSERT INTO pgwake.run VALUES (1744541717742962607, 'run-batch', '\x7368202d6320276563686f20222431223b20746573742022243122203d20676f6f642720736820277b7d27', true, 2, 7914767254678170595, true, 1, '2026-12-30 11:16:52.633679+00', '2026-12-30 11:16:52.716057+00');
 
-INSERT INTO pgwake.run_input VALUES (2651602048674390895, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 7185489897246325457, 18, NULL, '2026-12-30 10:51:00.90232+00', NULL, 6276226071159117948, 489, NULL, 0, 1, 'failed', '\x626164', '\x65786974207374617475732031', '\x6261640a', NULL);
-INSERT INTO pgwake.run_input VALUES (2651602048674390895, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 7185489897246325457, NULL, NULL, '2026-12-30 10:51:00.927252+00', NULL, 6276226071159117948, 530, NULL, 0, 1, 'done', '\x676f6f64', NULL, '\x676f6f640a', NULL);
+INSERT INTO pgwake.run_input VALUES (1744541717742962607, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 7914767254678170595, NULL, NULL, '2026-12-30 11:16:52.680053+00', NULL, 6276226071159117948, 490, NULL, 0, 1, 'done', '\x676f6f64', NULL, '\x676f6f640a', NULL);
+INSERT INTO pgwake.run_input VALUES (1744541717742962607, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 7914767254678170595, 18, NULL, '2026-12-30 11:16:52.705004+00', NULL, 6276226071159117948, 494, NULL, 0, 1, 'failed', '\x626164', '\x65786974207374617475732031', '\x6261640a', NULL);
 
-INSERT INTO pgwake.run_line VALUES (7185489897246325457, 1, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 1, 'pending', false);
-INSERT INTO pgwake.run_line VALUES (7185489897246325457, 2, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 1, 'pending', false);
+INSERT INTO pgwake.run_line VALUES (7914767254678170595, 1, 1, '1f29b481-58bd-bc23-3043-d941398c6e29', 1, 'pending', false);
+INSERT INTO pgwake.run_line VALUES (7914767254678170595, 2, 2, 'd9ae3a95-d631-ac39-7943-4b8378d33281', 1, 'pending', false);
 
-INSERT INTO pgwake.run_session VALUES (7185489897246325457, 2651602048674390895, 'list', 'host:21367', -1511345165, '00:00:30', '2026-12-30 10:51:00.82564+00', '2026-12-30 10:51:00.949865+00', 2, 0, true);
+INSERT INTO pgwake.run_session VALUES (7914767254678170595, 1744541717742962607, 'list', 'host:4181', -225208426, '00:00:30', '2026-12-30 11:16:52.633679+00', '2026-12-30 11:16:52.716057+00', 2, 0, true);
 
-INSERT INTO pgwake.schedule VALUES ('nightly', '(,UTC,t,{0},{0},{3},"{268435455,268435455,268435455,268435455,268435455,268435455,268435455,536870911,536870911,536870911,536870911,536870911,536870911,536870911,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647}","{1,2,3,4,5,6,7,8,9,10,11,12}",)', '0 3 * * *', 'latest', false, false, '2026-12-30 10:51:00.796009+00', '2026-12-31 03:00:00+00', NULL, NULL, 0, NULL, 'reports', '\x78', '{}');
+INSERT INTO pgwake.schedule VALUES ('nightly', '(,UTC,t,{0},{0},{3},"{268435455,268435455,268435455,268435455,268435455,268435455,268435455,536870911,536870911,536870911,536870911,536870911,536870911,536870911,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,1073741823,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647,2147483647}","{1,2,3,4,5,6,7,8,9,10,11,12}",)', '0 3 * * *', 'latest', false, false, '2026-12-30 11:16:52.606772+00', '2026-12-31 03:00:00+00', NULL, NULL, 0, NULL, 'reports', '\x78', '{}');
 
-INSERT INTO pgwake.step VALUES (13, '2026-12-30 10:51:00.502775+00', '2026-12-30 10:51:00.502775+00', NULL, NULL, NULL, 0, 'run', 'charge', NULL, '\x63685f3137');
-INSERT INTO pgwake.step VALUES (13, '2026-12-30 10:51:00.504095+00', NULL, '2126-12-06 10:51:00.504095+00', 7, NULL, 0, 'wait', 'paid', 'payment/ch_17', NULL);
+INSERT INTO pgwake.step VALUES (13, '2026-12-30 11:16:52.427034+00', '2026-12-30 11:16:52.427034+00', NULL, NULL, NULL, 0, 'run', 'charge', NULL, '\x63685f3137');
+INSERT INTO pgwake.step VALUES (13, '2026-12-30 11:16:52.428466+00', NULL, '2126-12-06 11:16:52.428466+00', 7, NULL, 0, 'wait', 'paid', 'payment/ch_17', NULL);
 
-INSERT INTO pgwake.task_group VALUES (14, '2026-12-30 10:51:00.597942+00', '2026-12-30 10:51:00.765018+00', NULL, '7 days', NULL);
+INSERT INTO pgwake.task_group VALUES (14, '2026-12-30 11:16:52.51977+00', '2026-12-30 11:16:52.586948+00', NULL, '7 days', NULL);
 
-INSERT INTO pgwake.turn VALUES (4856090959420804074, '2026-12-30 10:51:00.717025+00', 3, '2026-12-30 10:51:00.707396+00', 15, NULL, 0, 0, 0, false, false, 'acme', NULL);
+INSERT INTO pgwake.turn VALUES (4856090959420804074, '2026-12-30 11:16:52.543389+00', 3, '2026-12-30 11:16:52.536826+00', 15, NULL, 0, 0, 0, false, false, 'acme', NULL);
 
-INSERT INTO pgwake.work VALUES (4, -7930943439143104584, '2026-12-30 10:51:00.476606+00', '2026-12-30 10:51:00.476606+00', '2026-12-30 10:51:00.476606+00', 1, 10, 0, false, false, true, 'plain', 7, '2126-12-06 10:51:00.476882+00', '2026-12-30 10:51:00.476882+00', 'host:1', NULL, '\x72756e6e696e67', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (5, -7930943439143104584, '2026-12-30 10:51:00.477278+00', '2026-12-30 10:51:00.477278+00', '2026-12-30 10:51:00.477278+00', 0, 10, 0, false, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7265616479', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (6, -7930943439143104584, '2126-12-06 10:51:00.477498+00', '2126-12-06 10:51:00.477498+00', '2026-12-30 10:51:00.477498+00', 0, 10, 0, true, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (10, 2713363413686165657, '2026-12-30 10:51:00.500364+00', '2026-12-30 10:51:00.500364+00', '2026-12-30 10:51:00.500364+00', 1, 10, 0, false, true, true, 'keyed', 7, '2126-12-06 10:51:00.500723+00', '2026-12-30 10:51:00.500723+00', 'host:1', NULL, '\x72756e6e696e67', 'running', '1970-01-01 00:00:00+00', 10, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (11, 2713363413686165657, '2026-12-30 10:51:00.501626+00', '2026-12-30 10:51:00.501626+00', '2026-12-30 10:51:00.501626+00', 0, 10, 0, false, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7265616479', 'ready', '1970-01-01 00:00:00+00', 11, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (12, 2713363413686165657, '2126-12-06 10:51:00.501912+00', '2126-12-06 10:51:00.501912+00', '2026-12-30 10:51:00.501912+00', 0, 10, 0, true, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', 'scheduled', '2126-12-06 10:51:00.501912+00', 12, NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgwake.work VALUES (13, 1331169097176053872, '2126-12-06 10:51:00.504095+00', '2126-12-06 10:51:00.504095+00', '2026-12-30 10:51:00.502185+00', 0, 10, 0, true, true, true, 'flows', NULL, NULL, NULL, NULL, NULL, '\x6f72646572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"steps": true}');
-INSERT INTO pgwake.work VALUES (15, 4856090959420804074, '2026-12-30 10:51:00.707396+00', '2026-12-30 10:51:00.707396+00', '2026-12-30 10:51:00.707396+00', 0, 10, 0, false, false, true, 'features', NULL, NULL, NULL, NULL, 'resize', '\x6d656d626572', NULL, NULL, NULL, 'acme', NULL, 14, NULL, '{"headers": {"trace": "t1"}}', NULL);
-INSERT INTO pgwake.work VALUES (16, 4856090959420804072, 'infinity', '2026-12-30 10:51:00.739789+00', '2026-12-30 10:51:00.739789+00', 0, 10, 0, false, true, true, 'features', NULL, NULL, NULL, NULL, NULL, '\x666f6c6c6f776572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"after_group": 14}', NULL);
+INSERT INTO pgwake.work VALUES (4, -7930943439143104584, '2026-12-30 11:16:52.399922+00', '2026-12-30 11:16:52.399922+00', '2026-12-30 11:16:52.399922+00', 1, 10, 0, false, false, true, 'plain', 7, '2126-12-06 11:16:52.400196+00', '2026-12-30 11:16:52.400196+00', 'host:1', NULL, '\x72756e6e696e67', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (5, -7930943439143104584, '2026-12-30 11:16:52.400571+00', '2026-12-30 11:16:52.400571+00', '2026-12-30 11:16:52.400571+00', 0, 10, 0, false, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7265616479', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (6, -7930943439143104584, '2126-12-06 11:16:52.400785+00', '2126-12-06 11:16:52.400785+00', '2026-12-30 11:16:52.400785+00', 0, 10, 0, true, false, true, 'plain', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (10, 2713363413686165657, '2026-12-30 11:16:52.42429+00', '2026-12-30 11:16:52.42429+00', '2026-12-30 11:16:52.42429+00', 1, 10, 0, false, true, true, 'keyed', 7, '2126-12-06 11:16:52.424717+00', '2026-12-30 11:16:52.424717+00', 'host:1', NULL, '\x72756e6e696e67', 'running', '1970-01-01 00:00:00+00', 10, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (11, 2713363413686165657, '2026-12-30 11:16:52.425783+00', '2026-12-30 11:16:52.425783+00', '2026-12-30 11:16:52.425783+00', 0, 10, 0, false, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7265616479', 'ready', '1970-01-01 00:00:00+00', 11, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (12, 2713363413686165657, '2126-12-06 11:16:52.426105+00', '2126-12-06 11:16:52.426105+00', '2026-12-30 11:16:52.426105+00', 0, 10, 0, true, true, true, 'keyed', NULL, NULL, NULL, NULL, NULL, '\x7363686564756c6564', 'scheduled', '2126-12-06 11:16:52.426105+00', 12, NULL, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO pgwake.work VALUES (13, 1331169097176053872, '2126-12-06 11:16:52.428466+00', '2126-12-06 11:16:52.428466+00', '2026-12-30 11:16:52.426384+00', 0, 10, 0, true, true, true, 'flows', NULL, NULL, NULL, NULL, NULL, '\x6f72646572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"steps": true}');
+INSERT INTO pgwake.work VALUES (15, 4856090959420804074, '2026-12-30 11:16:52.536826+00', '2026-12-30 11:16:52.536826+00', '2026-12-30 11:16:52.536826+00', 0, 10, 0, false, false, true, 'features', NULL, NULL, NULL, NULL, 'resize', '\x6d656d626572', NULL, NULL, NULL, 'acme', NULL, 14, NULL, '{"headers": {"trace": "t1"}}', NULL);
+INSERT INTO pgwake.work VALUES (16, 4856090959420804072, 'infinity', '2026-12-30 11:16:52.562867+00', '2026-12-30 11:16:52.562867+00', 0, 10, 0, false, true, true, 'features', NULL, NULL, NULL, NULL, NULL, '\x666f6c6c6f776572', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"after_group": 14}', NULL);
 
 SELECT pg_catalog.setval('pgwake.row_id', 4, true);
 
