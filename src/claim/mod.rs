@@ -15,4 +15,5 @@ mod watch;
 pub(crate) use fetch::Fetch;
 pub(crate) use statement::stats_from;
 pub(crate) use statement::{Demand, PoisonPolicy};
+pub(crate) use stats_cache::stats_interval;
 pub use watch::Watch;

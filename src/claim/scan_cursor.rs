@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::stats_cache::stats_interval;
 use crate::wake::PollHint;
 
 /// While draining a backlog, how long a task behind the scan may be passed over.
@@ -30,8 +31,6 @@ const MAX_POSITIONS: usize = 16;
 
 /// A busy machine slows rescans too. So priorities stay strict until this many claims have made dead rows the likely cause.
 const STRICT_CLAIMS: u64 = 1000;
-
-const STATS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Position {
@@ -64,6 +63,8 @@ pub(super) struct ScanResult {
     pub start: Option<Position>,
     pub hint: PollHint,
     pub seek: Duration,
+    /// The server's time for the whole poll.
+    pub run_time: Duration,
 }
 
 pub(super) struct ScanCursor {
@@ -124,6 +125,10 @@ impl ScanCursor {
         }
         // Statistics count from the start of the queue, so they cost what a rescan costs.
         let stats = resume.is_empty() && now >= self.stats_at;
+        if stats {
+            // Polls that start before this one ends should not all count.
+            self.stats_at = now + stats_interval(Duration::ZERO);
+        }
         Plan { resume, stats, rewinds: self.rewinds }
     }
 
@@ -139,8 +144,8 @@ impl ScanCursor {
             self.advance(last, seen.start, is_rescan);
         }
         self.draining = seen.position.is_some() && hint.is_ready();
-        if plan.stats && seen.position.is_some() {
-            self.stats_at = now + STATS_EVERY;
+        if plan.stats {
+            self.stats_at = seen.position.map_or(now, |_| now + stats_interval(seen.run_time));
         }
 
         if is_rescan {
@@ -324,5 +329,15 @@ mod tests {
 
         poll(&mut scan, start + ms(2000), ScanResult::default());
         assert!(scan.plan(start + ms(2001)).stats, "an empty poll brings no statistics, so they are still due");
+    }
+
+    #[test]
+    fn slow_statistics_come_less_often_and_with_one_poll_at_a_time() {
+        let start = Instant::now();
+        let mut scan = ScanCursor::new(start);
+        let slow = scan.plan(start);
+        assert!(slow.stats && !scan.plan(start + ms(400)).stats);
+        scan.record(start + ms(500), start + ms(500), &slow, ScanResult { run_time: ms(500), ..claimed(0) });
+        assert_eq!([10_499, 10_500].map(|at| scan.plan(start + ms(at)).stats), [false, true]);
     }
 }

@@ -225,8 +225,8 @@ impl ClaimStatement {
             (PollHint::Limited(_), Some(permit)) => PollHint::Limited(Some(permit.wait + extra_wait)),
             (hint, _) => hint,
         };
-        let seen =
-            ScanResult { position, start: start_from(&row)?, hint, seek: from_seconds(column(&row, "seek_time")?) };
+        let (seek, run_time) = (from_seconds(column(&row, "seek_time")?), from_seconds(column(&row, "run_time")?));
+        let seen = ScanResult { position, start: start_from(&row)?, hint, seek, run_time };
         let hint = self.scan.lock().record(Instant::now(), deadline, &plan, seen);
         Ok(ClaimResult {
             claims: claims_from(&row, token, sent)?,

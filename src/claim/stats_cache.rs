@@ -13,6 +13,12 @@ const RECENT: Duration = Duration::from_secs(3);
 /// The least time between two statements that ask for statistics.
 const SPACING: Duration = Duration::from_millis(100);
 
+/// The wait before statistics that nobody asked for are taken again, when the last took `cost`. Counting a long queue on a
+/// busy server is slow, and at a fixed interval it would take the time that the claims need to shorten that queue.
+pub(crate) fn stats_interval(cost: Duration) -> Duration {
+    cost.saturating_mul(20).clamp(Duration::from_secs(1), Duration::from_secs(30))
+}
+
 #[derive(Default)]
 pub(crate) struct StatsCache {
     /// The latest statistics from any statement, claims included.

@@ -31,8 +31,8 @@ impl PollInfo {
 
     /// The queue's statistics, if this process has seen any in the last 3 s.
     ///
-    /// They ride along on a claim about once a second. [`Queue::describe`](crate::Queue::describe) asks the
-    /// server for them.
+    /// They ride along on a claim about once a second, and less often while counting is slow.
+    /// [`Queue::describe`](crate::Queue::describe) asks the server for them.
     pub fn stats(&self) -> Option<Stats> {
         self.stats
     }

@@ -7,7 +7,7 @@ use crossbeam_channel::Receiver;
 
 use super::empty::Leftovers;
 use super::shared::Shared;
-use crate::claim::Demand;
+use crate::claim::{Demand, stats_interval};
 use crate::db::{Deadline, STALL};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lease::{LAPSED, PollInfo};
@@ -20,10 +20,6 @@ use crate::worker::state::{BrokerId, ClaimOrder, FetcherStep, QueueId, Waker};
 
 /// A fetcher that has found no work for this long tells the scaler, which lets surplus fetchers end.
 const EMPTY_WAIT: Duration = Duration::from_secs(2);
-
-/// The least time between a fetcher's requests for statistics. Each queue caches its own, so a fetcher that goes
-/// through many queues would otherwise send a second statement for every claim.
-const STATS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The longest that a report to the other workers may keep a fetcher from its next claim.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(200);
@@ -132,8 +128,11 @@ impl Fetcher {
         // are worth a statement of their own only when the backlog is old.
         let wants_stats = !limited && !info.sync_match() && info.stats().is_none() && info.queue_time() > EMPTY_WAIT;
         let mut stats = None;
-        if wants_stats && Instant::now() >= self.next_stats_at {
-            (stats, self.next_stats_at) = (order.runner.recent_stats().ok(), Instant::now() + STATS_INTERVAL);
+        // Each queue caches its own, so a fetcher that goes through many would otherwise send a second statement for every claim.
+        let asked_at = Instant::now();
+        if wants_stats && asked_at >= self.next_stats_at {
+            stats = order.runner.recent_stats().ok();
+            self.next_stats_at = Instant::now() + stats_interval(asked_at.elapsed());
         }
         self.rescale(|scaler, now| {
             stats.into_iter().for_each(|stats| scaler.on_stats(now, stats));
