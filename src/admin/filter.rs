@@ -119,7 +119,8 @@ impl Filter {
         Self { until: Some(time.into().max(SystemTime::UNIX_EPOCH)), ..self }
     }
 
-    /// Lists finished tasks from the latest back. Unfinished ones always come in the order of their queue.
+    /// Lists the finished tasks of each state from the latest back. Unfinished ones always come first, in the order of
+    /// their queue.
     pub fn newest_first(self) -> Self {
         Self { newest_first: true, ..self }
     }

@@ -24,7 +24,8 @@ impl Broker {
     /// Like [`migrate`](Self::migrate), but upgrades under the processes of an older release, which fail from then on.
     ///
     /// It stops their claims, and waits up to `wait` for the tasks that they are running. A task that is still running
-    /// then keeps its attempt, and runs again when its lease ends. If the upgrade is interrupted, nothing has changed.
+    /// then is named in a warning, keeps its attempt, and runs again when its lease ends. If the upgrade is interrupted,
+    /// nothing has changed.
     pub fn migrate_and_stop_old(&self, wait: Duration) -> Result<()> {
         self.migrating(Some(wait))
     }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use postgres::SimpleQueryMessage;
+
 use super::health::Health;
 use super::script::{Patience, script};
 use crate::db::{Deadline, Retry, column};
@@ -16,6 +18,11 @@ const COPY_TIME: Duration = Duration::from_secs(3600);
 const WATCH_CLIENT: &str = "DO 'BEGIN SET LOCAL client_connection_check_interval = 500; \
                             EXCEPTION WHEN invalid_parameter_value THEN NULL; END'";
 
+/// Follows an upgrade in its transaction, and lists the tasks that old processes were still running. If another session has
+/// done the upgrade, this one has written nothing, and the running tasks are those of new processes.
+const LIST_CUT_OFF: &str = "SELECT pg_catalog.unnest(pgwake.longest_running(NULL, 2147483647)) \
+                            WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
+
 impl Store {
     pub fn migration_sql(&self) -> String {
         script(&self.schema, Patience { for_locks: self.timeout, for_tasks: None })
@@ -26,7 +33,7 @@ impl Store {
         let deadline = self.default_deadline();
         deadline.retry(Retry::Idempotent, |_, _| match self.call(deadline, Retry::Harmless, Schema::version)? {
             FORMAT => Ok(()),
-            0 => self.run_script(deadline, Retry::Idempotent, self.migration_sql()),
+            0 => self.run_script(deadline, Retry::Idempotent, self.migration_sql()).map(drop),
             _ => self.upgrade(deadline.deadline, for_tasks),
         })
     }
@@ -37,7 +44,9 @@ impl Store {
         let attempt = |for_locks: Duration| {
             let grace = COPY_TIME.saturating_add(for_locks).saturating_add(for_tasks.unwrap_or_default());
             let deadline = Deadline { grace, ..self.deadline_at(Instant::now()) };
-            self.run_script(deadline, Retry::Never, script(&self.schema, Patience { for_locks, for_tasks }))
+            let upgrade = script(&self.schema, Patience { for_locks, for_tasks });
+            let listing = for_tasks.map(|_| self.schema.qualify(LIST_CUT_OFF)).unwrap_or_default();
+            self.run_script(deadline, Retry::Never, upgrade + &listing)
         };
         let result = attempt(Duration::ZERO).or_else(|error| {
             if !is_in_use(&error) {
@@ -46,15 +55,21 @@ impl Store {
             log::warn!(target: "pgwake::migrate", "the upgrade is waiting: {error}");
             attempt(give_up_at.saturating_duration_since(Instant::now()))
         });
-        result.map_err(|error| match (is_in_use(&error), error.kind()) {
+        result.map(|ids| warn_of_cut_off(&ids)).map_err(|error| match (is_in_use(&error), error.kind()) {
             (true, kind) => error.explained(kind, "the upgrade gave up, so try again once that transaction has ended"),
             _ => error,
         })
     }
 
-    fn run_script(&self, deadline: Deadline<'_>, retry: Retry, script: String) -> Result<()> {
+    /// Returns the first value of each row that the script selects.
+    fn run_script(&self, deadline: Deadline<'_>, retry: Retry, script: String) -> Result<Vec<String>> {
         let sql = format!("SET LOCAL statement_timeout = 0; {WATCH_CLIENT}; {script}");
-        self.call(deadline, retry, move |_, connection| connection.transaction(|client| client.batch_execute(&sql)))
+        let replies = self
+            .call(deadline, retry, move |_, connection| connection.transaction(|client| client.simple_query(&sql)))?;
+        Ok(Vec::from_iter(replies.iter().filter_map(|reply| match reply {
+            SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok()??.to_owned()),
+            _ => None,
+        })))
     }
 
     pub fn health(&self) -> Result<Health> {
@@ -81,5 +96,18 @@ impl Store {
                 schema,
             })
         })
+    }
+}
+
+fn warn_of_cut_off(ids: &[String]) {
+    const SHOWN: usize = 20;
+    if !ids.is_empty() {
+        let shown = Vec::from_iter(ids.iter().take(SHOWN).map(String::as_str)).join(", ");
+        let more = ids.get(SHOWN..).filter(|rest| !rest.is_empty()).map(|rest| format!(" and {} more", rest.len()));
+        log::warn!(
+            target: "pgwake::migrate",
+            "the upgrade cut off these running tasks, which will run again when their leases end: {shown}{}",
+            more.unwrap_or_default()
+        );
     }
 }

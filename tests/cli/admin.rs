@@ -18,12 +18,26 @@ fn words(line: &str) -> String {
 }
 
 #[test]
+fn stop_old_names_the_tasks_that_outlast_its_wait() {
+    let cli = Cli::unmigrated();
+    cli.db.server.client().batch_execute("CREATE DATABASE cut_off").unwrap();
+    let url = format!("{}?dbname=cut_off", cli.db.server.url());
+    let mut old = postgres::Client::connect(&url, postgres::NoTls).unwrap();
+    old.batch_execute(include_str!("../formats/format_2.sql")).unwrap();
+    let running = "SELECT string_agg(id::text, ', ' ORDER BY started_at, id) FROM pgwake.tasks WHERE state = 'running'";
+    let ids: String = old.query_one(running, &[]).unwrap().get(0);
+    let ended = cli.run(&format!("migrate --stop-old --wait 0s --database-url {url} --schema pgwake"));
+    ended.exits(0).says(&format!("will run again when their leases end: {ids}\n"));
+}
+
+#[test]
 fn migrate_installs_the_schema() {
     let cli = Cli::unmigrated();
     for command in ["enqueue q x", "enqueue q --file -", "work q -- true", "stats"] {
         cli.run(command).exits(1).says("pgwake migrate");
     }
-    assert_eq!(cli.run("migrate").exits(0).says("up to date").stdout, "");
+    assert_eq!(cli.run("migrate").exits(0).says("has been migrated").stdout, "");
+    assert!(!cli.run("migrate").exits(0).says("up to date").stderr.contains("migrated"));
     assert_eq!(cli.run("migrate --json").exits(0).json(), [json!({"schema": cli.db.schema})]);
     cli.enqueue("x");
 }

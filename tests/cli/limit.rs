@@ -83,7 +83,13 @@ fn stats_and_show_say_what_holds_work_back() {
     cli.ok("limit q --clear --hold 1h");
     assert!(cli.ok(&format!("show {}", ids[1])).contains("the queue's hold, for "));
     assert_eq!(objects(&cli.ok(&format!("show {} --json", ids[1])))[0]["held_back"], "hold");
+    let state = || cli.ok("limit q").lines().nth(1).unwrap().rsplit(' ').next().unwrap().to_owned();
+    cli.ok("pause q");
+    assert_eq!(state(), "paused");
+    cli.run("resume q").exits(0).says("also on hold");
+    assert_eq!(state(), "held");
     cli.ok("limit q --resume");
+    assert_eq!(state(), "-");
     assert_eq!(objects(&cli.ok("stats --json"))[0]["held_back"], Value::Null);
 }
 

@@ -46,7 +46,7 @@ pub enum Command {
         /// Upgrade under the processes of an older release, which fail from then on
         #[arg(long, conflicts_with = "print")]
         stop_old: bool,
-        /// How long to wait for the tasks that those processes are running [default: 1m]
+        /// How long to wait for the tasks that those processes are running; one that takes longer runs again [default: 1m]
         #[arg(long, value_name = "DURATION", requires = "stop_old", value_parser = crate::time::duration)]
         wait: Option<std::time::Duration>,
     },

@@ -18,14 +18,15 @@ const WAIT_FOR_LOCKS: Duration = Duration::from_secs(30);
 
 pub fn migrate(database: &Database, stops_old: bool, wait: Option<Duration>, format: Format) -> Result<Exit> {
     // The short timeout of a one-shot command still applies to reaching the server.
-    database.open()?.health()?;
+    let was_current = database.open()?.health()?.schema_problem().is_none();
     let broker = database.one_shot().timeout(WAIT_FOR_LOCKS).connect_lazy()?;
     match stops_old {
         true => broker.migrate_and_stop_old(wait.unwrap_or(WAIT_FOR_TASKS))?,
         false => broker.migrate()?,
     }
     let schema = &database.schema;
-    format.confirm(format_args!("schema {schema:?} is up to date"), &json!({ "schema": schema }))?;
+    let state = if was_current { "is up to date" } else { "has been migrated, and is up to date" };
+    format.confirm(format_args!("schema {schema:?} {state}"), &json!({ "schema": schema }))?;
     Ok(Exit::Success)
 }
 
@@ -92,7 +93,11 @@ pub fn pause(queue: &str, database: &Database, format: Format) -> Result<Exit> {
 pub fn resume(queue: &str, database: &Database, format: Format) -> Result<Exit> {
     let broker = database.open()?;
     known::require(&broker, queue)?;
-    broker.queue(queue)?.resume()?;
+    let handle = broker.queue(queue)?;
+    handle.resume()?;
     format.confirm(format_args!("resumed queue {queue:?}"), &json!({ "queue": queue, "paused": false }))?;
+    if handle.info()?.is_on_hold() {
+        output::say("it is also on hold, so nothing starts until that ends or `pgwake limit --resume` ends it");
+    }
     Ok(Exit::Success)
 }

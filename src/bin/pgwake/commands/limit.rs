@@ -56,7 +56,7 @@ pub struct Args {
     /// Remove the limits that this command does not set
     #[arg(long)]
     clear: bool,
-    /// Start nothing for this long
+    /// Start nothing for this long; a longer hold stays, unless --resume ends it first
     #[arg(long, value_name = "DURATION", value_parser = time::positive_duration)]
     hold: Option<Duration>,
     /// Start none of the tenant's tasks until --resume
@@ -149,7 +149,13 @@ fn print_queue(queue: &Queue, format: Format) -> Result<()> {
             "held_back": held_back.map(|held_back| held_back.as_str()),
         }))?,
         Format::Text => rows.extend([
-            ["queue".into(), cell(limits.max_concurrency()), cell(limits.max_rate()), "-".into(), "-".into()],
+            [
+                "queue".into(),
+                cell(limits.max_concurrency()),
+                cell(limits.max_rate()),
+                "-".into(),
+                queue_state(queue)?.into(),
+            ],
             [
                 "each tenant".into(),
                 cell(limits.max_tenant_concurrency()),
@@ -179,6 +185,15 @@ fn print_queue(queue: &Queue, format: Format) -> Result<()> {
         output::say(format_args!("work is held back by {}", reason(held_back)));
     }
     Ok(())
+}
+
+fn queue_state(queue: &Queue) -> pgwake::Result<&'static str> {
+    let info = queue.info()?;
+    Ok(match (info.is_paused(), info.is_on_hold()) {
+        (true, _) => "paused",
+        (false, true) => "held",
+        (false, false) => "-",
+    })
 }
 
 fn settings_table() -> Table<5> {

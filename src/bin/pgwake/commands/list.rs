@@ -37,7 +37,7 @@ pub struct Args {
     /// Go on from where an earlier listing with --limit ended
     #[arg(long, value_name = "CURSOR", value_parser = Position::parse)]
     after: Option<Position>,
-    /// List finished tasks from the latest back
+    /// List the finished tasks of each state from the latest back; unfinished ones still come first
     #[arg(long)]
     newest_first: bool,
     /// Group the dead tasks by their errors; --limit then limits the groups
