@@ -44,6 +44,19 @@ fn everything_works_through_a_transaction_pooler() {
 }
 
 #[test]
+fn migrate_refuses_under_an_old_worker_that_shares_its_server_connection() {
+    let server = Server::shared();
+    server.client().batch_execute("CREATE DATABASE shared_session").unwrap();
+    let pooler = PgBouncer::start(server, "transaction", 1);
+    let url = format!("{}?dbname=shared_session", pooler.url());
+    let mut worker = Client::connect(&url, NoTls).unwrap();
+    worker.batch_execute(include_str!("formats/format_2.sql")).unwrap();
+    worker.batch_execute("RESET ALL").unwrap();
+    let error = Broker::connect(&url).unwrap().migrate().unwrap_err();
+    assert!(error.to_string().contains("worker host:1"), "{error}");
+}
+
+#[test]
 fn everything_works_through_a_pool_of_one() {
     everything_works_in_transaction_mode(1);
 }

@@ -201,8 +201,8 @@ fn a_run_of_release_0_2_0_resumes_unless_it_had_succeeded() {
     client.batch_execute(include_str!("../formats/format_2_runs.sql")).unwrap();
     // The killed job's lease lasted a day, and the run must not wait for it.
     client.batch_execute("UPDATE pgwake.work SET lease_until = now() + '1 day' WHERE token IS NOT NULL").unwrap();
-    // The upgrade takes old leases for those of dead processes only if nobody else is connected.
-    assert!(client.batch_execute("SELECT pg_terminate_backend(pg_backend_pid())").is_err());
+    // The upgrade takes old leases for those of dead processes if others are connected only as its own spare sessions are.
+    client.batch_execute("SELECT version FROM pgwake.schema_version()").unwrap();
 
     let repeat = |inputs: &str, options: &str, name: &str| {
         cli.write("inputs", inputs.replace(' ', "\n"));

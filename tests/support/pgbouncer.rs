@@ -22,7 +22,7 @@ impl PgBouncer {
         let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
         give_to_server_user(directory.path());
         let settings = format!(
-            "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n\
+            "[databases]\n* = host=127.0.0.1 port={} user=postgres\n\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
              pool_mode = {mode}\ndefault_pool_size = {size}\nmax_client_conn = 200\n",
             server.port()

@@ -1,9 +1,14 @@
 -- The start of an upgrade: gets the tables to itself, and changes nothing until it has.
 
 IF _stop_old IS NULL THEN
-    -- A worker holds a connection, so with no other session in the database its heartbeat and leases are a dead one's.
+    -- A worker holds a connection, so with no other session in the database its heartbeat and leases are a dead one's. A
+    -- session that has only checked the server or the format may be this process's own, and does not count. Behind a
+    -- pooler, which db/prepared.rs recognises in the same way, a worker may be sharing this very session.
     PERFORM pg_stat_clear_snapshot();
-    IF EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL) THEN
+    IF (SELECT source <> 'client' FROM pg_settings WHERE name = 'application_name') OR EXISTS (
+        SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
+          AND query !~ '^$|^SELECT (pg_catalog\.current_setting|(ssl|path|version) FROM)')
+    THEN
         _names := ARRAY(
             SELECT format('backend %s of %s', pid, concat_ws(' at ', coalesce(nullif(application_name, ''), usename), host(client_addr)))
             FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
