@@ -18,6 +18,7 @@ pub fn run() {
         ("tenants", tenants),
         ("mix", mix),
         ("blocked", blocked),
+        ("buffers", buffers),
         ("newcomer", newcomer),
         ("slots", slots),
         ("rate", rate),
@@ -120,21 +121,30 @@ fn mix(server: &Server) {
     common::table(["plain tasks", "a service's mix"], rates, "attempts/s");
 }
 
+/// A queue whose tenants have two tasks each, and may start one an hour.
+fn slow_tenants(server: &Server, schema: &str, tenants: usize) -> Queue {
+    let queue = broker(&server.url(), schema).queue("q").unwrap();
+    queue.set_limits(Limits::new().tenant_rate(1, 3600 * SECOND)).unwrap();
+    fill(&queue, 2 * tenants, |n| task(n, tenants));
+    queue
+}
+
+/// The same once every tenant has spent its rate.
+fn blocked_tenants(server: &Server, tenants: usize) -> Queue {
+    let queue = slow_tenants(server, &format!("blocked{tenants}"), tenants);
+    let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
+    while worker.snapshot().count(Ending::Done) < tenants as u64 {
+        std::thread::sleep(ms(5));
+    }
+    drop(worker);
+    // The claim that finds a tenant blocked puts it off, which happens once for each.
+    assert!(queue.fetch_blocking(10 * SECOND).unwrap().is_none());
+    queue
+}
+
 /// The time of a fetch for a free tenant, beside tenants that have work and have spent their rate.
 fn blocked(server: &Server) {
-    let queues = [0, 10_000, 100_000].map(common::scaled).map(|tenants| {
-        let queue = broker(&server.url(), &format!("s{tenants}")).queue("q").unwrap();
-        queue.set_limits(Limits::new().tenant_rate(1, 3600 * SECOND)).unwrap();
-        fill(&queue, 2 * tenants, |n| task(n, tenants));
-        let worker = Worker::builder(&queue).threads(24).start(|_| Ok(())).unwrap();
-        while worker.snapshot().count(Ending::Done) < tenants as u64 {
-            std::thread::sleep(ms(5));
-        }
-        drop(worker);
-        // The claim that finds a tenant blocked puts it off, which happens once for each.
-        assert!(queue.fetch_blocking(10 * SECOND).unwrap().is_none());
-        queue
-    });
+    let queues = [0, 10_000, 100_000].map(|tenants| blocked_tenants(server, common::scaled(tenants)));
     let mut newcomers = 0;
     let times: [f64; 3] = common::medians(100, |case| {
         newcomers += 1;
@@ -149,6 +159,26 @@ fn blocked(server: &Server) {
         time.as_secs_f64() * 1e6
     });
     common::table(["a pickup with no tenant blocked", "beside 10,000", "beside 100,000"], times, "µs");
+}
+
+/// The buffers that a claim of one task reads among 100 tenants and among 100,000, free or blocked.
+fn buffers(server: &Server) {
+    let sizes = [100, 100_000].map(common::scaled);
+    let free = sizes.map(|tenants| slow_tenants(server, &format!("free{tenants}"), tenants));
+    let blocked = sizes.map(|tenants| blocked_tenants(server, tenants));
+    let (mut client, mut newcomers) = (server.client(), 0);
+    let sql =
+        "SELECT sum(shared_blks_hit + shared_blks_read)::float8 FROM pg_stat_statements WHERE query ~ '[.]poll[(]'";
+    for (queues, cases) in [(free, ["100 free tenants", "100,000"]), (blocked, ["100 blocked tenants", "100,000"])] {
+        let buffers: [f64; 2] = common::medians(50, |case| {
+            newcomers += 1;
+            queues[case].enqueue(NewTask::new("x").tenant(format!("new-{newcomers}"))).unwrap();
+            client.batch_execute("SELECT pg_stat_statements_reset()").unwrap();
+            queues[case].fetch_blocking(60 * SECOND).unwrap().unwrap().ack().unwrap();
+            client.query_one(sql, &[]).unwrap().get(0)
+        });
+        common::table(cases, buffers, "buffers");
+    }
 }
 
 /// The time of one fetch: with no tenants, among small tenants, and for a new tenant behind a million tasks.

@@ -61,7 +61,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("hops", waking::hops, InAll::Run, "a workflow of 20 hops, listening and polling"),
     ("idle", idle::run, InAll::Run, "an idle worker's statements and writes in two minutes; SCALE"),
     ("keys", lookup::keys, InAll::Run, "a keyed fetch as keys and messages grow"),
-    ("limits", limits::run, InAll::Run, "what limits and tenants cost; any of drain, tenants, mix, blocked, newcomer, slots and rate; SCALE"),
+    ("limits", limits::run, InAll::Run, "what limits and tenants cost; any of drain, tenants, mix, blocked, buffers, newcomer, slots and rate; SCALE"),
     ("listing", lookup::listing, InAll::Run, "one page of a listing as the queue grows"),
     #[cfg(feature = "local")]
     ("local", local::run, InAll::Run, "the start of a local server, and of an isolated broker for a test"),

@@ -162,19 +162,22 @@ fn an_input_is_done_only_if_its_success_was_recorded() {
 }
 
 #[test]
-fn a_task_that_is_cancelled_during_the_run_leaves_it_unfinished() {
-    let cli = Cli::new();
-    let script = format!("[ $1 != slow ] || {{ touch started; {GATE}; }}; {JOB}");
-    let command = || cli.runner("slow\na\nb\n", "-j 1 -k --name n", &script);
-    let running = start(&mut command());
-    cli.await_file("started");
-    crate::support::eventually("all are listed", || cli.db.count("tasks") == 3);
-    cli.db.execute("SELECT pgwake.cancel(id) FROM pgwake.tasks WHERE payload = 'a'");
-    cli.ok("enqueue run-n stranger");
-    cli.write("go", "");
-    assert_eq!(running.finish().exits(5).says("1 job did not end here").stdout, "out slow\nout b\n");
-    assert_eq!(run(&mut command()).exits(0).stdout, "out slow\nout a\nout b\n");
-    assert_eq!(ran(&cli), "slow b a");
+fn a_task_that_is_cancelled_or_deleted_during_the_run_leaves_it_unfinished() {
+    for meddling in ["cancel ID", "delete ID", "purge run-n --payload-contains a --yes"] {
+        let cli = Cli::new();
+        let script = format!("[ $1 != slow ] || {{ touch started; {GATE}; }}; {JOB}");
+        let command = || cli.runner("slow\na\nb\n", "-j 1 -k --name n", &script);
+        let running = start(&mut command());
+        cli.await_file("started");
+        crate::support::eventually("all are listed", || cli.db.count("tasks") == 3);
+        let id: i64 = cli.db.value("SELECT id FROM pgwake.tasks WHERE payload = 'a'");
+        cli.ok(&meddling.replace("ID", &id.to_string()));
+        cli.ok("enqueue run-n stranger");
+        cli.write("go", "");
+        assert_eq!(running.finish().exits(5).says("1 job did not end here").stdout, "out slow\nout b\n");
+        assert_eq!(run(&mut command()).exits(0).stdout, "out slow\nout a\nout b\n");
+        assert_eq!(ran(&cli), "slow b a", "{meddling}");
+    }
 }
 
 #[test]
