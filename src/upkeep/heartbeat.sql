@@ -11,7 +11,7 @@ LANGUAGE sql {bounded_entry} AS $$
     VALUES (_id, clock() - seconds(_uptime), clock(), _threads, _busy_threads, _listening,
             _name, _version, _label, _plain_queues, _keyed_queues)
     ON CONFLICT (id) DO UPDATE
-    SET seen_at = excluded.seen_at, busy_threads = _busy_threads, listening = _listening,
+    SET seen_at = excluded.seen_at, threads = _threads, busy_threads = _busy_threads, listening = _listening,
         plain_queues = _plain_queues, keyed_queues = _keyed_queues;
     DELETE FROM heartbeat WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM heartbeat WHERE seen_at <= statement_clock() - interval '1 hour' FOR UPDATE SKIP LOCKED));

@@ -31,7 +31,8 @@ fn a_worker_is_listed_with_its_state_until_it_shuts_down() {
     assert_eq!(db.broker.task(id).unwrap().unwrap().worker(), Some(&*format!("{}:{}", listed.host(), listed.pid())));
 
     worker.add_queue(&broker.keyed_queue("k").unwrap(), QueueOptions::new(), |_: &pgwake::Batch| Ok(())).unwrap();
-    await_listed(&db, "the new queue shows", |worker| worker.queues() == ["k", "q"]);
+    worker.set_threads(5).unwrap();
+    await_listed(&db, "the changes show", |worker| worker.queues() == ["k", "q"] && worker.threads() == 5);
     assert!(proxy.count(".store_heartbeat(") <= proxy.count(".do_upkeep("));
 
     drop(release);
