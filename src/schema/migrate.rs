@@ -18,10 +18,8 @@ const COPY_TIME: Duration = Duration::from_secs(3600);
 const WATCH_CLIENT: &str = "DO 'BEGIN SET LOCAL client_connection_check_interval = 500; \
                             EXCEPTION WHEN invalid_parameter_value THEN NULL; END'";
 
-/// Follows an upgrade in its transaction, and lists the tasks that old processes were still running. If another session has
-/// done the upgrade, this one has written nothing, and the running tasks are those of new processes.
-const LIST_CUT_OFF: &str = "SELECT pg_catalog.unnest(pgwake.longest_running(NULL, 2147483647)) \
-                            WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
+/// Follows the script in its transaction, and gives the ids of the running tasks that an upgrade has cut off.
+const READ_CUT_OFF: &str = "SELECT pg_catalog.current_setting('pgwake.cut_off', true)";
 
 impl Store {
     pub fn migration_sql(&self) -> String {
@@ -33,7 +31,7 @@ impl Store {
         let deadline = self.default_deadline();
         deadline.retry(Retry::Idempotent, |_, _| match self.call(deadline, Retry::Harmless, Schema::version)? {
             FORMAT => Ok(()),
-            0 => self.run_script(deadline, Retry::Idempotent, self.migration_sql()).map(drop),
+            0 => self.run_script(deadline, Retry::Idempotent, self.migration_sql()),
             _ => self.upgrade(deadline.deadline, for_tasks),
         })
     }
@@ -44,9 +42,7 @@ impl Store {
         let attempt = |for_locks: Duration| {
             let grace = COPY_TIME.saturating_add(for_locks).saturating_add(for_tasks.unwrap_or_default());
             let deadline = Deadline { grace, ..self.deadline_at(Instant::now()) };
-            let upgrade = script(&self.schema, Patience { for_locks, for_tasks });
-            let listing = for_tasks.map(|_| self.schema.qualify(LIST_CUT_OFF)).unwrap_or_default();
-            self.run_script(deadline, Retry::Never, upgrade + &listing)
+            self.run_script(deadline, Retry::Never, script(&self.schema, Patience { for_locks, for_tasks }))
         };
         let result = attempt(Duration::ZERO).or_else(|error| {
             if !is_in_use(&error) {
@@ -55,21 +51,24 @@ impl Store {
             log::warn!(target: "pgwake::migrate", "the upgrade is waiting: {error}");
             attempt(give_up_at.saturating_duration_since(Instant::now()))
         });
-        result.map(|ids| warn_of_cut_off(&ids)).map_err(|error| match (is_in_use(&error), error.kind()) {
+        result.map_err(|error| match (is_in_use(&error), error.kind()) {
             (true, kind) => error.explained(kind, "the upgrade gave up, so try again once that transaction has ended"),
             _ => error,
         })
     }
 
-    /// Returns the first value of each row that the script selects.
-    fn run_script(&self, deadline: Deadline<'_>, retry: Retry, script: String) -> Result<Vec<String>> {
-        let sql = format!("SET LOCAL statement_timeout = 0; {WATCH_CLIENT}; {script}");
+    fn run_script(&self, deadline: Deadline<'_>, retry: Retry, script: String) -> Result<()> {
+        let sql = format!("SET LOCAL statement_timeout = 0; {WATCH_CLIENT}; {script} {READ_CUT_OFF}");
         let replies = self
             .call(deadline, retry, move |_, connection| connection.transaction(|client| client.simple_query(&sql)))?;
-        Ok(Vec::from_iter(replies.iter().filter_map(|reply| match reply {
-            SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok()??.to_owned()),
-            _ => None,
-        })))
+        for reply in replies {
+            if let SimpleQueryMessage::Row(row) = reply
+                && let Ok(Some(ids)) = row.try_get(0)
+            {
+                warn_of_cut_off(&Vec::from_iter(ids.split_whitespace()));
+            }
+        }
+        Ok(())
     }
 
     pub fn health(&self) -> Result<Health> {
@@ -99,10 +98,10 @@ impl Store {
     }
 }
 
-fn warn_of_cut_off(ids: &[String]) {
+fn warn_of_cut_off(ids: &[&str]) {
     const SHOWN: usize = 20;
     if !ids.is_empty() {
-        let shown = Vec::from_iter(ids.iter().take(SHOWN).map(String::as_str)).join(", ");
+        let shown = ids.get(..SHOWN).unwrap_or(ids).join(", ");
         let more = ids.get(SHOWN..).filter(|rest| !rest.is_empty()).map(|rest| format!(" and {} more", rest.len()));
         log::warn!(
             target: "pgwake::migrate",

@@ -12,6 +12,7 @@ DECLARE
     _namespace regnamespace;
     _version integer := 0;
     _give_up_at timestamptz;
+    _cut_off_at timestamptz;
     _users text;
     _blockers text[];
     _old_relations oid[];

@@ -112,6 +112,29 @@ fn migrate_names_the_old_processes_and_changes_nothing_until_they_have_stopped()
 }
 
 #[test]
+fn migrate_refuses_also_where_the_server_hides_what_sessions_do() {
+    let mut old = Old::restore(FORMAT_2);
+    old.execute("SET track_activities = off");
+    old.execute("SELECT 1");
+    assert!(old.broker.migrate().unwrap_err().to_string().contains("worker host:1"));
+}
+
+#[test]
+fn a_lease_that_runs_out_while_the_upgrade_holds_up_its_renewal_costs_no_attempt() {
+    let mut old = Old::idle(FORMAT_2);
+    let (id, broker, mut producer) = (old.start_task(), old.broker.clone(), old.connect());
+    producer.batch_execute("BEGIN; SELECT pgwake.enqueue('other', 'x')").unwrap();
+    let upgrade = thread::spawn(move || broker.migrate_and_stop_old(Duration::ZERO));
+    let waits = "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'pgwake.work'::regclass AND mode = 'AccessExclusiveLock' \
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    eventually("the upgrade waits for the tasks' table", || old.value(waits));
+    let lapse = format!("UPDATE pgwake.work SET lease_until = clock_timestamp() WHERE id = {id}; COMMIT");
+    producer.batch_execute(&lapse).unwrap();
+    upgrade.join().unwrap().unwrap();
+    assert_eq!(old.value::<i32>(&format!("SELECT attempt FROM pgwake.tasks WHERE id = {id}")), 0);
+}
+
+#[test]
 fn stop_old_stops_claims_and_waits_for_the_running_task() {
     let mut old = Old::idle(FORMAT_2);
     let (id, broker, mut worker) = (old.start_task(), old.broker.clone(), old.connect());

@@ -20,7 +20,7 @@ INSERT INTO work (id, lane, scan_at, due_at, created_at, attempt, max_attempts, 
 SELECT id, lane_of(queue, key IS NOT NULL) | CASE WHEN tenant IS NULL THEN 0 ELSE tenant_bit() END
                | CASE WHEN n > 1 AND order_at = in_line() THEN parked_bit() ELSE 0 END,
        CASE WHEN lease_until > _now AND key IS NULL AND tenant IS NULL THEN lease_until ELSE scan_at END,
-       due_at, created_at, attempt - (lease_until > _now IS TRUE AND attempt > 0)::integer, max_attempts, priority,
+       due_at, created_at, attempt - (lease_until > _cut_off_at IS TRUE AND attempt > 0)::integer, max_attempts, priority,
        due_at > _now AND token IS NULL, key IS NOT NULL OR num_nonnulls(keep, dedup_key, after_group, last_error, slot) > 0, false, queue,
        token, lease_until, started_at, worker, job, payload, key, order_at, order_id, tenant, start_by, group_id, slot,
        CASE WHEN is_successor THEN '{"on_duplicate": "replace"}' || old_function_options(keep, dedup_key, headers, after_group)
@@ -44,6 +44,10 @@ FROM (SELECT id, due_at AS scan_at, coalesce(first_due_at, due_at) AS due_at, cr
              m.keep, m.dedup_key, m.headers, m.after_group, m.last_error, m.progress_count, m.progress_note, NULL, false
       FROM old_message m LEFT JOIN (SELECT *, unnest(members) AS member FROM old_work WHERE ticket = 0) k ON k.member = m.id
       WINDOW in_key AS (PARTITION BY m.queue, m.key ORDER BY array_position(k.members, m.id), fresh, m.first_due_at, m.id)) unfinished;
+
+-- migrate.rs reads this, and tells the operator which tasks will run again.
+PERFORM set_config('pgwake.cut_off', string_agg(id::text, ' ' ORDER BY id), true) FROM work
+WHERE _stop_old IS NOT NULL AND lease_until > _cut_off_at HAVING count(*) > 0;
 
 INSERT INTO key_lease (queue, key, members, revoked_id, revoked_token, revoked_until)
 SELECT queue, key, members, CASE WHEN revoked THEN id END, CASE WHEN revoked THEN token END, CASE WHEN revoked THEN lease_until END

@@ -3,11 +3,11 @@
 IF _stop_old IS NULL THEN
     -- A worker holds a connection, so with no other session in the database its heartbeat and leases are a dead one's. A
     -- session that has only checked the server or the format may be this process's own, and does not count. Behind a
-    -- pooler, which db/prepared.rs recognises in the same way, a worker may be sharing this very session.
+    -- pooler a worker may be sharing this very session, and only a name that came at the start-up rules a pooler out.
     PERFORM pg_stat_clear_snapshot();
     IF (SELECT source <> 'client' FROM pg_settings WHERE name = 'application_name') OR EXISTS (
         SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
-          AND query !~ '^$|^SELECT (pg_catalog\.current_setting|(ssl|path|version) FROM)')
+          AND (state = 'disabled' OR query !~ '^$|^SELECT (pg_catalog\.current_setting|(ssl|path|version) FROM)'))
     THEN
         _names := ARRAY(
             SELECT format('backend %s of %s', pid, concat_ws(' at ', coalesce(nullif(application_name, ''), usename), host(client_addr)))
@@ -45,6 +45,8 @@ LOOP
             PERFORM pg_sleep(0.2);
             _give_up_at := clock_timestamp() + _lock_wait;
         END LOOP;
+        -- Renewals wait behind the next locks, so a lease that runs out from now on may have a live holder.
+        _cut_off_at := coalesce(_cut_off_at, clock_timestamp());
         -- A claim that waits for `queue` may already hold `work`. It gives up after 2 s, so this wait must be longer.
         PERFORM set_config('lock_timeout', '2500ms', true) WHERE _stop_old IS NOT NULL;
         EXECUTE (SELECT format('LOCK %s IN ACCESS EXCLUSIVE MODE', string_agg(name, ', ')) FROM unnest(
