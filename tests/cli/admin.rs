@@ -3,7 +3,7 @@
 use pgwake::{NewTask, State};
 use serde_json::json;
 
-use crate::harness::{Cli, Terminal, run, start};
+use crate::harness::{Cli, Terminal, run, start, without_database};
 use crate::support::db::{fetch, is_empty};
 use crate::support::proxy::Proxy;
 
@@ -18,16 +18,19 @@ fn words(line: &str) -> String {
 }
 
 #[test]
-fn stop_old_names_the_tasks_that_outlast_its_wait() {
-    let cli = Cli::unmigrated();
-    cli.db.server.client().batch_execute("CREATE DATABASE cut_off").unwrap();
-    let url = format!("{}?dbname=cut_off", cli.db.server.url());
-    let mut old = postgres::Client::connect(&url, postgres::NoTls).unwrap();
-    old.batch_execute(include_str!("../formats/format_2.sql")).unwrap();
-    let running = "SELECT string_agg(id::text, ', ' ORDER BY started_at, id) FROM pgwake.tasks WHERE state = 'running'";
-    let ids: String = old.query_one(running, &[]).unwrap().get(0);
-    let ended = cli.run(&format!("migrate --stop-old --wait 0s --database-url {url} --schema pgwake"));
-    ended.exits(0).says(&format!("will run again when their leases end: {ids}\n"));
+fn stop_old_names_only_the_tasks_that_outlast_its_wait() {
+    for (lease, wait, is_cut_off) in [("1 day", "0s", true), ("2 s", "1h", false)] {
+        let cli = Cli::unmigrated();
+        let server = pgwake::LocalServer::start(cli.path("old")).unwrap();
+        let mut old = postgres::Client::connect(server.url(), postgres::NoTls).unwrap();
+        old.batch_execute(include_str!("../formats/format_2.sql")).unwrap();
+        let shorten = format!("UPDATE pgwake.work SET lease_until = now() + '{lease}' WHERE token IS NOT NULL");
+        old.batch_execute(&shorten).unwrap();
+        let command = cli.command(&format!("migrate --stop-old --wait {wait} --local old --schema pgwake"));
+        let said = run(&mut without_database(command)).exits(0).says("has been migrated").stderr;
+        let named = said.split_once("will run again when their leases end: ").and_then(|(_, ids)| ids.lines().next());
+        assert_eq!(named, is_cut_off.then_some("4, 13"), "{said}");
+    }
 }
 
 #[test]

@@ -53,7 +53,10 @@ fn run(Cli { mut database, json, command }: Cli) -> Result<Exit> {
             if !command.can_fill_a_new_database() {
                 local::require_existing(&database)?;
             }
-            local::start(&mut database)?
+            match command {
+                Command::Migrate { .. } => local::start_unmigrated(&mut database)?,
+                _ => local::start(&mut database)?,
+            }
         }
     };
     let format = if json { output::Format::Json } else { output::Format::Text };

@@ -56,11 +56,19 @@ pub struct Private {
 
 /// Starts or joins the private server, if one is asked for, migrates it and points `database` at it.
 pub fn start(database: &mut Database) -> Result<Option<Private>> {
+    let private = start_unmigrated(database)?;
+    if private.is_some() {
+        database.open()?.migrate()?;
+    }
+    Ok(private)
+}
+
+/// The same for `migrate`, whose options would come too late if the server were migrated first.
+pub fn start_unmigrated(database: &mut Database) -> Result<Option<Private>> {
     let Some(directory) = directory(database).map(Path::to_owned) else { return Ok(None) };
     let server = LocalServer::start(&directory)?;
     (database.database_url, database.listener_url) = (Some(server.url().into()), None);
     let (broker, url, (stop, stopped)) = (database.open()?, server.url().to_owned(), crossbeam_channel::bounded(0));
-    broker.migrate()?;
     let watch = move || {
         while stopped.recv_timeout(WATCH_INTERVAL).is_err_and(|error| error.is_timeout()) {
             if broker.health().is_err()
