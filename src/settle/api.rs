@@ -28,7 +28,7 @@ impl<K: Kind> Claim<K> {
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) after an [`ack_in`](Self::ack_in), an
     /// [`ack_transaction`](Self::ack_transaction) or a [`begin_external_ack`](Self::begin_external_ack) whose
-    /// transaction did not commit. The task then runs again, since an ack would finish it without its writes.
+    /// transaction did not commit. The attempt has then failed, since an ack would finish the task without its writes.
     pub fn ack(self) -> Result<()> {
         self.ack_by(Store::default_deadline)
     }
