@@ -9,6 +9,7 @@ DECLARE
     -- These are put back at the end, since a migration tool may go on in the same transaction. An old server lacks the last.
     _callers constant jsonb := (SELECT jsonb_strip_nulls(jsonb_object_agg(name, current_setting(name, true))) FROM unnest(
         '{role, search_path, lock_timeout, check_function_bodies, work_mem, transaction_timeout}'::text[]) name);
+    _drop_first constant text := 'pgwake: the upgrade replaces internal objects, so first drop what depends on them: ';
     _namespace regnamespace;
     _version integer := 0;
     _give_up_at timestamptz;

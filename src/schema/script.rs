@@ -67,7 +67,8 @@ const DEFINITIONS: &[&str] = &[
 ];
 
 /// What an upgrade does before it creates the current schema, and what it does afterwards.
-const BEFORE_UPGRADE: &[&str] = &[include_str!("upgrade/stop_old.sql"), include_str!("upgrade/set_aside.sql")];
+const BEFORE_UPGRADE: &[&str] =
+    &[include_str!("upgrade/refuse.sql"), include_str!("upgrade/stop_old.sql"), include_str!("upgrade/set_aside.sql")];
 const AFTER_UPGRADE: &[&str] = &[include_str!("upgrade/copy.sql"), include_str!("upgrade/drop_old.sql")];
 
 /// Stands for `{entry}` in the header of a function that clients call.

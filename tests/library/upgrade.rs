@@ -120,6 +120,39 @@ fn migrate_refuses_also_where_the_server_hides_what_sessions_do() {
 }
 
 #[test]
+fn migrate_refuses_under_an_idle_worker_of_another_role() {
+    let mut old = Old::idle(FORMAT_1);
+    let name = old.name.clone();
+    old.execute(&format!(
+        "CREATE ROLE {name}_migrator LOGIN; GRANT USAGE ON SCHEMA pgwake TO {name}_migrator;
+         GRANT SELECT ON pgwake.work TO {name}_migrator; SET application_name = 'billing listener'"
+    ));
+    let error = log_in(&name, &format!("{name}_migrator")).migrate().unwrap_err().to_string();
+    assert!(error.contains("billing listener") && !error.contains("pgwake: "), "{error}");
+}
+
+#[test]
+fn an_object_of_the_users_that_an_upgrade_would_break_stops_it_and_is_named() {
+    let objects = [
+        "CREATE INDEX mine ON pgwake.work (attempt)",
+        "CREATE TRIGGER mine BEFORE UPDATE ON pgwake.work FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+        "ALTER TABLE pgwake.queue ADD CONSTRAINT mine CHECK (name <> '')",
+        "CREATE TABLE public.mine (id bigint REFERENCES pgwake.finished)",
+        "CREATE VIEW public.mine AS SELECT id FROM pgwake.work",
+        "CREATE VIEW pgwake.mine AS SELECT id FROM pgwake.work",
+    ];
+    for (dump, format) in [(FORMAT_1, 1), (FORMAT_2, 2)] {
+        for object in objects {
+            let mut old = Old::idle(dump);
+            old.execute(object);
+            let error = old.broker.migrate().unwrap_err().to_string();
+            assert!(error.contains("first drop") && error.contains("mine") && !error.contains("old_"), "{error}");
+            assert_eq!(old.format(), format);
+        }
+    }
+}
+
+#[test]
 fn a_lease_that_runs_out_while_the_upgrade_holds_up_its_renewal_costs_no_attempt() {
     let mut old = Old::idle(FORMAT_2);
     let (id, broker, mut producer) = (old.start_task(), old.broker.clone(), old.connect());

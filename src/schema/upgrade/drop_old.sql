@@ -42,5 +42,11 @@ FOREACH _statement IN ARRAY ARRAY(
     (SELECT format('DROP %s %s', CASE relkind WHEN 'r' THEN 'TABLE' ELSE 'TYPE' END, string_agg(oid::regclass::text, ', '))
      FROM pg_class WHERE oid = ANY (_old_relations) GROUP BY relkind ORDER BY relkind DESC))
 LOOP
-    EXECUTE _statement;
+    BEGIN
+        EXECUTE _statement;
+    EXCEPTION WHEN dependent_objects_still_exist THEN
+        GET STACKED DIAGNOSTICS _users = PG_EXCEPTION_DETAIL;
+        RAISE dependent_objects_still_exist
+            USING MESSAGE = _drop_first || replace(regexp_replace(_users, ' depends on .*', '', 'gn'), E'\n', ', ');
+    END;
 END LOOP;

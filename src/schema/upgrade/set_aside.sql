@@ -5,6 +5,7 @@
 -- Format 1 is first given the columns and types of format 2, so that one copy serves both.
 IF _version = 1 THEN
     CREATE TYPE failed_attempt AS (attempt integer, worker text, started_at timestamptz, ended_at timestamptz, error text);
+    _old_relations := _old_relations || 'failed_attempt'::regclass::oid;
     FOREACH _statement IN ARRAY '{work, message, finished}'::text[] LOOP
         EXECUTE format('ALTER TABLE %I ADD job text, ADD headers text[], ADD tenant text, ADD start_by timestamptz, ADD group_id bigint, '
                        'ADD after_group bigint, ADD history failed_attempt[], ADD progress_count bigint, ADD progress_note text',
@@ -18,15 +19,9 @@ IF _version = 1 THEN
     DELETE FROM dedup d USING finished f WHERE d.finished AND f.id = d.id AND f.state = 'cancelled';
 END IF;
 
-_old_relations := ARRAY(SELECT oid FROM pg_class WHERE relnamespace = _namespace AND relname = ANY ('{
-    work, message, finished, dedup, queue, schedule, dispatch, commit_notification, stored_schedule, metric_log, job_hour, job_total,
-    throughput_point, backlog_point, metric_step, heartbeat, limit_override, limit_usage, tenant_cursor, task_group, group_counter,
-    group_change, group_follower, group_graph, hunt, failed_attempt, new_task, scan_range, claim_state, locked_tasks, found_key, taken_key,
-    claim_result, settlement, tick_rule, part_count, task_filter, rate_slice, queue_rules, allowance, tenant_turn, poll_hint}'));
-
 FOREACH _statement IN ARRAY ARRAY(
     SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass) FROM pg_trigger
-    WHERE tgrelid = ANY (_old_relations) AND tgname IN ('doorbell', 'notify_on_commit', 'notify_last', 'apply_group_changes')
+    WHERE tgrelid = ANY (_old_relations) AND NOT tgisinternal
     UNION ALL
     SELECT format(CASE WHEN indisunique THEN 'ALTER INDEX %s RENAME TO old_index_%s' ELSE 'DROP INDEX %s' END,
                   indexrelid::regclass, indexrelid)

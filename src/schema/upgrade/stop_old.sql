@@ -1,33 +1,4 @@
--- The start of an upgrade: gets the tables to itself, and changes nothing until it has.
-
-IF _stop_old IS NULL THEN
-    -- A worker holds a connection, so with no other session in the database its heartbeat and leases are a dead one's. A
-    -- session that has only checked the server or the format may be this process's own, and does not count. Behind a
-    -- pooler a worker may be sharing this very session, and only a name that came at the start-up rules a pooler out.
-    PERFORM pg_stat_clear_snapshot();
-    IF (SELECT source <> 'client' FROM pg_settings WHERE name = 'application_name') OR EXISTS (
-        SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
-          AND (state = 'disabled' OR query !~ '^$|^SELECT (pg_catalog\.current_setting|(ssl|path|version) FROM)'))
-    THEN
-        _names := ARRAY(
-            SELECT format('backend %s of %s', pid, concat_ws(' at ', coalesce(nullif(application_name, ''), usename), host(client_addr)))
-            FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
-              AND substring(query FROM '^(?:SELECT|LISTEN) .*') ~ ('"' || regexp_replace(replace(_schema, '"', '""'), '\W', '\\\&', 'g')
-                  || '"(\.(claim|claim_v2|survey|maintain|settle|renew|enqueue_all|enqueue_plain|enqueue_tasks)\(|;|$)'));
-        IF _version = 2 THEN
-            _names := ARRAY(SELECT 'worker ' || name FROM workers WHERE alive
-                                 UNION SELECT 'worker ' || worker FROM work
-                                 WHERE lease_until > clock_timestamp() AND worker IS NOT NULL) || _names;
-        END IF;
-        _users := coalesce(nullif(array_to_string(_names[:10], ', '), ''),
-                           (SELECT 'the holder of task ' || min(id) FROM work WHERE lease_until > clock_timestamp()));
-    END IF;
-    IF _users IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING MESSAGE = format(
-            'pgwake: the schema has format %s, and processes of an older release are using it: %s; '
-            'stop them, or run `pgwake migrate --stop-old`', _version, _users);
-    END IF;
-END IF;
+-- Gets the old tables to the upgrade alone, and changes nothing until it has.
 
 _give_up_at := clock_timestamp() + _lock_wait;
 LOOP
