@@ -131,8 +131,10 @@ impl Error {
         // may do so after the commit.
         let in_doubt = code.starts_with("08") || ends_session;
         // The schema's own refusals are whole sentences, whose prefix is meant for other clients.
-        let refusal = message.strip_prefix("pgwake: ").filter(|_| kind_of(code) == ErrorKind::InvalidInput);
-        let message = refusal.map_or_else(|| format!("{message} (SQLSTATE {code})"), String::from);
+        let message = match message.strip_prefix("pgwake: ") {
+            Some(refusal) if kind_of(code) == ErrorKind::InvalidInput => refusal.into(),
+            refusal => format!("{} (SQLSTATE {code})", refusal.unwrap_or(message)),
+        };
         Self(Box::new(Inner { kind: kind_of(code), message, source: None, sqlstate: Some(code.into()), in_doubt }))
     }
 
