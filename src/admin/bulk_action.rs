@@ -9,12 +9,12 @@ use crate::task::State;
 pub enum BulkAction {
     /// Makes dead tasks ready again, as [`Broker::retry`](crate::Broker::retry) does.
     Retry,
-    /// Makes tasks that wait for a delay or a retry due now, as [`Broker::reschedule`](crate::Broker::reschedule) does.
-    RunNow,
     /// Cancels unfinished tasks, as [`Broker::cancel`](crate::Broker::cancel) does.
     Cancel,
     /// Deletes tasks that are not running, as [`Broker::delete`](crate::Broker::delete) does.
     Purge,
+    /// Makes tasks that wait for a delay or a retry due now, as [`Broker::reschedule`](crate::Broker::reschedule) does.
+    RunNow,
 }
 
 impl BulkAction {
