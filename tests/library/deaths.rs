@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use pgwake::{Batch, Ending, ErrorKind, Event, NewTask, OnDuplicate, State, Task, Worker};
 
 use crate::support::alone::{alone, logged};
-use crate::support::db::{Db, fetch, is_empty};
+use crate::support::db::{Db, await_listening, fetch, is_empty};
 use crate::support::{LONG, NEVER, eventually};
 
 const LAPSED: &str = "the lease ran out: its holder crashed, stalled or dropped it";
@@ -139,7 +139,9 @@ fn a_last_lease_that_ran_out_is_logged_once_even_after_the_tasks_expiry() {
         drop((fetch(&queue), fetch(&queue)));
         db.move_clock("2 hours");
         assert!(is_empty(&queue));
-        db.execute("SELECT pgwake.notify('maintenance')");
+        // A notification that is sent before the broker listens is lost, and the next round is 30 s away.
+        await_listening(&db.broker);
+        db.execute(&format!("NOTIFY {}, 'maintenance'", db.schema));
         eventually("both deaths are logged", || logged(log::Level::Error).len() == 2);
         let mut lines = logged(log::Level::Error);
         lines.sort();
