@@ -8,6 +8,8 @@ use crate::support::db::Db;
 use crate::support::proxy::Proxy;
 use crate::support::{LONG, eventually, ms};
 
+const REPORT: &str = "pg_notify($1, $2)";
+
 struct Rival<'a> {
     db: &'a Db<'a>,
     proxy: Proxy,
@@ -42,14 +44,18 @@ impl<'a> Rival<'a> {
     }
 
     fn reports(&self) -> usize {
-        self.proxy.count("pg_notify($1, $2)")
+        self.proxy.count(REPORT)
     }
 
-    /// A worker leaves standby for the poll that follows its report, and then returns to it.
+    /// A worker leaves standby for the poll that follows its report, and then returns to it. A slow report may be seen
+    /// only together with that poll, and one more loss would then make the worker report and leave standby again.
     fn go_on_standby(&self) {
-        let before = self.reports();
-        eventually("it reports", || (self.lose(), self.reports() > before).1);
-        self.lose();
+        eventually("its last poll follows a report", || {
+            self.lose();
+            let mut sent = self.proxy.statements();
+            sent.retain(|sql| sql.contains(".poll(") || sql.contains(REPORT));
+            matches!(&sent[..], [.., before, _] if before.contains(REPORT))
+        });
     }
 }
 

@@ -142,17 +142,15 @@ impl Proxy {
         self.shared.state.lock().statements = Some(Vec::new());
     }
 
+    /// The recorded statements, the oldest first.
+    pub fn statements(&self) -> Vec<String> {
+        self.shared.state.lock().statements.clone().expect("call record first")
+    }
+
     /// How many recorded statements contain `text`.
     pub fn count(&self, text: &str) -> usize {
-        self.shared
-            .state
-            .lock()
-            .statements
-            .as_ref()
-            .expect("call record first")
-            .iter()
-            .filter(|sql| sql.contains(text))
-            .count()
+        let state = self.shared.state.lock();
+        state.statements.as_ref().expect("call record first").iter().filter(|sql| sql.contains(text)).count()
     }
 
     /// Waits until every login and statement has been answered, and no statement has followed for a moment.
