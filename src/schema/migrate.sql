@@ -15,6 +15,7 @@ DECLARE
     _give_up_at timestamptz;
     _cut_off_at timestamptz;
     _users text;
+    _dependents text;
     _blockers text[];
     _old_relations oid[];
     _names text[];

@@ -80,9 +80,15 @@ impl Old {
 
     /// Waits until an upgrade has stopped the claims.
     fn await_upgrade(&mut self) {
-        let is_locked = "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'pgwake.queue'::regclass AND mode = 'AccessExclusiveLock' \
-                         AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-        eventually("the upgrade stops claims", || self.value(is_locked));
+        self.await_exclusive_lock("relation = 'pgwake.queue'::regclass AND granted");
+    }
+
+    fn await_exclusive_lock(&mut self, condition: &str) {
+        let sql = format!(
+            "SELECT count(*) > 0 FROM pg_locks WHERE {condition} AND mode = 'AccessExclusiveLock' \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        );
+        eventually(condition, || self.value(&sql));
     }
 }
 
@@ -158,9 +164,7 @@ fn a_lease_that_runs_out_while_the_upgrade_holds_up_its_renewal_costs_no_attempt
     let (id, broker, mut producer) = (old.start_task(), old.broker.clone(), old.connect());
     producer.batch_execute("BEGIN; SELECT pgwake.enqueue('other', 'x')").unwrap();
     let upgrade = thread::spawn(move || broker.migrate_and_stop_old(Duration::ZERO));
-    let waits = "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'pgwake.work'::regclass AND mode = 'AccessExclusiveLock' \
-                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-    eventually("the upgrade waits for the tasks' table", || old.value(waits));
+    old.await_exclusive_lock("relation = 'pgwake.work'::regclass");
     let lapse = format!("UPDATE pgwake.work SET lease_until = clock_timestamp() WHERE id = {id}; COMMIT");
     producer.batch_execute(&lapse).unwrap();
     upgrade.join().unwrap().unwrap();

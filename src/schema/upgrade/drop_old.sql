@@ -45,8 +45,8 @@ LOOP
     BEGIN
         EXECUTE _statement;
     EXCEPTION WHEN dependent_objects_still_exist THEN
-        GET STACKED DIAGNOSTICS _users = PG_EXCEPTION_DETAIL;
+        GET STACKED DIAGNOSTICS _dependents = PG_EXCEPTION_DETAIL;
         RAISE dependent_objects_still_exist
-            USING MESSAGE = _drop_first || replace(regexp_replace(_users, ' depends on .*', '', 'gn'), E'\n', ', ');
+            USING MESSAGE = _drop_first || replace(regexp_replace(_dependents, ' depends on .*', '', 'gn'), E'\n', ', ');
     END;
 END LOOP;

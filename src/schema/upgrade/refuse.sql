@@ -8,7 +8,7 @@ _old_relations := ARRAY(SELECT oid FROM pg_class WHERE relnamespace = _namespace
 
 -- The old tables are dropped, and a trigger, an index or a constraint of the user's would go with them unnoticed.
 -- drop_old.sql finds whatever depends on an old function, and the views and functions that lie in this schema.
-SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ') INTO _users
+SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ') INTO _dependents
 FROM pg_depend, pg_identify_object_as_address(classid, objid, 0) o, LATERAL (SELECT object_names[cardinality(object_names)]) last (name)
 WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY (_old_relations) AND deptype <> 'i'
   AND o.type NOT IN ('default value', 'publication relation') AND NOT (o.type IN ('rule', 'function') AND object_names[1] = _schema)
@@ -19,8 +19,8 @@ WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY (_old_relations) AND 
     notify_on_commit, stored_schedule_due, stored_schedule_handled, stored_schedule_missed_check, stored_schedule_name_fkey,
     throughput_point_expiry, work_due, work_due_v1, work_due_v2, work_expiry, work_group, work_key, work_renewed, work_row_type,
     work_tenant}');
-IF _users IS NOT NULL THEN
-    RAISE dependent_objects_still_exist USING MESSAGE = _drop_first || _users;
+IF _dependents IS NOT NULL THEN
+    RAISE dependent_objects_still_exist USING MESSAGE = _drop_first || _dependents;
 END IF;
 
 IF _stop_old IS NULL THEN
